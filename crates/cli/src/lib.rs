@@ -1,0 +1,77 @@
+//! The `shardwell` command: arguments in, output and an exit status out.
+
+mod arguments;
+mod failure;
+mod serve;
+mod status;
+
+use std::ffi::OsString;
+use std::io::Write;
+
+use clap::Parser;
+use shardwell::internal::Internal;
+use shardwell::{Cluster, Options};
+use shardwell_launch::{Plan, Program};
+
+use crate::arguments::{Arguments, Command, Run};
+use crate::failure::Failure;
+
+/// Runs the command, and gives its exit status. `arguments` leaves out the program's name.
+pub fn main(program: &Program, arguments: Vec<OsString>) -> u8 {
+    let words = std::iter::once("shardwell".into()).chain(arguments.iter().cloned());
+    let command = match Arguments::try_parse_from::<_, OsString>(words) {
+        Ok(parsed) => parsed.command,
+        Err(error) => {
+            let _ = error.print();
+            return error.exit_code() as u8;
+        }
+    };
+    let result = match command {
+        Command::Run(run) => self::run(program, run, &arguments),
+        Command::Serve(serve) => serve::serve(serve),
+        Command::Status { target, json } => status::status(&target.address, json),
+        Command::Stop { target } => stop(&target.address),
+    };
+    result.map_or_else(Failure::report, |()| 0)
+}
+
+fn run(program: &Program, run: Run, arguments: &[OsString]) -> Result<(), Failure> {
+    let (code, why) = match run.guard {
+        Some(guard) => {
+            let (servers, workers) = (run.servers.into(), run.workers.into());
+            shardwell_launch::supervise(
+                program,
+                &Plan { servers, workers, command: run.command },
+                guard,
+            )?
+        }
+        None => {
+            let mut supervisor = program.command();
+            supervisor
+                .args(["run", "--guard", &std::process::id().to_string()])
+                .args(&arguments[1..]);
+            (shardwell_launch::guard(supervisor)?, None)
+        }
+    };
+    if code == 0 { Ok(()) } else { Err(Failure { code, why }) }
+}
+
+fn stop(address: &str) -> Result<(), Failure> {
+    match &Cluster::stop_at(address, Options::from_env())?[..] {
+        [] => Ok(()),
+        errors => {
+            let lines: Vec<_> = errors.iter().map(ToString::to_string).collect();
+            Err(Failure::new(format!("stopped all but these:\n{}", lines.join("\n"))))
+        }
+    }
+}
+
+/// Prints a result. A reader that has left, as `head` does, is no failure.
+fn print(text: &str) -> Result<(), Failure> {
+    match writeln!(std::io::stdout(), "{text}") {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(Failure::new(format!("cannot write the output: {error}")))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,61 @@
+//! `shardwell serve`.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use shardwell_server::{Config, Phase, Role, Server};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use tracing::level_filters::LevelFilter;
+
+use crate::arguments::Serve;
+use crate::failure::Failure;
+
+const TICK: Duration = Duration::from_millis(50);
+
+pub(crate) fn serve(serve: Serve) -> Result<(), Failure> {
+    // A launched server shares its terminal with the workers, and says only what is wrong.
+    start_logging(if serve.parent.is_some() { LevelFilter::WARN } else { LevelFilter::INFO })?;
+    let signalled = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register(signal, signalled.clone()).map_err(Failure::new)?;
+    }
+    let role = match serve.join {
+        Some(coordinator) => Role::Join { coordinator },
+        None => Role::First { servers: serve.servers.unwrap_or(1).into() },
+    };
+    let token = variable("SHARDWELL_TOKEN")?;
+    let server =
+        Server::start(Config { role, listen: serve.listen, advertise: serve.advertise, token })?;
+
+    let mut known = Phase::Joining;
+    while !signalled.load(Ordering::Relaxed)
+        && !serve.parent.is_some_and(shardwell_launch::is_orphaned)
+    {
+        match server.wait(&known, TICK) {
+            phase if phase == known => {}
+            Phase::Failed(why) => return Err(Failure::new(why)),
+            Phase::Stopped => break,
+            phase => {
+                crate::print(&format!("listening on {}", server.address()))?;
+                known = phase;
+            }
+        }
+    }
+    tracing::info!("stopping");
+    Ok(())
+}
+
+/// An empty variable counts as unset.
+fn variable(name: &str) -> Result<Option<String>, Failure> {
+    let value = std::env::var_os(name).filter(|value| !value.is_empty()).map(|it| it.into_string());
+    value.transpose().map_err(|_| Failure::wrong_call(format!("{name} is not UTF-8")))
+}
+
+fn start_logging(default: LevelFilter) -> Result<(), Failure> {
+    let level = variable("SHARDWELL_LOG")?.map_or(Ok(default), |level| level.parse());
+    let level = level.map_err(|error| Failure::wrong_call(format!("SHARDWELL_LOG: {error}")))?;
+    let logger = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level);
+    // With its reader gone, a report of the failure to log would itself panic.
+    logger.with_target(false).log_internal_errors(false).try_init().map_err(Failure::new)
+}

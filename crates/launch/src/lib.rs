@@ -1,0 +1,56 @@
+//! Starts servers and workers on this machine, and sees to it that none outlives its launcher.
+
+mod family;
+mod local;
+mod output;
+mod run;
+mod worker;
+
+use std::ffi::OsString;
+use std::process::Command;
+
+pub use family::is_orphaned;
+pub use local::LocalCluster;
+pub use run::{Plan, guard, supervise};
+
+/// How to start this program again.
+#[derive(Clone, Debug)]
+pub struct Program {
+    /// What stands for `shardwell` on a command line. Never empty.
+    pub shardwell: Vec<OsString>,
+    /// The interpreter for `.py` workers.
+    pub python: OsString,
+}
+
+impl Program {
+    pub fn command(&self) -> Command {
+        let mut command = Command::new(&self.shardwell[0]);
+        command.args(&self.shardwell[1..]);
+        command
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum LaunchError {
+    /// The call was wrong.
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    Failed(String),
+    #[error("interrupted")]
+    Interrupted,
+}
+
+impl From<shardwell_server::StartError> for LaunchError {
+    fn from(error: shardwell_server::StartError) -> Self {
+        match error {
+            shardwell_server::StartError::Invalid(why) => Self::Invalid(why),
+            error => Self::Failed(error.to_string()),
+        }
+    }
+}
+
+/// Makes an error of the system say what was being tried.
+fn cannot<E: std::fmt::Display>(what: impl std::fmt::Display) -> impl FnOnce(E) -> LaunchError {
+    move |error| LaunchError::Failed(format!("cannot {what}: {error}"))
+}

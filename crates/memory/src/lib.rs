@@ -1,0 +1,29 @@
+//! Large allocations and cache hints: all the `unsafe` that the data path needs.
+
+mod buffer;
+mod hint;
+mod region;
+mod scan;
+
+pub use buffer::Buffer;
+pub use hint::{prefetch, prefetch_all};
+pub use region::{OutOfMemory, Region};
+pub use scan::first_non_finite;
+
+/// Runs `$body` with `$dim` rebound to a constant for the usual widths, so that the compiler
+/// unrolls the loops over a row. Whatever `$body` calls must be `#[inline(always)]`.
+#[macro_export]
+macro_rules! with_constant_dim {
+    ($dim:ident, $body:expr) => {
+        $crate::with_constant_dim!($dim, $body, 1 4 8 16 32 64 128)
+    };
+    ($dim:ident, $body:expr, $($width:literal)*) => {
+        match $dim {
+            $($width => {
+                let $dim: usize = $width;
+                $body
+            })*
+            _ => $body,
+        }
+    };
+}

@@ -1,0 +1,167 @@
+//! The calls that concern a whole cluster, or several of its tables.
+
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use shardwell::internal::{Internal, Reading, Writing};
+use shardwell::{Missing, Options, Pull, Push};
+use shardwell_memory::Buffer;
+
+use crate::arrays::{Ids, Rows, Values, into_array};
+use crate::distinct::Distinct;
+use crate::errors::{detached, exception, interrupted, invalid};
+use crate::table::Table;
+
+#[pyclass(frozen, module = "shardwell._native")]
+pub(crate) struct Cluster(shardwell::Cluster);
+
+fn missing(name: &str) -> PyResult<Missing> {
+    match name {
+        "init" => Ok(Missing::Init),
+        "zeros" => Ok(Missing::Zeros),
+        "error" => Ok(Missing::Error),
+        _ => Err(invalid(format!("missing is \"init\", \"zeros\" or \"error\", not {name:?}"))),
+    }
+}
+
+#[pymethods]
+impl Cluster {
+    /// With an `id`, the cluster is one that another process reached, and is not dialled yet.
+    #[new]
+    fn new(
+        py: Python<'_>,
+        address: &str,
+        token: &str,
+        timeout: f64,
+        id: Option<u64>,
+    ) -> PyResult<Self> {
+        let timeout = Duration::try_from_secs_f64(timeout).map_err(invalid)?;
+        let options =
+            Options::default().with_token(token).with_timeout(timeout).with_interrupt(interrupted);
+        let connect = || match id {
+            Some(id) => shardwell::Cluster::resume(address, options, id),
+            None => shardwell::Cluster::connect(address, options),
+        };
+        detached(py, connect).map(Self)
+    }
+
+    #[getter]
+    fn id(&self) -> u64 {
+        self.0.id()
+    }
+
+    fn sparse_table(&self, py: Python<'_>, name: &str, settings: Option<&str>) -> PyResult<Table> {
+        let settings = settings.map(serde_json::from_str).transpose().map_err(invalid)?;
+        let open = || match settings {
+            Some(settings) => self.0.sparse_table(name, settings),
+            None => self.0.open_sparse_table(name),
+        };
+        detached(py, open).map(Table)
+    }
+
+    fn resume_table(&self, name: &str, settings: &str) -> PyResult<Table> {
+        let settings = serde_json::from_str(settings).map_err(invalid)?;
+        self.0.resume_table(name, settings).map(Table).map_err(exception)
+    }
+
+    fn tables(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        detached(py, || self.0.tables())
+    }
+
+    fn drop_table(&self, py: Python<'_>, name: &str) -> PyResult<()> {
+        detached(py, || self.0.drop_table(name))
+    }
+
+    fn flush(&self, py: Python<'_>) -> PyResult<()> {
+        detached(py, || self.0.flush())
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        detached(py, || self.0.close())
+    }
+
+    fn status(&self, py: Python<'_>) -> PyResult<String> {
+        serde_json::to_string(&detached(py, || self.0.status())?).map_err(invalid)
+    }
+
+    fn pull<'py>(
+        &self,
+        py: Python<'py>,
+        pulls: Vec<(Bound<'py, Table>, Ids<'py>)>,
+        missing: &str,
+    ) -> PyResult<Vec<Rows<'py>>> {
+        let missing = self::missing(missing)?;
+        let room = |(table, ids): &(Bound<'py, Table>, Ids<'py>)| {
+            Buffer::dirty(ids.as_slice()?.len() * table.get().0.dim()).map_err(exception)
+        };
+        let mut outs = pulls.iter().map(room).collect::<PyResult<Vec<_>>>()?;
+        let mut borrowed = Vec::new();
+        for ((table, ids), out) in pulls.iter().zip(&mut outs) {
+            borrowed.push(Pull::new(&table.get().0, ids.as_slice()?, missing, out));
+        }
+        detached(py, || self.0.pull(&mut borrowed))?;
+        outs.into_iter().map(|out| into_array(py, out)).collect()
+    }
+
+    fn push(
+        &self,
+        py: Python<'_>,
+        pushes: Vec<(Bound<'_, Table>, Ids<'_>, Values<'_>)>,
+        lr: Option<f64>,
+        wait: bool,
+    ) -> PyResult<()> {
+        let mut borrowed = Vec::new();
+        for (table, ids, gradients) in &pushes {
+            let push = Push::new(&table.get().0, ids.as_slice()?, gradients.as_slice()?);
+            borrowed.push(lr.map_or(push, |lr| push.with_lr(lr)));
+        }
+        detached(py, || {
+            if wait { self.0.push(&borrowed) } else { self.0.push_without_waiting(&borrowed) }
+        })
+    }
+
+    fn distinct(&self, py: Python<'_>, ids: Ids<'_>, padding: Option<i64>) -> PyResult<Distinct> {
+        let ids = ids.as_slice()?;
+        detached(py, || self.0.distinct(ids, padding)).map(Distinct)
+    }
+
+    /// One row for each distinct id.
+    fn pull_distinct<'py>(
+        &self,
+        py: Python<'py>,
+        pulls: Vec<(Bound<'py, Table>, Bound<'py, Distinct>, String)>,
+    ) -> PyResult<Vec<Rows<'py>>> {
+        let mut outs = Vec::new();
+        for (table, distinct, _) in &pulls {
+            outs.push(
+                Buffer::dirty(distinct.get().0.ids().len() * table.get().0.dim())
+                    .map_err(exception)?,
+            );
+        }
+        let mut readings = Vec::new();
+        for ((table, distinct, name), out) in pulls.iter().zip(&mut outs) {
+            let (table, distinct) = (&table.get().0, &distinct.get().0);
+            readings.push(Reading { table, distinct, missing: missing(name)?, out });
+        }
+        detached(py, || self.0.pull_distinct(readings))?;
+        outs.into_iter().map(|out| into_array(py, out)).collect()
+    }
+
+    /// One gradient for each distinct id, and each table's rate.
+    fn push_distinct(
+        &self,
+        py: Python<'_>,
+        pushes: Vec<(Bound<'_, Table>, Bound<'_, Distinct>, Values<'_>, f64)>,
+    ) -> PyResult<()> {
+        let mut writings = Vec::new();
+        for (table, distinct, gradients, lr) in &pushes {
+            writings.push(Writing::new(
+                &table.get().0,
+                &distinct.get().0,
+                gradients.as_slice()?,
+                Some(*lr),
+            ));
+        }
+        detached(py, || self.0.push_distinct(&writings))
+    }
+}

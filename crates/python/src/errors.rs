@@ -1,0 +1,63 @@
+//! Errors as Python's exceptions, and Ctrl-C as an error.
+
+use std::cell::RefCell;
+
+use pyo3::exceptions::{PyKeyboardInterrupt, PyMemoryError};
+use pyo3::marker::Ungil;
+use pyo3::prelude::*;
+use shardwell::ErrorKind;
+
+pyo3::import_exception!(shardwell, InvalidInputError);
+pyo3::import_exception!(shardwell, MemoryFullError);
+pyo3::import_exception!(shardwell, NotFoundError);
+pyo3::import_exception!(shardwell, OutcomeUnknownError);
+pyo3::import_exception!(shardwell, ShardwellError);
+pyo3::import_exception!(shardwell, UnauthorizedError);
+pyo3::import_exception!(shardwell, UnavailableError);
+
+thread_local! {
+    /// What a signal handler raised, on its way out through the client.
+    static INTERRUPTION: RefCell<Option<PyErr>> = const { RefCell::new(None) };
+}
+
+/// Runs Python's signal handlers, and says whether one raised.
+pub(crate) fn interrupted() -> bool {
+    let raised = Python::try_attach(|py| py.check_signals().err()).flatten();
+    raised.map(|error| INTERRUPTION.set(Some(error))).is_some()
+}
+
+pub(crate) fn interruption() -> PyErr {
+    INTERRUPTION.take().unwrap_or_else(|| PyKeyboardInterrupt::new_err(()))
+}
+
+pub(crate) fn invalid(why: impl ToString) -> PyErr {
+    InvalidInputError::new_err(why.to_string())
+}
+
+pub(crate) fn unavailable(why: impl ToString) -> PyErr {
+    UnavailableError::new_err(why.to_string())
+}
+
+pub(crate) fn exception(error: impl Into<shardwell::Error>) -> PyErr {
+    let error = error.into();
+    let message = error.to_string();
+    match error.kind() {
+        ErrorKind::InvalidInput => InvalidInputError::new_err(message),
+        ErrorKind::NotFound => NotFoundError::new_err(message),
+        ErrorKind::Unavailable => UnavailableError::new_err(message),
+        ErrorKind::OutcomeUnknown => OutcomeUnknownError::new_err(message),
+        ErrorKind::MemoryFull => MemoryFullError::new_err(message),
+        ErrorKind::Unauthorized => UnauthorizedError::new_err(message),
+        ErrorKind::OutOfMemory => PyMemoryError::new_err(message),
+        ErrorKind::Interrupted => interruption(),
+        _ => ShardwellError::new_err(message),
+    }
+}
+
+/// Makes a call of the client's without the GIL.
+pub(crate) fn detached<T: Send>(
+    py: Python<'_>,
+    call: impl FnOnce() -> shardwell::Result<T> + Ungil + Send,
+) -> PyResult<T> {
+    py.detach(call).map_err(exception)
+}

@@ -1,0 +1,29 @@
+//! `shardwell._native`. Arrays cross flat and already checked; shapes and names are Python's job.
+
+mod arrays;
+mod cluster;
+mod distinct;
+mod errors;
+mod processes;
+mod table;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::cluster::Cluster;
+    #[pymodule_export]
+    use crate::distinct::Distinct;
+    #[pymodule_export]
+    use crate::processes::{LocalCluster, PrivateServer, main};
+    #[pymodule_export]
+    use crate::table::{Items, Table, check_init, check_optimizer, hash_ids};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+    #[pymodule_export]
+    const MAX_DIM: u32 = shardwell_wire::limits::MAX_DIM;
+    #[pymodule_export]
+    const MAX_SERVERS: usize = shardwell_wire::limits::MAX_SERVERS;
+}

@@ -1,0 +1,105 @@
+//! The calls that concern one table. Settings cross as JSON.
+
+use std::sync::{Mutex, PoisonError};
+
+use numpy::PyArray1;
+use pyo3::prelude::*;
+use pyo3::types::PyString;
+use shardwell::SparseTable;
+use shardwell_wire::settings;
+
+use crate::arrays::{Ids, Rows, Values};
+use crate::errors::{detached, exception, invalid};
+
+#[pyclass(frozen, module = "shardwell._native")]
+pub(crate) struct Table(pub(crate) SparseTable);
+
+#[pymethods]
+impl Table {
+    fn settings(&self) -> PyResult<String> {
+        serde_json::to_string(self.0.settings()).map_err(invalid)
+    }
+
+    fn assign(&self, py: Python<'_>, ids: Ids<'_>, rows: Values<'_>) -> PyResult<()> {
+        let (ids, rows) = (ids.as_slice()?, rows.as_slice()?);
+        detached(py, || self.0.assign(ids, rows))
+    }
+
+    fn add(&self, py: Python<'_>, ids: Ids<'_>, deltas: Values<'_>) -> PyResult<()> {
+        let (ids, deltas) = (ids.as_slice()?, deltas.as_slice()?);
+        detached(py, || self.0.add(ids, deltas))
+    }
+
+    fn remove(&self, py: Python<'_>, ids: Ids<'_>) -> PyResult<()> {
+        let ids = ids.as_slice()?;
+        detached(py, || self.0.remove(ids))
+    }
+
+    fn clear(&self, py: Python<'_>) -> PyResult<()> {
+        detached(py, || self.0.clear())
+    }
+
+    fn contains<'py>(
+        &self,
+        py: Python<'py>,
+        ids: Ids<'py>,
+    ) -> PyResult<Bound<'py, PyArray1<bool>>> {
+        let ids = ids.as_slice()?;
+        Ok(PyArray1::from_vec(py, detached(py, || self.0.contains(ids))?))
+    }
+
+    fn count(&self, py: Python<'_>) -> PyResult<u64> {
+        detached(py, || self.0.len())
+    }
+
+    fn items(&self, batch: usize) -> PyResult<Items> {
+        Ok(Items(Mutex::new(self.0.items(batch).map_err(exception)?)))
+    }
+}
+
+#[pyclass(frozen, module = "shardwell._native")]
+pub(crate) struct Items(Mutex<shardwell::Items>);
+
+#[pymethods]
+impl Items {
+    fn __iter__(this: PyRef<'_, Self>) -> PyRef<'_, Self> {
+        this
+    }
+
+    fn __next__<'py>(
+        &self,
+        py: Python<'py>,
+    ) -> PyResult<Option<(Bound<'py, PyArray1<i64>>, Rows<'py>)>> {
+        let next = || self.0.lock().unwrap_or_else(PoisonError::into_inner).next().transpose();
+        let batch = detached(py, next)?;
+        Ok(batch.map(|(ids, rows)| (PyArray1::from_vec(py, ids), PyArray1::from_vec(py, rows))))
+    }
+}
+
+#[pyfunction]
+pub(crate) fn check_optimizer(json: &str) -> PyResult<()> {
+    settings::check_optimizer(&serde_json::from_str(json).map_err(invalid)?).map_err(invalid)
+}
+
+#[pyfunction]
+pub(crate) fn check_init(json: &str) -> PyResult<()> {
+    settings::check_init(&serde_json::from_str(json).map_err(invalid)?).map_err(invalid)
+}
+
+#[pyfunction]
+pub(crate) fn hash_ids<'py>(
+    py: Python<'py>,
+    names: Vec<Bound<'py, PyAny>>,
+) -> PyResult<Bound<'py, PyArray1<i64>>> {
+    let hash = |(position, name): (usize, &Bound<'py, PyAny>)| match name
+        .cast::<PyString>()
+        .ok()
+        .and_then(|name| name.to_str().ok())
+    {
+        Some(name) => Ok(shardwell::hash_id(name)),
+        None => {
+            Err(invalid(format!("hash_ids takes text, but item {position} is {}", name.repr()?)))
+        }
+    };
+    Ok(PyArray1::from_vec(py, names.iter().enumerate().map(hash).collect::<PyResult<_>>()?))
+}

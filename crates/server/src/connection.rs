@@ -1,0 +1,127 @@
+//! Accepts connections, and answers each one's requests in order.
+
+use std::net::Shutdown;
+use std::sync::Arc;
+use std::time::Duration;
+
+use shardwell_memory::Buffer;
+use shardwell_wire::frame::Lengths;
+use shardwell_wire::handshake::Listener;
+use shardwell_wire::limits::HANDSHAKE_TIMEOUT;
+use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::messages::request::Call;
+use shardwell_wire::messages::{Refusal, Reply, Request};
+use socket2::SockRef;
+use tokio::net::{TcpListener, TcpStream};
+
+use crate::Phase;
+use crate::framed::{Framed, LinkError};
+use crate::node::Node;
+use crate::shard::reply_bytes;
+
+/// Why a connection ends early.
+enum Ending {
+    /// The peer is gone or silent, and cannot be told anything.
+    Lost(std::io::Error),
+    Refused(Refusal),
+}
+
+impl From<std::io::Error> for Ending {
+    fn from(error: std::io::Error) -> Self {
+        Self::Lost(error)
+    }
+}
+
+impl From<Refusal> for Ending {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+impl From<LinkError> for Ending {
+    fn from(error: LinkError) -> Self {
+        match error {
+            LinkError::Io(error) => Self::Lost(error),
+            LinkError::Frame(error) => Self::Refused(Refusal::invalid(error.to_string())),
+        }
+    }
+}
+
+/// Stops listening when dropped, even if a forked child holds the descriptor too.
+struct Listening(TcpListener);
+
+impl Drop for Listening {
+    fn drop(&mut self) {
+        let _ = SockRef::from(&self.0).shutdown(Shutdown::Both);
+    }
+}
+
+pub(crate) async fn accept(listener: std::net::TcpListener, node: Arc<Node>) {
+    let listener = match TcpListener::from_std(listener) {
+        Ok(listener) => Listening(listener),
+        Err(error) => return node.enter(Phase::Failed(format!("cannot listen: {error}"))),
+    };
+    loop {
+        match listener.0.accept().await {
+            Ok((stream, peer)) => drop(tokio::spawn(attend(stream, peer, node.clone()))),
+            Err(error) => {
+                // Most likely out of descriptors, which a closing connection will mend.
+                tracing::warn!("cannot accept a connection: {error}");
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        }
+    }
+}
+
+async fn attend(stream: TcpStream, peer: std::net::SocketAddr, node: Arc<Node>) {
+    let Ok(mut link) = Framed::new(stream) else { return };
+    match converse(&mut link, &node).await {
+        Ok(()) => {}
+        Err(Ending::Lost(error)) => tracing::debug!("lost {peer}: {error}"),
+        Err(Ending::Refused(refusal)) => {
+            tracing::warn!("refused {peer}: {refusal}");
+            let _ = send(&mut link, Answer::Refusal(refusal), &[]).await;
+        }
+    }
+}
+
+async fn converse(link: &mut Framed, node: &Node) -> Result<(), Ending> {
+    let handshake = tokio::time::timeout(HANDSHAKE_TIMEOUT, shake_hands(link, node));
+    handshake.await.map_err(std::io::Error::from)??;
+    while link.has_more().await? {
+        let (request, payload_bytes) = link.read_header::<Request>(Lengths::MOST).await?;
+        let call =
+            request.call.ok_or_else(|| Refusal::invalid("the request is of no known kind"))?;
+        // Room for the request and its reply is taken together, so no holder waits for more.
+        let _room = node.reserve(payload_bytes + reply_bytes(&call)?).await;
+        let mut payload = Buffer::dirty(payload_bytes).map_err(crate::shard::no_buffer)?;
+        link.read_exact(&mut payload).await?;
+
+        let stopping = matches!(call, Call::Stop(_));
+        let sent = match node.answer(call, request.state_version, payload).await {
+            Ok((answer, payload)) => send(link, answer, &payload).await,
+            Err(refusal) => send(link, Answer::Refusal(refusal), &[]).await,
+        };
+        if stopping {
+            node.enter(Phase::Stopped);
+        }
+        sent?;
+    }
+    Ok(())
+}
+
+async fn shake_hands(link: &mut Framed, node: &Node) -> Result<(), Ending> {
+    let (listener, challenge) = Listener::handle_hello(node.token(), greeting(link).await?)?;
+    send(link, challenge, &[]).await?;
+    let welcome = listener.handle_proof(greeting(link).await?, node.member.node_id)?;
+    Ok(send(link, welcome, &[]).await?)
+}
+
+async fn greeting(link: &mut Framed) -> Result<Call, Ending> {
+    let (request, _) = link.read_header::<Request>(Lengths::HANDSHAKE).await?;
+    Ok(request.call.ok_or_else(|| Refusal::invalid("the handshake is empty"))?)
+}
+
+async fn send(link: &mut Framed, answer: Answer, payload: &[u8]) -> std::io::Result<()> {
+    link.write(&Reply { answer: Some(answer) }, payload).await
+}

@@ -1,0 +1,107 @@
+//! Checks a request's arrays, and cuts them into each stripe's share.
+
+use shardwell_store::Table;
+use shardwell_wire::limits::MAX_TABLES;
+use shardwell_wire::messages::refusal::Reason;
+use shardwell_wire::messages::{Part, Refusal};
+use shardwell_wire::{SlotSet, slot_of};
+
+use super::view::View;
+use super::{Shard, slots_of_stripe};
+
+/// The ids of one part that lie in one stripe.
+pub(super) struct Piece<'a, T> {
+    pub(super) part: &'a Part,
+    pub(super) table_id: u64,
+    pub(super) table: &'a Table,
+    pub(super) ids: &'a [i64],
+    /// What goes with the ids: the values to write, or the room for what is read.
+    pub(super) data: T,
+}
+
+/// All that a request has for one stripe.
+pub(super) struct Share<'a, T> {
+    pub(super) stripe: usize,
+    pub(super) slots: SlotSet,
+    pub(super) pieces: Vec<Piece<'a, T>>,
+}
+
+/// Splits a payload into its ids and the `values_per_id` numbers that follow for each.
+pub(super) fn arrays<'a>(
+    parts: &[Part],
+    payload: &'a [u8],
+    values_per_id: impl Fn(&Part) -> usize,
+) -> Result<(&'a [i64], &'a [f32]), Refusal> {
+    if parts.len() > MAX_TABLES {
+        return Err(Refusal::invalid(format!("a request has at most {MAX_TABLES} parts")));
+    }
+    let id_bytes = total(parts, |_| size_of::<i64>());
+    let expected =
+        id_bytes.saturating_add(total(parts, |part| values_per_id(part) * size_of::<f32>()));
+    if payload.len() != expected {
+        let why = format!("the header describes {expected} bytes, but {} came", payload.len());
+        return Err(Refusal::invalid(why));
+    }
+    let (ids, values) = payload.split_at(id_bytes);
+    Ok((bytemuck::cast_slice(ids), bytemuck::cast_slice(values)))
+}
+
+/// The bytes for all of the parts' ids. It saturates, since the counts come from outside.
+pub(super) fn total(parts: &[Part], bytes_per_id: impl Fn(&Part) -> usize) -> usize {
+    let bytes = parts.iter().map(|part| bytes_per_id(part).saturating_mul(part.count as usize));
+    bytes.fold(0, usize::saturating_add)
+}
+
+impl Shard {
+    /// The shares that have any ids. `take` is asked for each piece's data, in payload order.
+    pub(super) fn shares<'a, T: Send>(
+        &self,
+        view: &'a View,
+        parts: &'a [Part],
+        mut all_ids: &'a [i64],
+        mut take: impl FnMut(&Part, usize) -> T,
+    ) -> Result<Vec<Share<'a, T>>, Refusal> {
+        let stripes = self.stripes.len();
+        let empty = |stripe| Share { stripe, slots: SlotSet::default(), pieces: Vec::new() };
+        let mut shares: Vec<_> = (0..stripes).map(empty).collect();
+        for part in parts {
+            let (table_id, table) = view.table(part)?;
+            let mut rest = all_ids.split_off(..part.count as usize).expect("`arrays` counted them");
+            for share in &mut shares {
+                let end = slots_of_stripe(share.stripe, stripes).end;
+                let ids;
+                (ids, rest) = rest.split_at(rest.partition_point(|&id| slot_of(id) < end));
+                if !ids.is_empty() {
+                    share.pieces.push(Piece {
+                        part,
+                        table_id,
+                        table,
+                        ids,
+                        data: take(part, ids.len()),
+                    });
+                }
+            }
+        }
+        shares.retain(|share| !share.pieces.is_empty());
+        Ok(shares)
+    }
+
+    /// Notes a share's slots, and checks that they are its stripe's and this server's.
+    pub(super) fn place<T>(&self, view: &View, share: &mut Share<'_, T>) -> Result<(), Refusal> {
+        // Bytes, because setting bits in one word makes each id wait for the one before.
+        let mut seen = [false; shardwell_wire::SLOTS];
+        for piece in &share.pieces {
+            piece.ids.iter().for_each(|&id| seen[slot_of(id)] = true);
+        }
+        let range = slots_of_stripe(share.stripe, self.stripes.len());
+        share.slots = range.clone().filter(|&slot| seen[slot]).collect();
+        seen[range].fill(false);
+        if seen != [false; shardwell_wire::SLOTS] {
+            return Err(Refusal::invalid("the ids are not in ascending order of slot"));
+        }
+        if !share.slots.is_subset(&view.slots) {
+            return Err(Refusal::new(Reason::WrongMap, "some ids belong to another server"));
+        }
+        Ok(())
+    }
+}

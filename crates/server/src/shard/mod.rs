@@ -1,0 +1,184 @@
+//! A server's share of every table: stripes of rows, and the threads that work on them.
+
+mod batch;
+mod read;
+mod view;
+mod write;
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::time::{Duration, Instant};
+
+use rayon::prelude::*;
+use shardwell_control::Sessions;
+use shardwell_memory::{Buffer, OutOfMemory};
+use shardwell_store::Rows;
+use shardwell_wire::SLOTS;
+use shardwell_wire::limits::CATCH_UP_TIMEOUT;
+use shardwell_wire::messages::refusal::Reason;
+use shardwell_wire::messages::request::Call;
+use shardwell_wire::messages::{Refusal, State};
+use tokio::sync::{oneshot, watch};
+
+pub(crate) use self::read::reply_bytes;
+use self::view::View;
+use crate::StartError;
+use crate::node::{DONE, Outcome};
+
+/// A request this small is done sooner than another thread could be woken for it.
+const INLINE_BYTES: usize = 64 << 10;
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
+
+/// A range of slots under one lock.
+struct Stripe {
+    /// By table id.
+    tables: HashMap<u64, Rows>,
+    sessions: Sessions,
+}
+
+pub(crate) struct Shard {
+    node_id: u64,
+    view: watch::Sender<Arc<View>>,
+    stripes: Vec<RwLock<Stripe>>,
+    pool: rayon::ThreadPool,
+}
+
+impl Shard {
+    pub(crate) fn new(node_id: u64, cores: usize) -> Result<Self, StartError> {
+        let pool = rayon::ThreadPoolBuilder::new()
+            .num_threads(cores)
+            .thread_name(|_| "shardwell-rows".into())
+            // Without a handler rayon aborts. With one, a bug costs a request and not the tables.
+            .panic_handler(|_| tracing::error!("a request panicked"))
+            .build()
+            .map_err(|error| StartError::Threads(error.to_string()))?;
+        // Enough to keep the cores busy, and few enough that each gets a batch worth prefetching.
+        let count = (2 * cores).next_power_of_two().clamp(4, 64);
+        let stripe = |index| {
+            let sessions = Sessions::new(slots_of_stripe(index, count));
+            RwLock::new(Stripe { tables: HashMap::new(), sessions })
+        };
+        let (view, stripes) = (watch::Sender::default(), (0..count).map(stripe).collect());
+        Ok(Self { node_id, view, stripes, pool })
+    }
+
+    pub(crate) fn view(&self) -> Arc<View> {
+        self.view.borrow().clone()
+    }
+
+    /// Puts a newer state into effect.
+    pub(crate) async fn adopt(self: &Arc<Self>, state: State) -> Result<(), Refusal> {
+        let view = Arc::new(View::new(state, self.node_id)?);
+        self.in_pool(move |shard| {
+            // Rows exist before a request can name their table, and go only after none can.
+            for index in 0..shard.stripes.len() {
+                let mut stripe = shard.stripe_mut(index);
+                for (id, table) in view.tables() {
+                    let empty = || Rows::new(table, shardwell_wire::random_u64());
+                    stripe.tables.entry(id).or_insert_with(empty);
+                }
+            }
+            shard.view.send_replace(view.clone());
+            let live: HashMap<_, _> = view.tables().collect();
+            for index in 0..shard.stripes.len() {
+                let mut stripe = shard.stripe_mut(index);
+                let dropped: Vec<_> =
+                    stripe.tables.extract_if(|id, _| !live.contains_key(id)).collect();
+                // Returning gigabytes to the system takes a while, so unlock first.
+                drop(stripe);
+                drop(dropped);
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    pub(crate) async fn answer(
+        self: &Arc<Self>,
+        call: Call,
+        state_version: u64,
+        payload: Buffer<u8>,
+    ) -> Outcome {
+        let view = self.view_at(state_version).await?;
+        let bytes = payload.len() + reply_bytes(&call)?;
+        // Calls without ids are those that may visit every row or session.
+        if (1..=INLINE_BYTES).contains(&bytes) {
+            return self.execute(&view, call, &payload);
+        }
+        self.in_pool(move |shard| shard.execute(&view, call, &payload)).await
+    }
+
+    pub(crate) async fn expire_sessions(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(EXPIRY_INTERVAL).await;
+            for index in 0..self.stripes.len() {
+                self.stripe_mut(index).sessions.handle_tick(Instant::now());
+            }
+        }
+    }
+
+    fn execute(&self, view: &View, call: Call, payload: &[u8]) -> Outcome {
+        match call {
+            Call::Pull(pull) => self.pull(view, &pull, payload),
+            Call::Contains(contains) => self.contains(view, &contains, payload),
+            Call::Scan(scan) => self.scan(view, scan),
+            Call::Measure(_) => Ok(self.measure(view)),
+            Call::Write(write) => self.write(view, &write, payload),
+            Call::EndSession(end) => {
+                for index in 0..self.stripes.len() {
+                    self.stripe_mut(index).sessions.handle_end(end.session);
+                }
+                Ok((DONE, Buffer::default()))
+            }
+            _ => Err(Refusal::invalid("that request is not for a server")),
+        }
+    }
+
+    async fn view_at(&self, version: u64) -> Result<Arc<View>, Refusal> {
+        let mut views = self.view.subscribe();
+        let caught_up = views.wait_for(|view| view.state.version >= version);
+        match tokio::time::timeout(CATCH_UP_TIMEOUT, caught_up).await {
+            Ok(Ok(view)) => Ok(view.clone()),
+            _ => Err(Refusal::unavailable("the server has lost touch with its coordinator")),
+        }
+    }
+
+    async fn in_pool<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let ((sender, receiver), shard) = (oneshot::channel(), self.clone());
+        self.pool.spawn(move || drop(sender.send(work(&shard))));
+        let bug = |_| Refusal::new(Reason::Internal, "the server met a bug; see its log");
+        receiver.await.map_err(bug)?
+    }
+
+    /// Maps over all cores when called from the pool, and otherwise right here.
+    fn spread<T: Send, R: Send>(
+        &self,
+        items: Vec<T>,
+        work: impl Fn(T) -> R + Send + Sync,
+    ) -> Vec<R> {
+        match self.pool.current_thread_index() {
+            Some(_) => items.into_par_iter().with_max_len(1).map(work).collect(),
+            None => items.into_iter().map(work).collect(),
+        }
+    }
+
+    fn stripe(&self, index: usize) -> RwLockReadGuard<'_, Stripe> {
+        self.stripes[index].read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn stripe_mut(&self, index: usize) -> RwLockWriteGuard<'_, Stripe> {
+        self.stripes[index].write().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn slots_of_stripe(index: usize, stripes: usize) -> Range<usize> {
+    index * SLOTS / stripes..(index + 1) * SLOTS / stripes
+}
+
+pub(crate) fn no_buffer(_: OutOfMemory) -> Refusal {
+    Refusal::unavailable("the server has no memory for the request")
+}

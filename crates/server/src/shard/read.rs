@@ -1,0 +1,131 @@
+//! The requests that change nothing.
+
+use std::collections::HashSet;
+
+use shardwell_memory::Buffer;
+use shardwell_store::{Absent, Rows};
+use shardwell_wire::limits::MAX_PAYLOAD_BYTES;
+use shardwell_wire::messages::refusal::Reason;
+use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::messages::request::Call;
+use shardwell_wire::messages::{
+    Contains, Cursor, Missing, Page, Part, Pull, Refusal, Scan, TableUsage, Usage,
+};
+
+use super::batch::{Piece, arrays, total};
+use super::view::View;
+use super::{Shard, no_buffer};
+use crate::node::{DONE, Outcome};
+
+fn row_bytes(part: &Part) -> usize {
+    part.dim as usize * size_of::<f32>()
+}
+
+/// The most that the reply to `call` can carry.
+pub(crate) fn reply_bytes(call: &Call) -> Result<usize, Refusal> {
+    let bytes = match call {
+        Call::Pull(pull) => total(&pull.parts, row_bytes),
+        Call::Contains(contains) => total(&contains.parts, |_| 1),
+        Call::Scan(scan) => total(scan.part.as_slice(), |part| size_of::<i64>() + row_bytes(part)),
+        _ => 0,
+    };
+    if bytes > MAX_PAYLOAD_BYTES {
+        let why = format!("a reply of {bytes} bytes is over the limit of {MAX_PAYLOAD_BYTES}");
+        return Err(Refusal::invalid(why));
+    }
+    Ok(bytes)
+}
+
+impl Shard {
+    pub(super) fn pull(&self, view: &View, pull: &Pull, payload: &[u8]) -> Outcome {
+        view.check_map(pull.map_version)?;
+        self.read(view, &pull.parts, payload, row_bytes, |rows, piece| {
+            let missing = piece.part.missing();
+            let absent = if missing == Missing::Init { Absent::Initial } else { Absent::Zeros };
+            match rows.read(piece.table, piece.ids, absent, bytemuck::cast_slice_mut(piece.data)) {
+                Some(id) if missing == Missing::Error => {
+                    let why = format!("table {:?} has no row for id {id}", piece.part.table);
+                    Err(Refusal::new(Reason::NotFound, why))
+                }
+                _ => Ok(()),
+            }
+        })
+    }
+
+    pub(super) fn contains(&self, view: &View, contains: &Contains, payload: &[u8]) -> Outcome {
+        view.check_map(contains.map_version)?;
+        let look = |rows: &Rows, piece: Piece<'_, &mut [u8]>| {
+            rows.contains(piece.ids, piece.data);
+            Ok(())
+        };
+        self.read(view, &contains.parts, payload, |_| 1, look)
+    }
+
+    /// Has `fill` write each piece's stretch of the reply.
+    fn read(
+        &self,
+        view: &View,
+        parts: &[Part],
+        payload: &[u8],
+        bytes_per_id: fn(&Part) -> usize,
+        fill: impl Fn(&Rows, Piece<'_, &mut [u8]>) -> Result<(), Refusal> + Send + Sync,
+    ) -> Outcome {
+        let (ids, _) = arrays(parts, payload, |_| 0)?;
+        let mut reply = Buffer::dirty(total(parts, bytes_per_id)).map_err(no_buffer)?;
+        let mut rest = &mut reply[..];
+        let shares = self.shares(view, parts, ids, |part, count| {
+            rest.split_off_mut(..count * bytes_per_id(part)).expect("sized from the same parts")
+        })?;
+        let results = self.spread(shares, |mut share| {
+            self.place(view, &mut share)?;
+            let stripe = self.stripe(share.stripe);
+            share.pieces.into_iter().try_for_each(|piece| {
+                let rows = stripe.tables.get(&piece.table_id);
+                fill(rows.ok_or_else(|| Refusal::no_table(&piece.part.table))?, piece)
+            })
+        });
+        results.into_iter().collect::<Result<(), _>>()?;
+        Ok((DONE, reply))
+    }
+
+    pub(super) fn scan(&self, view: &View, scan: Scan) -> Outcome {
+        let part = scan.part.unwrap_or_default();
+        let (table_id, table) = view.table(&part)?;
+        let cursor = scan.cursor.unwrap_or_default();
+        let index = cursor.stripe as usize;
+        if index >= self.stripes.len() {
+            return Err(Refusal::invalid(format!("the server has no stripe {index}")));
+        }
+        let stripe = self.stripe(index);
+        let rows = stripe.tables.get(&table_id).ok_or_else(|| Refusal::no_table(&part.table))?;
+        let (ids, position) = rows.scan(cursor.position, part.count as usize);
+        let id_bytes = size_of_val(&*ids);
+        let mut reply =
+            Buffer::dirty(id_bytes + ids.len() * row_bytes(&part)).map_err(no_buffer)?;
+        reply[..id_bytes].copy_from_slice(bytemuck::cast_slice(&ids));
+        rows.read(table, &ids, Absent::Zeros, bytemuck::cast_slice_mut(&mut reply[id_bytes..]));
+        let next = match position {
+            Some(position) => Some(Cursor { position, ..cursor }),
+            None if index + 1 == self.stripes.len() => None,
+            None => Some(Cursor { stripe: cursor.stripe + 1, position: 0 }),
+        };
+        Ok((Answer::Page(Page { count: ids.len() as u32, next }), reply))
+    }
+
+    pub(super) fn measure(&self, view: &View) -> (Answer, Buffer<u8>) {
+        let empty = |name: &String| TableUsage { name: name.clone(), rows: 0, bytes: 0 };
+        let mut tables: Vec<_> = view.state.tables.iter().map(|table| empty(&table.name)).collect();
+        let mut sessions = HashSet::new();
+        for index in 0..self.stripes.len() {
+            let stripe = self.stripe(index);
+            sessions.extend(stripe.sessions.ids());
+            for (usage, table) in tables.iter_mut().zip(&view.state.tables) {
+                if let Some(rows) = stripe.tables.get(&table.id) {
+                    usage.rows += rows.count() as u64;
+                    usage.bytes += rows.bytes() as u64;
+                }
+            }
+        }
+        (Answer::Usage(Usage { tables, sessions: sessions.len() as u64 }), Buffer::default())
+    }
+}

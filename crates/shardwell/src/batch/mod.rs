@@ -1,0 +1,14 @@
+//! From a caller's ids and values to each server's requests, and back.
+
+mod blocks;
+mod distinct;
+mod kernels;
+mod read;
+mod write;
+
+pub use distinct::Distinct;
+pub use kernels::Bags;
+pub use read::Reading;
+pub(crate) use read::{contains, pull};
+pub use write::Writing;
+pub(crate) use write::{Prepared, send_checked};

@@ -1,0 +1,88 @@
+//! What can go wrong.
+
+use shardwell_memory::OutOfMemory;
+use shardwell_wire::messages::Refusal;
+use shardwell_wire::messages::refusal::Reason;
+
+/// The result of a call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. The message names the table, value or server concerned.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// What a failure means for the caller.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// Refused; nothing changed.
+    InvalidInput,
+    /// No such table or row.
+    NotFound,
+    /// No answer in time; nothing changed.
+    Unavailable,
+    /// A write may have been applied, in whole or on some servers.
+    OutcomeUnknown,
+    /// A server had no memory for new rows. Every other row was written.
+    MemoryFull,
+    /// The token is wrong or missing.
+    Unauthorized,
+    /// This process has no memory for the call's arrays; nothing changed.
+    OutOfMemory,
+    /// The caller gave up waiting. A write may have been applied.
+    Interrupted,
+}
+
+impl Error {
+    /// What the failure means.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    pub(crate) fn unavailable(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Unavailable, message)
+    }
+
+    /// For an answer that the protocol does not allow.
+    pub(crate) fn unexpected(what: &str) -> Self {
+        Self::unavailable(format!("a server's answer was not {what}"))
+    }
+
+    /// The same error, with `context` before its message.
+    pub(crate) fn within(self, context: impl std::fmt::Display) -> Self {
+        Self { message: format!("{context}: {}", self.message), ..self }
+    }
+}
+
+#[doc(hidden)]
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        let kind = match refusal.reason() {
+            Reason::InvalidInput => ErrorKind::InvalidInput,
+            Reason::NotFound => ErrorKind::NotFound,
+            Reason::Unauthorized => ErrorKind::Unauthorized,
+            Reason::MemoryFull => ErrorKind::MemoryFull,
+            Reason::Unavailable | Reason::WrongMap | Reason::Internal => ErrorKind::Unavailable,
+        };
+        Self::new(kind, refusal.message)
+    }
+}
+
+#[doc(hidden)]
+impl From<OutOfMemory> for Error {
+    fn from(_: OutOfMemory) -> Self {
+        Self::new(ErrorKind::OutOfMemory, "this process has no memory for the call's arrays")
+    }
+}

@@ -1,0 +1,59 @@
+//! The client of Shardwell, a parameter server for embedding tables keyed by any 64-bit id.
+//!
+//! ```no_run
+//! use shardwell::{Adagrad, Cluster, Missing, Options, SparseSettings};
+//!
+//! # fn main() -> shardwell::Result<()> {
+//! let cluster = Cluster::connect("127.0.0.1:7470", Options::from_env())?;
+//! let settings = SparseSettings::new(2).with_optimizer(Adagrad { lr: 0.1, ..Adagrad::default() });
+//! let table = cluster.sparse_table("users", settings)?;
+//! table.push(&[7, -1], &[0.5, 0.5, 1.0, 1.0])?;
+//! let row = table.pull(&[7], Missing::Init)?;
+//! # Ok(()) }
+//! ```
+//!
+//! Calls block, and no async runtime is involved. Handles are cheap to clone, can be shared
+//! between threads, and keep working on both sides of a `fork`.
+#![warn(missing_docs)]
+
+mod backlog;
+mod batch;
+mod client;
+mod cluster;
+mod error;
+mod items;
+mod net;
+mod options;
+mod per_process;
+mod status;
+mod table;
+mod topology;
+
+pub use shardwell_wire::settings::{
+    Adagrad, Adam, AdamW, Constant, Ftrl, Init, Normal, Optimizer, RowwiseAdagrad, Sgd,
+    SparseSettings, Uniform,
+};
+
+pub use crate::cluster::Cluster;
+pub use crate::error::{Error, ErrorKind, Result};
+pub use crate::items::Items;
+pub use crate::options::Options;
+pub use crate::status::{ServerStatus, Status, TableStatus};
+pub use crate::table::{Missing, Pull, Push, SparseTable};
+
+/// The id of a name: XXH3-64 of its UTF-8 bytes, with seed 0.
+///
+/// ```
+/// assert_eq!(shardwell::hash_id(""), 0x2d06_8005_38d3_94c2);
+/// ```
+pub fn hash_id(name: &str) -> i64 {
+    xxhash_rust::xxh3::xxh3_64(name.as_bytes()) as i64
+}
+
+/// For the Python package and the command line, which are released with this crate. Anything here
+/// may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::batch::{Bags, Distinct, Reading, Writing};
+    pub use crate::cluster::Internal;
+}

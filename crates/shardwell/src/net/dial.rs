@@ -1,0 +1,201 @@
+//! Opens a link: connects, shakes hands, and tries again while there is hope.
+
+use std::io;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+use shardwell_wire::handshake::Dialler;
+use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::messages::request;
+use socket2::{Domain, Socket, Type};
+
+use super::link::{Broken, Call, Link, Progress};
+use super::patience::{Patience, TICK, poll};
+use crate::{Error, Result};
+
+/// A node, or several of which any will do.
+#[derive(Clone, Debug)]
+pub(crate) struct Endpoint {
+    /// As errors call it.
+    pub(crate) name: String,
+    pub(crate) addresses: Vec<String>,
+    /// The process that must answer, if it matters.
+    pub(crate) node_id: Option<u64>,
+}
+
+impl Endpoint {
+    pub(crate) fn of_node(role: &str, address: &str, node_id: u64) -> Self {
+        let name = format!("{role} at {address}");
+        Self { name, addresses: vec![address.into()], node_id: Some(node_id) }
+    }
+
+    pub(super) fn unavailable(&self, why: impl std::fmt::Display) -> Error {
+        Error::unavailable(format!("{} is unavailable: {why}", self.name))
+    }
+}
+
+/// Counts the failures since a node last answered.
+#[derive(Default)]
+pub(super) struct Retry {
+    failing_since: Option<Instant>,
+    absent_since: Option<Instant>,
+    failures: u32,
+}
+
+impl Retry {
+    /// Pauses before the next try, or says that there will be none.
+    pub(super) fn after(
+        &mut self,
+        failure: Failure,
+        endpoint: &Endpoint,
+        patience: &Patience,
+    ) -> Result<()> {
+        let failing = self.failing_since.get_or_insert_with(Instant::now).elapsed();
+        let (why, hopeless) = match failure {
+            Failure::Final(error) => return Err(error),
+            Failure::Nonsense(why) => (why, true),
+            Failure::Silent => (format!("no answer in {:?}", patience.timeout), true),
+            Failure::Absent(error) => {
+                let absent = self.absent_since.get_or_insert_with(Instant::now).elapsed();
+                (format!("cannot connect: {error}"), absent >= patience.grace)
+            }
+            Failure::Cut(error) => {
+                self.absent_since = None;
+                (error.to_string(), false)
+            }
+        };
+        if hopeless || failing >= patience.timeout {
+            return Err(endpoint.unavailable(why));
+        }
+        self.failures += 1;
+        patience.pause(Duration::from_micros(50 << self.failures.min(10)))
+    }
+}
+
+pub(super) enum Failure {
+    /// Nothing listens there.
+    Absent(io::Error),
+    Cut(io::Error),
+    Silent,
+    Nonsense(String),
+    Final(Error),
+}
+
+impl From<Broken> for Failure {
+    fn from(broken: Broken) -> Self {
+        match broken {
+            Broken::Cut(error) => Self::Cut(error),
+            Broken::Nonsense(why) => Self::Nonsense(why),
+        }
+    }
+}
+
+/// A new link, and the node that it leads to.
+pub(super) fn dial(
+    endpoint: &Endpoint,
+    token: Option<&str>,
+    patience: &Patience,
+    retry: &mut Retry,
+) -> Result<(Link, Endpoint)> {
+    // A silent address must leave time for the others.
+    let timeout = patience.timeout / endpoint.addresses.len() as u32;
+    loop {
+        let mut last = Failure::Silent;
+        for address in &endpoint.addresses {
+            let attempt = Attempt { patience, start: Instant::now(), timeout };
+            match attempt.open(endpoint, address, token) {
+                Ok((link, node_id)) => {
+                    return Ok((link, Endpoint::of_node("the node", address, node_id)));
+                }
+                Err(Failure::Final(error)) => return Err(error),
+                Err(failure) => last = failure,
+            }
+        }
+        retry.after(last, endpoint, patience)?;
+    }
+}
+
+struct Attempt<'a> {
+    patience: &'a Patience,
+    start: Instant,
+    timeout: Duration,
+}
+
+impl Attempt<'_> {
+    fn open(
+        &self,
+        endpoint: &Endpoint,
+        address: &str,
+        token: Option<&str>,
+    ) -> Result<(Link, u64), Failure> {
+        let mut socket = Err(Failure::Absent(io::Error::other("the name has no address")));
+        for address in address.to_socket_addrs().map_err(Failure::Absent)? {
+            socket = self.connect(address);
+            if !matches!(socket, Err(Failure::Absent(_))) {
+                break;
+            }
+        }
+        let mut link = Link::new(socket?.into());
+        let refused = |refusal| Failure::Final(Error::from(refusal).within(&endpoint.name));
+        let (mut dialler, hello) = Dialler::start(token);
+        let proof = dialler.handle_challenge(self.ask(&mut link, hello)?).map_err(refused)?;
+        let node_id = dialler.handle_welcome(self.ask(&mut link, proof)?).map_err(refused)?;
+        if endpoint.node_id.is_some_and(|expected| expected != node_id) {
+            return Err(Failure::Nonsense("it was restarted, and what it held is gone".into()));
+        }
+        Ok((link, node_id))
+    }
+
+    fn connect(&self, address: SocketAddr) -> Result<Socket, Failure> {
+        let start = || {
+            let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+            socket.set_nonblocking(true)?;
+            socket.set_tcp_nodelay(true)?;
+            match socket.connect(&address.into()) {
+                Err(error)
+                    if error.raw_os_error()
+                        != Some(rustix::io::Errno::INPROGRESS.raw_os_error()) =>
+                {
+                    Err(error)
+                }
+                _ => Ok(socket),
+            }
+        };
+        let socket = start().map_err(Failure::Absent)?;
+        self.wait(PollFd::new(&socket, PollFlags::OUT))?;
+        match socket.take_error() {
+            Ok(None) => Ok(socket),
+            Ok(Some(error)) if error.kind() == io::ErrorKind::ConnectionReset => {
+                Err(Failure::Cut(error))
+            }
+            Ok(Some(error)) | Err(error) => Err(Failure::Absent(error)),
+        }
+    }
+
+    fn ask(&self, link: &mut Link, call: request::Call) -> Result<Answer, Failure> {
+        let (mut calls, mut progress) = ([Call::new(call, 0)], Progress::default());
+        loop {
+            link.send(&mut calls, &mut progress).map_err(Failure::Cut)?;
+            self.wait(link.interest(&calls, &progress))?;
+            link.receive(&mut calls, &mut progress)?;
+            if let Some(answer) = calls[0].answer.take() {
+                return Ok(answer);
+            }
+        }
+    }
+
+    fn wait(&self, socket: PollFd<'_>) -> Result<(), Failure> {
+        let mut sockets = [socket];
+        loop {
+            let ready = poll(&mut sockets, TICK);
+            if self.start.elapsed() >= self.timeout {
+                return Err(Failure::Silent);
+            }
+            self.patience.check_interrupt().map_err(Failure::Final)?;
+            if ready {
+                return Ok(());
+            }
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! A session with its own link to each node. One call at a time uses a lane, so its writes are
+//! in order without any further lock, and threads with a lane each never wait for one another.
+
+use std::collections::HashMap;
+
+use shardwell_wire::messages::EndSession;
+use shardwell_wire::messages::request;
+
+use super::exchange::{self, Conversation, Purpose};
+use super::link::{Call, Link, Progress};
+use super::patience::Patience;
+use crate::Result;
+
+pub(crate) struct Lane {
+    session: u64,
+    /// Of the last write.
+    sequence: u64,
+    /// By node id.
+    links: HashMap<u64, Link>,
+    /// Whether a copy of some write may still be on its way to a server.
+    strays: bool,
+}
+
+impl Lane {
+    pub(crate) fn new() -> Self {
+        Self {
+            session: shardwell_wire::random_u64(),
+            sequence: 0,
+            links: HashMap::new(),
+            strays: false,
+        }
+    }
+
+    /// The session and sequence for one more write.
+    pub(crate) fn next_write(&mut self) -> (u64, u64) {
+        self.sequence += 1;
+        (self.session, self.sequence)
+    }
+
+    /// Carries out the conversations, on this lane's links where it has them.
+    pub(crate) fn exchange(
+        &mut self,
+        conversations: &mut [Conversation<'_>],
+        purpose: Purpose,
+        token: Option<&str>,
+        patience: &Patience,
+    ) -> Result<()> {
+        for conversation in &mut *conversations {
+            let link =
+                conversation.endpoint.node_id.and_then(|node_id| self.links.remove(&node_id));
+            // A write into a link that is known to be closed would make its outcome unknown.
+            conversation.link = link.filter(|link| purpose != Purpose::Write || link.is_sound());
+        }
+        let result = exchange::run(conversations, purpose, token, patience);
+        for conversation in conversations {
+            let link = conversation.take_idle_link();
+            self.strays |= purpose == Purpose::Write && (conversation.resent || link.is_none());
+            let node_id = conversation.reached.as_ref().unwrap_or(conversation.endpoint).node_id;
+            self.links.extend(node_id.zip(link));
+        }
+        result
+    }
+
+    /// Lets the servers forget the session now, not when it expires. Waits for nothing.
+    pub(crate) fn end(self) {
+        if self.sequence == 0 || self.strays {
+            return;
+        }
+        for mut link in self.links.into_values() {
+            let call =
+                Call::new(request::Call::EndSession(EndSession { session: self.session }), 0);
+            let _ = link.send(&mut [call], &mut Progress::default());
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! Sockets: requests to many nodes at once, and resends when a connection breaks.
+
+mod dial;
+mod exchange;
+mod lane;
+mod link;
+mod patience;
+
+pub(crate) use dial::Endpoint;
+pub(crate) use exchange::{Conversation, Purpose};
+pub(crate) use lane::Lane;
+pub(crate) use link::Call;
+pub(crate) use patience::{Patience, TICK};

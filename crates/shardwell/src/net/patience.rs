@@ -1,0 +1,63 @@
+//! Waiting that ends: at a timeout, or when the caller is interrupted.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, Timespec};
+use shardwell_wire::limits::REFUSED_GRACE;
+
+use crate::{Error, ErrorKind, Options, Result};
+
+/// The longest that any wait lasts before its caller looks at the clock and for interrupts.
+pub(crate) const TICK: Duration = Duration::from_millis(50);
+
+/// How long one call is willing to wait.
+pub(crate) struct Patience {
+    /// For a node that makes no progress.
+    pub(crate) timeout: Duration,
+    /// For an address where nothing listens.
+    pub(crate) grace: Duration,
+    interrupted: fn() -> bool,
+    asked: Cell<Instant>,
+}
+
+impl Patience {
+    pub(crate) fn new(options: &Options) -> Self {
+        let (timeout, interrupted) = (options.timeout, options.interrupted);
+        Self {
+            timeout,
+            grace: timeout.min(REFUSED_GRACE),
+            interrupted,
+            asked: Instant::now().into(),
+        }
+    }
+
+    /// For a thread of the client's own, which no caller waits on.
+    pub(crate) fn uninterrupted(options: &Options) -> Self {
+        Self { interrupted: || false, ..Self::new(options) }
+    }
+
+    /// Asks at most once a tick, since asking Python means waiting for its GIL.
+    pub(crate) fn check_interrupt(&self) -> Result<()> {
+        if self.asked.get().elapsed() < TICK {
+            return Ok(());
+        }
+        self.asked.set(Instant::now());
+        if (self.interrupted)() {
+            Err(Error::new(ErrorKind::Interrupted, "interrupted"))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(crate) fn pause(&self, duration: Duration) -> Result<()> {
+        std::thread::sleep(duration.min(TICK));
+        self.check_interrupt()
+    }
+}
+
+/// Waits until a socket is ready, a signal comes, or `timeout` passes. Says whether any is ready.
+pub(super) fn poll(sockets: &mut [PollFd<'_>], timeout: Duration) -> bool {
+    let timeout = Timespec::try_from(timeout).expect("at most a tick");
+    rustix::event::poll(sockets, Some(&timeout)).is_ok_and(|ready| ready > 0)
+}

@@ -1,0 +1,173 @@
+//! Calls that go to every node, and expect some not to answer.
+
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::messages::{Empty, State, Usage, request};
+use shardwell_wire::settings::kind_of;
+
+use crate::client::Client;
+use crate::net::{Endpoint, Patience, Purpose, TICK};
+use crate::topology::endpoints;
+use crate::{Error, ErrorKind, Result};
+
+/// People ask for the status when something is stuck, so it does not wait long.
+const SURVEY_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// A cluster at one moment. It serializes to what `shardwell status --json` prints.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// Whether every expected server has joined and answers.
+    pub ready: bool,
+    /// The coordinator's address.
+    pub coordinator: String,
+    /// The version of the slot map, or 0 until every server has joined.
+    pub map_version: u64,
+    /// How many servers the cluster was started for.
+    pub expected_servers: u32,
+    /// The servers that have joined.
+    pub servers: Vec<ServerStatus>,
+    /// The tables, by name.
+    pub tables: Vec<TableStatus>,
+}
+
+/// One server. Its counts are 0 if it did not answer.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ServerStatus {
+    /// Where it says that it can be reached.
+    pub address: String,
+    /// Its process id, on its own machine.
+    pub pid: u32,
+    /// Why it did not answer, if it did not.
+    pub error: Option<String>,
+    /// How many of the 1,024 slots it holds.
+    pub slots: usize,
+    /// Its rows, over all tables.
+    pub rows: u64,
+    /// The memory of its rows and their indexes.
+    pub bytes: u64,
+    /// The sessions whose writes it remembers.
+    pub sessions: u64,
+}
+
+/// One table, counted over the servers that answered.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TableStatus {
+    /// Its name.
+    pub name: String,
+    /// The numbers in a row.
+    pub dim: u32,
+    /// The kind of its optimizer, if it has one.
+    pub optimizer: Option<String>,
+    /// Its rows.
+    pub rows: u64,
+    /// The memory of its rows and their indexes.
+    pub bytes: u64,
+}
+
+fn impatience(client: &Client) -> Patience {
+    let mut patience = client.patience();
+    (patience.timeout, patience.grace) = (patience.timeout.min(SURVEY_TIMEOUT), Duration::ZERO);
+    patience
+}
+
+/// The state, from the first of `nodes` that answers.
+fn describe<'a>(
+    client: &Client,
+    nodes: impl IntoIterator<Item = &'a Endpoint>,
+) -> Result<(State, Endpoint)> {
+    let mut first_error = None;
+    for node in nodes {
+        match client.describe(node, &impatience(client)) {
+            Ok((state, _)) if state.coordinator.is_none() => return Err(client.unformed(&state)),
+            Err(error) if error.kind() == ErrorKind::Unavailable => {
+                _ = first_error.get_or_insert(error)
+            }
+            described => return described,
+        }
+    }
+    Err(first_error.expect("there is at least one node"))
+}
+
+pub(crate) fn survey<'a>(
+    client: &Client,
+    nodes: impl IntoIterator<Item = &'a Endpoint>,
+) -> Result<Status> {
+    let (state, via) = describe(client, nodes)?;
+    let (_, servers) = endpoints(&state, &via);
+    let measure = request::Call::Measure(Empty {});
+    let answers = client.ask_all(&servers, &measure, Purpose::Survey, &impatience(client))?;
+    let usages = answers.into_iter().map(|mut server| match server.take_answer()? {
+        Answer::Usage(usage) => Ok(usage),
+        _ => Err(Error::unexpected("a count")),
+    });
+    Ok(summarize(state, usages.collect()))
+}
+
+fn summarize(state: State, usages: Vec<Result<Usage>>) -> Status {
+    let map = state.map.unwrap_or_default();
+    let tables = state.tables.into_iter().map(|table| {
+        let settings = table.settings.unwrap_or_default();
+        let optimizer = settings.optimizer.map(|optimizer| kind_of(Some(&optimizer)).into());
+        TableStatus { name: table.name, dim: settings.dim, optimizer, rows: 0, bytes: 0 }
+    });
+    let mut tables: Vec<_> = tables.collect();
+    let mut servers = Vec::new();
+    for (index, (member, usage)) in state.servers.into_iter().zip(usages).enumerate() {
+        let error = usage.as_ref().err().map(Error::to_string);
+        let usage = usage.unwrap_or_default();
+        for share in &usage.tables {
+            if let Ok(at) = tables.binary_search_by(|table| table.name.cmp(&share.name)) {
+                tables[at].rows += share.rows;
+                tables[at].bytes += share.bytes;
+            }
+        }
+        servers.push(ServerStatus {
+            address: member.address,
+            pid: member.pid,
+            error,
+            slots: map.owners.iter().filter(|&&owner| owner as usize == index).count(),
+            rows: usage.tables.iter().map(|share| share.rows).sum(),
+            bytes: usage.tables.iter().map(|share| share.bytes).sum(),
+            sessions: usage.sessions,
+        });
+    }
+    Status {
+        ready: map.version > 0 && servers.iter().all(|server| server.error.is_none()),
+        coordinator: state.coordinator.unwrap_or_default().address,
+        map_version: map.version,
+        expected_servers: state.expected_servers,
+        servers,
+        tables,
+    }
+}
+
+/// Returns once the nodes that were told to stop no longer answer.
+pub(crate) fn stop(client: &Client) -> Result<Vec<Error>> {
+    let (state, via) = describe(client, [&client.entrance])?;
+    let (coordinator, mut nodes) = endpoints(&state, &via);
+    if nodes.iter().all(|server| server.node_id != coordinator.node_id) {
+        nodes.push(coordinator);
+    }
+    let (patience, start) = (impatience(client), Instant::now());
+    let told =
+        client.ask_all(&nodes, &request::Call::Stop(Empty {}), Purpose::Survey, &patience)?;
+    let mut errors = Vec::new();
+    for (node, mut told) in nodes.iter().zip(told) {
+        if let Err(error) = told.take_answer() {
+            errors.push(error);
+            continue;
+        }
+        while client.describe(node, &patience).is_ok() {
+            if start.elapsed() >= client.options.timeout {
+                return Err(Error::unavailable(format!("{} has not stopped", node.name)));
+            }
+            patience.pause(TICK / 5)?;
+        }
+    }
+    Ok(errors)
+}

@@ -1,0 +1,221 @@
+//! The handle to a sparse table.
+
+use std::sync::Arc;
+
+use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::messages::write::Action;
+use shardwell_wire::messages::{self, Empty, Refusal, request};
+
+use crate::batch::{self, Reading};
+use crate::cluster::Internal;
+use crate::net::Purpose;
+use crate::{Cluster, Error, Items, Result, SparseSettings};
+
+/// What an id without a row reads as.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Missing {
+    /// The value that its row would start from.
+    #[default]
+    Init,
+    /// Zeros.
+    Zeros,
+    /// Nothing: the pull fails, and names the id.
+    Error,
+}
+
+impl Missing {
+    pub(crate) fn on_wire(self) -> messages::Missing {
+        match self {
+            Self::Init => messages::Missing::Init,
+            Self::Zeros => messages::Missing::Zeros,
+            Self::Error => messages::Missing::Error,
+        }
+    }
+}
+
+/// One table's share of [`Cluster::pull`].
+#[derive(Debug)]
+pub struct Pull<'a> {
+    pub(crate) table: &'a SparseTable,
+    pub(crate) ids: &'a [i64],
+    pub(crate) missing: Missing,
+    pub(crate) out: &'a mut [f32],
+}
+
+impl<'a> Pull<'a> {
+    /// Reads the rows of `ids` into `out`, one after another.
+    pub fn new(
+        table: &'a SparseTable,
+        ids: &'a [i64],
+        missing: Missing,
+        out: &'a mut [f32],
+    ) -> Self {
+        Self { table, ids, missing, out }
+    }
+}
+
+/// One table's share of [`Cluster::push`].
+#[derive(Clone, Copy, Debug)]
+pub struct Push<'a> {
+    pub(crate) table: &'a SparseTable,
+    pub(crate) ids: &'a [i64],
+    pub(crate) gradients: &'a [f32],
+    pub(crate) lr: Option<f64>,
+}
+
+impl<'a> Push<'a> {
+    /// A gradient for each of `ids`, one after another.
+    pub fn new(table: &'a SparseTable, ids: &'a [i64], gradients: &'a [f32]) -> Self {
+        Self { table, ids, gradients, lr: None }
+    }
+
+    /// Overrides the table's learning rate for this push.
+    pub fn with_lr(self, lr: f64) -> Self {
+        Self { lr: Some(lr), ..self }
+    }
+}
+
+/// Rows of `dim` numbers, keyed by any 64-bit id. Arrays of rows are flat, one row after another.
+///
+/// A write is applied once, however often it is resent. A NaN, an infinity or a wrong length
+/// refuses all of it.
+#[derive(Clone, Debug)]
+pub struct SparseTable {
+    cluster: Cluster,
+    about: Arc<About>,
+}
+
+/// What a request must know of a table. A queued push holds this and not the handle, so that
+/// the last handle is never dropped by the thread that its drop waits for.
+#[derive(Debug)]
+pub(crate) struct About {
+    pub(crate) cluster_id: u64,
+    pub(crate) name: String,
+    pub(crate) settings: SparseSettings,
+}
+
+impl SparseTable {
+    pub(crate) fn new(cluster: &Cluster, table: messages::Table) -> Result<Self> {
+        let settings = table.settings.unwrap_or_default();
+        shardwell_wire::settings::check(&settings).map_err(Error::invalid)?;
+        Ok(Self {
+            cluster: cluster.clone(),
+            about: Arc::new(About { cluster_id: cluster.id(), name: table.name, settings }),
+        })
+    }
+
+    /// The table's name.
+    pub fn name(&self) -> &str {
+        &self.about.name
+    }
+
+    /// The numbers in a row.
+    pub fn dim(&self) -> usize {
+        self.about.dim()
+    }
+
+    /// The settings, as they were when this handle was made.
+    pub fn settings(&self) -> &SparseSettings {
+        &self.about.settings
+    }
+
+    /// Each id's row. Changes nothing.
+    pub fn pull(&self, ids: &[i64], missing: Missing) -> Result<Vec<f32>> {
+        let mut rows = vec![0.0; ids.len() * self.dim()];
+        self.cluster.pull(&mut [Pull::new(self, ids, missing, &mut rows)])?;
+        Ok(rows)
+    }
+
+    /// Sums the gradients of each repeated id, then moves each row by one step of the optimizer.
+    pub fn push(&self, ids: &[i64], gradients: &[f32]) -> Result<()> {
+        self.write(Action::Push, ids, gradients)
+    }
+
+    /// Sets rows, and leaves the optimizer's state as it is. Of a repeated id, the last row counts.
+    pub fn assign(&self, ids: &[i64], rows: &[f32]) -> Result<()> {
+        self.write(Action::Assign, ids, rows)
+    }
+
+    /// Adds to rows. One that does not exist starts from its initial value.
+    pub fn add(&self, ids: &[i64], deltas: &[f32]) -> Result<()> {
+        self.write(Action::Add, ids, deltas)
+    }
+
+    /// Removes rows, with their optimizer state. An id without a row is no error.
+    pub fn remove(&self, ids: &[i64]) -> Result<()> {
+        self.write(Action::Remove, ids, &[])
+    }
+
+    /// Removes every row.
+    pub fn clear(&self) -> Result<()> {
+        self.write(Action::Clear, &[], &[])
+    }
+
+    /// Whether each id has a row.
+    pub fn contains(&self, ids: &[i64]) -> Result<Vec<bool>> {
+        let distinct = self.cluster.distinct(ids, None)?;
+        let mut found = vec![0; distinct.ids().len()];
+        let reading =
+            Reading { table: self, distinct: &distinct, missing: Missing::Init, out: &mut found };
+        batch::contains(self.cluster.client(), reading)?;
+        Ok(distinct.positions().iter().map(|&position| found[position as usize] != 0).collect())
+    }
+
+    /// The number of rows.
+    #[allow(clippy::len_without_is_empty, reason = "it is a request, not a field")]
+    pub fn len(&self) -> Result<u64> {
+        let client = self.cluster.client();
+        let (patience, topology) = (client.begin()?, client.topology()?);
+        let measure = request::Call::Measure(Empty {});
+        let mut rows = 0;
+        for mut server in client.ask_all(&topology.servers, &measure, Purpose::Read, &patience)? {
+            let Answer::Usage(usage) = server.take_answer()? else {
+                return Err(Error::unexpected("a count"));
+            };
+            let table = usage.tables.iter().find(|table| table.name == self.name());
+            rows += table.ok_or_else(|| Refusal::no_table(self.name()))?.rows;
+        }
+        Ok(rows)
+    }
+
+    /// All ids and their rows, at most `batch` at a time, in no particular order. A row that
+    /// exists throughout appears exactly once, whatever is written meanwhile.
+    pub fn items(&self, batch: usize) -> Result<Items> {
+        Items::new(self.clone(), batch)
+    }
+
+    pub(crate) fn cluster(&self) -> &Cluster {
+        &self.cluster
+    }
+
+    pub(crate) fn about(&self) -> &Arc<About> {
+        &self.about
+    }
+
+    fn write(&self, action: Action, ids: &[i64], values: &[f32]) -> Result<()> {
+        self.cluster.write(action, &[Push::new(self, ids, values)])
+    }
+}
+
+impl About {
+    pub(crate) fn dim(&self) -> usize {
+        self.settings.dim as usize
+    }
+
+    /// The header for `count` of the table's ids.
+    pub(crate) fn part(&self, count: usize) -> messages::Part {
+        let (table, dim) = (self.name.clone(), self.settings.dim);
+        messages::Part { table, dim, count: count as u32, ..Default::default() }
+    }
+
+    pub(crate) fn check_length(&self, needed: usize, given: usize) -> Result<()> {
+        if needed == given {
+            return Ok(());
+        }
+        let (name, dim) = (&self.name, self.dim());
+        Err(Error::invalid(format!(
+            "table {name:?} has dim {dim}, so these ids need {needed} numbers, not {given}"
+        )))
+    }
+}

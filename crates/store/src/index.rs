@@ -1,0 +1,310 @@
+//! Finds an id's row: extendible hashing over small segments of cache-line buckets.
+//!
+//! A directory maps the top bits of a hash to a segment, and the low bits pick a bucket in it.
+//! The index grows by splitting one 16 KiB segment, so no request waits for a rehash.
+
+use bytemuck::{Pod, Zeroable};
+use shardwell_memory::{OutOfMemory, Region, prefetch};
+use shardwell_wire::mix;
+
+use crate::arena::NO_ROW;
+
+const BUCKET_ENTRIES: usize = 5;
+const SEGMENT_BUCKETS: usize = 256;
+/// Four fifths full. Beyond that, searches for absent ids get long.
+const SEGMENT_ENTRIES: usize = SEGMENT_BUCKETS * BUCKET_ENTRIES * 4 / 5;
+const SEGMENT_BYTES: usize = SEGMENT_BUCKETS * size_of::<Bucket>();
+/// How many ids ahead a batch lookup prefetches.
+const LOOKAHEAD: usize = 24;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Bucket {
+    ids: [i64; BUCKET_ENTRIES],
+    rows: [u32; BUCKET_ENTRIES],
+    len: u16,
+    /// Entries that found this bucket full and went on. At zero a search can stop here, so
+    /// neither a reserved id nor a tombstone is needed.
+    passed: u16,
+}
+
+impl Bucket {
+    #[inline(always)]
+    fn position(&self, id: i64) -> Option<usize> {
+        let equal =
+            (0..BUCKET_ENTRIES).fold(0, |bits, at| bits | u32::from(self.ids[at] == id) << at);
+        let live = equal & ((1 << self.len) - 1);
+        (live != 0).then(|| live.trailing_zeros() as usize)
+    }
+
+    fn entries(&self) -> impl Iterator<Item = (i64, u32)> {
+        self.ids.into_iter().zip(self.rows).take(self.len.into())
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Segment {
+    len: u16,
+    /// How many leading bits of their keys the segment's entries share.
+    depth: u8,
+}
+
+pub(crate) struct Index {
+    seed: u64,
+    buckets: Region,
+    segments: Vec<Segment>,
+    /// `1 << depth` segment numbers.
+    directory: Vec<u32>,
+    depth: u32,
+    len: usize,
+}
+
+/// The 32 bits that the directory goes by. They rise with the hash, but twice as steeply at one
+/// end as at the other. Segments therefore fill at different rates and split one by one, not all
+/// at once, and the memory per row is the same at every size.
+#[inline(always)]
+fn key(hash: u64) -> u64 {
+    let top = hash >> 32;
+    (2 * top + ((top * top) >> 32)) / 3
+}
+
+#[inline(always)]
+fn next_bucket(bucket: usize) -> usize {
+    bucket - bucket % SEGMENT_BUCKETS + (bucket + 1) % SEGMENT_BUCKETS
+}
+
+/// The buckets that a search from `home` visits, in order.
+#[inline(always)]
+fn probes(home: usize) -> impl Iterator<Item = usize> {
+    std::iter::successors(Some(home), |&bucket| Some(next_bucket(bucket))).take(SEGMENT_BUCKETS)
+}
+
+impl Index {
+    /// A secret `seed` keeps chosen ids from piling up in one place.
+    pub(crate) fn new(seed: u64) -> Self {
+        let buckets = Region::not_inherited();
+        Self { seed, buckets, segments: Vec::new(), directory: vec![0], depth: 0, len: 0 }
+    }
+
+    pub(crate) fn clear(&mut self) {
+        *self = Self::new(self.seed);
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.segments.len() * (SEGMENT_BYTES + size_of::<Segment>()) + size_of_val(&*self.directory)
+    }
+
+    #[inline(always)]
+    fn hash(&self, id: i64) -> u64 {
+        mix(id as u64 ^ self.seed)
+    }
+
+    #[inline(always)]
+    fn directory_position(&self, hash: u64) -> usize {
+        (key(hash) >> (32 - self.depth)) as usize
+    }
+
+    #[inline(always)]
+    fn home(&self, id: i64) -> usize {
+        let hash = self.hash(id);
+        let segment = self.directory[self.directory_position(hash)] as usize;
+        segment * SEGMENT_BUCKETS + hash as usize % SEGMENT_BUCKETS
+    }
+
+    /// The bucket that holds `id`, and its position there.
+    #[inline(always)]
+    fn locate(&self, home: usize, id: i64) -> Option<(usize, usize)> {
+        let buckets = self.buckets.items::<Bucket>();
+        for at in probes(home) {
+            let bucket = buckets.get(at)?;
+            if let Some(position) = bucket.position(id) {
+                return Some((at, position));
+            }
+            if bucket.passed == 0 {
+                break;
+            }
+        }
+        None
+    }
+
+    #[inline(always)]
+    fn row_from(&self, home: usize, id: i64) -> u32 {
+        let buckets = self.buckets.items::<Bucket>();
+        self.locate(home, id).map_or(NO_ROW, |(bucket, position)| buckets[bucket].rows[position])
+    }
+
+    /// The row of one id, or `NO_ROW`.
+    #[inline(always)]
+    pub(crate) fn find(&self, id: i64) -> u32 {
+        self.row_from(self.home(id), id)
+    }
+
+    /// Sets each id's row, or `NO_ROW`. Cache misses overlap, since all homes are known first.
+    #[inline(always)]
+    pub(crate) fn find_all(&self, ids: &[i64], rows: &mut [u32]) {
+        let buckets = self.buckets.items::<Bucket>();
+        for (&id, home) in ids.iter().zip(&mut *rows) {
+            // Fewer than 2³² rows need fewer than 2³² buckets.
+            *home = self.home(id) as u32;
+        }
+        rows.iter().take(LOOKAHEAD).for_each(|&home| prefetch(buckets, home as usize));
+        for (at, &id) in ids.iter().enumerate() {
+            if let Some(&home) = rows.get(at + LOOKAHEAD) {
+                prefetch(buckets, home as usize);
+            }
+            rows[at] = self.row_from(rows[at] as usize, id);
+        }
+    }
+
+    /// Adds an id that is absent. On failure the entries are as they were.
+    #[inline]
+    pub(crate) fn insert(&mut self, id: i64, row: u32) -> Result<(), OutOfMemory> {
+        if self.segments.is_empty() {
+            self.add_segment(0)?;
+        }
+        let mut home = self.home(id);
+        while usize::from(self.segments[home / SEGMENT_BUCKETS].len) == SEGMENT_ENTRIES {
+            self.split(self.hash(id))?;
+            home = self.home(id);
+        }
+        self.place(home, id, row);
+        self.len += 1;
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn place(&mut self, home: usize, id: i64, row: u32) {
+        self.segments[home / SEGMENT_BUCKETS].len += 1;
+        let buckets = self.buckets.items_mut::<Bucket>();
+        let mut at = home;
+        // Ends, because a segment is never full.
+        while usize::from(buckets[at].len) == BUCKET_ENTRIES {
+            buckets[at].passed += 1;
+            at = next_bucket(at);
+        }
+        let bucket = &mut buckets[at];
+        bucket.ids[usize::from(bucket.len)] = id;
+        bucket.rows[usize::from(bucket.len)] = row;
+        bucket.len += 1;
+    }
+
+    fn add_segment(&mut self, depth: u8) -> Result<usize, OutOfMemory> {
+        self.buckets.reserve((self.segments.len() + 1) * SEGMENT_BYTES)?;
+        self.segments.push(Segment { len: 0, depth });
+        Ok(self.segments.len() - 1)
+    }
+
+    /// Splits the segment of `hash` in two by the next bit of the key.
+    #[cold]
+    fn split(&mut self, hash: u64) -> Result<(), OutOfMemory> {
+        let old = self.directory[self.directory_position(hash)] as usize;
+        let depth = self.segments[old].depth + 1;
+        if depth > 32 {
+            return Err(OutOfMemory);
+        }
+        let new = self.add_segment(depth)?;
+        if u32::from(depth) > self.depth {
+            self.directory = self.directory.iter().flat_map(|&segment| [segment; 2]).collect();
+            self.depth += 1;
+        }
+        let half = 1 << (self.depth - u32::from(depth));
+        let first = self.directory_position(hash) / (2 * half) * (2 * half);
+        self.directory[first + half..][..half].fill(new as u32);
+
+        self.segments[old] = Segment { len: 0, depth };
+        let (segments, _) = self.buckets.items_mut::<Bucket>().as_chunks_mut::<SEGMENT_BUCKETS>();
+        let moving = std::mem::replace(&mut segments[old], [Bucket::zeroed(); SEGMENT_BUCKETS]);
+        for (id, row) in moving.iter().flat_map(Bucket::entries) {
+            self.place(self.home(id), id, row);
+        }
+        Ok(())
+    }
+
+    /// Takes an id out, and gives its row if it had one.
+    pub(crate) fn remove(&mut self, id: i64) -> Option<u32> {
+        let home = self.home(id);
+        let (at, position) = self.locate(home, id)?;
+        let buckets = self.buckets.items_mut::<Bucket>();
+        probes(home)
+            .take_while(|&passed| passed != at)
+            .for_each(|passed| buckets[passed].passed -= 1);
+        let bucket = &mut buckets[at];
+        let row = bucket.rows[position];
+        bucket.len -= 1;
+        bucket.ids[position] = bucket.ids[usize::from(bucket.len)];
+        bucket.rows[position] = bucket.rows[usize::from(bucket.len)];
+        self.segments[home / SEGMENT_BUCKETS].len -= 1;
+        self.len -= 1;
+        Some(row)
+    }
+
+    /// At most `limit` ids whose hashes are `from` or more, and where to go on if there are
+    /// others. Hashes never change, so an id that stays in the index is met exactly once,
+    /// however the index grows between calls.
+    pub(crate) fn scan(&self, from: u64, limit: usize) -> (Vec<i64>, Option<u64>) {
+        let (segments, _) = self.buckets.items::<Bucket>().as_chunks::<SEGMENT_BUCKETS>();
+        let mut ids = Vec::new();
+        let onward = &self.directory[self.directory_position(from)..];
+        for run in onward.chunk_by(|left, right| left == right) {
+            let Some(segment) = segments.get(run[0] as usize) else { break };
+            let start = ids.len();
+            let entries = segment.iter().flat_map(Bucket::entries);
+            ids.extend(entries.map(|(id, _)| id).filter(|&id| self.hash(id) >= from));
+            if ids.len() > limit {
+                ids[start..].select_nth_unstable_by_key(limit - start, |&id| self.hash(id));
+                let next = self.hash(ids[limit]);
+                ids.truncate(limit);
+                return (ids, Some(next));
+            }
+        }
+        (ids, None)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn memory_per_id_is_steady_as_the_index_grows() {
+        let mut index = Index::new(1);
+        for id in 0..400_000 {
+            index.insert(id, id as u32).unwrap();
+            if id > 50_000 && id % 10_000 == 0 {
+                let bytes = index.bytes() as f64 / index.len() as f64;
+                assert!((21.0..25.0).contains(&bytes), "{bytes} bytes an id at {id}");
+            }
+        }
+        assert!((0..400_000).all(|id| index.find(id) == id as u32));
+    }
+
+    #[test]
+    fn a_scan_meets_each_id_once_while_segments_split() {
+        let mut index = Index::new(2);
+        (0..5000).for_each(|id| index.insert(id, 0).unwrap());
+        let (mut seen, mut cursor, mut fresh) = (HashSet::new(), Some(0), 5000..);
+        while let Some(from) = cursor {
+            let (ids, next) = index.scan(from, 700);
+            assert!(ids.len() == 700 || next.is_none());
+            assert!(ids.into_iter().all(|id| seen.insert(id)));
+            fresh.by_ref().take(900).for_each(|id| index.insert(id, 0).unwrap());
+            cursor = next;
+        }
+        assert!((0..5000).all(|id| seen.contains(&id)));
+    }
+
+    #[test]
+    fn removal_leaves_no_trace() {
+        let mut index = Index::new(3);
+        (0..20_000).for_each(|id| index.insert(id, id as u32).unwrap());
+        assert!((0..20_000).all(|id| index.remove(id) == Some(id as u32)));
+        let buckets = index.buckets.items::<Bucket>();
+        assert!(buckets.iter().all(|bucket| bucket.len == 0 && bucket.passed == 0));
+    }
+}

@@ -1,0 +1,335 @@
+//! The update rules. A row holds its weights, then the rule's vectors, then its single numbers.
+//!
+//! The loops are plain, and are vectorized where `rows` inlines them. None fuses or reorders
+//! arithmetic, so every processor computes the same bits.
+
+use shardwell_wire::settings::{self, Optimizer};
+
+/// Moves one row by one gradient.
+pub(crate) trait Rule {
+    fn apply(&mut self, weights: &mut [f32], state: &mut [f32], gradient: &[f32]);
+}
+
+/// What an optimizer keeps beside each row's weights.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct StateLayout {
+    /// Numbers in all.
+    pub(crate) width: usize,
+    /// The leading numbers that start at `initial`. The rest start at zero.
+    accumulators: usize,
+    initial: f32,
+}
+
+impl StateLayout {
+    pub(crate) fn new(optimizer: Option<Optimizer>, dim: usize) -> Self {
+        let one_if = |on: bool| usize::from(on);
+        let (width, accumulators, initial) = match optimizer {
+            None => (0, 0, 0.0),
+            Some(Optimizer::Sgd(it)) if it.momentum == 0.0 => (0, 0, 0.0),
+            Some(Optimizer::Sgd(it)) => (dim + one_if(it.dampening != 0.0), 0, 0.0),
+            Some(Optimizer::Adagrad(it)) => {
+                (dim + one_if(it.lr_decay != 0.0), dim, it.initial_accumulator_value)
+            }
+            Some(Optimizer::RowwiseAdagrad(it)) => {
+                (1 + one_if(it.lr_decay != 0.0), 1, it.initial_accumulator_value)
+            }
+            Some(
+                Optimizer::Adam(settings::Adam { amsgrad, .. })
+                | Optimizer::AdamW(settings::AdamW { amsgrad, .. }),
+            ) => ((2 + one_if(amsgrad)) * dim + 1, 0, 0.0),
+            Some(Optimizer::Ftrl(it)) => (2 * dim, dim, it.initial_accumulator_value),
+        };
+        Self { width, accumulators, initial: initial as f32 }
+    }
+
+    #[inline(always)]
+    pub(crate) fn reset(&self, state: &mut [f32]) {
+        for (at, number) in state.iter_mut().enumerate() {
+            *number = if at < self.accumulators { self.initial } else { 0.0 };
+        }
+    }
+}
+
+/// Counts a step in a number that holds an integer's bits, and gives the count before it.
+#[inline(always)]
+fn count_step(steps: &mut f32) -> u32 {
+    let before = steps.to_bits();
+    *steps = f32::from_bits(before.saturating_add(1));
+    before
+}
+
+/// With `eps` at zero, a zero gradient must not make 0 / 0.
+#[inline(always)]
+fn divide(numerator: f32, denominator: f32) -> f32 {
+    let quotient = numerator / denominator;
+    if denominator > 0.0 { quotient } else { 0.0 }
+}
+
+/// What PyTorch's optimizers do to a gradient first.
+#[derive(Clone, Copy)]
+struct Penalty {
+    sign: f32,
+    weight_decay: f32,
+}
+
+impl Penalty {
+    fn new(maximize: bool, weight_decay: f64) -> Self {
+        Self { sign: if maximize { -1.0 } else { 1.0 }, weight_decay: weight_decay as f32 }
+    }
+
+    #[inline(always)]
+    fn on(self, gradient: f32, weight: f32) -> f32 {
+        self.sign * gradient + self.weight_decay * weight
+    }
+}
+
+pub(crate) struct Sgd {
+    lr: f32,
+    momentum: f32,
+    undamped: f32,
+    nesterov: bool,
+    penalty: Penalty,
+}
+
+impl Sgd {
+    pub(crate) fn new(it: settings::Sgd, lr: Option<f64>) -> Self {
+        Self {
+            lr: lr.unwrap_or(it.lr) as f32,
+            momentum: it.momentum as f32,
+            undamped: (1.0 - it.dampening) as f32,
+            nesterov: it.nesterov,
+            penalty: Penalty::new(it.maximize, it.weight_decay),
+        }
+    }
+}
+
+impl Rule for Sgd {
+    #[inline(always)]
+    fn apply(&mut self, weights: &mut [f32], state: &mut [f32], gradient: &[f32]) {
+        let Self { lr, momentum, undamped, nesterov, penalty } = *self;
+        let Some((velocity, steps)) = state.split_at_mut_checked(weights.len()) else {
+            for (weight, &gradient) in weights.iter_mut().zip(gradient) {
+                *weight -= lr * penalty.on(gradient, *weight);
+            }
+            return;
+        };
+        // PyTorch does not dampen the first step.
+        let first = steps.first_mut().is_some_and(|steps| count_step(steps) == 0);
+        let share = if first { 1.0 } else { undamped };
+        for ((weight, velocity), &gradient) in weights.iter_mut().zip(velocity).zip(gradient) {
+            let gradient = penalty.on(gradient, *weight);
+            *velocity = momentum * *velocity + share * gradient;
+            *weight -= lr * if nesterov { gradient + momentum * *velocity } else { *velocity };
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Adagrad {
+    lr: f32,
+    lr_decay: f32,
+    eps: f32,
+    penalty: Penalty,
+}
+
+impl Adagrad {
+    pub(crate) fn new(it: settings::Adagrad, lr: Option<f64>) -> Self {
+        Self {
+            lr: lr.unwrap_or(it.lr) as f32,
+            lr_decay: it.lr_decay as f32,
+            eps: it.eps as f32,
+            penalty: Penalty::new(it.maximize, it.weight_decay),
+        }
+    }
+
+    /// This step's rate. `steps` is empty unless the rate decays.
+    #[inline(always)]
+    fn rate(&self, steps: &mut [f32]) -> f32 {
+        match steps {
+            [steps] => self.lr / (1.0 + count_step(steps) as f32 * self.lr_decay),
+            _ => self.lr,
+        }
+    }
+}
+
+impl Rule for Adagrad {
+    #[inline(always)]
+    fn apply(&mut self, weights: &mut [f32], state: &mut [f32], gradient: &[f32]) {
+        let Self { eps, penalty, .. } = *self;
+        let (sums, steps) = state.split_at_mut(weights.len());
+        let lr = self.rate(steps);
+        for ((weight, sum), &gradient) in weights.iter_mut().zip(sums).zip(gradient) {
+            let gradient = penalty.on(gradient, *weight);
+            *sum += gradient * gradient;
+            *weight -= lr * divide(gradient, sum.sqrt() + eps);
+        }
+    }
+}
+
+pub(crate) struct RowwiseAdagrad(Adagrad);
+
+impl RowwiseAdagrad {
+    pub(crate) fn new(it: settings::RowwiseAdagrad, lr: Option<f64>) -> Self {
+        let settings::RowwiseAdagrad { lr_decay, weight_decay, eps, maximize, .. } = it;
+        let defaults = settings::Adagrad::default();
+        let same =
+            settings::Adagrad { lr: it.lr, lr_decay, weight_decay, eps, maximize, ..defaults };
+        Self(Adagrad::new(same, lr))
+    }
+}
+
+impl Rule for RowwiseAdagrad {
+    #[inline(always)]
+    fn apply(&mut self, weights: &mut [f32], state: &mut [f32], gradient: &[f32]) {
+        let Adagrad { eps, penalty, .. } = self.0;
+        // A fixed number of partial sums vectorizes, and adds in the same order everywhere.
+        let mut partial = [0.0; 8];
+        for (weights, gradient) in weights.chunks(8).zip(gradient.chunks(8)) {
+            for ((partial, &weight), &gradient) in partial.iter_mut().zip(weights).zip(gradient) {
+                let gradient = penalty.on(gradient, weight);
+                *partial += gradient * gradient;
+            }
+        }
+        let (sum, steps) = state.split_at_mut(1);
+        sum[0] += partial.iter().sum::<f32>() / weights.len() as f32;
+        let rate = divide(self.0.rate(steps), sum[0].sqrt() + eps);
+        for (weight, &gradient) in weights.iter_mut().zip(gradient) {
+            *weight -= rate * penalty.on(gradient, *weight);
+        }
+    }
+}
+
+/// Adam's bias corrections at one step.
+#[derive(Clone, Copy, Default)]
+struct Correction {
+    step: u32,
+    rate: f32,
+    inverse_root: f32,
+}
+
+pub(crate) struct Adam {
+    lr: f64,
+    betas: [f64; 2],
+    eps: f32,
+    penalty: Penalty,
+    /// AdamW's decay, as the share of a weight that remains.
+    kept: f32,
+    /// Powers are slow, and most rows of a batch are at one of a few steps.
+    corrections: [Correction; 64],
+}
+
+impl Adam {
+    pub(crate) fn new(it: settings::Adam, lr: Option<f64>) -> Self {
+        Self {
+            lr: lr.unwrap_or(it.lr),
+            betas: [it.beta1, it.beta2],
+            eps: it.eps as f32,
+            penalty: Penalty::new(it.maximize, it.weight_decay),
+            kept: 1.0,
+            corrections: [Correction::default(); 64],
+        }
+    }
+
+    pub(crate) fn decoupled(it: settings::AdamW, lr: Option<f64>) -> Self {
+        let settings::AdamW { beta1, beta2, eps, amsgrad, maximize, .. } = it;
+        let lr = lr.unwrap_or(it.lr);
+        let plain = settings::Adam { lr, beta1, beta2, eps, weight_decay: 0.0, amsgrad, maximize };
+        Self { kept: (1.0 - lr * it.weight_decay) as f32, ..Self::new(plain, None) }
+    }
+
+    #[inline(always)]
+    fn correction(&mut self, step: u32) -> Correction {
+        let cached = &mut self.corrections[step as usize % 64];
+        if cached.step != step {
+            let [first, second] = self.betas.map(|beta| 1.0 - power(beta, step));
+            let inverse_root = second.sqrt().recip() as f32;
+            *cached = Correction { step, rate: (self.lr / first) as f32, inverse_root };
+        }
+        *cached
+    }
+}
+
+/// By squaring, since `powi` may round differently from one platform to the next.
+fn power(mut base: f64, mut exponent: u32) -> f64 {
+    let mut product = 1.0;
+    while exponent > 0 {
+        product *= if exponent % 2 == 1 { base } else { 1.0 };
+        base *= base;
+        exponent /= 2;
+    }
+    product
+}
+
+impl Rule for Adam {
+    #[inline(always)]
+    fn apply(&mut self, weights: &mut [f32], state: &mut [f32], gradient: &[f32]) {
+        let (steps, vectors) = state.split_last_mut().expect("Adam counts steps");
+        let Correction { rate, inverse_root, .. } =
+            self.correction(count_step(steps).saturating_add(1));
+        let Self { eps, penalty, kept, betas: [beta1, beta2], .. } = *self;
+        let (share1, share2) = ((1.0 - beta1) as f32, (1.0 - beta2) as f32);
+        let (means, rest) = vectors.split_at_mut(weights.len());
+        let (squares, peaks) = rest.split_at_mut(weights.len());
+        let moments = means.iter_mut().zip(&mut *squares);
+        for (((mean, square), &weight), &gradient) in moments.zip(&*weights).zip(gradient) {
+            let gradient = penalty.on(gradient, weight);
+            *mean += share1 * (gradient - *mean);
+            *square = beta2 as f32 * *square + share2 * gradient * gradient;
+        }
+        // `peaks` is empty without AMSGrad.
+        peaks.iter_mut().zip(&*squares).for_each(|(peak, &square)| *peak = peak.max(square));
+        let squares = if peaks.is_empty() { squares } else { &mut peaks[..weights.len()] };
+        for ((weight, &mean), &square) in weights.iter_mut().zip(&*means).zip(&*squares) {
+            *weight = kept * *weight - rate * divide(mean, square.sqrt() * inverse_root + eps);
+        }
+    }
+}
+
+/// FTRL-Proximal. It stores the paper's z times the rate, which is the same at a constant rate
+/// and lets a scheduler change the rate, even to zero, without rescaling every weight.
+#[derive(Clone, Copy)]
+pub(crate) struct Ftrl {
+    lr: f32,
+    /// The rate times l1.
+    threshold: f32,
+    /// Beta, plus the rate times l2.
+    stiffness: f32,
+}
+
+impl Ftrl {
+    pub(crate) fn new(it: settings::Ftrl, lr: Option<f64>) -> Self {
+        let lr = lr.unwrap_or(it.lr);
+        let (threshold, stiffness) = ((lr * it.l1) as f32, (it.beta + lr * it.l2) as f32);
+        Self { lr: lr as f32, threshold, stiffness }
+    }
+
+    /// FTRL derives the weights from its state, and would forget weights that were set by hand.
+    /// This makes the state imply them.
+    #[inline(always)]
+    pub(crate) fn adopt(&self, weights: &[f32], state: &mut [f32]) {
+        let (sums, linears) = state.split_at_mut(weights.len());
+        for ((linear, &sum), &weight) in linears.iter_mut().zip(&*sums).zip(weights) {
+            let margin = if weight == 0.0 { 0.0 } else { self.threshold.copysign(weight) };
+            *linear = -weight * (self.stiffness + sum.sqrt()) - margin;
+        }
+    }
+}
+
+impl Rule for Ftrl {
+    #[inline(always)]
+    fn apply(&mut self, weights: &mut [f32], state: &mut [f32], gradient: &[f32]) {
+        let Self { lr, threshold, stiffness } = *self;
+        let (sums, linears) = state.split_at_mut(weights.len());
+        let state = sums.iter_mut().zip(linears);
+        for ((weight, (sum, linear)), &gradient) in weights.iter_mut().zip(state).zip(gradient) {
+            let old_root = sum.sqrt();
+            // An infinite sum would turn the weight into a NaN.
+            *sum = (*sum + gradient * gradient).min(f32::MAX);
+            let root = sum.sqrt();
+            *linear += lr * gradient - (root - old_root) * *weight;
+            let shrunk = (linear.abs() - threshold).max(0.0).copysign(-*linear);
+            let solution = shrunk / (stiffness + root);
+            *weight = if stiffness + root > 0.0 { solution } else { *weight };
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! Compiles the protocol with protox, so that a build needs no `protoc`.
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=proto");
+    let files = protox::compile(["settings.proto", "messages.proto"], ["proto"])?;
+    let serde = "#[derive(serde::Serialize, serde::Deserialize)]";
+    let mut config = prost_build::Config::new();
+    config.type_attribute(".settings", serde);
+    config.enum_attribute(".settings", r#"#[serde(tag = "kind")]"#);
+    config.message_attribute(".settings.SparseSettings", "#[non_exhaustive]");
+    config.compile_fds(files)?;
+    Ok(())
+}

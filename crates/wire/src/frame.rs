@@ -1,0 +1,98 @@
+//! A frame is a 12-byte prefix, a protobuf header, and a payload of raw arrays.
+//!
+//! The prefix is `SHWL`, the header's length and the payload's length, each a little-endian `u32`.
+
+use prost::Message;
+
+use crate::limits::{MAX_HANDSHAKE_BYTES, MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES};
+
+const MAGIC: [u8; 4] = *b"SHWL";
+pub const PREFIX_BYTES: usize = 12;
+
+/// Why some bytes are no frame.
+#[derive(Debug, thiserror::Error)]
+pub enum FrameError {
+    #[error("it does not speak Shardwell's protocol (it sent \"{}\")", .0.escape_ascii())]
+    Foreign([u8; PREFIX_BYTES]),
+    #[error("a frame's {what} of {bytes} bytes is over the limit of {limit}")]
+    TooLarge { what: &'static str, bytes: usize, limit: usize },
+    #[error("a frame's header is malformed: {0}")]
+    Malformed(#[from] prost::DecodeError),
+}
+
+/// The lengths of a frame's two parts, or the limits on them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lengths {
+    pub header_bytes: usize,
+    pub payload_bytes: usize,
+}
+
+impl Lengths {
+    /// The most that a stranger may send.
+    pub const HANDSHAKE: Self = Self { header_bytes: MAX_HANDSHAKE_BYTES, payload_bytes: 0 };
+    /// The most that a proven peer may send.
+    pub const MOST: Self =
+        Self { header_bytes: MAX_HEADER_BYTES, payload_bytes: MAX_PAYLOAD_BYTES };
+
+    /// Reads a prefix, and checks it before anything is allocated for the frame.
+    pub fn parse(prefix: [u8; PREFIX_BYTES], limits: Self) -> Result<Self, FrameError> {
+        let (words, _) = prefix.as_chunks::<4>();
+        if words[0] != MAGIC {
+            return Err(FrameError::Foreign(prefix));
+        }
+        let length = |word: [u8; 4], what, limit| match u32::from_le_bytes(word) as usize {
+            bytes if bytes > limit => Err(FrameError::TooLarge { what, bytes, limit }),
+            bytes => Ok(bytes),
+        };
+        Ok(Self {
+            header_bytes: length(words[1], "header", limits.header_bytes)?,
+            payload_bytes: length(words[2], "payload", limits.payload_bytes)?,
+        })
+    }
+}
+
+/// The prefix and header of a frame whose payload the caller writes next.
+pub fn encode(header: &impl Message, payload_bytes: usize) -> Vec<u8> {
+    assert!(payload_bytes <= MAX_PAYLOAD_BYTES, "senders split what is larger");
+    let header_bytes = header.encoded_len();
+    let mut bytes = Vec::with_capacity(PREFIX_BYTES + header_bytes);
+    bytes.extend(MAGIC);
+    bytes.extend((header_bytes as u32).to_le_bytes());
+    bytes.extend((payload_bytes as u32).to_le_bytes());
+    header.encode(&mut bytes).expect("a vector grows");
+    bytes
+}
+
+/// Reads a header.
+pub fn decode<M: Message + Default>(header: &[u8]) -> Result<M, FrameError> {
+    Ok(M::decode(header)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::messages::request::Call;
+    use crate::messages::{Part, Request, Write};
+
+    #[test]
+    fn a_push_has_these_bytes() {
+        let part = Part { table: "t".into(), dim: 2, count: 1, ..Part::default() };
+        let write = Write { map_version: 1, parts: vec![part], action: 0, session: 9, sequence: 3 };
+        let request = Request { state_version: 5, call: Some(Call::Write(write)) };
+        let golden = b"SHWL\x1b\0\0\0\x10\0\0\0\x08\x05\xb2\x01\x16\x08\x01\
+            \x12\x07\x0a\x01t\x10\x02\x18\x01\x21\x09\0\0\0\0\0\0\0\x28\x03";
+        assert_eq!(encode(&request, 16), golden);
+        let lengths = Lengths::parse(*golden.first_chunk().unwrap(), Lengths::MOST).unwrap();
+        assert_eq!(lengths, Lengths { header_bytes: 27, payload_bytes: 16 });
+        assert_eq!(decode::<Request>(&golden[PREFIX_BYTES..]).unwrap(), request);
+    }
+
+    #[test]
+    fn each_bad_prefix_is_named() {
+        let error = |prefix, limits| Lengths::parse(prefix, limits).unwrap_err().to_string();
+        assert!(error(*b"GET / HTTP/1", Lengths::MOST).contains("GET / HTTP/1"));
+        assert!(error(*b"SHWL\xff\xff\xff\xff\0\0\0\0", Lengths::MOST).contains("header"));
+        assert!(error(*b"SHWL\0\0\0\0\xff\xff\xff\xff", Lengths::MOST).contains("payload"));
+        assert!(error(*b"SHWL\0\0\0\0\x01\0\0\0", Lengths::HANDSHAKE).contains("limit of 0"));
+    }
+}

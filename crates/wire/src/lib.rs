@@ -1,0 +1,17 @@
+//! What both ends of a connection must agree on: frames, messages, limits and slots.
+
+#[cfg(target_endian = "big")]
+compile_error!("arrays travel as little-endian bytes, without conversion");
+
+mod address;
+pub mod frame;
+pub mod handshake;
+pub mod limits;
+pub mod messages;
+mod random;
+pub mod settings;
+mod slot;
+
+pub use address::{DEFAULT_ADDRESS, check_address};
+pub use random::{random_token, random_u64};
+pub use slot::{SLOTS, SlotSet, mix, slot_of};

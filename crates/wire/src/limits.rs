@@ -1,0 +1,44 @@
+//! Every bound that a user or a peer can meet.
+
+use std::time::Duration;
+
+/// Numbers in a row.
+pub const MAX_DIM: u32 = 65_536;
+/// Bytes in a table's name.
+pub const MAX_NAME_BYTES: usize = 255;
+/// Tables in a cluster, and so parts in a request.
+pub const MAX_TABLES: usize = 4096;
+/// Servers in a cluster: each needs a slot.
+pub const MAX_SERVERS: usize = crate::SLOTS;
+/// Ids for one table in one call, since positions among them take 32 bits.
+pub const MAX_IDS_PER_CALL: usize = 1 << 31;
+
+/// A header before the token is proven.
+pub const MAX_HANDSHAKE_BYTES: usize = 1024;
+/// A header: room for the settings of `MAX_TABLES` tables.
+pub const MAX_HEADER_BYTES: usize = 4 << 20;
+/// The arrays of one frame.
+pub const MAX_PAYLOAD_BYTES: usize = 64 << 20;
+/// The client cuts a larger call into requests of about this size.
+pub const BLOCK_BYTES: usize = 16 << 20;
+/// Arrays that a server holds for all requests together. Further requests wait their turn.
+pub const SERVER_BYTES_IN_FLIGHT: usize = 512 << 20;
+/// Pushes made with `wait=False` that a client holds. Further ones wait for room.
+pub const CLIENT_BYTES_IN_FLIGHT: usize = 256 << 20;
+
+/// How long a new connection has to prove the token.
+pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a server waits for a peer that stops in mid-frame.
+pub const STALL_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a server waits for its coordinator to start.
+pub const JOIN_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a server holds a request for a state that it has not seen.
+pub const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
+/// How often a server and its coordinator hear from each other.
+pub const HEARTBEAT: Duration = Duration::from_secs(1);
+/// How long a client keeps trying an address where nothing listens.
+pub const REFUSED_GRACE: Duration = Duration::from_secs(2);
+/// A client never resends a write that is older than this.
+pub const RESEND_WINDOW: Duration = Duration::from_secs(10 * 60);
+/// A server forgets a session this long after its last write, when no resend can come.
+pub const SESSION_LIFETIME: Duration = RESEND_WINDOW.saturating_mul(3);

@@ -1,0 +1,190 @@
+//! A table's settings (the types of `proto/settings.proto`), and which of them are valid.
+
+use crate::limits::{MAX_DIM, MAX_NAME_BYTES};
+
+#[allow(unreachable_pub, reason = "generated")]
+mod generated {
+    include!(concat!(env!("OUT_DIR"), "/settings.rs"));
+}
+
+pub use generated::sparse_settings::{Init, Optimizer};
+pub use generated::{
+    Adagrad, Adam, AdamW, Constant, Ftrl, Normal, RowwiseAdagrad, Sgd, SparseSettings, Uniform,
+};
+
+macro_rules! variants {
+    ($enum:ident: $($variant:ident)*) => {
+        $(impl From<$variant> for $enum {
+            fn from(settings: $variant) -> Self {
+                Self::$variant(settings)
+            }
+        })*
+    };
+}
+variants!(Init: Normal Uniform Constant);
+variants!(Optimizer: Sgd Adagrad Adam AdamW RowwiseAdagrad Ftrl);
+
+impl SparseSettings {
+    /// Rows of `dim` numbers that start from the default [`Normal`], with no optimizer.
+    pub fn new(dim: u32) -> Self {
+        Self { dim, init: Some(Normal::default().into()), optimizer: None }
+    }
+
+    /// Sets what a row holds before its first write.
+    pub fn with_init(self, init: impl Into<Init>) -> Self {
+        Self { init: Some(init.into()), ..self }
+    }
+
+    /// Sets how a push moves a row.
+    pub fn with_optimizer(self, optimizer: impl Into<Optimizer>) -> Self {
+        Self { optimizer: Some(optimizer.into()), ..self }
+    }
+}
+
+/// Names are only ever data, so any text will do that can be shown on one line.
+pub fn check_name(name: &str) -> Result<(), String> {
+    if !(1..=MAX_NAME_BYTES).contains(&name.len()) {
+        return Err(format!("a table's name has 1 to {MAX_NAME_BYTES} bytes, not {}", name.len()));
+    }
+    if name.chars().any(char::is_control) {
+        return Err(format!("the table name {name:?} holds a control character"));
+    }
+    Ok(())
+}
+
+/// Checks all of a table's settings.
+pub fn check(settings: &SparseSettings) -> Result<(), String> {
+    if !(1..=MAX_DIM).contains(&settings.dim) {
+        return Err(format!("dim must be from 1 to {MAX_DIM}, not {}", settings.dim));
+    }
+    check_init(settings.init.as_ref().ok_or("init is missing")?)?;
+    settings.optimizer.as_ref().map_or(Ok(()), check_optimizer)
+}
+
+pub fn check_init(init: &Init) -> Result<(), String> {
+    match *init {
+        // The farthest draw is six standard deviations out.
+        Init::Normal(Normal { std, .. }) => {
+            check_rate("std", std).and(finite("6 × std", 6.0 * std))
+        }
+        Init::Uniform(Uniform { low, high, .. }) => {
+            finite("low", low).and(finite("high", high)).and(check_rate("high - low", high - low))
+        }
+        Init::Constant(Constant { value }) => finite("value", value),
+    }
+}
+
+pub fn check_optimizer(optimizer: &Optimizer) -> Result<(), String> {
+    macro_rules! rates {
+        ($settings:ident: $($field:ident)*) => {{
+            $(check_rate(stringify!($field), $settings.$field)?;)*
+        }};
+    }
+    match optimizer {
+        Optimizer::Sgd(sgd) => {
+            rates!(sgd: lr momentum dampening weight_decay);
+            if sgd.nesterov && (sgd.momentum == 0.0 || sgd.dampening != 0.0) {
+                return Err("nesterov needs a momentum and no dampening".into());
+            }
+        }
+        Optimizer::Adagrad(it) => {
+            rates!(it: lr lr_decay weight_decay initial_accumulator_value eps)
+        }
+        Optimizer::RowwiseAdagrad(it) => {
+            rates!(it: lr lr_decay weight_decay initial_accumulator_value eps);
+        }
+        Optimizer::Adam(adam) => {
+            rates!(adam: lr eps weight_decay);
+            check_betas([adam.beta1, adam.beta2])?;
+        }
+        Optimizer::AdamW(adam) => {
+            rates!(adam: lr eps weight_decay);
+            check_betas([adam.beta1, adam.beta2])?;
+        }
+        Optimizer::Ftrl(ftrl) => rates!(ftrl: lr l1 l2 beta initial_accumulator_value),
+    }
+    Ok(())
+}
+
+/// Checks a setting that must be finite and not negative.
+pub fn check_rate(name: &str, value: f64) -> Result<(), String> {
+    finite(name, value)?;
+    if value < 0.0 { Err(format!("{name} must not be negative, but is {value}")) } else { Ok(()) }
+}
+
+fn finite(name: &str, value: f64) -> Result<(), String> {
+    if (value as f32).is_finite() {
+        return Ok(());
+    }
+    Err(format!("{name} must be a finite float32, not {value:e}"))
+}
+
+fn check_betas(betas: [f64; 2]) -> Result<(), String> {
+    if betas.iter().all(|beta| (0.0..1.0).contains(beta)) {
+        return Ok(());
+    }
+    Err(format!("betas must be at least 0 and below 1, not {betas:?}"))
+}
+
+/// The optimizer's name, as Python spells it.
+pub fn kind_of(optimizer: Option<&Optimizer>) -> &'static str {
+    match optimizer {
+        None => "none",
+        Some(Optimizer::Sgd(_)) => "SGD",
+        Some(Optimizer::Adagrad(_)) => "Adagrad",
+        Some(Optimizer::Adam(_)) => "Adam",
+        Some(Optimizer::AdamW(_)) => "AdamW",
+        Some(Optimizer::RowwiseAdagrad(_)) => "RowwiseAdagrad",
+        Some(Optimizer::Ftrl(_)) => "Ftrl",
+    }
+}
+
+/// The settings that give each row more state when they are on, and whether they are.
+fn state_switches(optimizer: Option<&Optimizer>) -> Vec<(&'static str, bool)> {
+    match optimizer {
+        Some(Optimizer::Sgd(sgd)) => {
+            vec![("momentum", sgd.momentum != 0.0), ("dampening", sgd.dampening != 0.0)]
+        }
+        Some(
+            Optimizer::Adagrad(Adagrad { lr_decay, .. })
+            | Optimizer::RowwiseAdagrad(RowwiseAdagrad { lr_decay, .. }),
+        ) => vec![("lr_decay", *lr_decay != 0.0)],
+        Some(Optimizer::Adam(Adam { amsgrad, .. }) | Optimizer::AdamW(AdamW { amsgrad, .. })) => {
+            vec![("amsgrad", *amsgrad)]
+        }
+        Some(Optimizer::Ftrl(_)) | None => vec![],
+    }
+}
+
+/// Checks that rows made under `old` can go on under `new`.
+pub fn check_change(old: &SparseSettings, new: &SparseSettings) -> Result<(), String> {
+    if old.dim != new.dim {
+        return Err(format!("dim {}, not {}", old.dim, new.dim));
+    }
+    if let (Some(old), Some(new)) = (old.init, new.init)
+        && old != new
+    {
+        return Err(format!("init {}, not {}", describe(old), describe(new)));
+    }
+    let (old, new) = (old.optimizer.as_ref(), new.optimizer.as_ref());
+    if kind_of(old) != kind_of(new) {
+        return Err(format!("optimizer {}, not {}", kind_of(old), kind_of(new)));
+    }
+    match state_switches(old).into_iter().zip(state_switches(new)).find(|(old, new)| old != new) {
+        Some(((name, on), _)) => Err(format!(
+            "its optimizer's {name} {}, and that decides what its rows store",
+            if on { "on" } else { "off" }
+        )),
+        None => Ok(()),
+    }
+}
+
+fn describe(init: Init) -> String {
+    match init {
+        Init::Normal(Normal { std, seed }) => format!("Normal(std={std}, seed={seed})"),
+        Init::Uniform(Uniform { low, high, seed }) => {
+            format!("Uniform(low={low}, high={high}, seed={seed})")
+        }
+        Init::Constant(Constant { value }) => format!("Constant({value})"),
+    }
+}

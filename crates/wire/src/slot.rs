@@ -1,0 +1,89 @@
+//! Which slot an id belongs to. Stored data depends on this: it must never change.
+
+/// The units in which ids are routed to servers.
+pub const SLOTS: usize = 1024;
+
+/// SplitMix64's finalizer: a bijection in which every input bit reaches every output bit.
+#[inline(always)]
+pub fn mix(mut bits: u64) -> u64 {
+    bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    bits ^ (bits >> 31)
+}
+
+/// The slot of an id, below [`SLOTS`].
+#[inline(always)]
+pub fn slot_of(id: i64) -> usize {
+    (mix(id as u64) >> (u64::BITS - SLOTS.ilog2())) as usize
+}
+
+/// A set of slots.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SlotSet([u64; SLOTS / 64]);
+
+impl SlotSet {
+    #[inline]
+    pub fn insert(&mut self, slot: usize) {
+        self.0[slot / 64] |= 1 << (slot % 64);
+    }
+
+    #[inline]
+    pub fn contains(&self, slot: usize) -> bool {
+        self.0[slot / 64] & (1 << (slot % 64)) != 0
+    }
+
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn is_subset(&self, other: &Self) -> bool {
+        self.0.iter().zip(&other.0).all(|(ours, theirs)| ours & !theirs == 0)
+    }
+
+    /// The slots, ascending.
+    pub fn iter(&self) -> impl Iterator<Item = usize> {
+        self.0.into_iter().enumerate().flat_map(|(word, mut bits)| {
+            std::iter::from_fn(move || {
+                let bit = (bits != 0).then(|| bits.trailing_zeros() as usize)?;
+                bits &= bits - 1;
+                Some(word * 64 + bit)
+            })
+        })
+    }
+}
+
+impl FromIterator<usize> for SlotSet {
+    fn from_iter<I: IntoIterator<Item = usize>>(slots: I) -> Self {
+        let mut set = Self::default();
+        slots.into_iter().for_each(|slot| set.insert(slot));
+        set
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slots_are_frozen() {
+        let ids = [0, 1, 2, -1, 1 << 32, i64::MIN, i64::MAX];
+        assert_eq!(ids.map(slot_of), [0, 346, 879, 723, 864, 151, 361]);
+    }
+
+    #[test]
+    fn strided_ids_spread_evenly() {
+        for stride in [1, 1024, 1 << 32] {
+            let mut counts = [0; SLOTS];
+            (0..400 * SLOTS as i64).for_each(|n| counts[slot_of(n * stride)] += 1);
+            assert!(counts.iter().all(|count| (300..500).contains(count)), "stride {stride}");
+        }
+    }
+
+    #[test]
+    fn a_set_gives_back_its_slots() {
+        let set: SlotSet = [1023, 0, 64, 63].into_iter().collect();
+        assert_eq!(set.iter().collect::<Vec<_>>(), [0, 63, 64, 1023]);
+        assert!(SlotSet::from_iter([64]).is_subset(&set));
+        assert!(!SlotSet::from_iter([65]).is_subset(&set));
+    }
+}

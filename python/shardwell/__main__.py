@@ -1,0 +1,5 @@
+"""`python -m shardwell`."""
+
+from ._command import main
+
+main()

@@ -1,0 +1,43 @@
+"""Checks of single arguments."""
+
+import math
+import operator
+from typing import Any, Literal, get_args
+
+from ._errors import InvalidInputError
+
+Missing = Literal["init", "zeros", "error"]
+
+
+def integer(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
+    """`value` as an int within the bounds."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool) or not least <= number <= most:
+        raise InvalidInputError(f"{name} must be an integer from {least} to {most}, not {value!r}")
+    return number
+
+
+def real(name: str, value: Any) -> float:
+    """`value` as a finite float."""
+    try:
+        if math.isfinite(value):
+            return float(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InvalidInputError(f"{name} must be a finite number, not {value!r}")
+
+
+def text(name: str, value: Any) -> str:
+    """`value` as a string that has a UTF-8 form."""
+    if not isinstance(value, str) or any("\ud800" <= letter <= "\udfff" for letter in value):
+        raise InvalidInputError(f"{name} must be text, not {value!r}")
+    return value
+
+
+def choice(name: str, value: Any, choices: Any) -> None:
+    """Checks `value` against a `Literal` type."""
+    if not isinstance(value, str) or value not in get_args(choices):
+        raise InvalidInputError(f"{name} must be one of {get_args(choices)}, not {value!r}")

@@ -1,0 +1,58 @@
+"""Finds the cluster that a script should use."""
+
+import os
+
+from . import _checks, _native
+from ._cluster import Cluster
+from ._errors import InvalidInputError
+
+# Where launchers put the number of ranks. A Slurm batch script has SLURM_NTASKS but is only one.
+_SIZES = (
+    "WORLD_SIZE",
+    "SLURM_STEP_NUM_TASKS",
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_SIZE",
+    "PADDLE_TRAINERS_NUM",
+)
+
+
+def connect(
+    address: str | None = None, *, token: str | None = None, timeout: float = 60.0
+) -> Cluster:
+    """Connects to a cluster, or starts a private server inside this process.
+
+    `address` is `"host:port"`, or several with commas. It and `token` default to
+    `SHARDWELL_ADDRESS` and `SHARDWELL_TOKEN`; with no address at all, the server is private.
+    `timeout` is how many seconds any call waits for a server that makes no progress.
+    """
+    timeout = _checks.real("timeout", timeout)
+    if timeout <= 0:
+        raise InvalidInputError(f"timeout must be above zero, not {timeout}")
+    if token is not None and not isinstance(token, str):
+        raise InvalidInputError(f"token must be text, not {type(token).__name__}")
+    if address is None:
+        address = os.environ.get("SHARDWELL_ADDRESS") or None
+    if address is not None:
+        token = os.environ.get("SHARDWELL_TOKEN", "") if token is None else token
+        return Cluster(_checks.text("address", address), token, timeout)
+
+    if sign := _sign_of_other_ranks():
+        raise InvalidInputError(
+            f"this process is one of several ranks ({sign}), and with a private server each would "
+            "train a model of its own. Start the job with `shardwell run --workers N SCRIPT`, or "
+            "start `shardwell serve` and set SHARDWELL_ADDRESS"
+        )
+    server = _native.PrivateServer(token or None)
+    cluster = Cluster(server.address, server.token, timeout)
+    cluster._private_server = server
+    return cluster
+
+
+def _sign_of_other_ranks() -> str | None:
+    for name in _SIZES:
+        size = os.environ.get(name, "")
+        if size.isdecimal() and int(size) > 1:
+            return f"{name}={size}"
+    # Kubernetes tells the pods of an indexed job their index, but not how many they are.
+    index = os.environ.get("JOB_COMPLETION_INDEX")
+    return f"JOB_COMPLETION_INDEX={index}" if index else None

@@ -1,0 +1,66 @@
+"""Server processes on this machine."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import _checks, _native
+from ._cluster import Cluster
+from ._command import PROGRAM
+from ._connect import connect
+
+
+class LocalCluster:
+    """Server processes on loopback, from `local_cluster`. It is a context manager.
+
+    The servers end when it is closed or collected, or when the process that made it ends in any
+    way. A forked or pickled copy can connect to them, but never stops them.
+    """
+
+    def __init__(self, native: _native.LocalCluster) -> None:
+        self._native: _native.LocalCluster | None = native
+        self._address, self._token, self._pids = native.address, native.token, native.pids
+
+    @property
+    def address(self) -> str:
+        """Where to connect."""
+        return self._address
+
+    @property
+    def pids(self) -> list[int]:
+        """One for each server. The coordinator runs in the process that made the cluster."""
+        return list(self._pids)
+
+    @property
+    def env(self) -> dict[str, str]:
+        """The variables that make `connect()` in a child process reach this cluster."""
+        return {"SHARDWELL_ADDRESS": self._address, "SHARDWELL_TOKEN": self._token}
+
+    def connect(self, **options: Any) -> Cluster:
+        """Connects, with the options of `shardwell.connect`."""
+        cluster = connect(self._address, **{"token": self._token, **options})
+        cluster._origin = self
+        return cluster
+
+    def close(self) -> None:
+        """Ends the servers, which discards their tables."""
+        if self._native is not None:
+            self._native.stop()
+
+    def __enter__(self) -> LocalCluster:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"LocalCluster({self._address!r}, pids={self._pids})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_native": None}
+
+
+def local_cluster(servers: int = 1) -> LocalCluster:
+    """Starts `servers` server processes on loopback, with a random token."""
+    count = _checks.integer("servers", servers, 1, _native.MAX_SERVERS)
+    return LocalCluster(_native.LocalCluster(PROGRAM, count))

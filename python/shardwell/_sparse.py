@@ -1,0 +1,120 @@
+"""The handle to a sparse table."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from . import _checks, _native
+from ._arrays import Ids, Rows, as_ids, as_rows
+from ._checks import Missing
+
+if TYPE_CHECKING:
+    from ._cluster import Cluster
+
+
+class SparseTable:
+    """Rows of `dim` numbers, keyed by any 64-bit id. `Cluster.sparse_table` makes one.
+
+    Ids may have any shape, and rows then have the shape `ids.shape + (dim,)`. A write is applied
+    once, however often it is resent. A NaN, an infinity or a wrong shape refuses all of it.
+    """
+
+    def __init__(self, cluster: Cluster, name: str, native: _native.Table) -> None:
+        self._cluster = cluster
+        self._name = name
+        self._native = native
+        self._settings: dict[str, Any] = json.loads(native.settings())
+
+    @property
+    def name(self) -> str:
+        """The table's name."""
+        return self._name
+
+    @property
+    def dim(self) -> int:
+        """The numbers in a row."""
+        return int(self._settings["dim"])
+
+    def pull(self, ids: ArrayLike, *, missing: Missing = "init") -> Rows:
+        """Each id's row. Changes nothing.
+
+        An id without a row reads as its initial value (`"init"`), as zeros (`"zeros"`), or raises
+        `NotFoundError` (`"error"`).
+        """
+        return self._cluster.pull({self: ids}, missing=missing)[self]
+
+    def push(
+        self, ids: ArrayLike, grads: ArrayLike, *, lr: float | None = None, wait: bool = True
+    ) -> None:
+        """Sums the gradients of each repeated id, then takes one optimizer step on each row.
+
+        `lr` overrides the table's rate for this push. With `wait=False` the call returns once the
+        gradients are copied. Later calls on this connection see the push, and the next of them
+        (or `Cluster.flush`) raises its error if it has one.
+        """
+        self._cluster.push({self: (ids, grads)}, lr=lr, wait=wait)
+
+    def assign(self, ids: ArrayLike, rows: ArrayLike) -> None:
+        """Sets rows, and keeps the optimizer's state. Of a repeated id, the last row counts."""
+        self._native.assign(*self._flat(ids, "rows", rows))
+
+    def add(self, ids: ArrayLike, deltas: ArrayLike) -> None:
+        """Adds to rows. One that does not exist starts from its initial value."""
+        self._native.add(*self._flat(ids, "deltas", deltas))
+
+    def remove(self, ids: ArrayLike) -> None:
+        """Removes rows, with their optimizer state. An id without a row is no error."""
+        self._native.remove(as_ids(ids).reshape(-1))
+
+    def clear(self) -> None:
+        """Removes every row."""
+        self._native.clear()
+
+    def contains(self, ids: ArrayLike) -> NDArray[np.bool_]:
+        """Whether each id has a row."""
+        array = as_ids(ids)
+        return self._native.contains(array.reshape(-1)).reshape(array.shape)
+
+    def items(self, batch: int = 65536) -> Iterator[tuple[Ids, Rows]]:
+        """Yields `(ids, rows)`, at most `batch` at a time, in no particular order.
+
+        A row that exists throughout appears exactly once, whatever is written meanwhile.
+        """
+        batches = self._native.items(_checks.integer("batch", batch, 1))
+        # The generator holds `self`, which keeps a private server running.
+        return ((ids, rows.reshape(-1, self.dim)) for ids, rows in batches)
+
+    def __len__(self) -> int:
+        return self._native.count()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SparseTable) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __repr__(self) -> str:
+        return f"SparseTable({self._name!r}, dim={self.dim})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _resume, (self._cluster, self._name, self._native.settings())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> SparseTable:
+        return self
+
+    def _identity(self) -> tuple[int, str]:
+        return self._cluster._native.id, self._name
+
+    def _flat(self, ids: ArrayLike, what: str, values: ArrayLike) -> tuple[Ids, Rows]:
+        array = as_ids(ids)
+        shape = (*array.shape, self.dim)
+        return array.reshape(-1), as_rows(f"the {what} for table {self._name!r}", values, shape)
+
+
+def _resume(cluster: Cluster, name: str, settings: str) -> SparseTable:
+    return SparseTable(cluster, name, cluster._native.resume_table(name, settings))

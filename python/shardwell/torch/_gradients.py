@@ -1,0 +1,74 @@
+"""The gradients of one table's rows, between `backward()` and `step()`."""
+
+import threading
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import _native
+from .._arrays import Rows
+from .._sparse import SparseTable
+
+# More lookups than this are merged, so that long accumulation holds each row about once.
+_MOST_LOOKUPS = 32
+
+
+def flat(tensor: torch.Tensor) -> Rows:
+    """The tensor's numbers in one row: without a copy, if it is contiguous and on the CPU."""
+    return tensor.contiguous().numpy(force=True).reshape(-1)
+
+
+class Gradients:
+    """Shared by every module of one table, and by its parameter group.
+
+    A lookup counts once a gradient has reached it, so a forward pass alone leaves nothing here.
+    """
+
+    def __init__(self, table: SparseTable) -> None:
+        self.table = table
+        # The list is the group's "params": it is changed in place and never replaced.
+        self.leaves: list[torch.Tensor] = []
+        self.steps = 0
+        self._distincts: list[_native.Distinct] = []
+        self._lock = threading.RLock()
+
+    def add(self, distinct: _native.Distinct, leaf: torch.Tensor) -> None:
+        """Takes note of pulled rows that have received a gradient."""
+        with self._lock:
+            if not any(leaf is known for known in self.leaves):
+                self.leaves.append(leaf)
+                self._distincts.append(distinct)
+            if len(self.leaves) > _MOST_LOOKUPS:
+                self.merge()
+
+    def merge(self) -> tuple[_native.Distinct, torch.Tensor] | None:
+        """Leaves a single lookup in which each id appears once, and gives its gradient."""
+        with self._lock:
+            lookups = zip(self._distincts, self.leaves, strict=True)
+            live = [(distinct, leaf.grad) for distinct, leaf in lookups if leaf.grad is not None]
+            if len(live) <= 1:
+                return live[0] if live else None
+            ids = np.concatenate([distinct.ids() for distinct, _ in live])
+            distinct = self.table._cluster._native.distinct(ids, None)
+            values = np.concatenate([flat(gradient) for _, gradient in live])
+            sums = distinct.collect(self.table.dim, values, None).reshape(-1, self.table.dim)
+            gradient = torch.from_numpy(sums).to(live[0][1].device)
+            # Only the gradient matters from here on, so the rows need no memory.
+            leaf = gradient.new_zeros(()).expand(gradient.shape).requires_grad_()
+            leaf.grad = gradient
+            self.clear()
+            self.add(distinct, leaf)
+            return distinct, gradient
+
+    def clear(self) -> None:
+        """Discards the gradients."""
+        with self._lock:
+            for leaf in self.leaves:
+                leaf.grad = None
+            self.leaves.clear()
+            self._distincts.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As with a parameter's `grad`, a copy starts without any.
+        return Gradients, (self.table,)

@@ -1,0 +1,233 @@
+"""Modules that look ids up in tables."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import _checks
+from .._arrays import Ids, as_id, as_ids
+from .._checks import Missing
+from .._errors import InvalidInputError
+from .._sparse import SparseTable
+from ._eager import eager
+from ._fetch import Fetched, Request, fetch
+from ._gradients import Gradients
+from ._spread import Bags, Mode, spread
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """One checked call of a module."""
+
+    module: TableModule
+    request: Request
+    device: torch.device
+    shape: tuple[int, ...]
+    bags: Bags | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetched:
+    """Rows that were pulled ahead, and the last step at which they are fresh enough."""
+
+    request: Request
+    fetched: Fetched
+    last_step: int
+
+
+class TableModule(torch.nn.Module):
+    """What `Embedding` and `EmbeddingBag` share."""
+
+    def __init__(
+        self,
+        table: SparseTable,
+        padding_idx: int | None = None,
+        freeze: bool = False,
+        missing: Missing | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(table, SparseTable):
+            raise InvalidInputError(f"expected a table from sparse_table(), not {table!r}")
+        if missing is not None:
+            _checks.choice("missing", missing, Missing)
+        self.table = table
+        self.embedding_dim = table.dim
+        self.padding_idx = None if padding_idx is None else as_id("padding_idx", padding_idx)
+        self.freeze = freeze
+        self.missing = missing
+        self._gradients = Gradients(table)
+        self._prefetched: Prefetched | None = None
+
+    def extra_repr(self) -> str:
+        return f"{self.table.name!r}, dim={self.embedding_dim}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_prefetched": None}  # type: ignore[no-untyped-call]
+
+    def _request(self, ids: Ids) -> Request:
+        missing = self.missing or ("init" if self.training else "zeros")
+        return Request(self.table, ids.reshape(-1), self.padding_idx, missing)
+
+    def _lookup(self, *arguments: Any, **keywords: Any) -> Lookup:
+        raise NotImplementedError
+
+    def _at_hand(self, request: Request) -> Fetched | None:
+        ahead = self._prefetched
+        if ahead and self._gradients.steps <= ahead.last_step and ahead.request.is_same(request):
+            return ahead.fetched
+        return None
+
+    def _output(self, lookup: Lookup, fetched: Fetched) -> torch.Tensor:
+        distinct = fetched.distinct
+        rows = torch.from_numpy(fetched.rows.reshape(-1, self.embedding_dim)).to(lookup.device)
+        if torch.is_grad_enabled() and not self.freeze:
+            rows.requires_grad_().register_post_accumulate_grad_hook(  # type: ignore[no-untyped-call]
+                lambda leaf: self._gradients.add(distinct, leaf)
+            )
+        return spread(rows, distinct, lookup.shape, lookup.bags)
+
+
+def _outputs(lookups: Sequence[Lookup]) -> list[torch.Tensor]:
+    at_hand = [lookup.module._at_hand(lookup.request) for lookup in lookups]
+    pairs = list(zip(lookups, at_hand, strict=True))
+    pulled = iter(fetch([lookup.request for lookup, ahead in pairs if ahead is None]))
+    return [lookup.module._output(lookup, ahead or next(pulled)) for lookup, ahead in pairs]
+
+
+def _device(ids: object) -> torch.device:
+    return ids.device if isinstance(ids, torch.Tensor) else torch.device("cpu")
+
+
+class Embedding(TableModule):
+    """`torch.nn.Embedding` over a table: any 64-bit id is valid, and there is no size to choose.
+
+    The id `padding_idx` reads as zeros and never gets a row. With `freeze`, rows get no gradients.
+    An id without a row reads as its initial value in training and as zeros in `eval()`, unless
+    `missing` is `"init"`, `"zeros"` or `"error"`. Only `Optimizer.step` writes.
+    """
+
+    @eager
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        """Each id's row, on the ids' device."""
+        return _outputs([self._lookup(ids)])[0]
+
+    def _lookup(self, ids: torch.Tensor) -> Lookup:
+        array = as_ids(ids)
+        return Lookup(self, self._request(array), _device(ids), array.shape)
+
+
+class EmbeddingBag(TableModule):
+    """`torch.nn.EmbeddingBag` over a table, with the options of `Embedding`.
+
+    `mode` is `"sum"`, `"mean"` or `"max"`. An empty bag gives zeros, and padding does not count.
+    """
+
+    def __init__(
+        self,
+        table: SparseTable,
+        mode: Mode = "mean",
+        padding_idx: int | None = None,
+        freeze: bool = False,
+        missing: Missing | None = None,
+        *,
+        include_last_offset: bool = False,
+    ) -> None:
+        super().__init__(table, padding_idx, freeze, missing)
+        _checks.choice("mode", mode, Mode)
+        self.mode = mode
+        self.include_last_offset = include_last_offset
+
+    @eager
+    def forward(
+        self,
+        ids: torch.Tensor,
+        offsets: torch.Tensor | None = None,
+        per_sample_weights: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """A row for each bag: for each row of 2-D ids, or from each offset into 1-D ids."""
+        return _outputs([self._lookup(ids, offsets, per_sample_weights)])[0]
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, mode={self.mode!r}"
+
+    def _lookup(
+        self,
+        ids: torch.Tensor,
+        offsets: torch.Tensor | None = None,
+        per_sample_weights: torch.Tensor | None = None,
+    ) -> Lookup:
+        array, weights = as_ids(ids), per_sample_weights
+        if weights is not None:
+            weights = torch.as_tensor(weights, dtype=torch.float32)
+            if self.mode != "sum":
+                raise InvalidInputError(f"per_sample_weights need mode 'sum', not {self.mode!r}")
+            if weights.shape != array.shape:
+                raise InvalidInputError(
+                    f"per_sample_weights must have the ids' shape {array.shape}, "
+                    f"not {tuple(weights.shape)}"
+                )
+            weights = weights.reshape(-1)
+        bags = Bags(self._bounds(array, offsets), weights, self.mode)
+        return Lookup(self, self._request(array), _device(ids), (len(bags.offsets) - 1,), bags)
+
+    def _bounds(self, ids: Ids, offsets: torch.Tensor | None) -> Ids:
+        if ids.ndim == 2 and offsets is None:
+            return np.arange(len(ids) + 1, dtype=np.int64) * ids.shape[1]
+        starts = None if offsets is None else as_ids(offsets, "offsets")
+        if ids.ndim != 1 or starts is None or starts.ndim != 1:
+            raise InvalidInputError("give 2-D ids and no offsets, or 1-D ids and 1-D offsets")
+        bounds: Ids = starts.copy() if self.include_last_offset else np.append(starts, len(ids))
+        ends = (bounds[0], bounds[-1]) if len(bounds) else None
+        if ends != (0, len(ids)) or (bounds[1:] < bounds[:-1]).any():
+            raise InvalidInputError(
+                f"offsets must rise from 0 to {'' if self.include_last_offset else 'at most '}"
+                f"the number of ids, {len(ids)}, but are {np.array2string(starts, threshold=20)}"
+            )
+        return bounds
+
+
+class EmbeddingCollection(torch.nn.Module):
+    """Several embeddings and bags, looked up in one round trip to each server.
+
+    It is called with a dict of some or all of its names. Each value is what that module takes:
+    the ids, a tuple of its arguments, or a dict of them. It returns a dict with the same keys.
+    """
+
+    def __init__(self, modules: Mapping[str, Embedding | EmbeddingBag]) -> None:
+        super().__init__()
+        for name, module in modules.items():
+            if not isinstance(module, TableModule):
+                raise InvalidInputError(f"{name!r} is not an Embedding or EmbeddingBag: {module!r}")
+        # Not a ModuleDict, which refuses such everyday column names as "type" and "user.id".
+        self._positions = {name: position for position, name in enumerate(modules)}
+        self._members = torch.nn.ModuleList(modules.values())
+
+    def __getitem__(self, name: str) -> Embedding | EmbeddingBag:
+        if name not in self._positions:
+            raise InvalidInputError(f"{name!r} is not among {list(self._positions)}")
+        member = self._members[self._positions[name]]
+        assert isinstance(member, Embedding | EmbeddingBag)
+        return member
+
+    @eager
+    def forward(self, inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        """Each named module's output."""
+        lookups = [lookup_of(self[name], value) for name, value in inputs.items()]
+        return dict(zip(inputs, _outputs(lookups), strict=True))
+
+
+def lookup_of(module: TableModule, value: Any) -> Lookup:
+    if isinstance(value, Mapping):
+        return module._lookup(**value)
+    return module._lookup(*arguments_of(value))
+
+
+def arguments_of(value: Any) -> Sequence[Any]:
+    """A module's positional arguments. A DataLoader turns a tuple of tensors into a list."""
+    listed = isinstance(value, list) and value and isinstance(value[0], torch.Tensor)
+    return value if listed or isinstance(value, tuple) else (value,)
