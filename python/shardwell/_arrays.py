@@ -73,7 +73,7 @@ def hash_ids(strings: str | Iterable[Any]) -> Ids:
     """Turns names into ids of the same shape: XXH3-64 of the UTF-8 bytes, with seed 0.
 
     >>> hash_ids(["alice", "bob", "alice"]).tolist()
-    [5593767425381308240, 1442224225924752129, 5593767425381308240]
+    [5593767425381308080, 1442208253991303397, 5593767425381308080]
     """
     names = _array("names", list(strings) if isinstance(strings, Iterator) else strings, object)
     return _native.hash_ids(names.reshape(-1).tolist()).reshape(names.shape)

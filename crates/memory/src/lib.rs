@@ -2,13 +2,16 @@
 
 mod buffer;
 mod hint;
+mod prefault;
 mod region;
 mod scan;
+mod stream;
 
 pub use buffer::Buffer;
 pub use hint::{prefetch, prefetch_all};
 pub use region::{OutOfMemory, Region};
 pub use scan::first_non_finite;
+pub use stream::gather;
 
 /// Runs `$body` with `$dim` rebound to a constant for the usual widths, so that the compiler
 /// unrolls the loops over a row. Whatever `$body` calls must be `#[inline(always)]`.

@@ -8,6 +8,8 @@ use std::ptr::{self, NonNull};
 use bytemuck::Pod;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+use crate::prefault::{paused, prefault};
+
 const ALIGNMENT: usize = 64;
 /// Smaller regions live on the heap, because a process may hold only 65,530 mappings.
 const MAPPED_BYTES: usize = 256 << 10;
@@ -56,7 +58,24 @@ impl Region {
     /// Grows to at least `bytes`, keeping the contents. On failure nothing has changed.
     #[inline]
     pub fn reserve(&mut self, bytes: usize) -> Result<(), OutOfMemory> {
-        if bytes <= self.bytes { Ok(()) } else { self.grow(bytes.max(self.bytes + self.bytes / 2)) }
+        if bytes <= self.bytes { Ok(()) } else { paused(|| self.grow(bytes.max(2 * self.bytes))) }
+    }
+
+    /// Like [`reserve`](Self::reserve), for a region that is filled from its start and has reached
+    /// `used` bytes. The huge page after the one in use is made ready in the background.
+    #[inline]
+    pub fn extend(&mut self, used: usize, more: usize) -> Result<(), OutOfMemory> {
+        self.reserve(used + more)?;
+        let next = (used + more).next_multiple_of(HUGE_PAGE_BYTES);
+        let entering = next != used.next_multiple_of(HUGE_PAGE_BYTES);
+        if entering
+            && self.bytes >= HUGE_REGION_BYTES
+            && self.reserve(next + HUGE_PAGE_BYTES).is_ok()
+        {
+            let start = self.start.addr().get() + next;
+            prefault(start..start + HUGE_PAGE_BYTES);
+        }
+        Ok(())
     }
 
     /// The whole region as `T`s.

@@ -54,9 +54,9 @@ impl Framed {
         let mut prefix = [0; PREFIX_BYTES];
         self.read_exact(&mut prefix).await?;
         let lengths = Lengths::parse(prefix, limits)?;
-        let mut header = vec![0; lengths.header_bytes];
+        let mut header = vec![0; lengths.padded_header_bytes()];
         self.read_exact(&mut header).await?;
-        Ok((frame::decode(&header)?, lengths.payload_bytes))
+        Ok((frame::decode(&header, lengths)?, lengths.payload_bytes))
     }
 
     pub(crate) async fn read_exact(&mut self, mut out: &mut [u8]) -> io::Result<()> {

@@ -30,7 +30,7 @@ impl Arena {
         if self.end == NO_ROW {
             return Err(OutOfMemory);
         }
-        self.region.reserve(self.bytes() + self.width * size_of::<f32>())?;
+        self.region.extend(self.bytes(), self.width * size_of::<f32>())?;
         self.end += 1;
         Ok(self.end - 1)
     }
@@ -53,9 +53,11 @@ impl Arena {
     /// Starts loading the first `count` numbers of a row.
     #[inline(always)]
     pub(crate) fn prefetch(&self, row: u32, count: usize) {
-        // Row 0 stands in for no row: that costs neither a branch nor a page-table walk.
-        let row = if row == NO_ROW { 0 } else { row as usize };
-        shardwell_memory::prefetch_all(self.region.items::<f32>(), row * self.width, count);
+        shardwell_memory::prefetch_all(
+            self.region.items::<f32>(),
+            row as usize * self.width,
+            count,
+        );
     }
 
     pub(crate) fn width(&self) -> usize {

@@ -193,7 +193,7 @@ impl Index {
     }
 
     fn add_segment(&mut self, depth: u8) -> Result<usize, OutOfMemory> {
-        self.buckets.reserve((self.segments.len() + 1) * SEGMENT_BYTES)?;
+        self.buckets.extend(self.segments.len() * SEGMENT_BYTES, SEGMENT_BYTES)?;
         self.segments.push(Segment { len: 0, depth });
         Ok(self.segments.len() - 1)
     }

@@ -36,17 +36,17 @@ impl Initializer {
             Self::Uniform { key, low, high } => {
                 let stream = Stream::new(key, id);
                 for (column, weight) in weights.iter_mut().enumerate() {
-                    *weight = (low + (high - low) * stream.uniform(column as u32)).min(high);
+                    *weight = (low + (high - low) * unit(stream.bits(column as u32))).min(high);
                 }
             }
             Self::Normal { key, std } => {
                 let stream = Stream::new(key, id);
-                for (column, weight) in weights.iter_mut().enumerate() {
-                    let counter = 2 * column as u32;
-                    // Box and Muller's method. Half a turn of the sine has the same
-                    // distribution as a whole one.
-                    let radius = (-2.0 * ln(stream.uniform(counter))).sqrt();
-                    *weight = std * radius * sin(PI * (stream.uniform(counter + 1) - 0.5));
+                let (front, back) = weights.split_at_mut(weights.len() / 2);
+                for (pair, (first, second)) in front.iter_mut().zip(&mut *back).enumerate() {
+                    (*first, *second) = stream.normal_pair(pair as u32, std);
+                }
+                if let Some(odd) = back.get_mut(front.len()) {
+                    *odd = stream.normal_pair(front.len() as u32, std).0;
                 }
             }
         }
@@ -64,15 +64,29 @@ impl Stream {
         Self(bits as u32, (bits >> 32) as u32)
     }
 
-    /// Strictly between 0 and 1.
     #[inline(always)]
-    fn uniform(self, counter: u32) -> f32 {
+    fn bits(self, counter: u32) -> u32 {
         let mut bits = self.0.wrapping_add(counter.wrapping_mul(0x9e37_79b9));
         bits = (bits ^ (bits >> 16)).wrapping_mul(0x85eb_ca6b) ^ self.1;
         bits = (bits ^ (bits >> 13)).wrapping_mul(0xc2b2_ae35);
-        bits = (bits ^ (bits >> 16)).wrapping_mul(0x85eb_ca6b);
-        ((bits >> 8) | 1) as i32 as f32 / (1 << 24) as f32
+        (bits ^ (bits >> 16)).wrapping_mul(0x85eb_ca6b)
     }
+
+    /// Two independent normal numbers, by Box and Muller's method.
+    #[inline(always)]
+    fn normal_pair(self, pair: u32, std: f32) -> (f32, f32) {
+        let radius = std * (-2.0 * ln(unit(self.bits(2 * pair)))).sqrt();
+        // Half a turn, and one more bit to choose which half.
+        let bits = self.bits(2 * pair + 1);
+        let (sine, cosine) = sin_cos(PI * (unit(bits) - 0.5));
+        (radius * sine, f32::from_bits((radius * cosine).to_bits() ^ (bits >> 8 << 31)))
+    }
+}
+
+/// Strictly between 0 and 1, from the top 23 bits.
+#[inline(always)]
+fn unit(bits: u32) -> f32 {
+    ((bits >> 8) | 1) as i32 as f32 / (1 << 24) as f32
 }
 
 /// The natural logarithm of a positive normal number, from the series for artanh.
@@ -87,12 +101,14 @@ fn ln(x: f32) -> f32 {
     exponent as f32 * LN_2 + ratio * series
 }
 
-/// The sine between -π/2 and π/2, from its Taylor series.
+/// The sine and cosine between -π/2 and π/2, from their Taylor series.
 #[inline(always)]
-fn sin(x: f32) -> f32 {
+fn sin_cos(x: f32) -> (f32, f32) {
     let square = x * x;
-    let tail = 1.0 / 120.0 + square * (-1.0 / 5040.0 + square * (1.0 / 362_880.0));
-    x * (1.0 + square * (-1.0 / 6.0 + square * tail))
+    let odd = 1.0 / 120.0 + square * (-1.0 / 5040.0 + square * (1.0 / 362_880.0));
+    let even = -1.0 / 720.0 + square * (1.0 / 40_320.0 + square * (-1.0 / 3_628_800.0));
+    let sine = x * (1.0 + square * (-1.0 / 6.0 + square * odd));
+    (sine, 1.0 + square * (-0.5 + square * (1.0 / 24.0 + square * even)))
 }
 
 #[cfg(test)]
@@ -111,7 +127,7 @@ mod tests {
     fn values_are_frozen() {
         let normal = row("ids", Normal { std: 1.0, seed: 0 }, 7);
         let uniform = row("ids", Uniform { low: -1.0, high: 1.0, seed: 5 }, -1);
-        assert_eq!(normal, [2.1871316, 0.47970447, 0.7599179]);
+        assert_eq!(normal, [2.1871316, 0.48043674, 0.47970447]);
         assert_eq!(uniform, [0.24527442, 0.08038819, 0.2909826]);
     }
 
@@ -130,7 +146,8 @@ mod tests {
             let unit = step as f32 / (1 << 24) as f32;
             assert!((ln(unit) / unit.ln() - 1.0).abs() < 1e-6, "ln {unit}");
             let angle = PI * (unit - 0.5);
-            assert!((sin(angle) - angle.sin()).abs() < 5e-6, "sin {angle}");
+            let (sine, cosine) = sin_cos(angle);
+            assert!((sine - angle.sin()).hypot(cosine - angle.cos()) < 5e-6, "angle {angle}");
         }
     }
 }

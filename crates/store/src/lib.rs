@@ -1,6 +1,7 @@
 //! Tables and optimizers. Every call takes a batch; there are no locks, sockets or clocks here.
 
 mod arena;
+mod block;
 mod index;
 mod init;
 mod optimizer;

@@ -6,13 +6,10 @@ use shardwell_wire::settings::Optimizer;
 
 use crate::Table;
 use crate::arena::{Arena, NO_ROW};
+use crate::block::{BLOCK_IDS, Block};
 use crate::index::Index;
+use crate::init::Initializer;
 use crate::optimizer::{Adagrad, Adam, Ftrl, RowwiseAdagrad, Rule, Sgd};
-
-/// Ids looked up together: their buckets are still in cache when a new row needs one.
-const BLOCK_IDS: usize = 1024;
-/// How many rows ahead to prefetch.
-const LOOKAHEAD: usize = 12;
 
 /// What a row that does not exist reads as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -163,26 +160,19 @@ struct Batch<'a> {
 #[multiversion(targets = "simd")]
 fn read(rows: &Rows, table: &Table, ids: &[i64], absent: Absent, out: &mut [f32]) -> Option<i64> {
     let dim = table.dim;
-    let mut first_absent = None;
-    let mut found = [NO_ROW; BLOCK_IDS];
+    let initializer =
+        if absent == Absent::Zeros { Initializer::Constant(0.0) } else { table.initializer };
+    let (mut block, mut first_absent) = (Block::new(), None);
     for (ids, out) in ids.chunks(BLOCK_IDS).zip(out.chunks_mut(BLOCK_IDS * dim)) {
-        let found = &mut found[..ids.len()];
-        rows.index.find_all(ids, found);
+        block.find(&rows.index, ids);
+        first_absent = first_absent.or(block.absent().next().map(|at| ids[at]));
         with_constant_dim!(dim, {
-            found.iter().take(LOOKAHEAD).for_each(|&row| rows.arena.prefetch(row, dim));
-            for (at, out) in out.chunks_exact_mut(dim).enumerate() {
-                if let Some(&row) = found.get(at + LOOKAHEAD) {
-                    rows.arena.prefetch(row, dim);
-                }
-                if found[at] != NO_ROW {
-                    out.copy_from_slice(&rows.arena.row(found[at])[..dim]);
-                    continue;
-                }
-                first_absent.get_or_insert(ids[at]);
-                match absent {
-                    Absent::Initial => table.initializer.fill(ids[at], out),
-                    Absent::Zeros => out.fill(0.0),
-                }
+            for turn in 0..block.present {
+                let (at, row) = block.present(turn, &rows.arena, dim);
+                out[at * dim..][..dim].copy_from_slice(&rows.arena.row(row)[..dim]);
+            }
+            for at in block.absent() {
+                initializer.fill(ids[at], &mut out[at * dim..][..dim]);
             }
         });
     }
@@ -193,27 +183,22 @@ fn read(rows: &Rows, table: &Table, ids: &[i64], absent: Absent, out: &mut [f32]
 fn write<R: Rule>(rows: &mut Rows, batch: Batch<'_>, mut rule: R) -> Vec<i64> {
     let Batch { table, ids, values } = batch;
     let (dim, width) = (table.dim, rows.arena.width());
-    let mut refused = Vec::new();
-    let mut found = [NO_ROW; BLOCK_IDS];
+    let (mut block, mut refused) = (Block::new(), Vec::new());
     for (ids, values) in ids.chunks(BLOCK_IDS).zip(values.chunks(BLOCK_IDS * dim)) {
-        let found = &mut found[..ids.len()];
-        rows.index.find_all(ids, found);
+        block.find(&rows.index, ids);
         with_constant_dim!(dim, {
-            found.iter().take(LOOKAHEAD).for_each(|&row| rows.arena.prefetch(row, width));
-            for (at, values) in values.chunks_exact(dim).enumerate() {
-                if let Some(&row) = found.get(at + LOOKAHEAD) {
-                    rows.arena.prefetch(row, width);
-                }
-                let row = match found[at] {
-                    NO_ROW => rows.create(table, dim, ids[at]),
-                    row => Ok(row),
-                };
-                let Ok(row) = row else {
+            for at in block.absent() {
+                let Ok(row) = rows.create(table, dim, ids[at]) else {
                     refused.push(ids[at]);
                     continue;
                 };
                 let (weights, state) = rows.arena.row_mut(row).split_at_mut(dim);
-                rule.apply(weights, state, values);
+                rule.apply(weights, state, &values[at * dim..][..dim]);
+            }
+            for turn in 0..block.present {
+                let (at, row) = block.present(turn, &rows.arena, width);
+                let (weights, state) = rows.arena.row_mut(row).split_at_mut(dim);
+                rule.apply(weights, state, &values[at * dim..][..dim]);
             }
         });
     }

@@ -181,7 +181,7 @@ class EmbeddingBag(TableModule):
         starts = None if offsets is None else as_ids(offsets, "offsets")
         if ids.ndim != 1 or starts is None or starts.ndim != 1:
             raise InvalidInputError("give 2-D ids and no offsets, or 1-D ids and 1-D offsets")
-        bounds: Ids = starts.copy() if self.include_last_offset else np.append(starts, len(ids))
+        bounds: Ids = starts if self.include_last_offset else np.append(starts, len(ids))
         ends = (bounds[0], bounds[-1]) if len(bounds) else None
         if ends != (0, len(ids)) or (bounds[1:] < bounds[:-1]).any():
             raise InvalidInputError(

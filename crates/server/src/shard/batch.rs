@@ -4,7 +4,7 @@ use shardwell_store::Table;
 use shardwell_wire::limits::MAX_TABLES;
 use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::{Part, Refusal};
-use shardwell_wire::{SlotSet, slot_of};
+use shardwell_wire::{SlotSet, frame, slot_of};
 
 use super::view::View;
 use super::{Shard, slots_of_stripe};
@@ -36,14 +36,14 @@ pub(super) fn arrays<'a>(
         return Err(Refusal::invalid(format!("a request has at most {MAX_TABLES} parts")));
     }
     let id_bytes = total(parts, |_| size_of::<i64>());
+    let values_start = id_bytes.saturating_add(frame::padding(id_bytes).len());
     let expected =
-        id_bytes.saturating_add(total(parts, |part| values_per_id(part) * size_of::<f32>()));
+        values_start.saturating_add(total(parts, |part| values_per_id(part) * size_of::<f32>()));
     if payload.len() != expected {
         let why = format!("the header describes {expected} bytes, but {} came", payload.len());
         return Err(Refusal::invalid(why));
     }
-    let (ids, values) = payload.split_at(id_bytes);
-    Ok((bytemuck::cast_slice(ids), bytemuck::cast_slice(values)))
+    Ok((bytemuck::cast_slice(&payload[..id_bytes]), bytemuck::cast_slice(&payload[values_start..])))
 }
 
 /// The bytes for all of the parts' ids. It saturates, since the counts come from outside.

@@ -31,17 +31,23 @@ impl Distinct {
             return Err(Error::invalid(why));
         }
         let mut positions = Buffer::dirty(batch.len())?;
-        let mut firsts = Buffer::dirty(batch.len())?;
-        let count = number(batch, &mut firsts, &mut positions)?;
-        let firsts = &firsts[..count];
+        find_firsts(batch, &mut positions)?;
+        let mut firsts = Buffer::<u32>::dirty(batch.len())?;
+        let (list, mut count) = (&mut firsts[..], 0);
+        for (at, &first) in positions.iter().enumerate() {
+            list[count] = first;
+            count += usize::from(first as usize == at);
+        }
+        let firsts = &list[..count];
 
         // A counting sort by place. Padding sorts last, and is cut off.
-        let mut moves = Buffer::<u32>::dirty(count)?;
-        let mut starts = [0u32; SLOTS + 2];
-        for (&id, place) in firsts.iter().zip(&mut *moves) {
-            *place =
-                if Some(id) == padding { SLOTS as u32 } else { routes.places[slot_of(id)].into() };
-            starts[*place as usize + 1] += 1;
+        let mut moves = Buffer::<u32>::dirty(batch.len())?;
+        let (moves, mut starts) = (&mut moves[..], [0u32; SLOTS + 2]);
+        for &first in firsts {
+            let id = batch[first as usize];
+            let place = if Some(id) == padding { SLOTS } else { routes.places[slot_of(id)].into() };
+            moves[first as usize] = place as u32;
+            starts[place + 1] += 1;
         }
         let mut total = 0;
         for start in &mut starts {
@@ -51,15 +57,14 @@ impl Distinct {
         let bounds = routes.bounds.iter().map(|&place| starts[place] as usize).collect();
         let mut ids = Buffer::dirty(starts[SLOTS] as usize)?;
         let sorted = &mut ids[..];
-        for (&id, place) in firsts.iter().zip(&mut *moves) {
-            let next = &mut starts[*place as usize];
-            *place = sorted.get_mut(*next as usize).map_or(PADDING, |sorted| {
-                *sorted = id;
+        for &first in firsts {
+            let next = &mut starts[moves[first as usize] as usize];
+            moves[first as usize] = sorted.get_mut(*next as usize).map_or(PADDING, |sorted| {
+                *sorted = batch[first as usize];
                 *next
             });
             *next += 1;
         }
-        let moves = &moves[..];
         positions.iter_mut().for_each(|position| *position = moves[*position as usize]);
         Ok(Self { ids, positions, bounds })
     }
@@ -79,8 +84,8 @@ impl Distinct {
     }
 }
 
-/// Numbers the ids in order of first appearance, and gives how many there are.
-fn number(batch: &[i64], firsts: &mut [i64], numbers: &mut [u32]) -> Result<usize> {
+/// Sets, for each id, the position of its first appearance in the batch.
+fn find_firsts(batch: &[i64], firsts: &mut [u32]) -> Result<()> {
     let size = (2 * batch.len()).next_power_of_two().max(2);
     let mut table = Buffer::dirty(size)?;
     let table = &mut table[..];
@@ -88,31 +93,26 @@ fn number(batch: &[i64], firsts: &mut [i64], numbers: &mut [u32]) -> Result<usiz
     // The table's address differs from run to run, so no set of ids is slow in every one.
     let seed = shardwell_wire::mix(table.as_ptr().addr() as u64);
     let shift = u64::BITS - size.ilog2();
-    for (&id, home) in batch.iter().zip(&mut *numbers) {
+    for (&id, home) in batch.iter().zip(&mut *firsts) {
         *home = (shardwell_wire::mix(id as u64 ^ seed) >> shift) as u32;
     }
-
-    let mut count = 0;
     for (at, &id) in batch.iter().enumerate() {
-        if let Some(&home) = numbers.get(at + LOOKAHEAD) {
+        if let Some(&home) = firsts.get(at + LOOKAHEAD) {
             prefetch(table, home as usize);
         }
-        // Whether an id is new cannot be predicted, so it is written down as if it were, and
-        // both cases take one path. Only a collision branches.
-        firsts[count as usize] = id;
-        let mut cell = numbers[at] as usize;
-        let number = loop {
-            let number = table[cell].min(count);
-            if firsts[number as usize] == id {
-                break number;
+        // Whether an id is new cannot be predicted, so an empty cell reads as the id's own
+        // position, and both cases take one path. Only a collision branches.
+        let mut cell = firsts[at] as usize;
+        let first = loop {
+            let first = table[cell].min(at as u32);
+            if batch[first as usize] == id {
+                break first;
             }
             cell = (cell + 1) & (size - 1);
         };
-        table[cell] = number;
-        numbers[at] = number;
-        count += u32::from(number == count);
+        (table[cell], firsts[at]) = (first, first);
     }
-    Ok(count as usize)
+    Ok(())
 }
 
 #[cfg(test)]

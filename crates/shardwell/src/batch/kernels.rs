@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use multiversion::multiversion;
-use shardwell_memory::{prefetch_all, with_constant_dim};
+use shardwell_memory::{gather, prefetch_all, with_constant_dim};
 
 use super::Distinct;
 use super::distinct::PADDING;
@@ -112,14 +112,7 @@ fn add_scaled(sums: &mut [f32], values: &[f32], factor: f32) {
 
 #[multiversion(targets = "simd")]
 fn expand(positions: &[u32], dim: usize, rows: &[f32], out: &mut [f32]) {
-    with_constant_dim!(dim, {
-        for (at, out) in out.chunks_exact_mut(dim).enumerate() {
-            match rows.get(row_of(positions, at, dim, rows)) {
-                Some(row) => out.copy_from_slice(row),
-                None => out.fill(0.0),
-            }
-        }
-    });
+    with_constant_dim!(dim, gather(out, dim, |at| rows.get(row_of(positions, at, dim, rows))));
 }
 
 #[multiversion(targets = "simd")]

@@ -58,7 +58,7 @@ fn read<T: bytemuck::Pod>(
                 ids.push(bytemuck::cast_slice(&reading.distinct.ids()[range]));
             }
             let call = call(topology.routes.map_version, parts);
-            calls.push(Call::with_arrays(call, client.state_version(), ids, out));
+            calls.push(Call::with_arrays(call, client.state_version(), ids, Vec::new(), out));
         }
         conversations.extend((!calls.is_empty()).then(|| Conversation::new(server, calls)));
     }

@@ -156,8 +156,13 @@ fn send(
         }
         let ((session, sequence), map_version) = (lane.next_write(), topology.routes.map_version);
         let write = Write { map_version, parts, action: action.into(), session, sequence };
-        ids.append(&mut values);
-        Call::with_arrays(request::Call::Write(write), client.state_version(), ids, Vec::new())
+        Call::with_arrays(
+            request::Call::Write(write),
+            client.state_version(),
+            ids,
+            values,
+            Vec::new(),
+        )
     };
     let compose = |lane: &mut Lane| {
         let conversations = topology.servers.iter().enumerate().filter_map(|(index, server)| {

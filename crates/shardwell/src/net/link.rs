@@ -55,15 +55,18 @@ pub(crate) struct Call<'a> {
 
 impl<'a> Call<'a> {
     pub(crate) fn new(call: request::Call, state_version: u64) -> Self {
-        Self::with_arrays(call, state_version, Vec::new(), Vec::new())
+        Self::with_arrays(call, state_version, Vec::new(), Vec::new(), Vec::new())
     }
 
     pub(crate) fn with_arrays(
         call: request::Call,
         state_version: u64,
-        payload: Vec<&'a [u8]>,
+        ids: Vec<&'a [u8]>,
+        values: Vec<&'a [u8]>,
         out: Vec<&'a mut [u8]>,
     ) -> Self {
+        let padding = frame::padding(ids.iter().map(|ids| ids.len()).sum());
+        let payload = [ids, vec![padding], values].concat();
         let request = Request { state_version, call: Some(call) };
         let head = frame::encode(&request, payload.iter().map(|array| array.len()).sum());
         Self { head, payload, out, arrays: Buffer::default(), answer: None, first_sent: None }
@@ -89,7 +92,7 @@ pub(super) struct Progress {
 
 enum Stage {
     Prefix([u8; PREFIX_BYTES]),
-    Header(Vec<u8>, usize),
+    Header(Vec<u8>, Lengths),
     Payload(Answer, usize),
 }
 
@@ -193,10 +196,10 @@ impl Link {
             progress.stage = match std::mem::take(&mut progress.stage) {
                 Stage::Prefix(prefix) => {
                     let lengths = Lengths::parse(prefix, Lengths::MOST)?;
-                    Stage::Header(vec![0; lengths.header_bytes], lengths.payload_bytes)
+                    Stage::Header(vec![0; lengths.padded_header_bytes()], lengths)
                 }
-                Stage::Header(header, bytes) => {
-                    Stage::Payload(prepare(call, &header, bytes)?, bytes)
+                Stage::Header(header, lengths) => {
+                    Stage::Payload(prepare(call, &header, lengths)?, lengths.payload_bytes)
                 }
                 Stage::Payload(answer, _) => {
                     call.answer = Some(answer);
@@ -215,8 +218,8 @@ impl Link {
 }
 
 /// Reads a reply's header, and makes sure that its arrays have a place.
-fn prepare(call: &mut Call<'_>, header: &[u8], bytes: usize) -> Result<Answer, Broken> {
-    let answer = frame::decode::<Reply>(header)?.answer;
+fn prepare(call: &mut Call<'_>, header: &[u8], lengths: Lengths) -> Result<Answer, Broken> {
+    let (answer, bytes) = (frame::decode::<Reply>(header, lengths)?.answer, lengths.payload_bytes);
     let answer = answer.ok_or_else(|| Broken::Nonsense("its answer is of no known kind".into()))?;
     let refused = matches!(answer, Answer::Refusal(_));
     if call.out.is_empty() {

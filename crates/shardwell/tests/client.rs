@@ -1,0 +1,58 @@
+//! The public methods, against servers on loopback.
+
+use shardwell::{
+    Cluster, Constant, ErrorKind, Missing, Options, Pull, Push, Sgd, SparseSettings, SparseTable,
+};
+use shardwell_server::{Config, Role, Server};
+
+fn start(count: usize) -> (Cluster, Vec<Server>) {
+    let first = Server::start(Config::local(Role::First { servers: count }, "t")).unwrap();
+    let address = first.address().to_string();
+    let join = |_| Server::start(Config::local(Role::Join { coordinator: address.clone() }, "t"));
+    let servers = (1..count).map(join).map(Result::unwrap).chain([first]).collect();
+    (Cluster::connect(&address, Options::default().with_token("t")).unwrap(), servers)
+}
+
+fn counter(cluster: &Cluster, name: &str, dim: u32) -> SparseTable {
+    let settings = SparseSettings::new(dim)
+        .with_init(Constant { value: 0.0 })
+        .with_optimizer(Sgd { lr: 1.0, ..Sgd::default() });
+    cluster.sparse_table(name, settings).unwrap()
+}
+
+#[test]
+fn a_table_through_its_life() {
+    let (cluster, _servers) = start(2);
+    let table = counter(&cluster, "t", 1);
+    table.push(&[1, 2, 1], &[1.0, 2.0, 3.0]).unwrap();
+    table.assign(&[3, 4], &[7.0, 8.0]).unwrap();
+    table.add(&[3], &[1.0]).unwrap();
+    table.remove(&[4]).unwrap();
+    assert_eq!(table.pull(&[1, 2, 3, 4], Missing::Init).unwrap(), [-4.0, -2.0, 8.0, 0.0]);
+    assert_eq!(table.contains(&[3, 4]).unwrap(), [true, false]);
+    assert_eq!(table.items(2).unwrap().map(|it| it.unwrap().0.len()).collect::<Vec<_>>(), [2, 1]);
+    assert_eq!(table.pull(&[4], Missing::Error).unwrap_err().kind(), ErrorKind::NotFound);
+    assert_eq!(table.push(&[1], &[1.0; 2]).unwrap_err().kind(), ErrorKind::InvalidInput);
+    assert_eq!(cluster.open_sparse_table("t").unwrap().len().unwrap(), 3);
+    cluster.drop_table("t").unwrap();
+    assert_eq!(table.len().unwrap_err().kind(), ErrorKind::NotFound);
+}
+
+#[test]
+fn threads_push_to_two_tables_at_once() {
+    let (cluster, _servers) = start(3);
+    let (narrow, wide) = (counter(&cluster, "narrow", 1), counter(&cluster, "wide", 2));
+    let ids: Vec<i64> = (0..50).collect();
+    let pushes = [Push::new(&narrow, &ids, &[1.0; 50]), Push::new(&wide, &ids, &[1.0; 100])];
+    std::thread::scope(|scope| {
+        scope.spawn(|| (0..50).for_each(|_| cluster.push(&pushes).unwrap()));
+        scope.spawn(|| (0..50).for_each(|_| cluster.push_without_waiting(&pushes).unwrap()));
+    });
+    let (mut left, mut right) = ([0.0; 50], [0.0; 100]);
+    let pulls = &mut [
+        Pull::new(&narrow, &ids, Missing::Error, &mut left),
+        Pull::new(&wide, &ids, Missing::Error, &mut right),
+    ];
+    cluster.pull(pulls).unwrap();
+    assert_eq!((left, right), ([-100.0; 50], [-100.0; 100]));
+}

@@ -1,0 +1,57 @@
+//! The part of a batch that is looked up together.
+
+use crate::arena::{Arena, NO_ROW};
+use crate::index::Index;
+
+/// Ids looked up together: their buckets are still in cache when a new row needs one.
+pub(crate) const BLOCK_IDS: usize = 512;
+/// How many rows ahead to prefetch.
+const LOOKAHEAD: usize = 12;
+
+/// One block's rows, sorted into those that exist and those that do not. Which an id is cannot
+/// be predicted, so each kind gets a loop of its own, without that branch.
+pub(crate) struct Block {
+    rows: [u32; BLOCK_IDS],
+    /// Positions in the block: the present from the front, the absent from the back.
+    order: [u16; BLOCK_IDS],
+    pub(crate) present: usize,
+    len: usize,
+}
+
+impl Block {
+    pub(crate) fn new() -> Self {
+        Self { rows: [NO_ROW; BLOCK_IDS], order: [0; BLOCK_IDS], present: 0, len: 0 }
+    }
+
+    #[inline(always)]
+    pub(crate) fn find(&mut self, index: &Index, ids: &[i64]) {
+        let (len, mut present) = (ids.len(), 0);
+        index.find_all(ids, &mut self.rows[..len]);
+        for (at, &row) in self.rows[..len].iter().enumerate() {
+            self.order[present] = at as u16;
+            self.order[len - 1 - (at - present)] = at as u16;
+            present += usize::from(row != NO_ROW);
+        }
+        (self.present, self.len) = (present, len);
+    }
+
+    /// The position and row of the `turn`-th id that has a row. Meanwhile the first `count` numbers of the
+    /// next few rows are on their way into cache.
+    #[inline(always)]
+    pub(crate) fn present(&self, turn: usize, arena: &Arena, count: usize) -> (usize, u32) {
+        let present = &self.order[..self.present];
+        let coming =
+            if turn == 0 { 0..LOOKAHEAD + 1 } else { turn + LOOKAHEAD..turn + LOOKAHEAD + 1 };
+        for &at in present.iter().take(coming.end).skip(coming.start) {
+            arena.prefetch(self.rows[usize::from(at)], count);
+        }
+        let at = usize::from(present[turn]);
+        (at, self.rows[at])
+    }
+
+    /// The positions of the ids that have no row, ascending.
+    #[inline(always)]
+    pub(crate) fn absent(&self) -> impl Iterator<Item = usize> {
+        self.order[self.present..self.len].iter().rev().map(|&at| usize::from(at))
+    }
+}
