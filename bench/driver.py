@@ -1,0 +1,45 @@
+"""Runs contenders in their own environments, and prints what they measured."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+# The allocator settings that suit PyTorch best. The peers get them; Shardwell runs without.
+BEST_CASE = {
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "MALLOC_MMAP_THRESHOLD_": "33554432",
+    "MALLOC_TRIM_THRESHOLD_": "2000000000",
+}
+
+
+def measure(environment: str | None, module: str, *arguments: object) -> dict[str, Any]:
+    """Runs a module of this package in a fresh process, and gives the figures that it reports."""
+    python = ROOT / ".venvs" / environment / "bin/python" if environment else sys.executable
+    variables = {**os.environ, "PYTHONPATH": str(ROOT), **(BEST_CASE if environment else {})}
+    command = [str(python), "-m", f"bench.{module}", *map(str, arguments)]
+    print(*command[2:], file=sys.stderr)
+    with tempfile.TemporaryDirectory() as folder:
+        done = subprocess.run(
+            command, cwd=folder, env=variables, capture_output=True, text=True, timeout=900
+        )
+    for line in done.stdout.splitlines():
+        if line.startswith("RESULT ") and done.returncode == 0:
+            return json.loads(line.removeprefix("RESULT "))
+    raise SystemExit(f"{module} failed with status {done.returncode}:\n{done.stderr[-3000:]}")
+
+
+def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Prints a Markdown table."""
+    print(f"\n{title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |")
+
+
+def verdict(text: str, met: bool) -> str:
+    return text if met else f"{text} (missed)"

@@ -1,0 +1,56 @@
+"""A server's memory per row, and its slowest request, as a table grows to 10M rows."""
+
+import time
+
+import numpy as np
+import psutil
+
+import shardwell as sw
+
+from .driver import table, verdict
+from .workload import ROWS
+
+PUSH_IDS = 4096
+MOST_OVERHEAD_BYTES = 40
+MOST_MS = 20
+
+
+def grow(dim: int) -> list[str]:
+    ids = np.random.default_rng(0).permutation(ROWS) * np.int64(0x5851F42D4C957F2D)
+    gradient = np.ones((PUSH_IDS, dim), np.float32)
+    with sw.local_cluster() as local, local.connect() as cluster:
+        rows = cluster.sparse_table("ids", dim, optimizer=sw.Adagrad(lr=1), init=sw.Constant(0))
+        server = psutil.Process(local.pids[0])
+
+        def push_all() -> list[float]:
+            laps = []
+            for start in range(0, ROWS, PUSH_IDS):
+                batch, began = ids[start : start + PUSH_IDS], time.perf_counter()
+                rows.push(batch, gradient[: len(batch)])
+                laps.append((time.perf_counter() - began) * 1e3)
+            return laps
+
+        before = server.memory_info().rss
+        growing = push_all()
+        overhead = (server.memory_info().rss - before) / ROWS - 2 * 4 * dim
+        grown = push_all()
+        if len(rows) != ROWS or not np.allclose(rows.pull(ids[::1000]), -1 - 0.5**0.5):
+            raise SystemExit("the table ended with wrong rows")
+    return [
+        str(dim),
+        verdict(f"{overhead:.1f}", overhead <= MOST_OVERHEAD_BYTES),
+        f"{np.median(growing):.1f}",
+        verdict(f"{max(growing):.1f}", max(growing) <= MOST_MS),
+        f"{max(grown):.1f}",
+    ]
+
+
+def main() -> None:
+    header = [
+        "dim",
+        f"bytes a row beyond weights and state (target {MOST_OVERHEAD_BYTES})",
+        "median push, ms",
+        f"slowest push, ms (target {MOST_MS})",
+        "slowest without growth, ms",
+    ]
+    table(f"Growing to {ROWS:,} rows, {PUSH_IDS:,} at a time:", header, [grow(16), grow(64)])
