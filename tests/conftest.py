@@ -1,0 +1,60 @@
+import os
+import uuid
+
+import pytest
+from support import Standing
+
+import shardwell as sw
+
+# Nothing from outside may point a test at another cluster, or make it look like one of many ranks.
+for name in list(os.environ):
+    if name.startswith(("SHARDWELL_", "SLURM_", "OMPI_", "PMI_")) or name == "WORLD_SIZE":
+        del os.environ[name]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"a skip fails in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session", params=[1, 3], ids=["1 server", "3 servers"])
+def local(request):
+    with sw.local_cluster(request.param) as local:
+        yield local
+
+
+@pytest.fixture
+def cluster(local):
+    with local.connect() as cluster:
+        yield cluster
+    with local.connect() as cleaner:
+        for name in cleaner.tables():
+            cleaner.drop(name)
+
+
+@pytest.fixture
+def make(cluster):
+    """Makes tables whose rows start at 1, under Adagrad with a rate of 0.1."""
+
+    def make(dim=1, **settings):
+        defaults = {"optimizer": sw.Adagrad(lr=0.1), "init": sw.Constant(1)}
+        return cluster.sparse_table(uuid.uuid4().hex, dim, **{**defaults, **settings})
+
+    return make
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts `shardwell serve` processes, and ends them after the test."""
+    started = []
+
+    def serve(*arguments, **options):
+        started.append(Standing(tmp_path / f"server-{len(started)}.log", *arguments, **options))
+        return started[-1]
+
+    yield serve
+    for server in started:
+        server.kill()

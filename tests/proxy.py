@@ -1,0 +1,59 @@
+"""A TCP proxy on loopback that records what passes, and can cut connections."""
+
+import contextlib
+import random
+import select
+import socket
+import threading
+
+from support import dial
+
+
+class Proxy:
+    """Cuts, with chance `cuts`, somewhere in each piece that it forwards either way."""
+
+    def __init__(self, target=None, cuts=0.0, seed=0):
+        self.target, self.cuts, self.random = target, cuts, random.Random(seed)
+        self.cut_requests = self.cut_replies = 0
+        self.sent = bytearray()
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.listener.shutdown(socket.SHUT_RDWR)
+        self.listener.close()
+
+    @property
+    def requests(self):
+        return self.sent.count(b"SHWL")
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client, _ = self.listener.accept()
+                threading.Thread(target=self._relay, args=(client,), daemon=True).start()
+
+    def _relay(self, client):
+        with contextlib.suppress(OSError), client, dial(self.target) as server:
+            for end in (client, server):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while True:
+                source = select.select([client, server], [], [])[0][0]
+                sink = server if source is client else client
+                if not (data := source.recv(1 << 20)):
+                    return
+                if self.random.random() < self.cuts:
+                    self.cut_requests += source is client
+                    self.cut_replies += source is server
+                    # A whole request that arrives after its connection is gone is the hard case.
+                    sink.sendall(
+                        data[: self.random.choice([len(data), self.random.randrange(len(data))])]
+                    )
+                    return
+                if source is client and not self.cuts:
+                    self.sent += data
+                sink.sendall(data)

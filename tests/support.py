@@ -1,0 +1,119 @@
+"""Processes and waiting, for the tests."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+import shardwell as sw
+
+ROOT = Path(__file__).resolve().parent.parent
+SHARDWELL = str(Path(sys.executable).with_name("shardwell"))
+PATIENCE = 60
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return result
+
+
+def status_of(pid):
+    try:
+        return psutil.Process(pid).status()
+    except psutil.NoSuchProcess:
+        return psutil.STATUS_DEAD
+
+
+def is_gone(pid):
+    return status_of(pid) in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
+
+
+def kill(pid):
+    os.kill(pid, signal.SIGKILL)
+    # A process shows as a zombie while its other threads still hold its sockets.
+    wait_for(lambda: is_gone(pid) and len(list(Path(f"/proc/{pid}/task").glob("*"))) <= 1)
+
+
+@contextlib.contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        threads = psutil.Process(pid).threads()
+        wait_for(lambda: all(status_of(it.id) in ("stopped", "dead") for it in threads))
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+def dial(address):
+    host, port = address.rsplit(":", 1)
+    return socket.create_connection((host, int(port)), timeout=PATIENCE)
+
+
+def counter(cluster, name="counter", dim=1):
+    """A table in which each push of 1 takes exactly 1 from its row."""
+    return cluster.sparse_table(name, dim, optimizer=sw.SGD(lr=1), init=sw.Constant(0))
+
+
+def run(*command, env=None, **options):
+    options = {"capture_output": True, "text": True, "timeout": 2 * PATIENCE, **options}
+    return subprocess.run(list(map(str, command)), env={**os.environ, **(env or {})}, **options)
+
+
+def shardwell(*arguments, **options):
+    return run(SHARDWELL, *arguments, **options)
+
+
+def script(folder, code):
+    path = folder / "script.py"
+    path.write_text(textwrap.dedent(code))
+    return path
+
+
+@contextlib.contextmanager
+def background(*command, env=None, **options):
+    options = {"stdout": subprocess.PIPE, "text": True, **options}
+    env = {**os.environ, **(env or {})}
+    with subprocess.Popen(list(map(str, command)), env=env, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+class Standing:
+    """A `shardwell serve` process that is listening."""
+
+    def __init__(self, log, *arguments, listen="127.0.0.1:0", env=None):
+        self.log = log
+        with log.open("w") as errors:
+            self.process = subprocess.Popen(
+                [SHARDWELL, "serve", *map(str, arguments)],
+                env={**os.environ, "SHARDWELL_LISTEN": listen, **(env or {})},
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                text=True,
+            )
+        line = self.process.stdout.readline()
+        assert line.startswith("listening on "), log.read_text()
+        self.address, self.pid = line.split()[-1], self.process.pid
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.process.stdout.close()

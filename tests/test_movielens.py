@@ -1,0 +1,69 @@
+"""The example, and the reader of its users' files."""
+
+import re
+import sys
+
+import movielens_data
+import pytest
+from support import ROOT, run, shardwell
+
+EXAMPLE = ROOT / "examples/movielens.py"
+RATINGS = [(1, 10, 4.5), (1, 20, 3.0), (2, 10, 0.5), (2, 30, 5.0), (3, 20, 2.0)]
+CLEAN = "userId,movieId,rating\n" + "".join(f"{u},{m},{r}\n" for u, m, r in RATINGS)
+
+
+def test_the_demo_beats_biases_alone():
+    done = shardwell("run", "--servers", 2, EXAMPLE)
+    assert done.returncode == 0, done.stderr
+    assert "100,004 ratings, 2 servers" in done.stdout
+    assert float(re.search(r"test RMSE (\S+)", done.stdout)[1]) <= 0.879
+    assert len(re.findall(r"\] +\d\.\d\d  \w", done.stdout)) == 5
+    assert "100%" in done.stderr
+
+
+def test_a_users_own_files(tmp_path):
+    (tmp_path / "ratings.csv").write_text(CLEAN)
+    (tmp_path / "movies.csv").write_text('movieId,title,genres\n30,"Thirty, The (1999)",Drama\n')
+    done = run(sys.executable, EXAMPLE, tmp_path / "ratings.csv", "--epochs", 1)
+    assert "5 ratings, 1 server" in done.stdout
+    assert done.stdout.endswith("  Thirty, The (1999)\n")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r").encode(),
+        CLEAN.replace(",", "\t").encode("utf-16"),
+        CLEAN.replace(",", ";").replace(".", ",").encode(),
+        CLEAN.replace(",", " , ").replace("\n", ",\n\n").encode(),
+        ("Évaluations\n\n" + CLEAN.replace("userId,movieId", '"User ID",ITEM_ID')).encode("cp1252"),
+        ("rating,x,movie,user\n" + "".join(f"{r},,{m}.0,{u}\n" for u, m, r in RATINGS)).encode(),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, content):
+    (path := tmp_path / "ratings.csv").write_bytes(content)
+    read = movielens_data.from_csv(path)
+    assert list(zip(read.users, read.movies, read.stars, strict=True)) == RATINGS
+
+
+@pytest.mark.parametrize(
+    ("content", "why"),
+    [
+        (None, "cannot read"),
+        ("", "needs a header"),
+        (CLEAN.partition("\n")[2], "needs a header"),
+        (CLEAN.partition("\n")[0], "too few"),
+        (CLEAN + "4,10,good\n", ":7: the rating 'good'"),
+        (CLEAN + "4,10,nan\n", ":7: the rating 'nan'"),
+        (CLEAN + "4,,1\n", ":7: movieId is missing"),
+        (CLEAN + "4,10,4,5\n", ":7: more cells"),
+        (CLEAN + '4,10,"4,500"\n', ":7: the comma"),
+        (CLEAN + '4,10,"4\n', "not valid CSV"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_line(tmp_path, content, why):
+    if content is not None:
+        (tmp_path / "ratings.csv").write_text(content)
+    with pytest.raises(movielens_data.DataError, match=why):
+        movielens_data.from_csv(tmp_path / "ratings.csv")
