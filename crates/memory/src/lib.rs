@@ -1,15 +1,20 @@
 //! Large allocations and cache hints: all the `unsafe` that the data path needs.
 
+mod budget;
 mod buffer;
+mod column;
 mod hint;
 mod prefault;
 mod region;
 mod scan;
 mod stream;
 
+pub use budget::{Budget, Charge};
 pub use buffer::Buffer;
+pub use column::Column;
 pub use hint::{prefetch, prefetch_all};
-pub use region::{OutOfMemory, Region};
+pub use region::OutOfMemory;
+use region::Region;
 pub use scan::first_non_finite;
 pub use stream::gather;
 

@@ -8,12 +8,12 @@ use std::ptr::{self, NonNull};
 use bytemuck::Pod;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-use crate::prefault::{paused, prefault};
+use crate::prefault::paused;
 
 const ALIGNMENT: usize = 64;
 /// Smaller regions live on the heap, because a process may hold only 65,530 mappings.
-const MAPPED_BYTES: usize = 256 << 10;
-const HUGE_PAGE_BYTES: usize = 2 << 20;
+pub(crate) const MAPPED_BYTES: usize = 256 << 10;
+pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
 /// A huge page is resident as a whole, so only regions that can fill two ask for them.
 const HUGE_REGION_BYTES: usize = 2 * HUGE_PAGE_BYTES;
 
@@ -23,7 +23,7 @@ pub struct OutOfMemory;
 
 /// Bytes that start as zeros, on a cache-line boundary. Pages cost nothing until touched.
 #[derive(Debug)]
-pub struct Region {
+pub(crate) struct Region {
     start: NonNull<u8>,
     bytes: usize,
     inherited: bool,
@@ -36,7 +36,7 @@ unsafe impl Sync for Region {}
 
 impl Region {
     /// An empty region that a forked child inherits, like any other memory.
-    pub const fn new() -> Self {
+    pub(crate) const fn new() -> Self {
         let start = NonNull::without_provenance(std::num::NonZero::new(ALIGNMENT).unwrap());
         Self { start, bytes: 0, inherited: true }
     }
@@ -44,43 +44,42 @@ impl Region {
     /// An empty region that `fork` leaves out, so that forking beside a private server neither
     /// takes long nor doubles its tables. The child must neither use nor drop it; a server's
     /// threads do not exist there, and its handle is leaked.
-    pub const fn not_inherited() -> Self {
+    pub(crate) const fn not_inherited() -> Self {
         let mut region = Self::new();
         region.inherited = false;
         region
     }
 
     /// The size in bytes.
-    pub fn capacity(&self) -> usize {
+    pub(crate) fn capacity(&self) -> usize {
         self.bytes
     }
 
     /// Grows to at least `bytes`, keeping the contents. On failure nothing has changed.
     #[inline]
-    pub fn reserve(&mut self, bytes: usize) -> Result<(), OutOfMemory> {
+    pub(crate) fn reserve(&mut self, bytes: usize) -> Result<(), OutOfMemory> {
         if bytes <= self.bytes { Ok(()) } else { paused(|| self.grow(bytes.max(2 * self.bytes))) }
     }
 
-    /// Like [`reserve`](Self::reserve), for a region that is filled from its start and has reached
-    /// `used` bytes. The huge page after the one in use is made ready in the background.
-    #[inline]
-    pub fn extend(&mut self, used: usize, more: usize) -> Result<(), OutOfMemory> {
-        self.reserve(used + more)?;
-        let next = (used + more).next_multiple_of(HUGE_PAGE_BYTES);
-        let entering = next != used.next_multiple_of(HUGE_PAGE_BYTES);
-        if entering
-            && self.bytes >= HUGE_REGION_BYTES
-            && self.reserve(next + HUGE_PAGE_BYTES).is_ok()
-        {
-            let start = self.start.addr().get() + next;
-            prefault(start..start + HUGE_PAGE_BYTES);
+    /// Lets the system take the pages beyond `bytes`, and says whether it could.
+    pub(crate) fn release_from(&mut self, bytes: usize) -> bool {
+        // A multiple of every page size in use.
+        let start = bytes.next_multiple_of(MAPPED_BYTES / 4);
+        if self.bytes < MAPPED_BYTES || start >= self.bytes {
+            return false;
         }
-        Ok(())
+        #[cfg(target_os = "linux")]
+        let advice = mm::Advice::LinuxDontNeed;
+        #[cfg(not(target_os = "linux"))]
+        let advice = mm::Advice::DontNeed;
+        // SAFETY: the range lies in a mapping that we own, and `&mut self` rules out borrowers.
+        unsafe { mm::madvise(self.start.as_ptr().add(start).cast(), self.bytes - start, advice) }
+            .is_ok()
     }
 
     /// The whole region as `T`s.
     #[inline(always)]
-    pub fn items<T: Pod>(&self) -> &[T] {
+    pub(crate) fn items<T: Pod>(&self) -> &[T] {
         const { assert!(align_of::<T>() <= ALIGNMENT) };
         // SAFETY: the bytes are owned, initialized and aligned, and any bits are a valid `T`.
         unsafe {
@@ -90,7 +89,7 @@ impl Region {
 
     /// The whole region as `T`s, for writing.
     #[inline(always)]
-    pub fn items_mut<T: Pod>(&mut self) -> &mut [T] {
+    pub(crate) fn items_mut<T: Pod>(&mut self) -> &mut [T] {
         const { assert!(align_of::<T>() <= ALIGNMENT) };
         let count = self.bytes / size_of::<T>();
         // SAFETY: as in `items`, and `&mut self` makes the access exclusive.

@@ -1,12 +1,12 @@
 //! Rows of one width, side by side, addressed by number.
 
-use shardwell_memory::{OutOfMemory, Region};
+use shardwell_memory::{Budget, Column, OutOfMemory};
 
 /// Stands for no row. It is never a row's number.
 pub(crate) const NO_ROW: u32 = u32::MAX;
 
 pub(crate) struct Arena {
-    region: Region,
+    numbers: Column<f32>,
     width: usize,
     /// Rows below this number have been handed out at some time.
     end: u32,
@@ -15,8 +15,8 @@ pub(crate) struct Arena {
 }
 
 impl Arena {
-    pub(crate) fn new(width: usize) -> Self {
-        Self { region: Region::not_inherited(), width, end: 0, free: NO_ROW }
+    pub(crate) fn new(width: usize, budget: &Budget) -> Self {
+        Self { numbers: Column::new(budget), width, end: 0, free: NO_ROW }
     }
 
     /// A row with arbitrary contents.
@@ -30,7 +30,7 @@ impl Arena {
         if self.end == NO_ROW {
             return Err(OutOfMemory);
         }
-        self.region.extend(self.bytes(), self.width * size_of::<f32>())?;
+        self.numbers.grow((self.end as usize + 1) * self.width)?;
         self.end += 1;
         Ok(self.end - 1)
     }
@@ -42,30 +42,25 @@ impl Arena {
 
     #[inline(always)]
     pub(crate) fn row(&self, row: u32) -> &[f32] {
-        &self.region.items()[row as usize * self.width..][..self.width]
+        &self.numbers[row as usize * self.width..][..self.width]
     }
 
     #[inline(always)]
     pub(crate) fn row_mut(&mut self, row: u32) -> &mut [f32] {
-        &mut self.region.items_mut()[row as usize * self.width..][..self.width]
+        &mut self.numbers[row as usize * self.width..][..self.width]
     }
 
     /// Starts loading the first `count` numbers of a row.
     #[inline(always)]
     pub(crate) fn prefetch(&self, row: u32, count: usize) {
-        shardwell_memory::prefetch_all(
-            self.region.items::<f32>(),
-            row as usize * self.width,
-            count,
-        );
+        shardwell_memory::prefetch_all(&self.numbers, row as usize * self.width, count);
     }
 
     pub(crate) fn width(&self) -> usize {
         self.width
     }
 
-    /// The bytes that have been touched.
     pub(crate) fn bytes(&self) -> usize {
-        self.end as usize * self.width * size_of::<f32>()
+        self.numbers.bytes()
     }
 }

@@ -4,7 +4,7 @@
 //! The index grows by splitting one 16 KiB segment, so no request waits for a rehash.
 
 use bytemuck::{Pod, Zeroable};
-use shardwell_memory::{OutOfMemory, Region, prefetch};
+use shardwell_memory::{Budget, Column, OutOfMemory, prefetch};
 use shardwell_wire::mix;
 
 use crate::arena::NO_ROW;
@@ -13,7 +13,6 @@ const BUCKET_ENTRIES: usize = 5;
 const SEGMENT_BUCKETS: usize = 256;
 /// Four fifths full. Beyond that, searches for absent ids get long.
 const SEGMENT_ENTRIES: usize = SEGMENT_BUCKETS * BUCKET_ENTRIES * 4 / 5;
-const SEGMENT_BYTES: usize = SEGMENT_BUCKETS * size_of::<Bucket>();
 /// How many ids ahead a batch lookup prefetches.
 const LOOKAHEAD: usize = 24;
 
@@ -51,7 +50,7 @@ struct Segment {
 
 pub(crate) struct Index {
     seed: u64,
-    buckets: Region,
+    buckets: Column<Bucket>,
     segments: Vec<Segment>,
     /// `1 << depth` segment numbers.
     directory: Vec<u32>,
@@ -81,13 +80,17 @@ fn probes(home: usize) -> impl Iterator<Item = usize> {
 
 impl Index {
     /// A secret `seed` keeps chosen ids from piling up in one place.
-    pub(crate) fn new(seed: u64) -> Self {
-        let buckets = Region::not_inherited();
+    pub(crate) fn new(seed: u64, budget: &Budget) -> Self {
+        let buckets = Column::new(budget);
         Self { seed, buckets, segments: Vec::new(), directory: vec![0], depth: 0, len: 0 }
     }
 
     pub(crate) fn clear(&mut self) {
-        *self = Self::new(self.seed);
+        *self = Self::new(self.seed, self.buckets.budget());
+    }
+
+    pub(crate) fn budget(&self) -> &Budget {
+        self.buckets.budget()
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -95,7 +98,7 @@ impl Index {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.segments.len() * (SEGMENT_BYTES + size_of::<Segment>()) + size_of_val(&*self.directory)
+        self.buckets.bytes() + size_of_val(&*self.segments) + size_of_val(&*self.directory)
     }
 
     #[inline(always)]
@@ -118,7 +121,7 @@ impl Index {
     /// The bucket that holds `id`, and its position there.
     #[inline(always)]
     fn locate(&self, home: usize, id: i64) -> Option<(usize, usize)> {
-        let buckets = self.buckets.items::<Bucket>();
+        let buckets = &*self.buckets;
         for at in probes(home) {
             let bucket = buckets.get(at)?;
             if let Some(position) = bucket.position(id) {
@@ -133,7 +136,7 @@ impl Index {
 
     #[inline(always)]
     fn row_from(&self, home: usize, id: i64) -> u32 {
-        let buckets = self.buckets.items::<Bucket>();
+        let buckets = &*self.buckets;
         self.locate(home, id).map_or(NO_ROW, |(bucket, position)| buckets[bucket].rows[position])
     }
 
@@ -146,7 +149,7 @@ impl Index {
     /// Sets each id's row, or `NO_ROW`. Cache misses overlap, since all homes are known first.
     #[inline(always)]
     pub(crate) fn find_all(&self, ids: &[i64], rows: &mut [u32]) {
-        let buckets = self.buckets.items::<Bucket>();
+        let buckets = &*self.buckets;
         for (&id, home) in ids.iter().zip(&mut *rows) {
             // Fewer than 2³² rows need fewer than 2³² buckets.
             *home = self.home(id) as u32;
@@ -179,7 +182,7 @@ impl Index {
     #[inline(always)]
     fn place(&mut self, home: usize, id: i64, row: u32) {
         self.segments[home / SEGMENT_BUCKETS].len += 1;
-        let buckets = self.buckets.items_mut::<Bucket>();
+        let buckets = &mut *self.buckets;
         let mut at = home;
         // Ends, because a segment is never full.
         while usize::from(buckets[at].len) == BUCKET_ENTRIES {
@@ -193,7 +196,7 @@ impl Index {
     }
 
     fn add_segment(&mut self, depth: u8) -> Result<usize, OutOfMemory> {
-        self.buckets.extend(self.segments.len() * SEGMENT_BYTES, SEGMENT_BYTES)?;
+        self.buckets.grow((self.segments.len() + 1) * SEGMENT_BUCKETS)?;
         self.segments.push(Segment { len: 0, depth });
         Ok(self.segments.len() - 1)
     }
@@ -216,7 +219,7 @@ impl Index {
         self.directory[first + half..][..half].fill(new as u32);
 
         self.segments[old] = Segment { len: 0, depth };
-        let (segments, _) = self.buckets.items_mut::<Bucket>().as_chunks_mut::<SEGMENT_BUCKETS>();
+        let (segments, _) = self.buckets.as_chunks_mut::<SEGMENT_BUCKETS>();
         let moving = std::mem::replace(&mut segments[old], [Bucket::zeroed(); SEGMENT_BUCKETS]);
         for (id, row) in moving.iter().flat_map(Bucket::entries) {
             self.place(self.home(id), id, row);
@@ -228,7 +231,7 @@ impl Index {
     pub(crate) fn remove(&mut self, id: i64) -> Option<u32> {
         let home = self.home(id);
         let (at, position) = self.locate(home, id)?;
-        let buckets = self.buckets.items_mut::<Bucket>();
+        let buckets = &mut *self.buckets;
         probes(home)
             .take_while(|&passed| passed != at)
             .for_each(|passed| buckets[passed].passed -= 1);
@@ -246,7 +249,7 @@ impl Index {
     /// others. Hashes never change, so an id that stays in the index is met exactly once,
     /// however the index grows between calls.
     pub(crate) fn scan(&self, from: u64, limit: usize) -> (Vec<i64>, Option<u64>) {
-        let (segments, _) = self.buckets.items::<Bucket>().as_chunks::<SEGMENT_BUCKETS>();
+        let (segments, _) = self.buckets.as_chunks::<SEGMENT_BUCKETS>();
         let mut ids = Vec::new();
         let onward = &self.directory[self.directory_position(from)..];
         for run in onward.chunk_by(|left, right| left == right) {
@@ -273,11 +276,12 @@ mod tests {
 
     #[test]
     fn memory_per_id_is_steady_as_the_index_grows() {
-        let mut index = Index::new(1);
+        let mut index = Index::new(1, &Budget::new(usize::MAX));
         for id in 0..400_000 {
             index.insert(id, id as u32).unwrap();
             if id > 50_000 && id % 10_000 == 0 {
-                let bytes = index.bytes() as f64 / index.len() as f64;
+                let bytes = (index.segments.len() * size_of::<[Bucket; SEGMENT_BUCKETS]>()) as f64
+                    / index.len() as f64;
                 assert!((21.0..25.0).contains(&bytes), "{bytes} bytes an id at {id}");
             }
         }
@@ -286,7 +290,7 @@ mod tests {
 
     #[test]
     fn a_scan_meets_each_id_once_while_segments_split() {
-        let mut index = Index::new(2);
+        let mut index = Index::new(2, &Budget::new(usize::MAX));
         (0..5000).for_each(|id| index.insert(id, 0).unwrap());
         let (mut seen, mut cursor, mut fresh) = (HashSet::new(), Some(0), 5000..);
         while let Some(from) = cursor {
@@ -301,10 +305,10 @@ mod tests {
 
     #[test]
     fn removal_leaves_no_trace() {
-        let mut index = Index::new(3);
+        let mut index = Index::new(3, &Budget::new(usize::MAX));
         (0..20_000).for_each(|id| index.insert(id, id as u32).unwrap());
         assert!((0..20_000).all(|id| index.remove(id) == Some(id as u32)));
-        let buckets = index.buckets.items::<Bucket>();
+        let buckets = &*index.buckets;
         assert!(buckets.iter().all(|bucket| bucket.len == 0 && bucket.passed == 0));
     }
 }

@@ -1,7 +1,7 @@
 //! The rows of one table in one stripe.
 
 use multiversion::multiversion;
-use shardwell_memory::{OutOfMemory, with_constant_dim};
+use shardwell_memory::{Budget, OutOfMemory, with_constant_dim};
 use shardwell_wire::settings::Optimizer;
 
 use crate::Table;
@@ -34,8 +34,11 @@ pub struct Rows {
 
 impl Rows {
     /// No rows, and next to no memory. `seed` should be secret.
-    pub fn new(table: &Table, seed: u64) -> Self {
-        Self { index: Index::new(seed), arena: Arena::new(table.dim + table.state.width) }
+    pub fn new(table: &Table, seed: u64, budget: &Budget) -> Self {
+        Self {
+            index: Index::new(seed, budget),
+            arena: Arena::new(table.dim + table.state.width, budget),
+        }
     }
 
     pub fn count(&self) -> usize {
@@ -105,7 +108,7 @@ impl Rows {
     /// Removes every row, and returns the memory to the system.
     pub fn clear(&mut self) {
         self.index.clear();
-        self.arena = Arena::new(self.arena.width());
+        self.arena = Arena::new(self.arena.width(), self.index.budget());
     }
 
     /// At most `limit` ids from a position on (the first is 0), and the next position if there

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use shardwell_memory::Budget;
 use shardwell_store::{Absent, Change, Rows, Table};
 use shardwell_wire::settings::{Constant, Sgd, SparseSettings};
 
@@ -46,7 +47,7 @@ proptest! {
             .with_init(Constant { value: 1.0 })
             .with_optimizer(Sgd { lr: 1.0, ..Sgd::default() });
         let table = Table::new("t", &settings).unwrap();
-        let mut rows = Rows::new(&table, seed);
+        let mut rows = Rows::new(&table, seed, &Budget::new(usize::MAX));
         let mut model = BTreeMap::new();
         for operation in operations {
             match operation {
@@ -93,7 +94,7 @@ proptest! {
 #[test]
 fn removed_rows_make_room_for_new_ones() {
     let table = Table::new("t", &SparseSettings::new(8)).unwrap();
-    let mut rows = Rows::new(&table, 0);
+    let mut rows = Rows::new(&table, 0, &Budget::new(usize::MAX));
     let sizes = [0, 1, 2].map(|round| {
         let ids: Vec<i64> = (round * 500..(round + 1) * 500).collect();
         rows.write(&table, Change::Add, &ids, &[0.0; 500 * 8]);

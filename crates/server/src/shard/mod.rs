@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use rayon::prelude::*;
 use shardwell_control::Sessions;
-use shardwell_memory::{Buffer, OutOfMemory};
+use shardwell_memory::{Budget, Buffer, OutOfMemory};
 use shardwell_store::Rows;
 use shardwell_wire::SLOTS;
 use shardwell_wire::limits::CATCH_UP_TIMEOUT;
@@ -42,6 +42,7 @@ pub(crate) struct Shard {
     view: watch::Sender<Arc<View>>,
     stripes: Vec<RwLock<Stripe>>,
     pool: rayon::ThreadPool,
+    budget: Budget,
 }
 
 impl Shard {
@@ -60,7 +61,7 @@ impl Shard {
             RwLock::new(Stripe { tables: HashMap::new(), sessions })
         };
         let (view, stripes) = (watch::Sender::default(), (0..count).map(stripe).collect());
-        Ok(Self { node_id, view, stripes, pool })
+        Ok(Self { node_id, view, stripes, pool, budget: Budget::new(usize::MAX) })
     }
 
     pub(crate) fn view(&self) -> Arc<View> {
@@ -75,7 +76,7 @@ impl Shard {
             for index in 0..shard.stripes.len() {
                 let mut stripe = shard.stripe_mut(index);
                 for (id, table) in view.tables() {
-                    let empty = || Rows::new(table, shardwell_wire::random_u64());
+                    let empty = || Rows::new(table, shardwell_wire::random_u64(), &shard.budget);
                     stripe.tables.entry(id).or_insert_with(empty);
                 }
             }

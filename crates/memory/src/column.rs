@@ -1,0 +1,121 @@
+//! An array that fills from its start, and pays a budget for the pages that it makes resident.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+
+use bytemuck::Pod;
+
+use crate::prefault::prefault;
+use crate::region::{HUGE_PAGE_BYTES, MAPPED_BYTES};
+use crate::{Budget, Charge, OutOfMemory, Region};
+
+/// The most that is made ready beyond the page in use.
+const MOST_AHEAD_BYTES: usize = 4 * HUGE_PAGE_BYTES;
+
+/// It derefs to all of its room, which `fork` leaves out. New items are zeros, unless an earlier
+/// `shrink` gave them up.
+#[derive(Debug)]
+pub struct Column<T> {
+    region: Region,
+    charge: Charge,
+    /// The bytes that can be used before there is more to do.
+    ready: usize,
+    item: PhantomData<T>,
+}
+
+/// The memory that is resident once this many bytes have been written.
+fn footprint(bytes: usize) -> usize {
+    match bytes {
+        0 => 0,
+        1..MAPPED_BYTES => bytes.next_power_of_two(),
+        MAPPED_BYTES..=HUGE_PAGE_BYTES => bytes.next_multiple_of(MAPPED_BYTES / 4),
+        _ => bytes.next_multiple_of(HUGE_PAGE_BYTES),
+    }
+}
+
+impl<T: Pod> Column<T> {
+    pub fn new(budget: &Budget) -> Self {
+        Self {
+            region: Region::not_inherited(),
+            charge: budget.charge(),
+            ready: 0,
+            item: PhantomData,
+        }
+    }
+
+    /// Makes room for `len` items. On failure nothing has changed.
+    #[inline(always)]
+    pub fn grow(&mut self, len: usize) -> Result<(), OutOfMemory> {
+        let bytes = len * size_of::<T>();
+        if bytes <= self.ready { Ok(()) } else { self.take_pages(footprint(bytes)) }
+    }
+
+    /// Returns the memory beyond `len` items to the system.
+    pub fn shrink(&mut self, len: usize) {
+        let kept = footprint(len * size_of::<T>());
+        if kept < self.charge.bytes() && self.region.release_from(kept) {
+            self.charge.force(kept);
+            self.ready = kept;
+        }
+    }
+
+    /// The memory that it pays for.
+    pub fn bytes(&self) -> usize {
+        self.charge.bytes()
+    }
+
+    pub fn budget(&self) -> &Budget {
+        self.charge.budget()
+    }
+
+    #[cold]
+    fn take_pages(&mut self, needed: usize) -> Result<(), OutOfMemory> {
+        let paid = self.charge.bytes();
+        // Pages ahead are a luxury, which the last eighth of the budget does not go to.
+        let budget = self.charge.budget();
+        let plenty = budget.used() < budget.limit() / 8 * 7;
+        let ahead = (needed / 8).min(MOST_AHEAD_BYTES) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
+        let wanted = paid.max(if plenty { needed + ahead } else { needed });
+        self.charge.set(wanted)?;
+        self.region.reserve(wanted).inspect_err(|_| self.charge.force(paid))?;
+        self.ready = needed;
+        let start = self.region.items::<u8>().as_ptr().addr();
+        for page in (paid.max(needed)..wanted).step_by(HUGE_PAGE_BYTES) {
+            prefault(start + page..start + page + HUGE_PAGE_BYTES);
+        }
+        Ok(())
+    }
+}
+
+impl<T: Pod> Deref for Column<T> {
+    type Target = [T];
+
+    #[inline(always)]
+    fn deref(&self) -> &[T] {
+        self.region.items()
+    }
+}
+
+impl<T: Pod> DerefMut for Column<T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [T] {
+        self.region.items_mut()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_one_gives_up_another_can_take() {
+        let budget = Budget::new(8 << 20);
+        let (mut first, mut second) = (Column::<u8>::new(&budget), Column::<u8>::new(&budget));
+        first.grow(5 << 20).unwrap();
+        first[..5 << 20].fill(7);
+        assert_eq!((second.grow(3 << 20), second.bytes()), (Err(OutOfMemory), 0));
+        first.shrink(1000);
+        second.grow(3 << 20).unwrap();
+        assert_eq!((&first[..1000], budget.used()), (&[7; 1000][..], (4 << 20) + 1024));
+    }
+}
