@@ -1,5 +1,6 @@
 """A server's memory per row, and its slowest request, as a table grows to 10M rows."""
 
+import mmap
 import time
 
 import numpy as np
@@ -13,6 +14,20 @@ from .workload import ROWS
 PUSH_IDS = 4096
 MOST_OVERHEAD_BYTES = 40
 MOST_MS = 20
+
+HUGE_PAGE_BYTES = 2 << 20
+
+
+def page_faults(size: int) -> list[float]:
+    """The milliseconds that the machine takes to hand out each huge page of this much memory."""
+    laps = []
+    with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        for start in range(0, size, HUGE_PAGE_BYTES):
+            began = time.perf_counter()
+            memory[start] = 1
+            laps.append((time.perf_counter() - began) * 1e3)
+    return laps
 
 
 def grow(dim: int) -> list[str]:
@@ -36,12 +51,15 @@ def grow(dim: int) -> list[str]:
         grown = push_all()
         if len(rows) != ROWS or not np.allclose(rows.pull(ids[::1000]), -1 - 0.5**0.5):
             raise SystemExit("the table ended with wrong rows")
+        faults = page_faults(ROWS * 2 * 4 * dim)
     return [
         str(dim),
         verdict(f"{overhead:.1f}", overhead <= MOST_OVERHEAD_BYTES),
         f"{np.median(growing):.1f}",
+        f"{np.percentile(growing, 99.5):.1f}",
         verdict(f"{max(growing):.1f}", max(growing) <= MOST_MS),
         f"{max(grown):.1f}",
+        f"{np.median(faults):.1f}, {max(faults):.1f}",
     ]
 
 
@@ -50,7 +68,9 @@ def main() -> None:
         "dim",
         f"bytes a row beyond weights and state (target {MOST_OVERHEAD_BYTES})",
         "median push, ms",
+        "99.5th percentile, ms",
         f"slowest push, ms (target {MOST_MS})",
         "slowest without growth, ms",
+        "a bare page fault: median, slowest, ms",
     ]
     table(f"Growing to {ROWS:,} rows, {PUSH_IDS:,} at a time:", header, [grow(16), grow(64)])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 
 import shardwell as sw
@@ -33,9 +34,13 @@ def main() -> None:
 
         step, feed = {
             "torch": (torch_step, iter),
+            "existing": (torch_step, iter),
             "prefetch": (torch_step, ahead),
             "numpy": (numpy_step, iter),
         }[work.variant]
+        if work.variant == "existing":
+            ids = np.unique(work.batches)
+            table.assign(ids, np.zeros((len(ids), work.dim), np.float32))
         timing = work.time(step, local.pids[0], feed)
         report(**timing, error=work.adagrad_error(table.pull(work.probes, missing="error")))
 

@@ -17,6 +17,7 @@ OURS = "Shardwell, `shardwell.torch`"
 CONTENDERS = {
     OURS: (None, "ours", "torch", None),
     "Shardwell, `shardwell.torch` with `prefetch`": (None, "ours", "prefetch", None),
+    "Shardwell, `shardwell.torch`, rows made beforehand": (None, "ours", "existing", None),
     "Shardwell, `pull` and `push` from NumPy": (None, "ours", "numpy", None),
     "FBGEMM, in process, one thread": ("torch", "peers.fbgemm", "1", 1),
     "FBGEMM, in process, two threads": ("torch", "peers.fbgemm", "2", None),

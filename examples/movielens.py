@@ -1,7 +1,7 @@
 """Matrix factorisation on MovieLens, with every parameter in Shardwell tables.
 
-    python examples/movielens.py [ratings.csv]
-    shardwell run --servers 2 examples/movielens.py [ratings.csv]
+python examples/movielens.py [ratings.csv]
+shardwell run --servers 2 examples/movielens.py [ratings.csv]
 """
 
 import argparse

@@ -77,7 +77,9 @@ def to_id(text: str) -> int:
 
 def to_number(text: str, where: str) -> float:
     if re.fullmatch(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}", text):
-        raise DataError(f"{where}: the comma in {text!r} could mean two things; use a point or none")
+        raise DataError(
+            f"{where}: the comma in {text!r} could mean two things; use a point or none"
+        )
     try:
         number = float(text.replace(",", "."))
     except ValueError:

@@ -177,7 +177,7 @@ class EmbeddingBag(TableModule):
 
     def _bounds(self, ids: Ids, offsets: torch.Tensor | None) -> Ids:
         if ids.ndim == 2 and offsets is None:
-            return np.arange(len(ids) + 1, dtype=np.int64) * ids.shape[1]
+            return as_ids(np.arange(len(ids) + 1) * ids.shape[1])
         starts = None if offsets is None else as_ids(offsets, "offsets")
         if ids.ndim != 1 or starts is None or starts.ndim != 1:
             raise InvalidInputError("give 2-D ids and no offsets, or 1-D ids and 1-D offsets")
