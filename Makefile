@@ -45,3 +45,8 @@ build: .venv/demo
 	$(PYTHON) -m venv --without-pip $(@D)
 	$(BIN)/uv pip install --compile-bytecode --python $(@D)/bin/python -r $<
 	touch $@
+
+# Servers that some tests run against, and skip without. It needs micromamba.
+.venvs/services/done:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge minio-server
+	touch $@

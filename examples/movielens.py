@@ -12,7 +12,7 @@ import torch
 from tqdm import tqdm
 
 import shardwell as sw
-from shardwell.torch import Embedding, EmbeddingCollection, Optimizer
+from shardwell.torch import Embedding, EmbeddingCollection, Optimizer, restore, save
 
 BATCH = 1024
 PENALTY = 0.1
@@ -23,14 +23,14 @@ LEAST_RATINGS = 20
 class Factorisation(torch.nn.Module):
     """The mean rating, plus a bias for the user and the movie, plus their vectors' product."""
 
-    def __init__(self, cluster: sw.Cluster, dim: int, mean: float) -> None:
+    def __init__(self, cluster: sw.Cluster, dim: int, dtype: str, mean: float) -> None:
         super().__init__()
         adagrad, zero = sw.Adagrad(lr=0.1), sw.Constant(0)
         tables = [
-            cluster.sparse_table("user", dim, optimizer=adagrad),
-            cluster.sparse_table("movie", dim, optimizer=adagrad),
-            cluster.sparse_table("user_bias", 1, optimizer=adagrad, init=zero),
-            cluster.sparse_table("movie_bias", 1, optimizer=adagrad, init=zero),
+            cluster.sparse_table("user", dim, optimizer=adagrad, dtype=dtype),
+            cluster.sparse_table("movie", dim, optimizer=adagrad, dtype=dtype),
+            cluster.sparse_table("user_bias", 1, optimizer=adagrad, dtype=dtype, init=zero),
+            cluster.sparse_table("movie_bias", 1, optimizer=adagrad, dtype=dtype, init=zero),
         ]
         self.rows = EmbeddingCollection({table.name: Embedding(table) for table in tables})
         self.mean = mean
@@ -43,11 +43,23 @@ class Factorisation(torch.nn.Module):
         return self.mean + biases + (rows["user"] * rows["movie"]).sum(1), norms.mean()
 
 
-def train(model: Factorisation, data: list[torch.Tensor], epochs: int) -> None:
+def train(
+    cluster: sw.Cluster,
+    model: Factorisation,
+    data: list[torch.Tensor],
+    epochs: int,
+    url: str | None,
+) -> None:
     users, movies, stars = data
     optimizer = Optimizer(model)
-    with tqdm(total=epochs * len(stars), unit=" ratings", unit_scale=True) as progress:
-        for epoch in range(epochs):
+    first = 0
+    if url and (checkpoint := restore(cluster, url, model, optimizer, missing_ok=True)):
+        first = min(int(checkpoint.extra), epochs)
+        print(f"resuming after epoch {int(checkpoint.extra)}")
+    total, done = epochs * len(stars), first * len(stars)
+    with tqdm(total=total, initial=done, unit=" ratings", unit_scale=True) as progress:
+        for epoch in range(first, epochs):
+            torch.manual_seed(epoch)  # A resumed run then sees the same batches.
             progress.set_description(f"epoch {epoch + 1}/{epochs}", refresh=False)
             for batch in torch.randperm(len(stars)).split(BATCH):
                 predicted, norm = model(users[batch], movies[batch])
@@ -56,6 +68,8 @@ def train(model: Factorisation, data: list[torch.Tensor], epochs: int) -> None:
                 loss.backward()
                 optimizer.step()
                 progress.update(len(batch))
+            if url:
+                save(cluster, url, model, optimizer, extra=b"%d" % (epoch + 1), keep=2)
 
 
 def recommend(model: Factorisation, users: torch.Tensor, movies: torch.Tensor) -> dict[int, float]:
@@ -79,6 +93,8 @@ def main() -> None:
     parser.add_argument("ratings", nargs="?", type=Path, help="a CSV of userId, movieId, rating")
     parser.add_argument("--dim", type=positive, default=16)
     parser.add_argument("--epochs", type=positive, default=10)
+    parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], default="float32")
+    parser.add_argument("--checkpoint", metavar="URL", help="save each epoch here, and resume")
     arguments = parser.parse_args()
     if arguments.ratings:
         ratings = movielens_data.from_csv(arguments.ratings)
@@ -86,14 +102,14 @@ def main() -> None:
         print("MovieLens, by GroupLens (Harper and Konstan, 2015), for non-commercial use")
         ratings = movielens_data.packaged()
 
-    torch.manual_seed(0)
     users, movies, stars = map(torch.tensor, (ratings.users, ratings.movies, ratings.stars))
     test = torch.arange(len(stars)) % 5 == 4
     with sw.connect() as cluster:
         servers = len(cluster.status()["servers"])
         print(f"{len(stars):,} ratings, {servers} server{'s' * (servers > 1)}")
-        model = Factorisation(cluster, arguments.dim, stars[~test].mean().item())
-        train(model, [users[~test], movies[~test], stars[~test]], arguments.epochs)
+        model = Factorisation(cluster, arguments.dim, arguments.dtype, stars[~test].mean().item())
+        data = [users[~test], movies[~test], stars[~test]]
+        train(cluster, model, data, arguments.epochs, arguments.checkpoint)
 
         model.eval()  # Users and movies that training never saw now read as zeros.
         with torch.no_grad():

@@ -8,7 +8,7 @@ import shardwell as sw
 
 # Nothing from outside may point a test at another cluster, or make it look like one of many ranks.
 for name in list(os.environ):
-    if name.startswith(("SHARDWELL_", "SLURM_", "OMPI_", "PMI_")) or name == "WORLD_SIZE":
+    if name.startswith(("SHARDWELL_", "SLURM_", "OMPI_", "PMI_", "AWS_")) or name == "WORLD_SIZE":
         del os.environ[name]
 
 
@@ -44,6 +44,13 @@ def make(cluster):
         return cluster.sparse_table(uuid.uuid4().hex, dim, **{**defaults, **settings})
 
     return make
+
+
+@pytest.fixture
+def single():
+    """A cluster of one server, for what depends on the order of all of a table's rows."""
+    with sw.local_cluster() as local, local.connect() as cluster:
+        yield cluster
 
 
 @pytest.fixture

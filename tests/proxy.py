@@ -16,6 +16,8 @@ class Proxy:
         self.target, self.cuts, self.random = target, cuts, random.Random(seed)
         self.cut_requests = self.cut_replies = 0
         self.sent = bytearray()
+        # Nothing passes while somebody holds this.
+        self.holding = threading.Lock()
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
@@ -46,6 +48,8 @@ class Proxy:
                 sink = server if source is client else client
                 if not (data := source.recv(1 << 20)):
                     return
+                with self.holding:
+                    pass
                 if self.random.random() < self.cuts:
                     self.cut_requests += source is client
                     self.cut_replies += source is server

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -10,7 +11,9 @@ import textwrap
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
+import pytest
 
 import shardwell as sw
 
@@ -19,11 +22,11 @@ SHARDWELL = str(Path(sys.executable).with_name("shardwell"))
 PATIENCE = 60
 
 
-def wait_for(condition):
+def wait_for(condition, pause=0.01):
     deadline = time.monotonic() + PATIENCE
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
+        time.sleep(pause)
     return result
 
 
@@ -70,6 +73,40 @@ def counter(cluster, name="counter", dim=1):
     return cluster.sparse_table(name, dim, optimizer=sw.SGD(lr=1), init=sw.Constant(0))
 
 
+def contents(table):
+    """Each id's row, as bits."""
+    return {
+        int(id): row.tobytes() for batch in table.items() for id, row in zip(*batch, strict=True)
+    }
+
+
+def fill(table, count, start=0):
+    ids = np.arange(start, start + count)
+    table.push(ids, np.random.default_rng(start).standard_normal((count, table.dim), np.float32))
+
+
+def usage(cluster, table):
+    return next(it for it in cluster.status()["tables"] if it["name"] == table.name)
+
+
+def service(name):
+    """The path of a program that `.ci/run` installs."""
+    path = shutil.which(name, path=f"{ROOT}/.venvs/services/bin:{os.environ['PATH']}")
+    return path or pytest.skip(f"{name} is not installed; `make .venvs/services/done` does that")
+
+
+def shared(path):
+    found = ROOT.parent / "shared" / path
+    return found if found.exists() else pytest.skip(f"../shared/{path} is absent")
+
+
+def own_disk(folder, size):
+    """What to put before a command so that it alone sees a small, empty disk at `folder`."""
+    mount = f'mount -t tmpfs -o size={size} tmpfs "$0" && exec "$@"'
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, str(folder)]
+    return prefix if run(*prefix, "true").returncode == 0 else pytest.skip("cannot mount a tmpfs")
+
+
 def run(*command, env=None, **options):
     options = {"capture_output": True, "text": True, "timeout": 2 * PATIENCE, **options}
     return subprocess.run(list(map(str, command)), env={**os.environ, **(env or {})}, **options)
@@ -99,11 +136,11 @@ def background(*command, env=None, **options):
 class Standing:
     """A `shardwell serve` process that is listening."""
 
-    def __init__(self, log, *arguments, listen="127.0.0.1:0", env=None):
+    def __init__(self, log, *arguments, listen="127.0.0.1:0", env=None, under=()):
         self.log = log
         with log.open("w") as errors:
             self.process = subprocess.Popen(
-                [SHARDWELL, "serve", *map(str, arguments)],
+                [*under, SHARDWELL, "serve", *map(str, arguments)],
                 env={**os.environ, "SHARDWELL_LISTEN": listen, **(env or {})},
                 stdout=subprocess.PIPE,
                 stderr=errors,

@@ -5,18 +5,41 @@ import sys
 
 import movielens_data
 import pytest
-from support import ROOT, run, shardwell
+from support import ROOT, background, kill, run, shardwell, wait_for
 
 EXAMPLE = ROOT / "examples/movielens.py"
 RATINGS = [(1, 10, 4.5), (1, 20, 3.0), (2, 10, 0.5), (2, 30, 5.0), (3, 20, 2.0)]
 CLEAN = "userId,movieId,rating\n" + "".join(f"{u},{m},{r}\n" for u, m, r in RATINGS)
 
 
-def test_the_demo_beats_biases_alone():
-    done = shardwell("run", "--servers", 2, EXAMPLE)
+@pytest.fixture(scope="module")
+def demo():
+    return shardwell("run", "--servers", 2, EXAMPLE)
+
+
+def rmse(done):
+    return float(re.search(r"test RMSE (\S+)", done.stdout)[1])
+
+
+def test_float16_rows_lose_next_to_nothing(demo):
+    assert rmse(run(sys.executable, EXAMPLE, "--dtype", "float16")) < rmse(demo) + 0.003
+
+
+def test_a_killed_run_resumes_to_the_same_result(demo, tmp_path):
+    command = (sys.executable, EXAMPLE, "--checkpoint", tmp_path)
+    with background(*command) as first:
+        wait_for(lambda: any(it.stem >= "checkpoint-00000003" for it in tmp_path.glob("*.json")))
+        kill(first.pid)
+    done = run(*command)
+    assert re.search("resuming after epoch [3-9]", done.stdout)
+    assert done.stdout.splitlines()[-7:] == demo.stdout.replace("[0] ", "").splitlines()[-7:]
+
+
+def test_the_demo_beats_biases_alone(demo):
+    done = demo
     assert done.returncode == 0, done.stderr
     assert "100,004 ratings, 2 servers" in done.stdout
-    assert float(re.search(r"test RMSE (\S+)", done.stdout)[1]) <= 0.879
+    assert rmse(done) <= 0.879
     assert len(re.findall(r"\] +\d\.\d\d  \w", done.stdout)) == 5
     assert "100%" in done.stderr
 

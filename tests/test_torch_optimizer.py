@@ -115,7 +115,7 @@ def test_a_loop_gives_what_it_gives_with_torch_nn(cluster, make, kind, loop):
         theirs, oracle, batches, lambda most: nn.utils.clip_grad_norm_(theirs.parameters(), most)
     )
 
-    assert seen == [it and pytest.approx(it, rel=1e-3) for it in expected]
+    assert seen == (expected and pytest.approx(expected, rel=1e-3))
     assert_close(tensor(table.pull(range(ROWS))), rows.weight.detach(), atol=1e-5, rtol=1e-4)
     assert_close(ours.linear.weight, linear.weight, atol=1e-5, rtol=1e-4)
 

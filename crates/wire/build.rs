@@ -8,6 +8,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     config.type_attribute(".settings", serde);
     config.enum_attribute(".settings", r#"#[serde(tag = "kind")]"#);
     config.message_attribute(".settings.SparseSettings", "#[non_exhaustive]");
+    config.message_attribute(".settings.SparseSettings", "#[serde(default)]");
+    config.field_attribute(".settings.SparseSettings.dtype", r#"#[serde(with = "super::dtype")]"#);
     config.compile_fds(files)?;
     Ok(())
 }

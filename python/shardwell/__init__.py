@@ -10,9 +10,11 @@
 
 from . import _native
 from ._arrays import hash_ids
+from ._checkpoints import Checkpoint, checkpoints
 from ._cluster import Cluster
 from ._connect import connect
 from ._errors import (
+    CorruptCheckpointError,
     InvalidInputError,
     MemoryFullError,
     NotFoundError,
@@ -32,8 +34,10 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "Checkpoint",
     "Cluster",
     "Constant",
+    "CorruptCheckpointError",
     "Ftrl",
     "InvalidInputError",
     "LocalCluster",
@@ -47,6 +51,7 @@ __all__ = [
     "UnauthorizedError",
     "UnavailableError",
     "Uniform",
+    "checkpoints",
     "connect",
     "hash_ids",
     "local_cluster",

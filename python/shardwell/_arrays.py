@@ -1,5 +1,6 @@
 """From what users pass to the arrays that the extension takes."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -67,6 +68,20 @@ def as_rows(what: str, values: ArrayLike, shape: tuple[int, ...]) -> Rows:
     if array.shape != shape and not (array.shape == (0,) and 0 in shape):
         raise InvalidInputError(f"{what} must have shape {shape}, not {array.shape}")
     return _plain(array, np.float32).reshape(-1)
+
+
+def as_clicks(clicks: ArrayLike, shape: tuple[int, ...]) -> Rows:
+    """A flat copy with one for each id, from one for each id or for each example."""
+    array = _array("clicks", clicks)
+    if array.dtype.kind not in "bfiu" or array.shape != shape[: array.ndim]:
+        raise InvalidInputError(
+            f"clicks must be numbers of shape {shape}, or of its leading axes, "
+            f"not {array.dtype} of shape {array.shape}"
+        )
+    array = _plain(array, np.float32)
+    if not (np.isfinite(array) & (array >= 0)).all():
+        raise InvalidInputError("clicks must be finite and not negative")
+    return np.repeat(array.reshape(-1), math.prod(shape[array.ndim :]))
 
 
 def hash_ids(strings: str | Iterable[Any]) -> Ids:

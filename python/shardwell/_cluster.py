@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
 from typing import Any
 
 from numpy.typing import ArrayLike
 
 from . import _checks, _native, _settings
 from ._arrays import Rows, as_ids
+from ._checkpoints import Checkpoint, Url, as_extra, as_names, as_url
 from ._checks import Missing
 from ._errors import InvalidInputError
 from ._sparse import SparseTable
-
-_DEFAULT_INIT = _settings.Normal()
+from ._table_settings import DEFAULT_INIT, DEFAULT_MAX_WAITING, Dtype, OnFull, given
 
 
 class Cluster:
@@ -39,32 +40,37 @@ class Cluster:
         dim: int | None = None,
         *,
         optimizer: _settings.Optimizer | None = None,
-        init: _settings.Init = _DEFAULT_INIT,
+        init: _settings.Init = DEFAULT_INIT,
+        dtype: Dtype = "float32",
+        admit_after: int = 1,
+        max_waiting: int = DEFAULT_MAX_WAITING,
+        ttl: float | timedelta | None = None,
+        max_rows: int | None = None,
+        track_scores: bool = False,
+        on_full: OnFull = "raise",
     ) -> SparseTable:
         """Creates a table, or opens it if it exists, so every worker can make the same call.
 
-        Another `dim`, `init` or kind of optimizer is an error; a new learning rate takes effect.
-        Without `dim` the table must exist, and settings that are left out stay as they are.
+        Another `dim`, `dtype`, `init` or kind of optimizer is an error; a new learning rate or
+        limit takes effect. Without `dim` the table must exist, and what is left out stays as it is.
+
+        A push creates a row once its id has occurred `admit_after` times, and at most `max_waiting`
+        ids are counted meanwhile. Rows go when they have not been written for `ttl` seconds, or are
+        the least recently written beyond `max_rows`. `track_scores` allows `shrink`. With
+        `on_full="drop"`, a row that memory has no room for is counted and raises nothing.
         """
         name = _checks.text("a table's name", name)
-        if optimizer is not None and not isinstance(optimizer, _settings.Optimizer):
-            raise InvalidInputError(
-                f"optimizer must be one of Shardwell's, such as shardwell.Adagrad(), "
-                f"not {optimizer!r}"
-            )
-        if not isinstance(init, _settings.Init):
-            raise InvalidInputError(f"init must be a Normal, Uniform or Constant, not {init!r}")
+        settings = given(
+            optimizer, init, dtype, admit_after, max_waiting, ttl, max_rows, track_scores, on_full
+        )
         if dim is None:
             table = SparseTable(self, name, self._native.sparse_table(name, None))
-            if optimizer is None and init is _DEFAULT_INIT:
+            if not settings:
                 return table
-            settings = table._settings
+            settings = {**table._settings, **settings}
         else:
-            settings = {"dim": _checks.integer("dim", dim, 1, _native.MAX_DIM)}
-        if optimizer is not None:
-            settings["optimizer"] = _settings.to_wire(optimizer)
-        if dim is not None or init is not _DEFAULT_INIT:
-            settings["init"] = _settings.to_wire(init)
+            dim = _checks.integer("dim", dim, 1, _native.MAX_DIM)
+            settings = {"dim": dim, "init": _settings.to_wire(DEFAULT_INIT), **settings}
         return SparseTable(self, name, self._native.sparse_table(name, json.dumps(settings)))
 
     def tables(self) -> list[str]:
@@ -87,7 +93,9 @@ class Cluster:
 
     def push(
         self,
-        grads: Mapping[SparseTable, tuple[ArrayLike, ArrayLike]],
+        grads: Mapping[
+            SparseTable, tuple[ArrayLike, ArrayLike] | tuple[ArrayLike, ArrayLike, ArrayLike | None]
+        ],
         /,
         *,
         lr: float | None = None,
@@ -95,17 +103,57 @@ class Cluster:
     ) -> None:
         """`SparseTable.push` for several tables, in one round trip to each server.
 
-        If one table's push is refused, all are.
+        Each table has `(ids, grads)` or `(ids, grads, clicks)`. If one's push is refused, all are.
         """
         pushes = []
         for table in _tables(grads):
-            pair = grads[table]
-            if not isinstance(pair, tuple | list) or len(pair) != 2:
-                raise InvalidInputError(f"table {table.name!r} needs a pair, (ids, grads)")
-            pushes.append((table._native, *table._flat(pair[0], "gradients", pair[1])))
+            arrays = grads[table]
+            if not isinstance(arrays, tuple | list) or len(arrays) not in (2, 3):
+                raise InvalidInputError(
+                    f"table {table.name!r} needs a pair, (ids, grads), or (ids, grads, clicks)"
+                )
+            pushes.append(table._push(*arrays))
         if not wait:
             self._flush_at_the_end()
         self._native.push(pushes, None if lr is None else _checks.real("lr", lr), bool(wait))
+
+    def save(
+        self,
+        url: Url,
+        *,
+        tables: Iterable[str | SparseTable] | None = None,
+        incremental: bool = False,
+        keep: int | None = None,
+        extra: bytes = b"",
+    ) -> Checkpoint:
+        """Adds a checkpoint to a folder, or an `s3://`, `gs://` or `az://` prefix.
+
+        Training can go on meanwhile. `incremental` writes only what has changed since the latest
+        checkpoint there. `keep` then deletes all but that many of the newest, and those that they
+        build on. `extra` comes back with the tables.
+        """
+        keep, extra = None if keep is None else _checks.integer("keep", keep, 1), as_extra(extra)
+        arguments = (as_url(url), as_names(tables), bool(incremental), keep, extra)
+        return Checkpoint(*_native.save(self._native, *arguments), extra)
+
+    def restore(
+        self,
+        url: Url,
+        *,
+        tables: Iterable[str | SparseTable] | None = None,
+        number: int | None = None,
+        missing_ok: bool = False,
+    ) -> Checkpoint | None:
+        """Creates or replaces the tables of the latest checkpoint, or of the one with `number`.
+
+        After an error no table has changed. Open handles go on working. With `missing_ok`, the
+        lack of a checkpoint gives `None`.
+        """
+        number = None if number is None else _checks.integer("number", number, 1)
+        found = _native.restore(
+            self._native, as_url(url), as_names(tables), number, bool(missing_ok)
+        )
+        return None if found is None else Checkpoint(*found[1], found[0])
 
     def flush(self) -> None:
         """Waits until the pushes made with `wait=False` are applied, and raises their error."""

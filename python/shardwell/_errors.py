@@ -1,5 +1,10 @@
 """The exceptions. Each message names the table, value or server concerned."""
 
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
 
 class ShardwellError(Exception):
     """The base of all of Shardwell's errors."""
@@ -10,7 +15,7 @@ class InvalidInputError(ShardwellError, ValueError):
 
 
 class NotFoundError(ShardwellError, LookupError):
-    """There is no such table or row."""
+    """There is no such table, row or checkpoint."""
 
 
 class UnavailableError(ShardwellError):
@@ -22,8 +27,20 @@ class OutcomeUnknownError(ShardwellError):
 
 
 class MemoryFullError(ShardwellError):
-    """A server had no memory for new rows. Every other row was written."""
+    """A server's budget is used up. A write has updated every row but those of `ids`.
+
+    For a write to several tables, `tables` has each one's ids under its name.
+    """
+
+    def __init__(self, message: str, tables: Mapping[str, NDArray[np.int64]] | None = None) -> None:
+        super().__init__(message)
+        self.tables = dict(tables or {})
+        self.ids: NDArray[np.int64] = np.concatenate([np.empty(0, np.int64), *self.tables.values()])
 
 
 class UnauthorizedError(ShardwellError):
-    """The token is wrong or missing."""
+    """The token is wrong or missing, or a server may not use that storage."""
+
+
+class CorruptCheckpointError(ShardwellError):
+    """A checkpoint's file is damaged, missing or from a newer version. Nothing was replaced."""

@@ -60,7 +60,13 @@ class LocalCluster:
         return {**self.__dict__, "_native": None}
 
 
-def local_cluster(servers: int = 1) -> LocalCluster:
-    """Starts `servers` server processes on loopback, with a random token."""
+def local_cluster(servers: int = 1, *, max_memory: int | str | None = None) -> LocalCluster:
+    """Starts `servers` server processes on loopback, with a random token.
+
+    `max_memory` is each server's, in bytes or as text such as `"8GiB"`. By default they share nine
+    tenths of the machine's memory, or of the cgroup's limit.
+    """
     count = _checks.integer("servers", servers, 1, _native.MAX_SERVERS)
-    return LocalCluster(_native.LocalCluster(PROGRAM, count))
+    if max_memory is not None and not isinstance(max_memory, str):
+        max_memory = str(_checks.integer("max_memory", max_memory, 1))
+    return LocalCluster(_native.LocalCluster(PROGRAM, count, max_memory))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from . import _checks, _native
-from ._arrays import Ids, Rows, as_ids, as_rows
+from ._arrays import Ids, Rows, as_clicks, as_ids, as_rows
 from ._checks import Missing
 
 if TYPE_CHECKING:
@@ -49,15 +49,22 @@ class SparseTable:
         return self._cluster.pull({self: ids}, missing=missing)[self]
 
     def push(
-        self, ids: ArrayLike, grads: ArrayLike, *, lr: float | None = None, wait: bool = True
+        self,
+        ids: ArrayLike,
+        grads: ArrayLike,
+        *,
+        lr: float | None = None,
+        clicks: ArrayLike | None = None,
+        wait: bool = True,
     ) -> None:
         """Sums the gradients of each repeated id, then takes one optimizer step on each row.
 
-        `lr` overrides the table's rate for this push. With `wait=False` the call returns once the
-        gradients are copied. Later calls on this connection see the push, and the next of them
+        `lr` overrides the table's rate for this push. `clicks`, for a table with `track_scores`,
+        has the shape of the ids or of their leading axes. With `wait=False` the call returns once
+        the gradients are copied. Later calls on this connection see the push, and the next of them
         (or `Cluster.flush`) raises its error if it has one.
         """
-        self._cluster.push({self: (ids, grads)}, lr=lr, wait=wait)
+        self._cluster.push({self: (ids, grads, clicks)}, lr=lr, wait=wait)
 
     def assign(self, ids: ArrayLike, rows: ArrayLike) -> None:
         """Sets rows, and keeps the optimizer's state. Of a repeated id, the last row counts."""
@@ -74,6 +81,16 @@ class SparseTable:
     def clear(self) -> None:
         """Removes every row."""
         self._native.clear()
+
+    def shrink(self, *, decay: float = 1.0, min_score: float = 0.0) -> int:
+        """Multiplies every row's occurrences and clicks by `decay`, then removes the rows that
+        score below `min_score`, and gives their number.
+
+        A score is `0.1 * (occurrences - clicks) + clicks`. The table needs `track_scores`.
+        """
+        return self._native.shrink(
+            _checks.real("decay", decay), _checks.real("min_score", min_score)
+        )
 
     def contains(self, ids: ArrayLike) -> NDArray[np.bool_]:
         """Whether each id has a row."""
@@ -102,7 +119,7 @@ class SparseTable:
         return f"SparseTable({self._name!r}, dim={self.dim})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _resume, (self._cluster, self._name, self._native.settings())
+        return _resume, (self._cluster, self._name, self._native.id, self._native.settings())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> SparseTable:
         return self
@@ -110,11 +127,18 @@ class SparseTable:
     def _identity(self) -> tuple[int, str]:
         return self._cluster._native.id, self._name
 
+    def _push(
+        self, ids: ArrayLike, grads: ArrayLike, clicks: ArrayLike | None = None
+    ) -> tuple[_native.Table, Ids, Rows, Rows | None]:
+        array = as_ids(ids)
+        flat_clicks = None if clicks is None else as_clicks(clicks, array.shape)
+        return self._native, *self._flat(array, "gradients", grads), flat_clicks
+
     def _flat(self, ids: ArrayLike, what: str, values: ArrayLike) -> tuple[Ids, Rows]:
         array = as_ids(ids)
         shape = (*array.shape, self.dim)
         return array.reshape(-1), as_rows(f"the {what} for table {self._name!r}", values, shape)
 
 
-def _resume(cluster: Cluster, name: str, settings: str) -> SparseTable:
-    return SparseTable(cluster, name, cluster._native.resume_table(name, settings))
+def _resume(cluster: Cluster, name: str, id: int, settings: str) -> SparseTable:
+    return SparseTable(cluster, name, cluster._native.resume_table(name, id, settings))

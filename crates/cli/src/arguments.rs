@@ -1,8 +1,10 @@
 //! The commands and their flags.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand, value_parser};
+use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use shardwell_server::parse_max_memory;
 use shardwell_wire::DEFAULT_ADDRESS;
 use shardwell_wire::limits::MAX_SERVERS;
 
@@ -38,6 +40,71 @@ pub(crate) enum Command {
         #[command(flatten)]
         target: Target,
     },
+    /// Work with checkpoints, without a cluster
+    #[command(subcommand, after_help = "A URL is a folder, or an s3://, gs:// or az:// prefix.")]
+    Checkpoint(Checkpoint),
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Checkpoint {
+    /// Show the checkpoints in a place
+    List { url: String },
+    /// Check every byte of the checkpoints in a place
+    Verify {
+        url: String,
+        /// Only this checkpoint, and those that it builds on
+        #[arg(long, value_name = "N")]
+        number: Option<u64>,
+    },
+    /// Write a table's ids and float32 weights for other programs
+    Export {
+        url: String,
+        #[arg(long, value_name = "NAME")]
+        table: String,
+        /// Ends in .safetensors or .parquet
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+        /// The checkpoint [default: the latest]
+        #[arg(long, value_name = "N")]
+        number: Option<u64>,
+    },
+    /// Turn a sparse table that PaddlePaddle saved into a checkpoint
+    ImportPaddle(ImportPaddle),
+}
+
+#[derive(Args)]
+pub(crate) struct ImportPaddle {
+    /// The folder with the table's part-RRR-SSSSS files
+    pub(crate) table_dir: PathBuf,
+    pub(crate) url: String,
+    /// What to call the table
+    #[arg(long, value_name = "NAME")]
+    pub(crate) table: String,
+    /// The numbers in an embedding, Paddle's embedx_dim + 1
+    #[arg(long, value_name = "D")]
+    pub(crate) dim: u32,
+    /// The rule that trained it
+    #[arg(long)]
+    pub(crate) rule: Rule,
+    /// Paddle's learning rate [default: 0.05, or 0.001 for Adam]
+    #[arg(long)]
+    pub(crate) lr: Option<f64>,
+    /// Paddle's initial_g2sum, for Adagrad [default: 3]
+    #[arg(long, value_name = "G0")]
+    pub(crate) initial_g2sum: Option<f64>,
+    /// Paddle's decay rates, for Adam [default: 0.9 0.999]
+    #[arg(long, num_args = 2, action = clap::ArgAction::Set, value_names = ["BETA1", "BETA2"])]
+    pub(crate) betas: Option<Vec<f64>>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub(crate) enum Rule {
+    Sgd,
+    Adagrad,
+    StdAdagrad,
+    Adam,
+    SharedAdam,
 }
 
 #[derive(Args)]
@@ -77,6 +144,12 @@ pub(crate) struct Serve {
     /// Where others reach this server, if not where it listens
     #[arg(long, value_name = "HOST[:PORT]", env = "SHARDWELL_ADVERTISE")]
     pub(crate) advertise: Option<String>,
+    /// The folder or prefix under which clients may save and restore [default: nowhere]
+    #[arg(long, value_name = "URL", env = "SHARDWELL_STORAGE")]
+    pub(crate) storage: Option<String>,
+    /// Such as 8GiB [default: 90% of the cgroup's limit, or of the machine's memory]
+    #[arg(long, value_name = "SIZE", env = "SHARDWELL_MAX_MEMORY", value_parser = parse_max_memory)]
+    pub(crate) max_memory: Option<u64>,
     /// Ends the server when the parent with this pid is gone
     #[arg(long, hide = true)]
     pub(crate) parent: Option<u32>,

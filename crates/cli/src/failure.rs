@@ -5,6 +5,7 @@ use std::io::Write;
 use shardwell::ErrorKind;
 use shardwell_launch::LaunchError;
 use shardwell_server::StartError;
+use shardwell_wire::messages::Refusal;
 
 const FAILED: u8 = 1;
 const WRONG_CALL: u8 = 2;
@@ -40,6 +41,12 @@ impl From<shardwell::Error> for Failure {
         } else {
             Self::new(error)
         }
+    }
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        shardwell::Error::from(refusal).into()
     }
 }
 

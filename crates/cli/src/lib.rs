@@ -1,7 +1,9 @@
 //! The `shardwell` command: arguments in, output and an exit status out.
 
 mod arguments;
+mod checkpoint;
 mod failure;
+mod layout;
 mod serve;
 mod status;
 
@@ -31,6 +33,7 @@ pub fn main(program: &Program, arguments: Vec<OsString>) -> u8 {
         Command::Serve(serve) => serve::serve(serve),
         Command::Status { target, json } => status::status(&target.address, json),
         Command::Stop { target } => stop(&target.address),
+        Command::Checkpoint(command) => checkpoint::checkpoint(command),
     };
     result.map_or_else(Failure::report, |()| 0)
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use shardwell_checkpoint::{Access, Location};
 use shardwell_server::{Config, Phase, Role, Server};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use tracing::level_filters::LevelFilter;
@@ -25,8 +26,13 @@ pub(crate) fn serve(serve: Serve) -> Result<(), Failure> {
         None => Role::First { servers: serve.servers.unwrap_or(1).into() },
     };
     let token = variable("SHARDWELL_TOKEN")?;
-    let server =
-        Server::start(Config { role, listen: serve.listen, advertise: serve.advertise, token })?;
+    let storage = match serve.storage {
+        Some(root) => Access::Under(Location::parse(&root)?),
+        None if serve.parent.is_some() => Access::Anywhere,
+        None => Access::Nowhere,
+    };
+    let Serve { listen, advertise, max_memory, .. } = serve;
+    let server = Server::start(Config { role, listen, advertise, token, storage, max_memory })?;
 
     let mut known = Phase::Joining;
     while !signalled.load(Ordering::Relaxed)

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use shardwell_wire::limits::{HEARTBEAT, MAX_TABLES};
 use shardwell_wire::messages::{Member, Open, Refusal, State, Table, Watch};
-use shardwell_wire::settings;
+use shardwell_wire::settings::{self, SparseSettings};
 
 use crate::placement::first_map;
 
@@ -22,6 +22,7 @@ pub struct Coordinator {
     state: State,
     /// Beside `state.servers`.
     reports: Vec<Report>,
+    last_table_id: u64,
 }
 
 impl Coordinator {
@@ -29,7 +30,7 @@ impl Coordinator {
         let coordinator = Some(coordinator);
         let state =
             State { cluster_id, version: 1, coordinator, expected_servers, ..State::default() };
-        Self { state, reports: Vec::new() }
+        Self { state, reports: Vec::new(), last_table_id: 0 }
     }
 
     pub fn state(&self) -> &State {
@@ -81,15 +82,19 @@ impl Coordinator {
     }
 
     /// Opens a table, creates it, or changes those of its settings that can change.
-    pub fn handle_open(&mut self, open: Open) -> Result<Table, Refusal> {
+    pub fn handle_open(&mut self, open: Open, micros: u64) -> Result<Table, Refusal> {
         let Open { name, settings } = open;
         settings::check_name(&name).map_err(Refusal::invalid)?;
         let tables = &mut self.state.tables;
         let position = tables.binary_search_by(|table| table.name.cmp(&name));
-        let Some(new) = settings else {
+        let Some(mut new) = settings else {
             return position.map(|at| tables[at].clone()).map_err(|_| Refusal::no_table(&name));
         };
         settings::check(&new).map_err(|why| Refusal::invalid(format!("table {name:?}: {why}")))?;
+        // Counts that took a whole run to gather must not be lost to a script that only reads.
+        new.track_scores |=
+            position.is_ok_and(|at| tables[at].settings.is_some_and(|it| it.track_scores));
+        let settings = Some(new);
         let at = match position {
             Ok(at) if tables[at].settings == settings => return Ok(tables[at].clone()),
             Ok(at) => {
@@ -103,8 +108,12 @@ impl Coordinator {
                 return Err(Refusal::invalid(why));
             }
             Err(at) => {
-                // No two tables are created at one version.
-                tables.insert(at, Table { name, id: self.state.version, settings });
+                self.last_table_id += 1;
+                let id = self.last_table_id;
+                tables.insert(
+                    at,
+                    Table { name, id, settings, since_micros: micros, paused_micros: 0 },
+                );
                 at
             }
         };
@@ -119,11 +128,50 @@ impl Coordinator {
             self.state.version += 1;
         }
     }
+
+    /// Replaces the tables that a restore is filling. Each comes with what its clock showed.
+    pub fn handle_stage(&mut self, tables: Vec<(String, SparseSettings, u64)>, micros: u64) {
+        let stage = |(name, settings, clock): (String, SparseSettings, u64)| {
+            self.last_table_id += 1;
+            let paused_micros = micros.wrapping_sub(clock) as i64;
+            Table {
+                name,
+                id: self.last_table_id,
+                settings: Some(settings),
+                since_micros: micros,
+                paused_micros,
+            }
+        };
+        self.state.staged = tables.into_iter().map(stage).collect();
+        self.state.version += 1;
+    }
+
+    /// Gives the staged tables their names, all at one version.
+    pub fn handle_restored(&mut self, micros: u64) -> Result<(), Refusal> {
+        let mut tables = self.state.tables.clone();
+        for mut table in self.state.staged.iter().cloned() {
+            table.paused_micros =
+                table.paused_micros.wrapping_add(micros.wrapping_sub(table.since_micros) as i64);
+            table.since_micros = micros;
+            match tables.binary_search_by(|it| it.name.cmp(&table.name)) {
+                Ok(at) => tables[at] = table,
+                Err(at) => tables.insert(at, table),
+            }
+        }
+        if tables.len() > MAX_TABLES {
+            return Err(Refusal::invalid(format!(
+                "the cluster would have over {MAX_TABLES} tables"
+            )));
+        }
+        (self.state.tables, self.state.staged) = (tables, Vec::new());
+        self.state.version += 1;
+        Ok(())
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use shardwell_wire::settings::{Adam, Sgd, SparseSettings};
+    use shardwell_wire::settings::{Adam, Sgd};
 
     use super::*;
 
@@ -132,7 +180,7 @@ mod tests {
     }
 
     fn open(coordinator: &mut Coordinator, settings: SparseSettings) -> Result<Table, Refusal> {
-        coordinator.handle_open(Open { name: "t".into(), settings: Some(settings) })
+        coordinator.handle_open(Open { name: "t".into(), settings: Some(settings) }, 0)
     }
 
     #[test]
@@ -181,5 +229,17 @@ mod tests {
         let second = open(&mut coordinator, SparseSettings::new(8)).unwrap();
         coordinator.handle_drop(first.id);
         assert_eq!(coordinator.state().tables, [second]);
+    }
+
+    #[test]
+    fn a_restored_table_is_a_new_one_whose_clock_stood_still() {
+        let mut coordinator = Coordinator::new(1, member(9, "c"), 1);
+        let old = open(&mut coordinator, SparseSettings::new(4)).unwrap();
+        coordinator.handle_stage(vec![("t".into(), SparseSettings::new(8), 30)], 100);
+        assert_eq!(coordinator.state().tables, std::slice::from_ref(&old));
+        coordinator.handle_restored(150).unwrap();
+        let [new] = &coordinator.state().tables[..] else { panic!() };
+        assert!(new.id != old.id && coordinator.state().staged.is_empty());
+        assert_eq!((new.since_micros, new.paused_micros), (150, 120));
     }
 }

@@ -5,5 +5,5 @@ mod placement;
 mod sessions;
 
 pub use coordinator::Coordinator;
-pub use placement::slots_of_server;
+pub use placement::{quota_of_server, slots_of_server};
 pub use sessions::Sessions;

@@ -14,6 +14,15 @@ pub fn slots_of_server(map: &SlotMap, server: usize) -> SlotSet {
     owners.filter(|&(_, &owner)| owner as usize == server).map(|(slot, _)| slot).collect()
 }
 
+/// This server's part of `total`, by its slots. All servers' parts add up to `total`.
+pub fn quota_of_server(map: &SlotMap, server: usize, total: u64) -> u64 {
+    let below = |server: usize| {
+        let slots = map.owners.iter().filter(|&&owner| (owner as usize) < server).count();
+        (u128::from(total) * slots as u128 / SLOTS as u128) as u64
+    };
+    below(server + 1) - below(server)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -25,6 +34,7 @@ mod tests {
             let shares = (0..servers).map(|server| slots_of_server(&map, server).iter().count());
             assert!(shares.clone().all(|share| share - SLOTS / servers <= 1));
             assert_eq!(shares.sum::<usize>(), SLOTS);
+            assert_eq!((0..servers).map(|it| quota_of_server(&map, it, 1000)).sum::<u64>(), 1000);
         }
     }
 }

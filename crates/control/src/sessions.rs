@@ -11,19 +11,21 @@ use std::time::Instant;
 use shardwell_wire::SlotSet;
 use shardwell_wire::limits::SESSION_LIFETIME;
 
-struct Session {
+struct Session<T> {
     /// For each slot of the range.
     applied: Box<[u64]>,
     last_write: Instant,
+    /// What a resend must be told, by sequence.
+    outcomes: Vec<(u64, T)>,
 }
 
 /// What every session has applied to a range of slots. It must be under those slots' rows' lock.
-pub struct Sessions {
+pub struct Sessions<T> {
     slots: Range<usize>,
-    sessions: HashMap<u64, Session>,
+    sessions: HashMap<u64, Session<T>>,
 }
 
-impl Sessions {
+impl<T> Sessions<T> {
     pub fn new(slots: Range<usize>) -> Self {
         Self { slots, sessions: HashMap::new() }
     }
@@ -36,7 +38,11 @@ impl Sessions {
         touched: &SlotSet,
         now: Instant,
     ) -> SlotSet {
-        let new = || Session { applied: vec![0; self.slots.len()].into(), last_write: now };
+        let new = || Session {
+            applied: vec![0; self.slots.len()].into(),
+            last_write: now,
+            outcomes: Vec::new(),
+        };
         let session = self.sessions.entry(session).or_insert_with(new);
         session.last_write = now;
         let mut fresh = SlotSet::default();
@@ -48,6 +54,27 @@ impl Sessions {
             }
         }
         fresh
+    }
+
+    /// Adds to what a write has come to, if there is anything to tell, and gives all of that.
+    /// What writes before `first_unanswered` came to is forgotten.
+    pub fn handle_outcome(
+        &mut self,
+        session: u64,
+        sequence: u64,
+        first_unanswered: u64,
+        outcome: Option<T>,
+    ) -> impl Iterator<Item = &T> {
+        let session = self.sessions.get_mut(&session).map(|session| {
+            session.outcomes.retain(|&(it, _)| it >= first_unanswered);
+            session.outcomes.extend(outcome.map(|outcome| (sequence, outcome)));
+            &session.outcomes
+        });
+        session
+            .into_iter()
+            .flatten()
+            .filter(move |(it, _)| *it == sequence)
+            .map(|(_, outcome)| outcome)
     }
 
     /// Forgets a session that has promised to send nothing more.
@@ -75,7 +102,7 @@ mod tests {
 
     #[test]
     fn a_session_outlives_its_resends_and_then_goes() {
-        let (mut sessions, start) = (Sessions::new(8..16), Instant::now());
+        let (mut sessions, start) = (Sessions::<()>::new(8..16), Instant::now());
         let slots = SlotSet::from_iter([9]);
         assert_eq!(sessions.handle_write(1, 1, &slots, start), slots);
         assert_eq!(sessions.handle_write(2, 1, &slots, start), slots);
@@ -85,6 +112,20 @@ mod tests {
         assert_eq!(sessions.ids().collect::<Vec<_>>(), [1]);
         sessions.handle_end(1);
         assert_eq!(sessions.ids().count(), 0);
+    }
+
+    #[test]
+    fn an_outcome_is_kept_until_its_answer_has_arrived() {
+        let mut sessions = Sessions::new(0..8);
+        sessions.handle_write(1, 1, &SlotSet::from_iter([0]), Instant::now());
+        let mut tell = |sequence, unanswered, new| {
+            sessions.handle_outcome(1, sequence, unanswered, new).copied().collect::<String>()
+        };
+        assert_eq!(
+            [tell(1, 1, Some('a')), tell(2, 1, None), tell(1, 1, Some('b'))],
+            ["a", "", "ab"]
+        );
+        assert_eq!([tell(3, 3, None), tell(1, 1, None)], ["", ""]);
     }
 
     proptest! {
@@ -100,7 +141,7 @@ mod tests {
             writes in prop::collection::vec(any::<(u8, u8, prop::sample::Index)>(), 1..40),
         ) {
             let set = |bits: u8| (0..8).filter(|slot| bits >> slot & 1 == 1).collect::<SlotSet>();
-            let (mut sessions, now) = (Sessions::new(0..8), Instant::now());
+            let (mut sessions, now) = (Sessions::<()>::new(0..8), Instant::now());
             let mut applied = vec![[0; 8]; writes.len()];
             for (write, &(slots, part, late)) in writes.iter().enumerate() {
                 let late = late.index(write + 1);

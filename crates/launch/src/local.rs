@@ -4,13 +4,14 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
-use shardwell_server::{Config, Role, Server};
+use shardwell_server::{Config, Role, Server, default_max_memory};
 use shardwell_wire::limits::JOIN_TIMEOUT;
 
 use crate::{LaunchError, Program, cannot};
 
 /// Settings of a standing server, which must not reach one that is launched.
-const SERVE_VARIABLES: [&str; 2] = ["SHARDWELL_SERVERS", "SHARDWELL_ADVERTISE"];
+const SERVE_VARIABLES: [&str; 3] =
+    ["SHARDWELL_SERVERS", "SHARDWELL_ADVERTISE", "SHARDWELL_STORAGE"];
 
 /// Dropping it ends the servers, unless this process is only a fork of its maker. They also end
 /// by themselves when their maker dies.
@@ -22,17 +23,21 @@ pub struct LocalCluster {
 }
 
 impl LocalCluster {
-    /// Returns once every server has joined, or `interrupted` says so.
+    /// Returns once every server has joined, or `interrupted` says so. `max_memory` is each
+    /// server's; by default they share what one would take.
     pub fn start(
         program: &Program,
         servers: usize,
+        max_memory: Option<u64>,
         mut interrupted: impl FnMut() -> bool,
     ) -> Result<Self, LaunchError> {
         let token = shardwell_wire::random_token();
         let coordinator = Server::start(Config::local(Role::Coordinator { servers }, &token))?;
         let mut cluster = Self { servers: Vec::new(), coordinator, token, pid: std::process::id() };
+        let inherited = std::env::var_os("SHARDWELL_MAX_MEMORY").is_some_and(|it| !it.is_empty());
+        let max_memory = max_memory.or((!inherited).then(|| default_max_memory() / servers as u64));
         for _ in 0..servers {
-            let server = cluster.spawn(program).map_err(cannot("start a server"))?;
+            let server = cluster.spawn(program, max_memory).map_err(cannot("start a server"))?;
             cluster.servers.push(server);
         }
 
@@ -70,10 +75,11 @@ impl LocalCluster {
         self.coordinator.state().servers.iter().map(|server| server.pid).collect()
     }
 
-    fn spawn(&self, program: &Program) -> std::io::Result<Child> {
+    fn spawn(&self, program: &Program, max_memory: Option<u64>) -> std::io::Result<Child> {
         let mut command = program.command();
         command.args(["serve", "--listen", "127.0.0.1:0", "--join", &self.address()]);
         command.args(["--parent", &self.pid.to_string()]).env("SHARDWELL_TOKEN", &self.token);
+        command.envs(max_memory.map(|bytes| ("SHARDWELL_MAX_MEMORY", bytes.to_string())));
         SERVE_VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
         // In a group of its own, a server is still there for the script that handles Ctrl-C.
         command.stdin(Stdio::null()).stdout(Stdio::null()).process_group(0).spawn()

@@ -73,7 +73,7 @@ pub fn supervise(
     let (command_line, signals) = (worker::command_line(program, plan)?, signals()?);
     let interrupted =
         || signals.try_iter().any(|it| it != Signal::CHILD) || family::is_orphaned(guard);
-    let cluster = LocalCluster::start(program, plan.servers, interrupted)?;
+    let cluster = LocalCluster::start(program, plan.servers, None, interrupted)?;
     let environment = worker::environment(&cluster, plan.workers)?;
 
     let mut run =

@@ -9,16 +9,26 @@ use crate::OutOfMemory;
 #[derive(Clone, Debug)]
 pub struct Budget {
     limit: usize,
+    overdraft: Arc<AtomicUsize>,
     used: Arc<AtomicUsize>,
 }
 
 impl Budget {
     pub fn new(limit: usize) -> Self {
-        Self { limit, used: Arc::default() }
+        Self { limit, overdraft: Arc::default(), used: Arc::default() }
     }
 
     pub fn limit(&self) -> usize {
         self.limit
+    }
+
+    /// The same budget, whose holders may exceed the limit by `bytes` until that is ended.
+    pub fn with_overdraft(&self, bytes: usize) -> Self {
+        Self { overdraft: Arc::new(bytes.into()), ..self.clone() }
+    }
+
+    pub fn end_overdraft(&self) {
+        self.overdraft.store(0, Relaxed);
     }
 
     pub fn used(&self) -> usize {
@@ -49,9 +59,10 @@ impl Charge {
 
     /// Changes the share, unless that would grow it past the limit.
     pub fn set(&mut self, bytes: usize) -> Result<(), OutOfMemory> {
+        let limit = self.budget.limit.saturating_add(self.budget.overdraft.load(Relaxed));
         let change = |used: usize| {
             let total = (used - self.bytes).checked_add(bytes)?;
-            (bytes <= self.bytes || total <= self.budget.limit).then_some(total)
+            (bytes <= self.bytes || total <= limit).then_some(total)
         };
         self.budget.used.fetch_update(Relaxed, Relaxed, change).map_err(|_| OutOfMemory)?;
         self.bytes = bytes;

@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard};
 
 use bytemuck::Pod;
@@ -10,11 +11,17 @@ use crate::{OutOfMemory, Region};
 
 /// The allocator already reuses anything smaller.
 const POOLED_BYTES: usize = 16 << 10;
-const MOST_IDLE_BYTES: usize = 256 << 20;
 const MOST_IDLE_REGIONS: usize = 512;
 
 /// Oldest first.
 static IDLE: Mutex<Vec<Region>> = Mutex::new(Vec::new());
+
+static MOST_IDLE_BYTES: AtomicUsize = AtomicUsize::new(256 << 20);
+
+/// Lowers the memory that this process keeps for reuse.
+pub fn limit_idle_buffers(bytes: usize) {
+    MOST_IDLE_BYTES.fetch_min(bytes, Ordering::Relaxed);
+}
 
 /// Never blocks: after a `fork`, the lock may belong to a thread that no longer exists.
 fn idle() -> Option<MutexGuard<'static, Vec<Region>>> {
@@ -88,14 +95,15 @@ impl<T: Pod> DerefMut for Buffer<T> {
 
 impl<T> Drop for Buffer<T> {
     fn drop(&mut self) {
-        if !(POOLED_BYTES..=MOST_IDLE_BYTES / 2).contains(&self.region.capacity()) {
+        let most = MOST_IDLE_BYTES.load(Ordering::Relaxed);
+        if !(POOLED_BYTES..=most / 2).contains(&self.region.capacity()) {
             return;
         }
         let Some(mut idle) = idle() else { return };
         idle.push(std::mem::take(&mut self.region));
         let mut bytes: usize = idle.iter().map(Region::capacity).sum();
         let mut evicted = Vec::new();
-        while bytes > MOST_IDLE_BYTES || idle.len() > MOST_IDLE_REGIONS {
+        while bytes > most || idle.len() > MOST_IDLE_REGIONS {
             bytes -= idle[0].capacity();
             evicted.push(idle.remove(0));
         }

@@ -50,6 +50,15 @@ impl<T: Pod> Column<T> {
         if bytes <= self.ready { Ok(()) } else { self.take_pages(footprint(bytes)) }
     }
 
+    /// Makes room for `len` items even past the budget.
+    pub fn insist(&mut self, len: usize) -> Result<(), OutOfMemory> {
+        let needed = footprint(len * size_of::<T>());
+        self.region.reserve(needed)?;
+        self.charge.force(needed.max(self.charge.bytes()));
+        self.ready = self.ready.max(needed);
+        Ok(())
+    }
+
     /// Returns the memory beyond `len` items to the system.
     pub fn shrink(&mut self, len: usize) {
         let kept = footprint(len * size_of::<T>());

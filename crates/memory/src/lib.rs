@@ -10,12 +10,12 @@ mod scan;
 mod stream;
 
 pub use budget::{Budget, Charge};
-pub use buffer::Buffer;
+pub use buffer::{Buffer, limit_idle_buffers};
 pub use column::Column;
 pub use hint::{prefetch, prefetch_all};
 pub use region::OutOfMemory;
 use region::Region;
-pub use scan::first_non_finite;
+pub use scan::first_beyond;
 pub use stream::gather;
 
 /// Runs `$body` with `$dim` rebound to a constant for the usual widths, so that the compiler

@@ -2,15 +2,15 @@
 
 use multiversion::multiversion;
 
-/// The position of the first NaN or infinity.
+/// The position of the first NaN, or number of a greater magnitude than `limit`.
 #[multiversion(targets = "simd")]
-pub fn first_non_finite(values: &[f32]) -> Option<usize> {
+pub fn first_beyond(values: &[f32], limit: f32) -> Option<usize> {
     // A maximum with no early exit vectorizes; the slow search runs only on bad input.
     let largest = values.iter().fold(0, |most, value| most.max(value.abs().to_bits()));
-    if largest < f32::INFINITY.to_bits() {
+    if largest <= limit.to_bits() {
         return None;
     }
-    values.iter().position(|value| !value.is_finite())
+    values.iter().position(|value| value.abs().to_bits() > limit.to_bits())
 }
 
 #[cfg(test)]
@@ -19,12 +19,12 @@ mod tests {
 
     #[test]
     fn finds_each_kind_at_each_position() {
-        assert_eq!(first_non_finite(&[f32::MAX, f32::MIN, -0.0]), None);
+        assert_eq!(first_beyond(&[f32::MAX, f32::MIN, -0.0], f32::MAX), None);
         for bad in [f32::NAN, -f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
             for position in 0..70 {
                 let mut values = [1.0; 70];
                 values[position] = bad;
-                assert_eq!(first_non_finite(&values), Some(position));
+                assert_eq!(first_beyond(&values, f32::MAX), Some(position));
             }
         }
     }

@@ -13,7 +13,13 @@ use crate::errors::{detached, exception, interrupted, invalid};
 use crate::table::Table;
 
 #[pyclass(frozen, module = "shardwell._native")]
-pub(crate) struct Cluster(shardwell::Cluster);
+pub(crate) struct Cluster(pub(crate) shardwell::Cluster);
+
+/// A table, ids, gradients and clicks.
+type PyPush<'py> = (Bound<'py, Table>, Ids<'py>, Values<'py>, Option<Values<'py>>);
+/// A table, distinct ids, their gradients, the rate, and tallies with whether they hold clicks.
+type PyWriting<'py> =
+    (Bound<'py, Table>, Bound<'py, Distinct>, Values<'py>, f64, Option<(Values<'py>, bool)>);
 
 fn missing(name: &str) -> PyResult<Missing> {
     match name {
@@ -59,9 +65,9 @@ impl Cluster {
         detached(py, open).map(Table)
     }
 
-    fn resume_table(&self, name: &str, settings: &str) -> PyResult<Table> {
+    fn resume_table(&self, name: &str, id: u64, settings: &str) -> PyResult<Table> {
         let settings = serde_json::from_str(settings).map_err(invalid)?;
-        self.0.resume_table(name, settings).map(Table).map_err(exception)
+        self.0.resume_table(name, id, settings).map(Table).map_err(exception)
     }
 
     fn tables(&self, py: Python<'_>) -> PyResult<Vec<String>> {
@@ -106,13 +112,16 @@ impl Cluster {
     fn push(
         &self,
         py: Python<'_>,
-        pushes: Vec<(Bound<'_, Table>, Ids<'_>, Values<'_>)>,
+        pushes: Vec<PyPush<'_>>,
         lr: Option<f64>,
         wait: bool,
     ) -> PyResult<()> {
         let mut borrowed = Vec::new();
-        for (table, ids, gradients) in &pushes {
-            let push = Push::new(&table.get().0, ids.as_slice()?, gradients.as_slice()?);
+        for (table, ids, gradients, clicks) in &pushes {
+            let mut push = Push::new(&table.get().0, ids.as_slice()?, gradients.as_slice()?);
+            if let Some(clicks) = clicks {
+                push = push.with_clicks(clicks.as_slice()?);
+            }
             borrowed.push(lr.map_or(push, |lr| push.with_lr(lr)));
         }
         detached(py, || {
@@ -147,20 +156,17 @@ impl Cluster {
         outs.into_iter().map(|out| into_array(py, out)).collect()
     }
 
-    /// One gradient for each distinct id, and each table's rate.
-    fn push_distinct(
-        &self,
-        py: Python<'_>,
-        pushes: Vec<(Bound<'_, Table>, Bound<'_, Distinct>, Values<'_>, f64)>,
-    ) -> PyResult<()> {
+    fn push_distinct(&self, py: Python<'_>, pushes: Vec<PyWriting<'_>>) -> PyResult<()> {
         let mut writings = Vec::new();
-        for (table, distinct, gradients, lr) in &pushes {
-            writings.push(Writing::new(
-                &table.get().0,
-                &distinct.get().0,
-                gradients.as_slice()?,
-                Some(*lr),
-            ));
+        for (table, distinct, gradients, lr, tallies) in &pushes {
+            let writing =
+                Writing::new(&table.get().0, &distinct.get().0, gradients.as_slice()?, Some(*lr));
+            writings.push(match tallies {
+                Some((tallies, has_clicks)) => {
+                    writing.with_tallies(tallies.as_slice()?, *has_clicks)
+                }
+                None => writing,
+            });
         }
         detached(py, || self.0.push_distinct(&writings))
     }

@@ -52,6 +52,12 @@ impl Distinct {
         )
     }
 
+    /// For each distinct id, its occurrences and then the sum of its clicks.
+    fn tallies<'py>(&self, py: Python<'py>, clicks: Option<Values<'py>>) -> PyResult<Rows<'py>> {
+        let clicks = clicks.as_ref().map(|clicks| clicks.as_slice()).transpose()?;
+        into_array(py, self.0.tallies(clicks).map_err(exception)?)
+    }
+
     /// From a row for each distinct id to one for each id, or for each bag.
     fn spread<'py>(
         &self,

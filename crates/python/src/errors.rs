@@ -1,12 +1,15 @@
 //! Errors as Python's exceptions, and Ctrl-C as an error.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 
+use numpy::PyArray1;
 use pyo3::exceptions::{PyKeyboardInterrupt, PyMemoryError};
 use pyo3::marker::Ungil;
 use pyo3::prelude::*;
 use shardwell::ErrorKind;
 
+pyo3::import_exception!(shardwell, CorruptCheckpointError);
 pyo3::import_exception!(shardwell, InvalidInputError);
 pyo3::import_exception!(shardwell, MemoryFullError);
 pyo3::import_exception!(shardwell, NotFoundError);
@@ -46,7 +49,18 @@ pub(crate) fn exception(error: impl Into<shardwell::Error>) -> PyErr {
         ErrorKind::NotFound => NotFoundError::new_err(message),
         ErrorKind::Unavailable => UnavailableError::new_err(message),
         ErrorKind::OutcomeUnknown => OutcomeUnknownError::new_err(message),
-        ErrorKind::MemoryFull => MemoryFullError::new_err(message),
+        ErrorKind::MemoryFull => {
+            let refused = |py: Python<'_>| {
+                let array = |ids: &[i64]| PyArray1::from_slice(py, ids).unbind();
+                error
+                    .refused()
+                    .iter()
+                    .map(|(name, ids)| (name.clone(), array(ids)))
+                    .collect::<HashMap<_, _>>()
+            };
+            MemoryFullError::new_err((message, Python::attach(refused)))
+        }
+        ErrorKind::CorruptCheckpoint => CorruptCheckpointError::new_err(message),
         ErrorKind::Unauthorized => UnauthorizedError::new_err(message),
         ErrorKind::OutOfMemory => PyMemoryError::new_err(message),
         ErrorKind::Interrupted => interruption(),

@@ -1,6 +1,7 @@
 //! `shardwell._native`. Arrays cross flat and already checked; shapes and names are Python's job.
 
 mod arrays;
+mod checkpoints;
 mod cluster;
 mod distinct;
 mod errors;
@@ -11,6 +12,8 @@ use pyo3::prelude::*;
 
 #[pymodule]
 mod _native {
+    #[pymodule_export]
+    use crate::checkpoints::{checkpoints, read_extra, restore, save};
     #[pymodule_export]
     use crate::cluster::Cluster;
     #[pymodule_export]

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use pyo3::prelude::*;
 use shardwell_launch::{LaunchError, Program};
-use shardwell_server::{Config, Role, Server};
+use shardwell_server::{Config, Role, Server, parse_max_memory};
 
 use crate::errors::{interrupted, interruption, invalid, unavailable};
 
@@ -53,10 +53,17 @@ pub(crate) struct LocalCluster {
 #[pymethods]
 impl LocalCluster {
     #[new]
-    fn new(py: Python<'_>, shardwell: Vec<OsString>, servers: usize) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        shardwell: Vec<OsString>,
+        servers: usize,
+        max_memory: Option<&str>,
+    ) -> PyResult<Self> {
+        let max_memory = max_memory.map(parse_max_memory).transpose().map_err(invalid)?;
         let program = program(shardwell);
-        let started =
-            py.detach(|| shardwell_launch::LocalCluster::start(&program, servers, interrupted));
+        let started = py.detach(|| {
+            shardwell_launch::LocalCluster::start(&program, servers, max_memory, interrupted)
+        });
         let cluster = started.map_err(|error| match error {
             LaunchError::Invalid(why) => invalid(why),
             LaunchError::Failed(why) => unavailable(why),

@@ -6,6 +6,7 @@ use numpy::PyArray1;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 use shardwell::SparseTable;
+use shardwell::internal::Internal;
 use shardwell_wire::settings;
 
 use crate::arrays::{Ids, Rows, Values};
@@ -18,6 +19,15 @@ pub(crate) struct Table(pub(crate) SparseTable);
 impl Table {
     fn settings(&self) -> PyResult<String> {
         serde_json::to_string(self.0.settings()).map_err(invalid)
+    }
+
+    #[getter]
+    fn id(&self) -> u64 {
+        shardwell::Cluster::id_of_table(&self.0)
+    }
+
+    fn shrink(&self, py: Python<'_>, decay: f32, min_score: f32) -> PyResult<u64> {
+        detached(py, || self.0.shrink(decay, min_score))
     }
 
     fn assign(&self, py: Python<'_>, ids: Ids<'_>, rows: Values<'_>) -> PyResult<()> {

@@ -85,7 +85,7 @@ async fn attend(stream: TcpStream, peer: std::net::SocketAddr, node: Arc<Node>) 
     }
 }
 
-async fn converse(link: &mut Framed, node: &Node) -> Result<(), Ending> {
+async fn converse(link: &mut Framed, node: &Arc<Node>) -> Result<(), Ending> {
     let handshake = tokio::time::timeout(HANDSHAKE_TIMEOUT, shake_hands(link, node));
     handshake.await.map_err(std::io::Error::from)??;
     while link.has_more().await? {

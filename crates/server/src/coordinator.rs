@@ -7,6 +7,7 @@ use shardwell_control::Coordinator;
 use shardwell_wire::limits::HEARTBEAT;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{Changed, Member, Open, Refusal, State, Table, Watch};
+use shardwell_wire::wall_micros;
 use tokio::sync::watch::Sender;
 use tokio::time::timeout;
 
@@ -17,13 +18,20 @@ pub(crate) struct SharedCoordinator {
     version: Sender<u64>,
     /// Signalled when a server reports.
     reports: Sender<()>,
+    /// Held by the save or restore that is under way.
+    pub(crate) turn: tokio::sync::Mutex<()>,
 }
 
 impl SharedCoordinator {
     pub(crate) fn new(member: Member, servers: usize) -> Self {
         let machine = Coordinator::new(shardwell_wire::random_u64(), member, servers as u32);
         let version = Sender::new(machine.state().version);
-        Self { machine: Mutex::new(machine), version, reports: Sender::new(()) }
+        Self {
+            machine: Mutex::new(machine),
+            version,
+            reports: Sender::new(()),
+            turn: Default::default(),
+        }
     }
 
     pub(crate) fn state(&self) -> State {
@@ -50,7 +58,7 @@ impl SharedCoordinator {
     }
 
     pub(crate) async fn open(&self, open: Open) -> Result<Answer, Refusal> {
-        let table = self.change(|machine| machine.handle_open(open))?;
+        let table = self.change(|machine| machine.handle_open(open, wall_micros()))?;
         Ok(self.settled(Some(table)).await)
     }
 
@@ -61,7 +69,7 @@ impl SharedCoordinator {
 
     /// Waits for the servers to catch up, so that other clients see the change too. This client
     /// sees it in any case, since its requests name the version.
-    async fn settled(&self, table: Option<Table>) -> Answer {
+    pub(crate) async fn settled(&self, table: Option<Table>) -> Answer {
         let state_version = *self.version.borrow();
         let mut reports = self.reports.subscribe();
         let _ = timeout(HEARTBEAT, async {
@@ -70,10 +78,10 @@ impl SharedCoordinator {
             }
         })
         .await;
-        Answer::Changed(Changed { state_version, table })
+        Answer::Changed(Changed { state_version, table, now_micros: wall_micros() })
     }
 
-    fn change<T>(&self, change: impl FnOnce(&mut Coordinator) -> T) -> T {
+    pub(crate) fn change<T>(&self, change: impl FnOnce(&mut Coordinator) -> T) -> T {
         let mut machine = self.lock();
         let result = change(&mut machine);
         let new = machine.state().version;

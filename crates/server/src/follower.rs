@@ -4,44 +4,23 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use shardwell_wire::frame::Lengths;
-use shardwell_wire::handshake::Dialler;
-use shardwell_wire::limits::{HANDSHAKE_TIMEOUT, HEARTBEAT, JOIN_TIMEOUT};
+use shardwell_wire::limits::{HEARTBEAT, JOIN_TIMEOUT};
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{Refusal, Reply, Request, Watch};
-use tokio::net::TcpStream;
+use shardwell_wire::messages::{Refusal, Watch};
 
 use crate::Phase;
-use crate::framed::{Framed, LinkError};
+use crate::framed::LinkError;
 use crate::node::Node;
+use crate::peer::{Peer, Trouble};
 use crate::shard::Shard;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
-#[derive(Debug, thiserror::Error)]
-enum Trouble {
-    #[error(transparent)]
-    Link(#[from] LinkError),
-    #[error("{0}")]
-    Refused(Refusal),
-}
-
-impl From<std::io::Error> for Trouble {
-    fn from(error: std::io::Error) -> Self {
-        Self::Link(error.into())
-    }
-}
-
-impl From<Refusal> for Trouble {
-    fn from(refusal: Refusal) -> Self {
-        Self::Refused(refusal)
-    }
-}
-
 pub(crate) async fn run(node: Arc<Node>, address: String) {
     let shard = node.shard().expect("only servers follow").clone();
     tokio::spawn(shard.clone().expire_sessions());
+    tokio::spawn(shard.clone().expire_rows());
     let mut follower = Follower { node, shard, address, warned: false };
     let start = Instant::now();
     loop {
@@ -71,22 +50,17 @@ struct Follower {
 
 impl Follower {
     async fn follow(&mut self) -> Result<Infallible, Trouble> {
-        let connect = tokio::time::timeout(HANDSHAKE_TIMEOUT, TcpStream::connect(&self.address));
-        let mut link = Framed::new(connect.await.map_err(std::io::Error::from)??)?;
-        let (mut dialler, hello) = Dialler::start(self.node.token());
-        let proof = dialler.handle_challenge(ask(&mut link, hello).await?)?;
-        let reached = dialler.handle_welcome(ask(&mut link, proof).await?)?;
+        let mut peer = Peer::dial(&self.address, self.node.token()).await?;
         // This server's rows belong to its own cluster's map and tables.
-        if self.shard.view().state.coordinator.as_ref().is_some_and(|it| it.node_id != reached) {
+        if self.shard.view().state.coordinator.as_ref().is_some_and(|it| it.node_id != peer.node_id)
+        {
             return Err(Refusal::invalid("another cluster's coordinator is there now").into());
         }
 
         let mut call = Call::Join(self.node.member.clone());
         loop {
-            match ask(&mut link, call).await? {
-                Answer::State(state) => self.shard.adopt(state).await?,
-                Answer::Refusal(refusal) => return Err(refusal.into()),
-                _ => {}
+            if let (Answer::State(state), _) = peer.ask(call, 0).await? {
+                self.shard.adopt(state).await?;
             }
             self.warned = false;
             self.node.enter(Phase::Serving);
@@ -94,11 +68,4 @@ impl Follower {
             call = Call::Watch(Watch { node_id: self.node.member.node_id, version });
         }
     }
-}
-
-async fn ask(link: &mut Framed, call: Call) -> Result<Answer, Trouble> {
-    link.write(&Request { state_version: 0, call: Some(call) }, &[]).await?;
-    let (reply, _) =
-        link.read_header::<Reply>(Lengths { payload_bytes: 0, ..Lengths::MOST }).await?;
-    Ok(reply.answer.ok_or_else(|| Refusal::invalid("the answer is of no known kind"))?)
 }

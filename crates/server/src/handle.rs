@@ -5,11 +5,13 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use shardwell_checkpoint::Access;
 use shardwell_wire::limits::MAX_SERVERS;
 use shardwell_wire::messages::{Member, State};
 use tokio::runtime::Runtime;
 
 use crate::coordinator::SharedCoordinator;
+use crate::memory::{Allowance, default_max_memory};
 use crate::node::Node;
 use crate::shard::Shard;
 use crate::{address, connection, follower};
@@ -33,12 +35,22 @@ pub struct Config {
     /// `HOST` or `HOST:PORT`, where others reach the node if not where it listens.
     pub advertise: Option<String>,
     pub token: Option<String>,
+    pub storage: Access,
+    /// In bytes.
+    pub max_memory: Option<u64>,
 }
 
 impl Config {
-    /// A node on a free port of the loopback interface.
+    /// A node on a free port of the loopback interface, for the user who starts it.
     pub fn local(role: Role, token: &str) -> Self {
-        Self { role, listen: "127.0.0.1:0".into(), advertise: None, token: Some(token.into()) }
+        Self {
+            role,
+            listen: "127.0.0.1:0".into(),
+            advertise: None,
+            token: Some(token.into()),
+            storage: Access::Anywhere,
+            max_memory: None,
+        }
     }
 }
 
@@ -87,13 +99,15 @@ impl Server {
         let member = Member { node_id: shardwell_wire::random_u64(), address: advertised, pid };
 
         let coordinate = |servers| Some(SharedCoordinator::new(member.clone(), servers));
-        let (coordinator, follow) = match config.role {
+        let (coordinator, follow) = match config.role.clone() {
             Role::First { servers } => (coordinate(servers), Some(address::of_self(address))),
             Role::Coordinator { servers } => (coordinate(servers), None),
             Role::Join { coordinator } => (None, Some(coordinator)),
         };
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let shard = follow.is_some().then(|| Shard::new(member.node_id, cores)).transpose()?;
+        let allowance = Allowance::new(config.max_memory.unwrap_or_else(default_max_memory));
+        let shard =
+            follow.is_some().then(|| Shard::new(member.node_id, cores, allowance)).transpose()?;
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(if shard.is_some() { cores } else { 1 })
             .thread_name("shardwell-io")
@@ -101,7 +115,14 @@ impl Server {
             .build()
             .map_err(|error| StartError::Threads(error.to_string()))?;
 
-        let node = Arc::new(Node::new(member, config.token, coordinator, shard));
+        let node = Arc::new(Node::new(
+            member,
+            address::of_self(address),
+            config,
+            allowance.requests,
+            coordinator,
+            shard,
+        ));
         runtime.spawn(connection::accept(listener, node.clone()));
         match follow {
             Some(coordinator) => drop(runtime.spawn(follower::run(node.clone(), coordinator))),
@@ -138,7 +159,8 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         match self.running.take() {
-            Some((runtime, _)) if self.pid == std::process::id() => {
+            Some((runtime, node)) if self.pid == std::process::id() => {
+                node.tasks.cancel_all();
                 runtime.shutdown_timeout(Duration::from_secs(5));
             }
             // A fork has the runtime's memory but none of its threads.

@@ -3,12 +3,17 @@
 //! A process that listens is a node. It is a server, a coordinator, or both, on one port.
 
 mod address;
+mod checkpoints;
 mod connection;
 mod coordinator;
 mod follower;
 mod framed;
 mod handle;
+mod memory;
 mod node;
+mod peer;
 mod shard;
+mod tasks;
 
 pub use handle::{Config, Phase, Role, Server, StartError};
+pub use memory::{default_max_memory, parse_max_memory};

@@ -2,41 +2,69 @@
 
 use std::sync::Arc;
 
+use shardwell_checkpoint::Access;
 use shardwell_memory::Buffer;
-use shardwell_wire::limits::SERVER_BYTES_IN_FLIGHT;
+use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::{Empty, Member, Refusal, State};
 use tokio::sync::{Semaphore, SemaphorePermit, watch};
 
-use crate::Phase;
 use crate::coordinator::SharedCoordinator;
 use crate::shard::Shard;
+use crate::tasks::Tasks;
+use crate::{Config, Phase, checkpoints};
 
 /// A reply's header and payload, or why there is none.
 pub(crate) type Outcome = Result<(Answer, Buffer<u8>), Refusal>;
 
 pub(crate) const DONE: Answer = Answer::Done(Empty {});
 
+pub(crate) fn bug() -> Refusal {
+    Refusal::new(Reason::Internal, "the server met a bug; see its log")
+}
+
 pub(crate) struct Node {
     pub(crate) member: Member,
     pub(crate) phase: watch::Sender<Phase>,
+    pub(crate) storage: Access,
+    pub(crate) tasks: Tasks,
+    /// Where it reaches itself.
+    own_address: String,
     token: Option<String>,
     coordinator: Option<SharedCoordinator>,
     shard: Option<Arc<Shard>>,
     room: Semaphore,
+    room_bytes: usize,
 }
 
 impl Node {
     pub(crate) fn new(
         member: Member,
-        token: Option<String>,
+        own_address: String,
+        config: Config,
+        room_bytes: usize,
         coordinator: Option<SharedCoordinator>,
         shard: Option<Shard>,
     ) -> Self {
-        let (phase, room) =
-            (watch::Sender::new(Phase::Joining), Semaphore::new(SERVER_BYTES_IN_FLIGHT));
-        Self { member, phase, token, coordinator, shard: shard.map(Arc::new), room }
+        Self {
+            member,
+            phase: watch::Sender::new(Phase::Joining),
+            storage: config.storage,
+            tasks: Tasks::default(),
+            own_address,
+            token: config.token,
+            coordinator,
+            shard: shard.map(Arc::new),
+            room: Semaphore::new(room_bytes),
+            room_bytes,
+        }
+    }
+
+    /// The member, at an address that works from here.
+    pub(crate) fn reachable(&self, member: &Member) -> Member {
+        let own = member.node_id == self.member.node_id;
+        Member { address: if own { &self.own_address } else { &member.address }.clone(), ..*member }
     }
 
     pub(crate) fn token(&self) -> Option<&str> {
@@ -60,13 +88,17 @@ impl Node {
         }
     }
 
-    /// Waits until the node may hold this many more bytes of arrays.
+    /// Waits until the node may hold this many more bytes of arrays. A request that is larger than
+    /// all the room goes alone.
     pub(crate) async fn reserve(&self, bytes: usize) -> SemaphorePermit<'_> {
-        self.room.acquire_many(bytes as u32).await.expect("the semaphore is never closed")
+        self.room
+            .acquire_many(bytes.min(self.room_bytes) as u32)
+            .await
+            .expect("the semaphore is never closed")
     }
 
     pub(crate) async fn answer(
-        &self,
+        self: &Arc<Self>,
         call: Call,
         state_version: u64,
         payload: Buffer<u8>,
@@ -79,12 +111,26 @@ impl Node {
             Call::Watch(watch) => self.coordinator()?.watch(watch).await,
             Call::Open(open) => self.coordinator()?.open(open).await,
             Call::DropTable(table) => self.coordinator()?.drop_table(table.id).await,
+            Call::Poll(poll) => return self.tasks.poll(poll).await,
+            Call::Extra(extra) => return self.tasks.extra(extra, &payload),
+            Call::Save(save) => {
+                Ok(self.tasks.start(save.task, |task| checkpoints::save(self.clone(), task, save)))
+            }
+            Call::Restore(restore) => Ok(self
+                .tasks
+                .start(restore.task, |task| checkpoints::restore(self.clone(), task, restore))),
+            Call::SaveShare(share) => Ok(self.tasks.start(share.task, |task| {
+                checkpoints::save_share(self.clone(), task, state_version, share)
+            })),
+            Call::LoadShare(share) => Ok(self.tasks.start(share.task, |task| {
+                checkpoints::load_share(self.clone(), task, state_version, share)
+            })),
             call => return self.shard()?.answer(call, state_version, payload).await,
         };
         Ok((answer?, Buffer::default()))
     }
 
-    fn coordinator(&self) -> Result<&SharedCoordinator, Refusal> {
+    pub(crate) fn coordinator(&self) -> Result<&SharedCoordinator, Refusal> {
         self.coordinator.as_ref().ok_or_else(|| {
             let coordinator = self.state().coordinator.unwrap_or_default().address;
             Refusal::invalid(format!(

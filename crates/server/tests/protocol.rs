@@ -59,7 +59,7 @@ fn reason(answer: &Answer) -> Option<Reason> {
 }
 
 fn part(count: usize) -> Part {
-    Part { table: "t".into(), dim: 1, count: count as u32, ..Part::default() }
+    Part { table: "t".into(), dim: 1, count: count as u32, table_id: 1, ..Part::default() }
 }
 
 fn payload(ids: &[i64], values: &[f32]) -> Vec<u8> {
@@ -109,13 +109,16 @@ fn any_call() -> impl Strategy<Value = (Call, Vec<u8>)> {
         size(),
         0..4,
         any::<Option<f64>>(),
+        prop::bool::weighted(0.2),
     )
-        .prop_map(|(table, dim, count, missing, lr)| Part {
+        .prop_map(|(table, dim, count, missing, lr, tallied)| Part {
             table: table.into(),
             dim,
             count,
             missing,
             lr,
+            tallied,
+            table_id: 1,
         });
     let arrays =
         (prop::collection::vec(-3..3i64, 0..3), prop::collection::vec(prop::num::f32::ANY, 0..3));

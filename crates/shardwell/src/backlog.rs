@@ -38,9 +38,11 @@ struct Queue {
 impl Queue {
     fn fail(&mut self, error: Error) {
         self.failures += 1;
-        // Doubt about a write matters more than a clean refusal.
-        if self.error.is_none() || is_graver(&error, self.error.as_ref()) {
-            self.error = Some(error);
+        match &mut self.error {
+            Some(old) if gravity(&error) <= gravity(old) => {
+                error.refused().iter().for_each(|(table, ids)| old.add_refused(table, ids));
+            }
+            old => *old = Some(error),
         }
     }
 
@@ -53,9 +55,13 @@ impl Queue {
     }
 }
 
-fn is_graver(new: &Error, old: Option<&Error>) -> bool {
-    let doubt = |error: &Error| error.kind() == ErrorKind::OutcomeUnknown;
-    doubt(new) && !old.is_some_and(doubt)
+/// Doubt about a write matters more than a clean refusal, and that more than a few missing rows.
+fn gravity(error: &Error) -> u8 {
+    match error.kind() {
+        ErrorKind::OutcomeUnknown => 2,
+        ErrorKind::MemoryFull => 0,
+        _ => 1,
+    }
 }
 
 impl Backlog {
@@ -132,7 +138,7 @@ impl Backlog {
 
     fn drain(&self, client: &Client) {
         while let Some(push) = self.next() {
-            let result = push.send(client, &Patience::uninterrupted(&client.options));
+            let result = push.send(client, &Patience::uninterrupted(&client.options)).map(drop);
             let mut queue = lock(&self.queue);
             queue.bytes -= cost(&push);
             queue.finished += 1;

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use shardwell_wire::messages::reply::Answer;
-use shardwell_wire::messages::{Empty, State, Table, request};
+use shardwell_wire::messages::{Changed, Empty, State, request};
 
 use crate::backlog::Backlog;
 use crate::net::{Call, Conversation, Endpoint, Lane, Patience, Purpose};
@@ -109,10 +109,10 @@ impl Client {
 
     /// Waits, the first time, until the cluster has all its servers.
     pub(crate) fn topology(&self) -> Result<Arc<Topology>> {
-        self.check_open()?;
         if let Some(topology) = &*lock(&self.topology) {
             return Ok(topology.clone());
         }
+        self.check_open()?;
         let (patience, mut via) = (self.patience(), self.entrance.clone());
         let (mut joined, mut since) = (0, Instant::now());
         loop {
@@ -166,12 +166,13 @@ impl Client {
         &self,
         call: request::Call,
         purpose: Purpose,
-    ) -> Result<Option<Table>> {
-        let (patience, topology) = (self.begin()?, self.topology()?);
-        let answer = self.ask(&topology.coordinator, call, purpose, &patience)?.take_answer()?;
+        patience: &Patience,
+    ) -> Result<Changed> {
+        let topology = self.topology()?;
+        let answer = self.ask(&topology.coordinator, call, purpose, patience)?.take_answer()?;
         let Answer::Changed(changed) = answer else { return Err(Error::unexpected("a change")) };
         self.state_version.fetch_max(changed.state_version, Ordering::Relaxed);
-        Ok(changed.table)
+        Ok(changed)
     }
 
     /// One call to one node.
@@ -196,26 +197,30 @@ impl Client {
     ) -> Result<Vec<Conversation<'a>>> {
         let ask =
             |node| Conversation::new(node, vec![Call::new(call.clone(), self.state_version())]);
-        self.exchange(purpose, patience, |_| nodes.into_iter().map(ask).collect())
+        self.exchange(purpose, patience, nodes.into_iter().map(ask).collect())
     }
 
-    /// Carries out, on an idle lane or a new one, the conversations that `compose` makes for it.
+    /// Carries out the conversations, on an idle lane or a new one.
     pub(crate) fn exchange<'a>(
         &self,
         purpose: Purpose,
         patience: &Patience,
-        compose: impl FnOnce(&mut Lane) -> Vec<Conversation<'a>>,
+        mut conversations: Vec<Conversation<'a>>,
     ) -> Result<Vec<Conversation<'a>>> {
+        let token = self.options.token.as_deref();
+        self.with_lane(|lane| lane.exchange(&mut conversations, purpose, token, patience))?;
+        Ok(conversations)
+    }
+
+    pub(crate) fn with_lane<T>(&self, work: impl FnOnce(&mut Lane) -> T) -> T {
         let mut lane = lock(&self.idle).pop().unwrap_or_else(Lane::new);
-        let mut conversations = compose(&mut lane);
-        let result =
-            lane.exchange(&mut conversations, purpose, self.options.token.as_deref(), patience);
+        let result = work(&mut lane);
         let mut idle = lock(&self.idle);
         if idle.len() < MOST_IDLE_LANES {
             idle.push(lane);
         } else {
             lane.end();
         }
-        result.map(|()| conversations)
+        result
     }
 }

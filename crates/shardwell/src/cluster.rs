@@ -7,12 +7,12 @@ use shardwell_memory::Buffer;
 use shardwell_wire::messages::write::Action;
 use shardwell_wire::messages::{self, DropTable, Open, request};
 
+use crate::about::About;
 use crate::backlog::Backlog;
-use crate::batch::{self, Distinct, Prepared, Reading, Writing};
+use crate::batch::{self, Distinct, Order, Prepared, Reading, Writing};
 use crate::client::Client;
 use crate::net::Purpose;
 use crate::per_process::PerProcess;
-use crate::table::About;
 use crate::{Error, Options, Pull, Push, Result, SparseSettings, SparseTable, Status, status};
 
 /// A connection to a cluster. Clones share it.
@@ -67,7 +67,7 @@ impl Cluster {
     /// Removes a table and frees its rows.
     pub fn drop_table(&self, name: &str) -> Result<()> {
         let call = request::Call::DropTable(DropTable { id: self.open(name, None)?.id });
-        self.client().coordinate(call, Purpose::Write).map(drop)
+        self.client().coordinate(call, Purpose::Write, &self.client().patience()).map(drop)
     }
 
     /// Reads from several tables, in one round trip to each server.
@@ -91,7 +91,7 @@ impl Cluster {
 
     /// Pushes to several tables, in one round trip to each server. If one push is refused, all are.
     pub fn push(&self, pushes: &[Push<'_>]) -> Result<()> {
-        self.write(Action::Push, pushes)
+        self.write(Order::new(Action::Push), pushes).map(drop)
     }
 
     /// Like [`push`](Self::push), but returns once the gradients are copied. Later calls on this
@@ -100,7 +100,7 @@ impl Cluster {
         let client = self.client();
         client.check_open()?;
         self.check_tables(pushes.iter().map(|push| &**push.table.about()))?;
-        match Prepared::new(client, Action::Push, pushes) {
+        match Prepared::new(client, Order::new(Action::Push), pushes) {
             Err(error) if error.kind() == crate::ErrorKind::Interrupted => Err(error),
             prepared => Backlog::submit(client, prepared),
         }
@@ -130,18 +130,22 @@ impl Cluster {
         &self.client.get(|parent| Closing(Arc::new(parent.0.after_fork()))).0
     }
 
-    pub(crate) fn write(&self, action: Action, writes: &[Push<'_>]) -> Result<()> {
+    pub(crate) fn write(&self, order: Order, writes: &[Push<'_>]) -> Result<u64> {
         let client = self.client();
         self.check_tables(writes.iter().map(|write| &**write.table.about()))?;
         // Merging first lets it overlap with the pushes that are still queued.
-        Prepared::new(client, action, writes)?.send(client, &client.begin()?)
+        Prepared::new(client, order, writes)?.send(client, &client.begin()?)
     }
 
     fn open(&self, name: &str, settings: Option<SparseSettings>) -> Result<messages::Table> {
         shardwell_wire::settings::check_name(name).map_err(Error::invalid)?;
         let purpose = if settings.is_some() { Purpose::Write } else { Purpose::Read };
         let call = request::Call::Open(Open { name: name.into(), settings });
-        self.client().coordinate(call, purpose)?.ok_or_else(|| Error::unexpected("a table"))
+        let client = self.client();
+        client
+            .coordinate(call, purpose, &client.begin()?)?
+            .table
+            .ok_or_else(|| Error::unexpected("a table"))
     }
 
     fn check_tables<'a>(&self, mut tables: impl Iterator<Item = &'a About>) -> Result<()> {
@@ -171,7 +175,8 @@ pub trait Internal: Sized {
     fn stop_at(address: &str, options: Options) -> Result<Vec<Error>>;
     fn id(&self) -> u64;
     /// A handle to a table that another process opened.
-    fn resume_table(&self, name: &str, settings: SparseSettings) -> Result<SparseTable>;
+    fn resume_table(&self, name: &str, id: u64, settings: SparseSettings) -> Result<SparseTable>;
+    fn id_of_table(table: &SparseTable) -> u64;
     fn distinct(&self, ids: &[i64], padding: Option<i64>) -> Result<Distinct>;
     fn pull_distinct(&self, readings: Vec<Reading<'_, f32>>) -> Result<()>;
     fn push_distinct(&self, writings: &[Writing<'_>]) -> Result<()>;
@@ -195,10 +200,19 @@ impl Internal for Cluster {
         self.id
     }
 
-    fn resume_table(&self, name: &str, settings: SparseSettings) -> Result<SparseTable> {
+    fn id_of_table(table: &SparseTable) -> u64 {
+        table.about().id()
+    }
+
+    fn resume_table(&self, name: &str, id: u64, settings: SparseSettings) -> Result<SparseTable> {
         SparseTable::new(
             self,
-            messages::Table { name: name.into(), id: 0, settings: Some(settings) },
+            messages::Table {
+                name: name.into(),
+                id,
+                settings: Some(settings),
+                ..Default::default()
+            },
         )
     }
 
@@ -213,6 +227,6 @@ impl Internal for Cluster {
 
     fn push_distinct(&self, writings: &[Writing<'_>]) -> Result<()> {
         self.check_tables(writings.iter().map(|writing| writing.table))?;
-        batch::send_checked(self.client(), Action::Push, writings)
+        batch::send_checked(self.client(), writings)
     }
 }

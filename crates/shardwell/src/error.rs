@@ -13,6 +13,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    refused: Vec<(String, Vec<i64>)>,
 }
 
 /// What a failure means for the caller.
@@ -21,7 +22,7 @@ pub struct Error {
 pub enum ErrorKind {
     /// Refused; nothing changed.
     InvalidInput,
-    /// No such table or row.
+    /// No such table, row or checkpoint.
     NotFound,
     /// No answer in time; nothing changed.
     Unavailable,
@@ -29,8 +30,10 @@ pub enum ErrorKind {
     OutcomeUnknown,
     /// A server had no memory for new rows. Every other row was written.
     MemoryFull,
-    /// The token is wrong or missing.
+    /// The token is wrong or missing, or a server may not use that storage.
     Unauthorized,
+    /// A checkpoint's file is damaged, missing or too new; nothing was replaced.
+    CorruptCheckpoint,
     /// This process has no memory for the call's arrays; nothing changed.
     OutOfMemory,
     /// The caller gave up waiting. A write may have been applied.
@@ -43,8 +46,20 @@ impl Error {
         self.kind
     }
 
+    /// After [`ErrorKind::MemoryFull`] from a write: tables, and their ids that got no row.
+    pub fn refused(&self) -> &[(String, Vec<i64>)] {
+        &self.refused
+    }
+
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), refused: Vec::new() }
+    }
+
+    pub(crate) fn add_refused(&mut self, table: &str, ids: &[i64]) {
+        match self.refused.iter_mut().find(|(name, _)| name == table) {
+            Some((_, known)) => known.extend(ids),
+            None => self.refused.push((table.into(), ids.into())),
+        }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -58,6 +73,17 @@ impl Error {
     /// For an answer that the protocol does not allow.
     pub(crate) fn unexpected(what: &str) -> Self {
         Self::unavailable(format!("a server's answer was not {what}"))
+    }
+
+    /// The same error, about a write that some server may have applied.
+    pub(crate) fn in_doubt(self) -> Self {
+        match self.kind {
+            ErrorKind::OutcomeUnknown | ErrorKind::Interrupted => self,
+            _ => Self::new(
+                ErrorKind::OutcomeUnknown,
+                format!("{self}; the write may have been applied"),
+            ),
+        }
     }
 
     /// The same error, with `context` before its message.
@@ -74,7 +100,13 @@ impl From<Refusal> for Error {
             Reason::NotFound => ErrorKind::NotFound,
             Reason::Unauthorized => ErrorKind::Unauthorized,
             Reason::MemoryFull => ErrorKind::MemoryFull,
-            Reason::Unavailable | Reason::WrongMap | Reason::Internal => ErrorKind::Unavailable,
+            Reason::Corrupt => ErrorKind::CorruptCheckpoint,
+            Reason::OutcomeUnknown => ErrorKind::OutcomeUnknown,
+            Reason::Unavailable
+            | Reason::WrongMap
+            | Reason::Internal
+            | Reason::Stale
+            | Reason::Overtaken => ErrorKind::Unavailable,
         };
         Self::new(kind, refusal.message)
     }

@@ -16,8 +16,10 @@
 //! between threads, and keep working on both sides of a `fork`.
 #![warn(missing_docs)]
 
+mod about;
 mod backlog;
 mod batch;
+mod checkpoint;
 mod client;
 mod cluster;
 mod error;
@@ -30,10 +32,11 @@ mod table;
 mod topology;
 
 pub use shardwell_wire::settings::{
-    Adagrad, Adam, AdamW, Constant, Ftrl, Init, Normal, Optimizer, RowwiseAdagrad, Sgd,
+    Adagrad, Adam, AdamW, Constant, Dtype, Ftrl, Init, Normal, Optimizer, RowwiseAdagrad, Sgd,
     SparseSettings, Uniform,
 };
 
+pub use crate::checkpoint::{Checkpoint, RestoreOptions, SaveOptions};
 pub use crate::cluster::Cluster;
 pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::items::Items;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{Empty, State, Usage, request};
-use shardwell_wire::settings::kind_of;
+use shardwell_wire::settings::{kind_of, name_of};
 
 use crate::client::Client;
 use crate::net::{Endpoint, Patience, Purpose, TICK};
@@ -49,12 +49,14 @@ pub struct ServerStatus {
     pub rows: u64,
     /// The memory of its rows and their indexes.
     pub bytes: u64,
+    /// The most memory that it may use, for rows and all else.
+    pub max_memory: u64,
     /// The sessions whose writes it remembers.
     pub sessions: u64,
 }
 
 /// One table, counted over the servers that answered.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct TableStatus {
     /// Its name.
@@ -63,10 +65,20 @@ pub struct TableStatus {
     pub dim: u32,
     /// The kind of its optimizer, if it has one.
     pub optimizer: Option<String>,
+    /// How its weights are stored.
+    pub dtype: String,
     /// Its rows.
     pub rows: u64,
-    /// The memory of its rows and their indexes.
+    /// The memory of its rows, their indexes and the ids that wait.
     pub bytes: u64,
+    /// The ids that have been seen but not admitted.
+    pub waiting: u64,
+    /// How often a row found no memory. This and the next two start again at a restore.
+    pub dropped: u64,
+    /// The rows that `max_rows` has removed.
+    pub evicted: u64,
+    /// The rows that `ttl` has removed.
+    pub expired: u64,
 }
 
 fn impatience(client: &Client) -> Patience {
@@ -113,7 +125,13 @@ fn summarize(state: State, usages: Vec<Result<Usage>>) -> Status {
     let tables = state.tables.into_iter().map(|table| {
         let settings = table.settings.unwrap_or_default();
         let optimizer = settings.optimizer.map(|optimizer| kind_of(Some(&optimizer)).into());
-        TableStatus { name: table.name, dim: settings.dim, optimizer, rows: 0, bytes: 0 }
+        TableStatus {
+            name: table.name,
+            dim: settings.dim,
+            optimizer,
+            dtype: name_of(settings.dtype()),
+            ..TableStatus::default()
+        }
     });
     let mut tables: Vec<_> = tables.collect();
     let mut servers = Vec::new();
@@ -124,6 +142,10 @@ fn summarize(state: State, usages: Vec<Result<Usage>>) -> Status {
             if let Ok(at) = tables.binary_search_by(|table| table.name.cmp(&share.name)) {
                 tables[at].rows += share.rows;
                 tables[at].bytes += share.bytes;
+                tables[at].waiting += share.waiting;
+                tables[at].dropped += share.dropped;
+                tables[at].evicted += share.evicted;
+                tables[at].expired += share.expired;
             }
         }
         servers.push(ServerStatus {
@@ -133,6 +155,7 @@ fn summarize(state: State, usages: Vec<Result<Usage>>) -> Status {
             slots: map.owners.iter().filter(|&&owner| owner as usize == index).count(),
             rows: usage.tables.iter().map(|share| share.rows).sum(),
             bytes: usage.tables.iter().map(|share| share.bytes).sum(),
+            max_memory: usage.max_memory,
             sessions: usage.sessions,
         });
     }

@@ -6,7 +6,8 @@ use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::write::Action;
 use shardwell_wire::messages::{self, Empty, Refusal, request};
 
-use crate::batch::{self, Reading};
+use crate::about::About;
+use crate::batch::{self, Order, Reading};
 use crate::cluster::Internal;
 use crate::net::Purpose;
 use crate::{Cluster, Error, Items, Result, SparseSettings};
@@ -62,17 +63,23 @@ pub struct Push<'a> {
     pub(crate) ids: &'a [i64],
     pub(crate) gradients: &'a [f32],
     pub(crate) lr: Option<f64>,
+    pub(crate) clicks: Option<&'a [f32]>,
 }
 
 impl<'a> Push<'a> {
     /// A gradient for each of `ids`, one after another.
     pub fn new(table: &'a SparseTable, ids: &'a [i64], gradients: &'a [f32]) -> Self {
-        Self { table, ids, gradients, lr: None }
+        Self { table, ids, gradients, lr: None, clicks: None }
     }
 
     /// Overrides the table's learning rate for this push.
     pub fn with_lr(self, lr: f64) -> Self {
         Self { lr: Some(lr), ..self }
+    }
+
+    /// Adds a number of clicks for each id, in a table with `track_scores`.
+    pub fn with_clicks(self, clicks: &'a [f32]) -> Self {
+        Self { clicks: Some(clicks), ..self }
     }
 }
 
@@ -86,23 +93,9 @@ pub struct SparseTable {
     about: Arc<About>,
 }
 
-/// What a request must know of a table. A queued push holds this and not the handle, so that
-/// the last handle is never dropped by the thread that its drop waits for.
-#[derive(Debug)]
-pub(crate) struct About {
-    pub(crate) cluster_id: u64,
-    pub(crate) name: String,
-    pub(crate) settings: SparseSettings,
-}
-
 impl SparseTable {
     pub(crate) fn new(cluster: &Cluster, table: messages::Table) -> Result<Self> {
-        let settings = table.settings.unwrap_or_default();
-        shardwell_wire::settings::check(&settings).map_err(Error::invalid)?;
-        Ok(Self {
-            cluster: cluster.clone(),
-            about: Arc::new(About { cluster_id: cluster.id(), name: table.name, settings }),
-        })
+        Ok(Self { cluster: cluster.clone(), about: Arc::new(About::new(cluster.id(), table)?) })
     }
 
     /// The table's name.
@@ -152,6 +145,14 @@ impl SparseTable {
         self.write(Action::Clear, &[], &[])
     }
 
+    /// Multiplies every row's occurrences and clicks by `decay`, and then removes the rows whose
+    /// score, `0.1 * (occurrences - clicks) + clicks`, is below `min_score`. Gives their number.
+    pub fn shrink(&self, decay: f32, min_score: f32) -> Result<u64> {
+        let mut order = Order::new(Action::Shrink);
+        (order.decay, order.min_score) = (decay, min_score);
+        self.cluster.write(order, &[Push::new(self, &[], &[])])
+    }
+
     /// Whether each id has a row.
     pub fn contains(&self, ids: &[i64]) -> Result<Vec<bool>> {
         let distinct = self.cluster.distinct(ids, None)?;
@@ -194,28 +195,6 @@ impl SparseTable {
     }
 
     fn write(&self, action: Action, ids: &[i64], values: &[f32]) -> Result<()> {
-        self.cluster.write(action, &[Push::new(self, ids, values)])
-    }
-}
-
-impl About {
-    pub(crate) fn dim(&self) -> usize {
-        self.settings.dim as usize
-    }
-
-    /// The header for `count` of the table's ids.
-    pub(crate) fn part(&self, count: usize) -> messages::Part {
-        let (table, dim) = (self.name.clone(), self.settings.dim);
-        messages::Part { table, dim, count: count as u32, ..Default::default() }
-    }
-
-    pub(crate) fn check_length(&self, needed: usize, given: usize) -> Result<()> {
-        if needed == given {
-            return Ok(());
-        }
-        let (name, dim) = (&self.name, self.dim());
-        Err(Error::invalid(format!(
-            "table {name:?} has dim {dim}, so these ids need {needed} numbers, not {given}"
-        )))
+        self.cluster.write(Order::new(action), &[Push::new(self, ids, values)]).map(drop)
     }
 }

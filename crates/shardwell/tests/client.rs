@@ -1,7 +1,8 @@
 //! The public methods, against servers on loopback.
 
 use shardwell::{
-    Cluster, Constant, ErrorKind, Missing, Options, Pull, Push, Sgd, SparseSettings, SparseTable,
+    Cluster, Constant, ErrorKind, Missing, Options, Pull, Push, RestoreOptions, SaveOptions, Sgd,
+    SparseSettings, SparseTable,
 };
 use shardwell_server::{Config, Role, Server};
 
@@ -55,4 +56,18 @@ fn threads_push_to_two_tables_at_once() {
     ];
     cluster.pull(pulls).unwrap();
     assert_eq!((left, right), ([-100.0; 50], [-100.0; 100]));
+}
+
+#[test]
+fn a_checkpoint_brings_a_table_and_its_extra_back() {
+    let ((cluster, _servers), folder) = (start(2), tempfile::tempdir().unwrap());
+    let (table, url) = (counter(&cluster, "t", 1), folder.path().to_str().unwrap());
+    table.push(&[1, 2], &[1.0, 2.0]).unwrap();
+    let mut options = SaveOptions::default();
+    options.extra = b"epoch 3";
+    let saved = cluster.save(url, options).unwrap();
+    table.clear().unwrap();
+    assert_eq!(cluster.restore(url, RestoreOptions::default()).unwrap(), Some(saved));
+    table.push(&[1], &[1.0]).unwrap();
+    assert_eq!(table.pull(&[1, 2], Missing::Error).unwrap(), [-2.0, -2.0]);
 }

@@ -40,6 +40,36 @@ impl Arena {
         self.free = row;
     }
 
+    /// One more than the highest row number in use.
+    pub(crate) fn end(&self) -> usize {
+        self.end as usize
+    }
+
+    /// Whether the next row needs a new number.
+    #[inline(always)]
+    pub(crate) fn is_packed(&self) -> bool {
+        self.free == NO_ROW
+    }
+
+    /// Moves a row to a free number below `end`, of which there must be one.
+    pub(crate) fn move_below(&mut self, row: u32, end: usize) -> u32 {
+        loop {
+            let hole = self.free;
+            self.free = self.row(hole)[0].to_bits();
+            if (hole as usize) < end {
+                let from = row as usize * self.width;
+                self.numbers.copy_within(from..from + self.width, hole as usize * self.width);
+                return hole;
+            }
+        }
+    }
+
+    /// Gives up the numbers from `end` on. All below it must be in use.
+    pub(crate) fn truncate(&mut self, end: usize) {
+        (self.end, self.free) = (end as u32, NO_ROW);
+        self.numbers.shrink(end * self.width);
+    }
+
     #[inline(always)]
     pub(crate) fn row(&self, row: u32) -> &[f32] {
         &self.numbers[row as usize * self.width..][..self.width]

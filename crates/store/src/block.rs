@@ -11,7 +11,7 @@ const LOOKAHEAD: usize = 12;
 /// One block's rows, sorted into those that exist and those that do not. Which an id is cannot
 /// be predicted, so each kind gets a loop of its own, without that branch.
 pub(crate) struct Block {
-    rows: [u32; BLOCK_IDS],
+    pub(crate) rows: [u32; BLOCK_IDS],
     /// Positions in the block: the present from the front, the absent from the back.
     order: [u16; BLOCK_IDS],
     pub(crate) present: usize,
@@ -49,9 +49,14 @@ impl Block {
         (at, self.rows[at])
     }
 
-    /// The positions of the ids that have no row, ascending.
+    /// How many ids have no row.
+    pub(crate) fn absentees(&self) -> usize {
+        self.len - self.present
+    }
+
+    /// The position of the `turn`-th id that has no row.
     #[inline(always)]
-    pub(crate) fn absent(&self) -> impl Iterator<Item = usize> {
-        self.order[self.present..self.len].iter().rev().map(|&at| usize::from(at))
+    pub(crate) fn absent(&self, turn: usize) -> usize {
+        self.order[self.len - 1 - turn].into()
     }
 }

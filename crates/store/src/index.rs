@@ -89,6 +89,10 @@ impl Index {
         *self = Self::new(self.seed, self.buckets.budget());
     }
 
+    pub(crate) fn trim(&mut self) {
+        self.buckets.shrink(self.segments.len() * SEGMENT_BUCKETS);
+    }
+
     pub(crate) fn budget(&self) -> &Budget {
         self.buckets.budget()
     }
@@ -243,6 +247,35 @@ impl Index {
         self.segments[home / SEGMENT_BUCKETS].len -= 1;
         self.len -= 1;
         Some(row)
+    }
+
+    /// Every id and its row.
+    pub(crate) fn entries(&self) -> impl Iterator<Item = (i64, u32)> {
+        self.buckets[..self.segments.len() * SEGMENT_BUCKETS].iter().flat_map(Bucket::entries)
+    }
+
+    /// Lets `change` give each id another row.
+    pub(crate) fn renumber(&mut self, mut change: impl FnMut(&mut u32)) {
+        for bucket in &mut self.buckets[..self.segments.len() * SEGMENT_BUCKETS] {
+            bucket.rows[..bucket.len.into()].iter_mut().for_each(&mut change);
+        }
+    }
+
+    /// Visits the entries of a few segments, from 0 or a key that this returned, and gives the key
+    /// to go on from.
+    pub(crate) fn visit(&self, from: u64, mut visit: impl FnMut(i64, u32)) -> Option<u64> {
+        let (segments, _) = self.buckets.as_chunks::<SEGMENT_BUCKETS>();
+        let mut position = (from >> (32 - self.depth)) as usize;
+        let runs = self.directory[position..].chunk_by(|left, right| left == right);
+        for (turn, run) in runs.take(32).enumerate() {
+            let segment = segments.get(run[0] as usize)?;
+            // After a `clear`, the first segment may begin before `from`.
+            let entries = segment.iter().flat_map(Bucket::entries);
+            let onward = entries.filter(|&(id, _)| turn > 0 || key(self.hash(id)) >= from);
+            onward.for_each(|(id, row)| visit(id, row));
+            position += run.len();
+        }
+        (position < self.directory.len()).then_some((position as u64) << (32 - self.depth))
     }
 
     /// At most `limit` ids whose hashes are `from` or more, and where to go on if there are

@@ -55,17 +55,17 @@ impl Initializer {
 
 /// One row's random numbers, by counter. 32-bit arithmetic lets a row's columns share a vector.
 #[derive(Clone, Copy)]
-struct Stream(u32, u32);
+pub(crate) struct Stream(u32, u32);
 
 impl Stream {
     #[inline(always)]
-    fn new(key: u64, id: i64) -> Self {
+    pub(crate) fn new(key: u64, id: i64) -> Self {
         let bits = mix(mix(id as u64) ^ key);
         Self(bits as u32, (bits >> 32) as u32)
     }
 
     #[inline(always)]
-    fn bits(self, counter: u32) -> u32 {
+    pub(crate) fn bits(self, counter: u32) -> u32 {
         let mut bits = self.0.wrapping_add(counter.wrapping_mul(0x9e37_79b9));
         bits = (bits ^ (bits >> 16)).wrapping_mul(0x85eb_ca6b) ^ self.1;
         bits = (bits ^ (bits >> 13)).wrapping_mul(0xc2b2_ae35);

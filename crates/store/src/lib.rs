@@ -2,11 +2,21 @@
 
 mod arena;
 mod block;
+mod changes;
 mod index;
 mod init;
+mod narrow;
 mod optimizer;
+mod recency;
+mod records;
 mod rows;
 mod table;
+mod waiting;
 
-pub use rows::{Absent, Change, Rows};
+pub use changes::{Cut, Overtaken};
+pub use records::{RecordBuffer, Records};
+pub use rows::{Absent, Batch, Change, Losses, Rows, evict};
 pub use table::Table;
+
+/// An id's occurrences and clicks.
+pub type Tally = [f32; 2];

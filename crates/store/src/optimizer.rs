@@ -306,7 +306,7 @@ impl Ftrl {
     /// FTRL derives the weights from its state, and would forget weights that were set by hand.
     /// This makes the state imply them.
     #[inline(always)]
-    pub(crate) fn adopt(&self, weights: &[f32], state: &mut [f32]) {
+    fn adopt(&self, weights: &[f32], state: &mut [f32]) {
         let (sums, linears) = state.split_at_mut(weights.len());
         for ((linear, &sum), &weight) in linears.iter_mut().zip(&*sums).zip(weights) {
             let margin = if weight == 0.0 { 0.0 } else { self.threshold.copysign(weight) };
@@ -330,6 +330,36 @@ impl Rule for Ftrl {
             let shrunk = (linear.abs() - threshold).max(0.0).copysign(-*linear);
             let solution = shrunk / (stiffness + root);
             *weight = if stiffness + root > 0.0 { solution } else { *weight };
+        }
+    }
+}
+
+/// `assign` or `add`. The optimizer's state stays, as when PyTorch code writes to a parameter.
+pub(crate) struct ByHand {
+    add: bool,
+    ftrl: Option<Ftrl>,
+}
+
+impl ByHand {
+    pub(crate) fn new(add: bool, optimizer: Option<Optimizer>) -> Self {
+        let ftrl = match optimizer {
+            Some(Optimizer::Ftrl(it)) => Some(Ftrl::new(it, None)),
+            _ => None,
+        };
+        Self { add, ftrl }
+    }
+}
+
+impl Rule for ByHand {
+    #[inline(always)]
+    fn apply(&mut self, weights: &mut [f32], state: &mut [f32], values: &[f32]) {
+        if self.add {
+            weights.iter_mut().zip(values).for_each(|(weight, value)| *weight += value);
+        } else {
+            weights.copy_from_slice(values);
+        }
+        if let Some(ftrl) = &self.ftrl {
+            ftrl.adopt(weights, state);
         }
     }
 }

@@ -1,16 +1,21 @@
 //! A table's settings, in the form that the kernels use.
 
-use shardwell_wire::settings::{Optimizer, SparseSettings};
+use shardwell_wire::settings::{Dtype, SparseSettings};
 
 use crate::init::Initializer;
+use crate::narrow;
 use crate::optimizer::StateLayout;
 
 /// What all of a table's [`Rows`](crate::Rows) share.
+///
+/// A row is 32-bit words: its weights, its optimizer's state and, if the weights are narrow, the
+/// count of their roundings. Checkpoints hold these words, so their layout must never change.
 #[derive(Clone, Copy, Debug)]
 pub struct Table {
+    pub settings: SparseSettings,
     pub(crate) dim: usize,
+    pub(crate) dtype: Dtype,
     pub(crate) initializer: Initializer,
-    pub(crate) optimizer: Option<Optimizer>,
     pub(crate) state: StateLayout,
 }
 
@@ -20,9 +25,10 @@ impl Table {
         shardwell_wire::settings::check(settings)?;
         let dim = settings.dim as usize;
         Ok(Self {
+            settings: *settings,
             dim,
+            dtype: settings.dtype(),
             initializer: Initializer::new(name, settings.init.expect("checked above")),
-            optimizer: settings.optimizer,
             state: StateLayout::new(settings.optimizer, dim),
         })
     }
@@ -31,7 +37,27 @@ impl Table {
         self.dim
     }
 
-    pub fn has_optimizer(&self) -> bool {
-        self.optimizer.is_some()
+    /// The words in a row.
+    pub fn width(&self) -> usize {
+        self.weight_words() + self.state.width + usize::from(self.is_narrow())
+    }
+
+    /// Whether rows note when they were last written.
+    pub fn is_timed(&self) -> bool {
+        self.settings.ttl.is_some() || self.settings.max_rows.is_some()
+    }
+
+    /// A row's weights, as a pull gives them.
+    #[inline]
+    pub fn weights(&self, row: &[f32], out: &mut [f32]) {
+        narrow::widen(self.dtype, &row[..self.weight_words()], out);
+    }
+
+    pub(crate) fn is_narrow(&self) -> bool {
+        self.dtype != Dtype::Float32
+    }
+
+    pub(crate) fn weight_words(&self) -> usize {
+        if self.is_narrow() { self.dim.div_ceil(2) } else { self.dim }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use shardwell_memory::Budget;
-use shardwell_store::{Absent, Change, Rows, Table};
+use shardwell_store::{Absent, Batch, Change, Rows, Table};
 use shardwell_wire::settings::{Constant, Sgd, SparseSettings};
 
 #[derive(Clone, Debug)]
@@ -53,7 +53,8 @@ proptest! {
             match operation {
                 Operation::Write(change, ids, value) => {
                     let value = f32::from(value);
-                    let refused = rows.write(&table, change, &ids, &vec![value; ids.len() * dim]);
+                    let values = &vec![value; ids.len() * dim];
+                    let refused = rows.write(&table, change, Batch { ids: &ids, values, ..Batch::default() });
                     prop_assert!(refused.is_empty());
                     for id in ids {
                         let row = model.entry(id).or_insert(1.0);
@@ -97,7 +98,11 @@ fn removed_rows_make_room_for_new_ones() {
     let mut rows = Rows::new(&table, 0, &Budget::new(usize::MAX));
     let sizes = [0, 1, 2].map(|round| {
         let ids: Vec<i64> = (round * 500..(round + 1) * 500).collect();
-        rows.write(&table, Change::Add, &ids, &[0.0; 500 * 8]);
+        rows.write(
+            &table,
+            Change::Add,
+            Batch { ids: &ids, values: &[0.0; 500 * 8], ..Batch::default() },
+        );
         rows.remove(&ids);
         rows.bytes()
     });

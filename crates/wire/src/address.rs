@@ -19,6 +19,11 @@ pub fn check_address(address: &str) -> Result<(), String> {
     Err(format!("an address is HOST:PORT, such as {DEFAULT_ADDRESS}, not {address:?}"))
 }
 
+/// The scheme of a URL and what follows it, or `None` for a path.
+pub fn split_scheme(url: &str) -> Option<(&str, &str)> {
+    url.split_once("://").filter(|(scheme, _)| !scheme.contains('/'))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

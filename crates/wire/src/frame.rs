@@ -91,7 +91,13 @@ mod tests {
     #[test]
     fn a_push_has_these_bytes() {
         let part = Part { table: "t".into(), dim: 2, count: 1, ..Part::default() };
-        let write = Write { map_version: 1, parts: vec![part], action: 0, session: 9, sequence: 3 };
+        let write = Write {
+            map_version: 1,
+            parts: vec![part],
+            session: 9,
+            sequence: 3,
+            ..Write::default()
+        };
         let request = Request { state_version: 5, call: Some(Call::Write(write)) };
         let golden = b"SHWL\x1b\0\0\0\x10\0\0\0\x08\x05\xb2\x01\x16\x08\x01\
             \x12\x07\x0a\x01t\x10\x02\x18\x01\x21\x09\0\0\0\0\0\0\0\x28\x03";

@@ -4,6 +4,7 @@
 compile_error!("arrays travel as little-endian bytes, without conversion");
 
 mod address;
+mod clock;
 pub mod frame;
 pub mod handshake;
 pub mod limits;
@@ -12,6 +13,7 @@ mod random;
 pub mod settings;
 mod slot;
 
-pub use address::{DEFAULT_ADDRESS, check_address};
+pub use address::{DEFAULT_ADDRESS, check_address, split_scheme};
+pub use clock::wall_micros;
 pub use random::{random_token, random_u64};
 pub use slot::{SLOTS, SlotSet, mix, slot_of};

@@ -12,6 +12,12 @@ pub const MAX_TABLES: usize = 4096;
 pub const MAX_SERVERS: usize = crate::SLOTS;
 /// Ids for one table in one call, since positions among them take 32 bits.
 pub const MAX_IDS_PER_CALL: usize = 1 << 31;
+/// Occurrences that admission can ask for: a count takes 24 bits.
+pub const MAX_ADMIT_AFTER: u32 = (1 << 24) - 1;
+/// A checkpoint's `extra`, which the coordinator holds in memory.
+pub const MAX_EXTRA_BYTES: usize = 4 << 30;
+/// Checkpoints that a restore may have to read. The next incremental save is a full one.
+pub const MAX_CHAIN: usize = 200;
 
 /// A header before the token is proven.
 pub const MAX_HANDSHAKE_BYTES: usize = 1024;
@@ -38,6 +44,10 @@ pub const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
 /// How long a client keeps trying an address where nothing listens.
 pub const REFUSED_GRACE: Duration = Duration::from_secs(2);
+/// A save or restore is cancelled when its caller has not asked about it for this long.
+pub const TASK_LIFETIME: Duration = Duration::from_secs(120);
+/// How long a request to an object store is tried again.
+pub const STORAGE_RETRY_TIMEOUT: Duration = Duration::from_secs(30);
 /// A client never resends a write that is older than this.
 pub const RESEND_WINDOW: Duration = Duration::from_secs(10 * 60);
 /// A server forgets a session this long after its last write, when no resend can come.

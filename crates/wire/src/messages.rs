@@ -20,12 +20,30 @@ impl Refusal {
         Self::new(Reason::Unavailable, message)
     }
 
+    pub fn cancelled() -> Self {
+        Self::unavailable("it was called off")
+    }
+
+    /// The same refusal, with `context` before its message.
+    pub fn within(self, context: impl fmt::Display) -> Self {
+        Self { message: format!("{context}: {}", self.message), ..self }
+    }
+
     pub fn no_table(name: &str) -> Self {
         Self::new(Reason::NotFound, format!("there is no table {name:?}"))
     }
 
-    pub fn non_finite(table: &str, id: i64, value: f32) -> Self {
-        let what = if value.is_nan() { "a NaN" } else { "an infinity" };
+    pub fn corrupt(file: impl fmt::Display, why: impl fmt::Display) -> Self {
+        Self::new(Reason::Corrupt, format!("{file}: {why}"))
+    }
+
+    /// For a value that is not finite, or too large for the table's dtype.
+    pub fn bad_value(table: &str, id: i64, value: f32) -> Self {
+        let what = match value {
+            _ if value.is_nan() => "a NaN".into(),
+            _ if value.is_infinite() => "an infinity".into(),
+            _ => format!("{value}, which is too large for its dtype"),
+        };
         Self::invalid(format!(
             "table {table:?}: the values for id {id} hold {what}; nothing was written"
         ))
@@ -39,11 +57,25 @@ impl fmt::Display for Refusal {
 }
 
 impl write::Action {
+    /// Whether it goes to every row, and names no ids.
+    pub fn is_whole_table(self) -> bool {
+        matches!(self, Self::Clear | Self::Shrink)
+    }
+
+    /// The largest value that it takes for a table of this dtype.
+    pub fn largest(self, dtype: crate::settings::Dtype) -> f32 {
+        if matches!(self, Self::Assign | Self::Add) {
+            crate::settings::largest(dtype)
+        } else {
+            f32::MAX
+        }
+    }
+
     /// The numbers that go with each id of a table of this `dim`.
     pub fn values_per_id(self, dim: usize) -> usize {
         match self {
             Self::Push | Self::Assign | Self::Add => dim,
-            Self::Remove | Self::Clear => 0,
+            Self::Remove | Self::Clear | Self::Shrink => 0,
         }
     }
 }

@@ -1,6 +1,6 @@
 //! A table's settings (the types of `proto/settings.proto`), and which of them are valid.
 
-use crate::limits::{MAX_DIM, MAX_NAME_BYTES};
+use crate::limits::{MAX_ADMIT_AFTER, MAX_DIM, MAX_NAME_BYTES};
 
 #[allow(unreachable_pub, reason = "generated")]
 mod generated {
@@ -9,7 +9,8 @@ mod generated {
 
 pub use generated::sparse_settings::{Init, Optimizer};
 pub use generated::{
-    Adagrad, Adam, AdamW, Constant, Ftrl, Normal, RowwiseAdagrad, Sgd, SparseSettings, Uniform,
+    Adagrad, Adam, AdamW, Constant, Dtype, Ftrl, Normal, RowwiseAdagrad, Sgd, SparseSettings,
+    Uniform,
 };
 
 macro_rules! variants {
@@ -27,7 +28,7 @@ variants!(Optimizer: Sgd Adagrad Adam AdamW RowwiseAdagrad Ftrl);
 impl SparseSettings {
     /// Rows of `dim` numbers that start from the default [`Normal`], with no optimizer.
     pub fn new(dim: u32) -> Self {
-        Self { dim, init: Some(Normal::default().into()), optimizer: None }
+        Self { dim, init: Some(Normal::default().into()), ..Self::default() }
     }
 
     /// Sets what a row holds before its first write.
@@ -39,6 +40,48 @@ impl SparseSettings {
     pub fn with_optimizer(self, optimizer: impl Into<Optimizer>) -> Self {
         Self { optimizer: Some(optimizer.into()), ..self }
     }
+
+    /// Sets how weights are stored.
+    pub fn with_dtype(self, dtype: Dtype) -> Self {
+        Self { dtype: dtype.into(), ..self }
+    }
+}
+
+/// A dtype by its name, in JSON.
+mod dtype {
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use super::{Dtype, name_of};
+
+    pub(super) fn serialize<S: Serializer>(dtype: &i32, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(&name_of(Dtype::try_from(*dtype).unwrap_or_default()))
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<i32, D::Error> {
+        let name = String::deserialize(from)?;
+        let dtype = Dtype::from_str_name(&name.to_uppercase());
+        Ok(dtype.ok_or_else(|| D::Error::custom(format!("there is no dtype {name:?}")))?.into())
+    }
+}
+
+/// The dtype's name, as Python spells it.
+pub fn name_of(dtype: Dtype) -> String {
+    dtype.as_str_name().to_lowercase()
+}
+
+/// The largest weight that a dtype holds.
+pub fn largest(dtype: Dtype) -> f32 {
+    match dtype {
+        Dtype::Float32 => f32::MAX,
+        Dtype::Float16 => 65_504.0,
+        Dtype::Bfloat16 => f32::from_bits(0x7f7f_0000),
+    }
+}
+
+/// Whether a push must say how often each id occurred.
+pub fn needs_tallies(settings: &SparseSettings) -> bool {
+    settings.admit_after > 1 || settings.track_scores
 }
 
 /// Names are only ever data, so any text will do that can be shown on one line.
@@ -57,7 +100,27 @@ pub fn check(settings: &SparseSettings) -> Result<(), String> {
     if !(1..=MAX_DIM).contains(&settings.dim) {
         return Err(format!("dim must be from 1 to {MAX_DIM}, not {}", settings.dim));
     }
-    check_init(settings.init.as_ref().ok_or("init is missing")?)?;
+    let init = settings.init.ok_or("init is missing")?;
+    check_init(&init)?;
+    let dtype = Dtype::try_from(settings.dtype).map_err(|_| "the dtype is of no known kind")?;
+    let reach = match init {
+        Init::Normal(Normal { std, .. }) => 6.0 * std,
+        Init::Uniform(Uniform { low, high, .. }) => low.abs().max(high.abs()),
+        Init::Constant(Constant { value }) => value.abs(),
+    };
+    if reach as f32 > largest(dtype) {
+        return Err(format!("init {} does not fit in {}", describe(init), name_of(dtype)));
+    }
+    let SparseSettings { admit_after, max_waiting, ttl, max_rows, .. } = *settings;
+    if !(1..=MAX_ADMIT_AFTER).contains(&admit_after) {
+        return Err(format!("admit_after must be from 1 to {MAX_ADMIT_AFTER}, not {admit_after}"));
+    }
+    if max_waiting == 0 || max_rows == Some(0) {
+        return Err("max_rows and max_waiting must be at least 1".into());
+    }
+    if let Some(ttl) = ttl.filter(|ttl| !(ttl.is_finite() && *ttl > 0.0)) {
+        return Err(format!("ttl must be a number of seconds above zero, not {ttl}"));
+    }
     settings.optimizer.as_ref().map_or(Ok(()), check_optimizer)
 }
 
@@ -112,6 +175,13 @@ pub fn check_rate(name: &str, value: f64) -> Result<(), String> {
     if value < 0.0 { Err(format!("{name} must not be negative, but is {value}")) } else { Ok(()) }
 }
 
+pub fn check_shrink(decay: f32, min_score: f32) -> Result<(), String> {
+    if !(0.0..=1.0).contains(&decay) {
+        return Err(format!("decay must be from 0 to 1, not {decay}"));
+    }
+    finite("min_score", min_score.into())
+}
+
 fn finite(name: &str, value: f64) -> Result<(), String> {
     if (value as f32).is_finite() {
         return Ok(());
@@ -160,6 +230,9 @@ fn state_switches(optimizer: Option<&Optimizer>) -> Vec<(&'static str, bool)> {
 pub fn check_change(old: &SparseSettings, new: &SparseSettings) -> Result<(), String> {
     if old.dim != new.dim {
         return Err(format!("dim {}, not {}", old.dim, new.dim));
+    }
+    if old.dtype != new.dtype {
+        return Err(format!("dtype {}, not {}", name_of(old.dtype()), name_of(new.dtype())));
     }
     if let (Some(old), Some(new)) = (old.init, new.init)
         && old != new

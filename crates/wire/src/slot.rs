@@ -36,12 +36,28 @@ impl SlotSet {
         *self == Self::default()
     }
 
+    pub fn all() -> Self {
+        Self([u64::MAX; SLOTS / 64])
+    }
+
+    pub fn union(&self, other: &Self) -> Self {
+        Self(std::array::from_fn(|at| self.0[at] | other.0[at]))
+    }
+
+    pub fn intersection(&self, other: &Self) -> Self {
+        Self(std::array::from_fn(|at| self.0[at] & other.0[at]))
+    }
+
+    pub fn difference(&self, other: &Self) -> Self {
+        Self(std::array::from_fn(|at| self.0[at] & !other.0[at]))
+    }
+
     pub fn is_subset(&self, other: &Self) -> bool {
         self.0.iter().zip(&other.0).all(|(ours, theirs)| ours & !theirs == 0)
     }
 
     /// The slots, ascending.
-    pub fn iter(&self) -> impl Iterator<Item = usize> {
+    pub fn iter(&self) -> impl Iterator<Item = usize> + use<> {
         self.0.into_iter().enumerate().flat_map(|(word, mut bits)| {
             std::iter::from_fn(move || {
                 let bit = (bits != 0).then(|| bits.trailing_zeros() as usize)?;
@@ -57,6 +73,27 @@ impl FromIterator<usize> for SlotSet {
         let mut set = Self::default();
         slots.into_iter().for_each(|slot| set.insert(slot));
         set
+    }
+}
+
+/// Hexadecimal digits of four slots each, lowest bit first, without the zeros at the end.
+impl serde::Serialize for SlotSet {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        let digit = |at: usize| format!("{:x}", self.0[at / 16] >> (at % 16 * 4) & 15);
+        to.serialize_str((0..SLOTS / 4).map(digit).collect::<String>().trim_end_matches('0'))
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for SlotSet {
+    fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let mut set = Self::default();
+        for (at, digit) in String::deserialize(from)?.chars().enumerate() {
+            match (set.0.get_mut(at / 16), digit.to_digit(16)) {
+                (Some(word), Some(digit)) => *word |= u64::from(digit) << (at % 16 * 4),
+                _ => return Err(serde::de::Error::custom("this is no set of slots")),
+            }
+        }
+        Ok(set)
     }
 }
 

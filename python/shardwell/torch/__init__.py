@@ -11,11 +11,20 @@
 [[0.0, 0.0]]
 """
 
+from ._checkpoint import restore, save
 from ._modules import Embedding, EmbeddingBag, EmbeddingCollection
 from ._optimizer import Optimizer
 from ._prefetch import prefetch
 
-__all__ = ["Embedding", "EmbeddingBag", "EmbeddingCollection", "Optimizer", "prefetch"]
+__all__ = [
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingCollection",
+    "Optimizer",
+    "prefetch",
+    "restore",
+    "save",
+]
 
 for _name in __all__:
     globals()[_name].__module__ = __name__

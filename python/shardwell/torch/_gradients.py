@@ -1,6 +1,7 @@
 """The gradients of one table's rows, between `backward()` and `step()`."""
 
 import threading
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,18 @@ def flat(tensor: torch.Tensor) -> Rows:
     return tensor.contiguous().numpy(force=True).reshape(-1)
 
 
+@dataclass(frozen=True, eq=False)
+class Seen:
+    """The distinct ids of one lookup or of several, and how often each occurred."""
+
+    distinct: _native.Distinct
+    # With whether any clicks were given. Absent if `distinct` itself tells all.
+    tallies: tuple[Rows, bool] | None = None
+
+    def counts(self) -> Rows:
+        return self.tallies[0] if self.tallies else self.distinct.tallies(None)
+
+
 class Gradients:
     """Shared by every module of one table, and by its parameter group.
 
@@ -30,26 +43,26 @@ class Gradients:
         # The list is the group's "params": it is changed in place and never replaced.
         self.leaves: list[torch.Tensor] = []
         self.steps = 0
-        self._distincts: list[_native.Distinct] = []
+        self._seen: list[Seen] = []
         self._lock = threading.RLock()
 
-    def add(self, distinct: _native.Distinct, leaf: torch.Tensor) -> None:
+    def add(self, seen: Seen, leaf: torch.Tensor) -> None:
         """Takes note of pulled rows that have received a gradient."""
         with self._lock:
             if not any(leaf is known for known in self.leaves):
                 self.leaves.append(leaf)
-                self._distincts.append(distinct)
+                self._seen.append(seen)
             if len(self.leaves) > _MOST_LOOKUPS:
                 self.merge()
 
-    def merge(self) -> tuple[_native.Distinct, torch.Tensor] | None:
+    def merge(self) -> tuple[Seen, torch.Tensor] | None:
         """Leaves a single lookup in which each id appears once, and gives its gradient."""
         with self._lock:
-            lookups = zip(self._distincts, self.leaves, strict=True)
-            live = [(distinct, leaf.grad) for distinct, leaf in lookups if leaf.grad is not None]
+            lookups = zip(self._seen, self.leaves, strict=True)
+            live = [(seen, leaf.grad) for seen, leaf in lookups if leaf.grad is not None]
             if len(live) <= 1:
                 return live[0] if live else None
-            ids = np.concatenate([distinct.ids() for distinct, _ in live])
+            ids = np.concatenate([seen.distinct.ids() for seen, _ in live])
             distinct = self.table._cluster._native.distinct(ids, None)
             values = np.concatenate([flat(gradient) for _, gradient in live])
             sums = distinct.collect(self.table.dim, values, None).reshape(-1, self.table.dim)
@@ -57,9 +70,11 @@ class Gradients:
             # Only the gradient matters from here on, so the rows need no memory.
             leaf = gradient.new_zeros(()).expand(gradient.shape).requires_grad_()
             leaf.grad = gradient
+            counts = distinct.collect(2, np.concatenate([seen.counts() for seen, _ in live]), None)
+            merged = Seen(distinct, (counts, any(it.tallies and it.tallies[1] for it, _ in live)))
             self.clear()
-            self.add(distinct, leaf)
-            return distinct, gradient
+            self.add(merged, leaf)
+            return merged, gradient
 
     def clear(self) -> None:
         """Discards the gradients."""
@@ -67,7 +82,7 @@ class Gradients:
             for leaf in self.leaves:
                 leaf.grad = None
             self.leaves.clear()
-            self._distincts.clear()
+            self._seen.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # As with a parameter's `grad`, a copy starts without any.

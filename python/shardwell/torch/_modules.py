@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from .. import _checks
-from .._arrays import Ids, as_id, as_ids
+from .._arrays import Ids, Rows, as_clicks, as_id, as_ids
 from .._checks import Missing
 from .._errors import InvalidInputError
 from .._sparse import SparseTable
 from ._eager import eager
 from ._fetch import Fetched, Request, fetch
-from ._gradients import Gradients
+from ._gradients import Gradients, Seen
 from ._spread import Bags, Mode, spread
 
 
@@ -28,6 +28,7 @@ class Lookup:
     request: Request
     device: torch.device
     shape: tuple[int, ...]
+    clicks: Rows | None
     bags: Bags | None = None
 
 
@@ -86,8 +87,10 @@ class TableModule(torch.nn.Module):
         distinct = fetched.distinct
         rows = torch.from_numpy(fetched.rows.reshape(-1, self.embedding_dim)).to(lookup.device)
         if torch.is_grad_enabled() and not self.freeze:
+            clicked = lookup.clicks is not None
+            seen = Seen(distinct, (distinct.tallies(lookup.clicks), True) if clicked else None)
             rows.requires_grad_().register_post_accumulate_grad_hook(  # type: ignore[no-untyped-call]
-                lambda leaf: self._gradients.add(distinct, leaf)
+                lambda leaf: self._gradients.add(seen, leaf)
             )
         return spread(rows, distinct, lookup.shape, lookup.bags)
 
@@ -112,13 +115,17 @@ class Embedding(TableModule):
     """
 
     @eager
-    def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        """Each id's row, on the ids' device."""
-        return _outputs([self._lookup(ids)])[0]
+    def forward(self, ids: torch.Tensor, clicks: torch.Tensor | None = None) -> torch.Tensor:
+        """Each id's row, on the ids' device.
 
-    def _lookup(self, ids: torch.Tensor) -> Lookup:
+        `clicks`, for a table with `track_scores`, has the shape of the ids or their leading axes.
+        """
+        return _outputs([self._lookup(ids, clicks)])[0]
+
+    def _lookup(self, ids: torch.Tensor, clicks: torch.Tensor | None = None) -> Lookup:
         array = as_ids(ids)
-        return Lookup(self, self._request(array), _device(ids), array.shape)
+        each = None if clicks is None else as_clicks(clicks, array.shape)
+        return Lookup(self, self._request(array), _device(ids), array.shape, each)
 
 
 class EmbeddingBag(TableModule):
@@ -148,9 +155,13 @@ class EmbeddingBag(TableModule):
         ids: torch.Tensor,
         offsets: torch.Tensor | None = None,
         per_sample_weights: torch.Tensor | None = None,
+        clicks: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """A row for each bag: for each row of 2-D ids, or from each offset into 1-D ids."""
-        return _outputs([self._lookup(ids, offsets, per_sample_weights)])[0]
+        """A row for each bag: for each row of 2-D ids, or from each offset into 1-D ids.
+
+        `clicks`, for a table with `track_scores`, has a number for each bag.
+        """
+        return _outputs([self._lookup(ids, offsets, per_sample_weights, clicks)])[0]
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
@@ -160,6 +171,7 @@ class EmbeddingBag(TableModule):
         ids: torch.Tensor,
         offsets: torch.Tensor | None = None,
         per_sample_weights: torch.Tensor | None = None,
+        clicks: torch.Tensor | None = None,
     ) -> Lookup:
         array, weights = as_ids(ids), per_sample_weights
         if weights is not None:
@@ -173,7 +185,9 @@ class EmbeddingBag(TableModule):
                 )
             weights = weights.reshape(-1)
         bags = Bags(self._bounds(array, offsets), weights, self.mode)
-        return Lookup(self, self._request(array), _device(ids), (len(bags.offsets) - 1,), bags)
+        shape = (len(bags.offsets) - 1,)
+        each = None if clicks is None else as_clicks(clicks, shape).repeat(np.diff(bags.offsets))
+        return Lookup(self, self._request(array), _device(ids), shape, each, bags)
 
     def _bounds(self, ids: Ids, offsets: torch.Tensor | None) -> Ids:
         if ids.ndim == 2 and offsets is None:
@@ -181,7 +195,7 @@ class EmbeddingBag(TableModule):
         starts = None if offsets is None else as_ids(offsets, "offsets")
         if ids.ndim != 1 or starts is None or starts.ndim != 1:
             raise InvalidInputError("give 2-D ids and no offsets, or 1-D ids and 1-D offsets")
-        bounds: Ids = starts if self.include_last_offset else np.append(starts, len(ids))
+        bounds: Ids = starts.copy() if self.include_last_offset else np.append(starts, len(ids))
         ends = (bounds[0], bounds[-1]) if len(bounds) else None
         if ends != (0, len(ids)) or (bounds[1:] < bounds[:-1]).any():
             raise InvalidInputError(

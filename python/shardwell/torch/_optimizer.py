@@ -8,7 +8,7 @@ from typing import Any, overload
 import torch
 
 from .. import _checks
-from .._errors import InvalidInputError, UnavailableError
+from .._errors import InvalidInputError, MemoryFullError, UnavailableError
 from .._sparse import SparseTable
 from ._eager import eager
 from ._fetch import by_cluster
@@ -82,7 +82,8 @@ class Optimizer(torch.optim.Optimizer):
         """Updates the rows, in one round trip to each server, and then the dense parameters.
 
         If the rows' update is refused, nothing moves. After `UnavailableError` the gradients are
-        still there, and the step can be tried again.
+        still there, and the step can be tried again. After `MemoryFullError` everything has moved
+        but the rows that it names.
         """
         loss = None
         if closure is not None:
@@ -94,9 +95,11 @@ class Optimizer(torch.optim.Optimizer):
             return loss
         if (scale := getattr(self, "grad_scale", None)) is not None:
             self._unscale(scale)
-        self._push()
+        full = self._push()
         if self._dense is not None:
             self._dense.step()
+        if full is not None:
+            raise full
         return loss
 
     def _parameters(self) -> list[torch.Tensor]:
@@ -108,19 +111,24 @@ class Optimizer(torch.optim.Optimizer):
             if parameter.grad is not None:
                 parameter.grad.detach().mul_(factor.to(parameter.grad.device))
 
-    def _push(self) -> None:
+    def _push(self) -> MemoryFullError | None:
+        full = None
         for cluster, positions in by_cluster(gradients.table for gradients in self._tables):
             pushes = []
             for position in positions:
                 gradients, lr = self._tables[position], self.param_groups[position]["lr"]
                 if merged := gradients.merge():
-                    distinct, sums = merged
-                    pushes.append(
-                        (gradients.table._native, distinct, flat(sums), _checks.real("lr", lr))
+                    (seen, sums), table, lr = (
+                        merged,
+                        gradients.table._native,
+                        _checks.real("lr", lr),
                     )
+                    pushes.append((table, seen.distinct, flat(sums), lr, seen.tallies))
             spent = positions
             try:
                 cluster.push_distinct(pushes)
+            except MemoryFullError as error:
+                full = error
             except UnavailableError:
                 spent = []
                 raise
@@ -128,6 +136,7 @@ class Optimizer(torch.optim.Optimizer):
                 for position in spent:
                     self._tables[position].clear()
                     self._tables[position].steps += 1
+        return full
 
     def state_dict(self) -> dict[str, Any]:
         """The tables' groups and the state of `dense`. The rows' state lives on the servers."""

@@ -1,19 +1,19 @@
 //! Checks a request's arrays, and cuts them into each stripe's share.
 
-use shardwell_store::Table;
 use shardwell_wire::limits::MAX_TABLES;
 use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::{Part, Refusal};
 use shardwell_wire::{SlotSet, frame, slot_of};
 
-use super::view::View;
+use super::view::{Entry, View};
 use super::{Shard, slots_of_stripe};
 
 /// The ids of one part that lie in one stripe.
 pub(super) struct Piece<'a, T> {
     pub(super) part: &'a Part,
-    pub(super) table_id: u64,
-    pub(super) table: &'a Table,
+    /// Of the part in its request.
+    pub(super) position: usize,
+    pub(super) entry: &'a Entry,
     pub(super) ids: &'a [i64],
     /// What goes with the ids: the values to write, or the room for what is read.
     pub(super) data: T,
@@ -64,8 +64,8 @@ impl Shard {
         let stripes = self.stripes.len();
         let empty = |stripe| Share { stripe, slots: SlotSet::default(), pieces: Vec::new() };
         let mut shares: Vec<_> = (0..stripes).map(empty).collect();
-        for part in parts {
-            let (table_id, table) = view.table(part)?;
+        for (position, part) in parts.iter().enumerate() {
+            let entry = view.table(part)?;
             let mut rest = all_ids.split_off(..part.count as usize).expect("`arrays` counted them");
             for share in &mut shares {
                 let end = slots_of_stripe(share.stripe, stripes).end;
@@ -74,8 +74,8 @@ impl Shard {
                 if !ids.is_empty() {
                     share.pieces.push(Piece {
                         part,
-                        table_id,
-                        table,
+                        position,
+                        entry,
                         ids,
                         data: take(part, ids.len()),
                     });

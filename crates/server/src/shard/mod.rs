@@ -1,12 +1,16 @@
 //! A server's share of every table: stripes of rows, and the threads that work on them.
 
 mod batch;
+mod limits;
+mod load;
 mod read;
+mod save;
 mod view;
 mod write;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::{Duration, Instant};
 
@@ -14,17 +18,18 @@ use rayon::prelude::*;
 use shardwell_control::Sessions;
 use shardwell_memory::{Budget, Buffer, OutOfMemory};
 use shardwell_store::Rows;
-use shardwell_wire::SLOTS;
 use shardwell_wire::limits::CATCH_UP_TIMEOUT;
 use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::{Refusal, State};
+use shardwell_wire::{SLOTS, SlotSet};
 use tokio::sync::{oneshot, watch};
 
 pub(crate) use self::read::reply_bytes;
 use self::view::View;
 use crate::StartError;
-use crate::node::{DONE, Outcome};
+use crate::memory::Allowance;
+use crate::node::{DONE, Outcome, bug};
 
 /// A request this small is done sooner than another thread could be woken for it.
 const INLINE_BYTES: usize = 64 << 10;
@@ -34,7 +39,7 @@ const EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
 struct Stripe {
     /// By table id.
     tables: HashMap<u64, Rows>,
-    sessions: Sessions,
+    sessions: Sessions<write::Effect>,
 }
 
 pub(crate) struct Shard {
@@ -43,10 +48,18 @@ pub(crate) struct Shard {
     stripes: Vec<RwLock<Stripe>>,
     pool: rayon::ThreadPool,
     budget: Budget,
+    allowance: Allowance,
+    /// The time of the last write.
+    clock: AtomicU64,
 }
 
 impl Shard {
-    pub(crate) fn new(node_id: u64, cores: usize) -> Result<Self, StartError> {
+    pub(crate) fn new(
+        node_id: u64,
+        cores: usize,
+        allowance: Allowance,
+    ) -> Result<Self, StartError> {
+        shardwell_memory::limit_idle_buffers(allowance.idle_buffers);
         let pool = rayon::ThreadPoolBuilder::new()
             .num_threads(cores)
             .thread_name(|_| "shardwell-rows".into())
@@ -61,7 +74,8 @@ impl Shard {
             RwLock::new(Stripe { tables: HashMap::new(), sessions })
         };
         let (view, stripes) = (watch::Sender::default(), (0..count).map(stripe).collect());
-        Ok(Self { node_id, view, stripes, pool, budget: Budget::new(usize::MAX) })
+        let budget = Budget::new(allowance.tables);
+        Ok(Self { node_id, view, stripes, pool, budget, allowance, clock: 0.into() })
     }
 
     pub(crate) fn view(&self) -> Arc<View> {
@@ -75,21 +89,27 @@ impl Shard {
             // Rows exist before a request can name their table, and go only after none can.
             for index in 0..shard.stripes.len() {
                 let mut stripe = shard.stripe_mut(index);
-                for (id, table) in view.tables() {
-                    let empty = || Rows::new(table, shardwell_wire::random_u64(), &shard.budget);
-                    stripe.tables.entry(id).or_insert_with(empty);
+                let staged = view.staged.iter().map(|entry| (entry, shard.allowance.overdraft));
+                for (entry, overdraft) in view.tables().map(|entry| (entry, 0)).chain(staged) {
+                    let budget = shard.budget.with_overdraft(overdraft);
+                    let empty = || Rows::new(&entry.table, shardwell_wire::random_u64(), &budget);
+                    let rows = stripe.tables.entry(entry.id).or_insert_with(empty);
+                    if rows.configure(&entry.table, entry.clock(shard.tick())).is_err() {
+                        tracing::error!("no memory for a table's new settings");
+                    }
                 }
             }
             shard.view.send_replace(view.clone());
-            let live: HashMap<_, _> = view.tables().collect();
+            let live: HashSet<_> = view.tables().chain(&view.staged).map(|it| it.id).collect();
             for index in 0..shard.stripes.len() {
                 let mut stripe = shard.stripe_mut(index);
                 let dropped: Vec<_> =
-                    stripe.tables.extract_if(|id, _| !live.contains_key(id)).collect();
+                    stripe.tables.extract_if(|id, _| !live.contains(id)).collect();
                 // Returning gigabytes to the system takes a while, so unlock first.
                 drop(stripe);
                 drop(dropped);
             }
+            view.tables().for_each(|entry| shard.evict(entry));
             Ok(())
         })
         .await
@@ -105,9 +125,9 @@ impl Shard {
         let bytes = payload.len() + reply_bytes(&call)?;
         // Calls without ids are those that may visit every row or session.
         if (1..=INLINE_BYTES).contains(&bytes) {
-            return self.execute(&view, call, &payload);
+            return self.execute(&view, &call, &payload);
         }
-        self.in_pool(move |shard| shard.execute(&view, call, &payload)).await
+        self.in_pool(move |shard| shard.execute(&view, &call, &payload)).await
     }
 
     pub(crate) async fn expire_sessions(self: Arc<Self>) {
@@ -119,13 +139,22 @@ impl Shard {
         }
     }
 
-    fn execute(&self, view: &View, call: Call, payload: &[u8]) -> Outcome {
+    fn execute(&self, view: &View, call: &Call, payload: &[u8]) -> Outcome {
+        match self.execute_once(view, call, payload) {
+            Err(refusal) if refusal.reason() == Reason::Overtaken => {
+                self.execute_once(&self.view(), call, payload)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn execute_once(&self, view: &View, call: &Call, payload: &[u8]) -> Outcome {
         match call {
-            Call::Pull(pull) => self.pull(view, &pull, payload),
-            Call::Contains(contains) => self.contains(view, &contains, payload),
-            Call::Scan(scan) => self.scan(view, scan),
+            Call::Pull(pull) => self.pull(view, pull, payload),
+            Call::Contains(contains) => self.contains(view, contains, payload),
+            Call::Scan(scan) => self.scan(view, scan.clone()),
             Call::Measure(_) => Ok(self.measure(view)),
-            Call::Write(write) => self.write(view, &write, payload),
+            Call::Write(write) => self.write(view, write, payload),
             Call::EndSession(end) => {
                 for index in 0..self.stripes.len() {
                     self.stripe_mut(index).sessions.handle_end(end.session);
@@ -136,7 +165,7 @@ impl Shard {
         }
     }
 
-    async fn view_at(&self, version: u64) -> Result<Arc<View>, Refusal> {
+    pub(crate) async fn view_at(&self, version: u64) -> Result<Arc<View>, Refusal> {
         let mut views = self.view.subscribe();
         let caught_up = views.wait_for(|view| view.state.version >= version);
         match tokio::time::timeout(CATCH_UP_TIMEOUT, caught_up).await {
@@ -151,8 +180,7 @@ impl Shard {
     ) -> Result<T, Refusal> {
         let ((sender, receiver), shard) = (oneshot::channel(), self.clone());
         self.pool.spawn(move || drop(sender.send(work(&shard))));
-        let bug = |_| Refusal::new(Reason::Internal, "the server met a bug; see its log");
-        receiver.await.map_err(bug)?
+        receiver.await.map_err(|_| bug())?
     }
 
     /// Maps over all cores when called from the pool, and otherwise right here.
@@ -167,6 +195,13 @@ impl Shard {
         }
     }
 
+    /// This server's slots in a stripe.
+    fn slots(&self, view: &View, stripe: usize) -> SlotSet {
+        slots_of_stripe(stripe, self.stripes.len())
+            .filter(|&slot| view.slots.contains(slot))
+            .collect()
+    }
+
     fn stripe(&self, index: usize) -> RwLockReadGuard<'_, Stripe> {
         self.stripes[index].read().unwrap_or_else(PoisonError::into_inner)
     }
@@ -178,6 +213,14 @@ impl Shard {
 
 fn slots_of_stripe(index: usize, stripes: usize) -> Range<usize> {
     index * SLOTS / stripes..(index + 1) * SLOTS / stripes
+}
+
+/// Threads for a save or a restore, whose waits for storage must not hold requests up.
+fn side_pool(threads: usize) -> Result<rayon::ThreadPool, Refusal> {
+    let pool = rayon::ThreadPoolBuilder::new()
+        .num_threads(threads)
+        .thread_name(|_| "shardwell-files".into());
+    pool.build().map_err(|error| Refusal::unavailable(format!("cannot start threads: {error}")))
 }
 
 pub(crate) fn no_buffer(_: OutOfMemory) -> Refusal {

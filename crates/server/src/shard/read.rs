@@ -13,7 +13,7 @@ use shardwell_wire::messages::{
 };
 
 use super::batch::{Piece, arrays, total};
-use super::view::View;
+use super::view::{Entry, View};
 use super::{Shard, no_buffer};
 use crate::node::{DONE, Outcome};
 
@@ -27,6 +27,7 @@ pub(crate) fn reply_bytes(call: &Call) -> Result<usize, Refusal> {
         Call::Pull(pull) => total(&pull.parts, row_bytes),
         Call::Contains(contains) => total(&contains.parts, |_| 1),
         Call::Scan(scan) => total(scan.part.as_slice(), |part| size_of::<i64>() + row_bytes(part)),
+        Call::Extra(extra) => extra.bytes as usize,
         _ => 0,
     };
     if bytes > MAX_PAYLOAD_BYTES {
@@ -36,13 +37,23 @@ pub(crate) fn reply_bytes(call: &Call) -> Result<usize, Refusal> {
     Ok(bytes)
 }
 
+/// The table was dropped or replaced under the read, which starts again with the newer view.
+fn overtaken() -> Refusal {
+    Refusal::new(Reason::Overtaken, "a table keeps being replaced")
+}
+
 impl Shard {
     pub(super) fn pull(&self, view: &View, pull: &Pull, payload: &[u8]) -> Outcome {
         view.check_map(pull.map_version)?;
         self.read(view, &pull.parts, payload, row_bytes, |rows, piece| {
             let missing = piece.part.missing();
             let absent = if missing == Missing::Init { Absent::Initial } else { Absent::Zeros };
-            match rows.read(piece.table, piece.ids, absent, bytemuck::cast_slice_mut(piece.data)) {
+            match rows.read(
+                &piece.entry.table,
+                piece.ids,
+                absent,
+                bytemuck::cast_slice_mut(piece.data),
+            ) {
                 Some(id) if missing == Missing::Error => {
                     let why = format!("table {:?} has no row for id {id}", piece.part.table);
                     Err(Refusal::new(Reason::NotFound, why))
@@ -80,8 +91,7 @@ impl Shard {
             self.place(view, &mut share)?;
             let stripe = self.stripe(share.stripe);
             share.pieces.into_iter().try_for_each(|piece| {
-                let rows = stripe.tables.get(&piece.table_id);
-                fill(rows.ok_or_else(|| Refusal::no_table(&piece.part.table))?, piece)
+                fill(stripe.tables.get(&piece.entry.id).ok_or_else(overtaken)?, piece)
             })
         });
         results.into_iter().collect::<Result<(), _>>()?;
@@ -90,14 +100,14 @@ impl Shard {
 
     pub(super) fn scan(&self, view: &View, scan: Scan) -> Outcome {
         let part = scan.part.unwrap_or_default();
-        let (table_id, table) = view.table(&part)?;
+        let Entry { id, table, .. } = view.table(&part)?;
         let cursor = scan.cursor.unwrap_or_default();
         let index = cursor.stripe as usize;
         if index >= self.stripes.len() {
             return Err(Refusal::invalid(format!("the server has no stripe {index}")));
         }
         let stripe = self.stripe(index);
-        let rows = stripe.tables.get(&table_id).ok_or_else(|| Refusal::no_table(&part.table))?;
+        let rows = stripe.tables.get(id).ok_or_else(overtaken)?;
         let (ids, position) = rows.scan(cursor.position, part.count as usize);
         let id_bytes = size_of_val(&*ids);
         let mut reply =
@@ -113,7 +123,7 @@ impl Shard {
     }
 
     pub(super) fn measure(&self, view: &View) -> (Answer, Buffer<u8>) {
-        let empty = |name: &String| TableUsage { name: name.clone(), rows: 0, bytes: 0 };
+        let empty = |name: &String| TableUsage { name: name.clone(), ..TableUsage::default() };
         let mut tables: Vec<_> = view.state.tables.iter().map(|table| empty(&table.name)).collect();
         let mut sessions = HashSet::new();
         for index in 0..self.stripes.len() {
@@ -123,9 +133,20 @@ impl Shard {
                 if let Some(rows) = stripe.tables.get(&table.id) {
                     usage.rows += rows.count() as u64;
                     usage.bytes += rows.bytes() as u64;
+                    usage.waiting += rows.waiting() as u64;
+                    usage.dropped += rows.losses.dropped;
+                    usage.evicted += rows.losses.evicted;
+                    usage.expired += rows.losses.expired;
                 }
             }
         }
-        (Answer::Usage(Usage { tables, sessions: sessions.len() as u64 }), Buffer::default())
+        (
+            Answer::Usage(Usage {
+                tables,
+                sessions: sessions.len() as u64,
+                max_memory: self.allowance.total,
+            }),
+            Buffer::default(),
+        )
     }
 }

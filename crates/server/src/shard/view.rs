@@ -2,49 +2,72 @@
 
 use std::collections::HashMap;
 
+use shardwell_control::{quota_of_server, slots_of_server};
 use shardwell_store::Table;
 use shardwell_wire::SlotSet;
 use shardwell_wire::messages::refusal::Reason;
-use shardwell_wire::messages::{Part, Refusal, State};
+use shardwell_wire::messages::{self, Part, Refusal, State};
+
+/// A table, as this server holds it.
+pub(super) struct Entry {
+    pub(super) id: u64,
+    pub(super) table: Table,
+    /// This server's part of `max_rows`.
+    pub(super) most_rows: Option<usize>,
+    paused_micros: i64,
+}
+
+impl Entry {
+    /// The table's clock at this time of day.
+    pub(super) fn clock(&self, micros: u64) -> u64 {
+        micros.saturating_add_signed(self.paused_micros.saturating_neg())
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct View {
     pub(crate) state: State,
     /// This server's slots.
     pub(super) slots: SlotSet,
-    /// By name, each with its id.
-    tables: HashMap<String, (u64, Table)>,
+    pub(super) staged: Vec<Entry>,
+    /// By name.
+    tables: HashMap<String, Entry>,
 }
 
 impl View {
     pub(super) fn new(state: State, node_id: u64) -> Result<Self, Refusal> {
         let index = state.servers.iter().position(|server| server.node_id == node_id);
         let placed = state.map.as_ref().zip(index);
-        let slots = placed.map(|(map, index)| shardwell_control::slots_of_server(map, index));
-        let mut tables = HashMap::new();
-        for entry in &state.tables {
-            let table = Table::new(&entry.name, &entry.settings.unwrap_or_default());
-            tables.insert(entry.name.clone(), (entry.id, table.map_err(Refusal::invalid)?));
-        }
-        Ok(Self { state, slots: slots.unwrap_or_default(), tables })
+        let slots = placed.map(|(map, index)| slots_of_server(map, index));
+        let entry = |it: &messages::Table| {
+            let table =
+                Table::new(&it.name, &it.settings.unwrap_or_default()).map_err(Refusal::invalid)?;
+            let quota = |(total, (map, index))| quota_of_server(map, index, total) as usize;
+            let most_rows = table.settings.max_rows.zip(placed).map(quota);
+            Ok(Entry { id: it.id, table, most_rows, paused_micros: it.paused_micros })
+        };
+        let tables = state.tables.iter().map(|it| Ok((it.name.clone(), entry(it)?)));
+        let tables = tables.collect::<Result<_, Refusal>>()?;
+        let staged = state.staged.iter().map(entry).collect::<Result<_, Refusal>>()?;
+        Ok(Self { state, slots: slots.unwrap_or_default(), staged, tables })
     }
 
-    pub(super) fn tables(&self) -> impl Iterator<Item = (u64, &Table)> {
-        self.tables.values().map(|(id, table)| (*id, table))
+    pub(super) fn tables(&self) -> impl Iterator<Item = &Entry> {
+        self.tables.values()
     }
 
-    /// The id and settings of a part's table.
-    pub(super) fn table(&self, part: &Part) -> Result<(u64, &Table), Refusal> {
+    pub(super) fn table(&self, part: &Part) -> Result<&Entry, Refusal> {
         let name = &part.table;
         shardwell_wire::settings::check_name(name).map_err(Refusal::invalid)?;
-        let (id, table) = self.tables.get(name).ok_or_else(|| Refusal::no_table(name))?;
+        let entry @ Entry { table, .. } =
+            self.tables.get(name).ok_or_else(|| Refusal::no_table(name))?;
         if table.dim() != part.dim as usize {
             let (now, then) = (table.dim(), part.dim);
             let why =
                 format!("table {name:?} was made again with dim {now}, not {then}; open it again");
             return Err(Refusal::invalid(why));
         }
-        Ok((*id, table))
+        Ok(entry)
     }
 
     pub(super) fn check_map(&self, version: u64) -> Result<(), Refusal> {

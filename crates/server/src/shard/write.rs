@@ -2,18 +2,33 @@
 
 use std::time::Instant;
 
-use shardwell_memory::{Buffer, first_non_finite};
-use shardwell_store::{Change, Rows};
+use shardwell_memory::{Buffer, first_beyond};
+use shardwell_store::{Batch, Change, Rows};
 use shardwell_wire::messages::refusal::Reason;
+use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::write::Action;
-use shardwell_wire::messages::{Part, Refusal, Write};
-use shardwell_wire::settings::check_rate;
+use shardwell_wire::messages::{Part, Refusal, Write, Written};
+use shardwell_wire::settings::{check_rate, check_shrink, needs_tallies};
 use shardwell_wire::{SlotSet, slot_of};
 
-use super::batch::{Piece, Share, arrays};
+use super::batch::{Piece, Share, arrays, total};
 use super::view::View;
-use super::{Shard, slots_of_stripe};
-use crate::node::{DONE, Outcome};
+use super::{Shard, no_buffer};
+use crate::node::Outcome;
+
+/// What a write has to tell of one stripe.
+#[derive(Clone, Default)]
+pub(super) struct Effect {
+    /// The position of a part, and its ids that found no memory.
+    refused: Vec<(usize, Vec<i64>)>,
+    removed: u64,
+}
+
+type Stretch<'a> = Piece<'a, Batch<'a>>;
+
+fn tallies_per_id(part: &Part) -> usize {
+    2 * usize::from(part.tallied)
+}
 
 impl Shard {
     pub(super) fn write(&self, view: &View, write: &Write, payload: &[u8]) -> Outcome {
@@ -23,32 +38,37 @@ impl Shard {
         if write.sequence == 0 {
             return Err(Refusal::invalid("a session's writes are numbered from 1"));
         }
+        if action == Action::Shrink {
+            check_shrink(write.decay, write.min_score).map_err(Refusal::invalid)?;
+        }
         write.parts.iter().try_for_each(|part| check_part(view, action, part))?;
         let values_per_id = |part: &Part| action.values_per_id(part.dim as usize);
-        let (ids, mut values) = arrays(&write.parts, payload, values_per_id)?;
-        let shares = match action {
-            Action::Clear => self.whole_stripes(view, &write.parts)?,
-            _ => {
-                let shares = self.shares(view, &write.parts, ids, |part, count| {
-                    values.split_off(..count * values_per_id(part)).expect("`arrays` counted them")
-                })?;
-                let checked = self.spread(shares, |mut share| {
-                    self.place(view, &mut share)?;
-                    share.pieces.iter().try_for_each(check_values)?;
-                    Ok(share)
-                });
-                checked.into_iter().collect::<Result<_, Refusal>>()?
-            }
+        let (ids, numbers) =
+            arrays(&write.parts, payload, |it| values_per_id(it) + tallies_per_id(it))?;
+        let (mut values, mut tallies) = numbers.split_at(total(&write.parts, values_per_id));
+        let shares = if action.is_whole_table() {
+            self.whole_stripes(view, &write.parts)?
+        } else {
+            let shares = self.shares(view, &write.parts, ids, |part, count| {
+                let values =
+                    values.split_off(..count * values_per_id(part)).expect("`arrays` counted them");
+                let tallies = tallies.split_off(..count * tallies_per_id(part)).expect("and these");
+                Batch { values, tallies: tallies.as_chunks().0, ..Batch::default() }
+            })?;
+            let checked = self.spread(shares, |mut share| {
+                self.place(view, &mut share)?;
+                share.pieces.iter().try_for_each(|piece| check_values(action, piece))?;
+                Ok(share)
+            });
+            checked.into_iter().collect::<Result<_, Refusal>>()?
         };
 
-        let refused = self.spread(shares, |share| self.apply(write, action, &share));
-        match refused.into_iter().flatten().next() {
-            None => Ok((DONE, Buffer::default())),
-            Some((table, id)) => Err(Refusal::new(
-                Reason::MemoryFull,
-                format!("there is no memory for new rows of table {table:?}, such as id {id}"),
-            )),
+        let micros = self.tick();
+        let effects = self.spread(shares, |share| self.apply(write, action, micros, &share));
+        for part in write.parts.iter().filter(|part| part.count > 0) {
+            self.evict(view.table(part)?);
         }
+        answer(write.parts.len(), effects.into_iter().flatten().collect())
     }
 
     /// Shares that cover every slot of this server, with no ids.
@@ -56,83 +76,121 @@ impl Shard {
         &self,
         view: &'a View,
         parts: &'a [Part],
-    ) -> Result<Vec<Share<'a, &'a [f32]>>, Refusal> {
-        let piece = |part| {
-            view.table(part).map(|(table_id, table)| Piece {
+    ) -> Result<Vec<Share<'a, Batch<'a>>>, Refusal> {
+        let piece = |(position, part)| {
+            view.table(part).map(|entry| Piece {
                 part,
-                table_id,
-                table,
+                position,
+                entry,
                 ids: &[],
-                data: &[][..],
+                data: Batch::default(),
             })
         };
         let share = |stripe| {
-            let slots = slots_of_stripe(stripe, self.stripes.len());
-            let slots = slots.filter(|&slot| view.slots.contains(slot)).collect();
-            Ok(Share { stripe, slots, pieces: parts.iter().map(piece).collect::<Result<_, _>>()? })
+            let pieces = parts.iter().enumerate().map(piece).collect::<Result<_, _>>()?;
+            Ok(Share { stripe, slots: self.slots(view, stripe), pieces })
         };
         (0..self.stripes.len()).map(share).collect()
     }
 
-    /// Applies what is new of a share, and names a row that found no memory.
-    fn apply<'a>(
+    /// Applies what is new of a share, and tells what all of it has come to.
+    fn apply(
         &self,
         write: &Write,
         action: Action,
-        share: &Share<'a, &'a [f32]>,
-    ) -> Option<(&'a str, i64)> {
+        micros: u64,
+        share: &Share<'_, Batch<'_>>,
+    ) -> Vec<Effect> {
+        let &Write { session, sequence, first_unanswered, .. } = write;
         let mut stripe = self.stripe_mut(share.stripe);
-        let now = Instant::now();
-        let fresh = stripe.sessions.handle_write(write.session, write.sequence, &share.slots, now);
-        if fresh.is_empty() {
-            return None;
-        }
-        let mut refused = None;
-        for piece in &share.pieces {
+        let fresh = stripe.sessions.handle_write(session, sequence, &share.slots, Instant::now());
+        let mut effect = Effect::default();
+        for piece in share.pieces.iter().filter(|_| !fresh.is_empty()) {
             // A table that was dropped meanwhile took this write with it.
-            let Some(rows) = stripe.tables.get_mut(&piece.table_id) else { continue };
-            let ids = if fresh == share.slots {
-                change(rows, action, piece, piece.ids, piece.data)
-            } else {
-                change_only(rows, action, piece, &fresh)
+            let Some(rows) = stripe.tables.get_mut(&piece.entry.id) else { continue };
+            let batch = Batch { ids: piece.ids, micros: piece.entry.clock(micros), ..piece.data };
+            let refused = match action {
+                Action::Shrink => {
+                    effect.removed += rows.shrink(&fresh, write.decay, write.min_score) as u64;
+                    continue;
+                }
+                _ if fresh == share.slots => change(rows, action, piece, batch),
+                _ => change_only(rows, action, piece, batch, &fresh),
             };
-            refused = refused.or(ids.first().map(|&id| (piece.part.table.as_str(), id)));
+            effect.refused.extend((!refused.is_empty()).then_some((piece.position, refused)));
         }
-        refused
+        let effect = (effect.removed > 0 || !effect.refused.is_empty()).then_some(effect);
+        stripe
+            .sessions
+            .handle_outcome(session, sequence, first_unanswered, effect)
+            .cloned()
+            .collect()
     }
+}
+
+fn answer(parts: usize, effects: Vec<Effect>) -> Outcome {
+    let mut written =
+        Written { refused: Vec::new(), removed: effects.iter().map(|it| it.removed).sum() };
+    // A resend with fewer parts is a client's mistake, and no reason to panic.
+    let mut refused: Vec<_> =
+        effects.into_iter().flat_map(|it| it.refused).filter(|it| it.0 < parts).collect();
+    refused.sort_by_key(|&(position, _)| position);
+    let mut ids = Vec::new();
+    for (position, more) in refused {
+        written.refused.resize(parts, 0);
+        written.refused[position] += more.len() as u32;
+        ids.extend(more);
+    }
+    let mut payload = Buffer::dirty(size_of_val(&*ids)).map_err(no_buffer)?;
+    payload.copy_from_slice(bytemuck::cast_slice(&ids));
+    Ok((Answer::Written(written), payload))
 }
 
 fn check_part(view: &View, action: Action, part: &Part) -> Result<(), Refusal> {
-    let ((_, table), name) = (view.table(part)?, &part.table);
-    if action == Action::Push && !table.has_optimizer() {
-        let why = format!("table {name:?} has no optimizer, so it takes only assign and add");
-        return Err(Refusal::invalid(why));
+    let (entry, name) = (view.table(part)?, &part.table);
+    let (settings, push) = (&entry.table.settings, action == Action::Push);
+    if part.table_id != entry.id || push && needs_tallies(settings) && !part.tallied {
+        return Err(Refusal::new(Reason::Stale, format!("table {name:?} has changed")));
     }
-    let rate = part.lr.map_or(Ok(()), |lr| check_rate("lr", lr));
-    rate.map_err(|why| Refusal::invalid(format!("table {name:?}: {why}")))
+    let why = match action {
+        _ if part.tallied && !push => "takes tallies only with a push",
+        Action::Push if settings.optimizer.is_none() => {
+            "has no optimizer, so it takes only assign and add"
+        }
+        Action::Shrink if !settings.track_scores => {
+            "has no scores to shrink by; make it with track_scores"
+        }
+        _ => {
+            let rate = part.lr.map_or(Ok(()), |lr| check_rate("lr", lr));
+            return rate.map_err(|why| Refusal::invalid(format!("table {name:?}: {why}")));
+        }
+    };
+    Err(Refusal::invalid(format!("table {name:?} {why}")))
 }
 
-fn check_values(piece: &Piece<'_, &[f32]>) -> Result<(), Refusal> {
-    first_non_finite(piece.data).map_or(Ok(()), |at| {
-        let id = piece.ids[at / piece.table.dim()];
-        Err(Refusal::non_finite(&piece.part.table, id, piece.data[at]))
-    })
+fn check_values(action: Action, piece: &Stretch<'_>) -> Result<(), Refusal> {
+    let (table, Batch { values, tallies, .. }) = (&piece.entry.table, piece.data);
+    let limit = action.largest(table.settings.dtype());
+    for (numbers, limit, each) in
+        [(values, limit, table.dim()), (tallies.as_flattened(), f32::MAX, 2)]
+    {
+        if let Some(at) = first_beyond(numbers, limit) {
+            return Err(Refusal::bad_value(&piece.part.table, piece.ids[at / each], numbers[at]));
+        }
+    }
+    Ok(())
 }
 
 /// Gives the ids that found no memory.
-fn change(
-    rows: &mut Rows,
-    action: Action,
-    piece: &Piece<'_, &[f32]>,
-    ids: &[i64],
-    values: &[f32],
-) -> Vec<i64> {
+fn change(rows: &mut Rows, action: Action, piece: &Stretch<'_>, batch: Batch<'_>) -> Vec<i64> {
+    let table = &piece.entry.table;
     match action {
-        Action::Push => return rows.write(piece.table, Change::Push(piece.part.lr), ids, values),
-        Action::Assign => return rows.write(piece.table, Change::Assign, ids, values),
-        Action::Add => return rows.write(piece.table, Change::Add, ids, values),
-        Action::Remove => rows.remove(ids),
+        Action::Push => return rows.write(table, Change::Push(piece.part.lr), batch),
+        Action::Assign => return rows.write(table, Change::Assign, batch),
+        Action::Add => return rows.write(table, Change::Add, batch),
+        Action::Remove => rows.remove(batch.ids),
         Action::Clear => rows.clear(),
+        Action::Shrink => unreachable!("it goes by slots, not ids"),
     }
     Vec::new()
 }
@@ -141,20 +199,19 @@ fn change(
 fn change_only(
     rows: &mut Rows,
     action: Action,
-    piece: &Piece<'_, &[f32]>,
+    piece: &Stretch<'_>,
+    batch: Batch<'_>,
     fresh: &SlotSet,
 ) -> Vec<i64> {
-    let is_fresh = |id: &i64| fresh.contains(slot_of(*id));
     if action == Action::Clear {
-        let (mut ids, _) = rows.scan(0, usize::MAX);
-        ids.retain(is_fresh);
-        rows.remove(&ids);
+        rows.clear_slots(fresh);
         return Vec::new();
     }
-    let width = action.values_per_id(piece.table.dim());
-    let kept = || piece.ids.iter().enumerate().filter(|(_, id)| is_fresh(id));
-    let ids: Vec<i64> = kept().map(|(_, &id)| id).collect();
-    let values: Vec<f32> =
-        kept().flat_map(|(at, _)| &piece.data[at * width..][..width]).copied().collect();
-    change(rows, action, piece, &ids, &values)
+    let width = action.values_per_id(piece.entry.table.dim());
+    let kept = || (0..batch.ids.len()).filter(|&at| fresh.contains(slot_of(batch.ids[at])));
+    let ids: &Vec<_> = &kept().map(|at| batch.ids[at]).collect();
+    let values: &Vec<_> =
+        &kept().flat_map(|at| &batch.values[at * width..][..width]).copied().collect();
+    let tallies: &Vec<_> = &kept().filter_map(|at| batch.tallies.get(at)).copied().collect();
+    change(rows, action, piece, Batch { ids, values, tallies, ..batch })
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use multiversion::multiversion;
-use shardwell_memory::{gather, prefetch_all, with_constant_dim};
+use shardwell_memory::{Buffer, gather, prefetch_all, with_constant_dim};
 
 use super::Distinct;
 use super::distinct::PADDING;
@@ -62,6 +62,33 @@ impl Distinct {
         self.check_sizes(dim, sums, values, self.positions.len());
         sums.fill(0.0);
         reduce(&self.positions, dim, values, sums);
+    }
+
+    /// For each distinct id, its occurrences and then the sum of its clicks.
+    pub fn tallies(&self, clicks: Option<&[f32]>) -> Result<Buffer<f32>> {
+        let mut tallies = Buffer::zeroed(2 * self.ids().len())?;
+        let (pairs, _) = tallies.as_chunks_mut::<2>();
+        if let Some(clicks) = clicks {
+            if clicks.len() != self.positions.len() {
+                return Err(Error::invalid(format!(
+                    "{} clicks for {} ids",
+                    clicks.len(),
+                    self.positions.len()
+                )));
+            }
+            if let Some(bad) = clicks.iter().find(|it| !(0.0..=f32::MAX).contains(*it)) {
+                return Err(Error::invalid(format!(
+                    "clicks must be finite and not negative, not {bad}"
+                )));
+            }
+        }
+        for (at, &position) in self.positions.iter().enumerate() {
+            if let Some([occurrences, sum]) = pairs.get_mut(position as usize) {
+                *occurrences += 1.0;
+                *sum += clicks.map_or(0.0, |clicks| clicks[at]);
+            }
+        }
+        Ok(tallies)
     }
 
     /// Keeps the last values of each distinct id.

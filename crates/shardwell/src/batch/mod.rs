@@ -4,6 +4,7 @@ mod blocks;
 mod distinct;
 mod kernels;
 mod read;
+mod send;
 mod write;
 
 pub use distinct::Distinct;
@@ -11,4 +12,4 @@ pub use kernels::Bags;
 pub use read::Reading;
 pub(crate) use read::{contains, pull};
 pub use write::Writing;
-pub(crate) use write::{Prepared, send_checked};
+pub(crate) use write::{Order, Prepared, send_checked};

@@ -62,5 +62,5 @@ fn read<T: bytemuck::Pod>(
         }
         conversations.extend((!calls.is_empty()).then(|| Conversation::new(server, calls)));
     }
-    client.exchange(Purpose::Read, &patience, |_| conversations).map(drop)
+    client.exchange(Purpose::Read, &patience, conversations).map(drop)
 }

@@ -2,27 +2,45 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Instant;
 
-use shardwell_memory::{Buffer, first_non_finite};
+use shardwell_memory::{Buffer, first_beyond};
+use shardwell_wire::messages::Refusal;
 use shardwell_wire::messages::write::Action;
-use shardwell_wire::messages::{Part, Refusal, Write, request};
 use shardwell_wire::settings::check_rate;
 
 use super::Distinct;
-use super::blocks::{Block, blocks, check_count};
+use super::blocks::check_count;
+use super::send::send;
+use crate::about::About;
 use crate::client::Client;
-use crate::net::{Call, Conversation, Lane, Patience, Purpose};
-use crate::table::About;
-use crate::topology::Topology;
+use crate::net::Patience;
 use crate::{Error, Push, Result, SparseTable};
+
+/// What a write does, and when its caller asked for it.
+#[derive(Clone, Copy)]
+pub(crate) struct Order {
+    pub(crate) action: Action,
+    pub(crate) decay: f32,
+    pub(crate) min_score: f32,
+    pub(super) made: Instant,
+}
+
+impl Order {
+    pub(crate) fn new(action: Action) -> Self {
+        Self { action, decay: 0.0, min_score: 0.0, made: Instant::now() }
+    }
+}
 
 /// One table's share of a write.
 #[derive(Clone, Copy)]
 pub struct Writing<'a> {
     pub(crate) table: &'a About,
-    distinct: &'a Distinct,
-    values: &'a [f32],
-    lr: Option<f64>,
+    pub(super) distinct: &'a Distinct,
+    pub(super) values: &'a [f32],
+    pub(super) lr: Option<f64>,
+    pub(super) tallies: Option<&'a [f32]>,
+    pub(super) has_clicks: bool,
 }
 
 impl<'a> Writing<'a> {
@@ -33,7 +51,12 @@ impl<'a> Writing<'a> {
         values: &'a [f32],
         lr: Option<f64>,
     ) -> Self {
-        Self { table: table.about(), distinct, values, lr }
+        Self { table: table.about(), distinct, values, lr, tallies: None, has_clicks: false }
+    }
+
+    /// Takes these in place of [`Distinct::tallies`] without clicks.
+    pub fn with_tallies(self, tallies: &'a [f32], has_clicks: bool) -> Self {
+        Self { tallies: Some(tallies), has_clicks, ..self }
     }
 }
 
@@ -42,21 +65,22 @@ struct OwnedWriting {
     distinct: Distinct,
     values: Buffer<f32>,
     lr: Option<f64>,
+    /// If there were clicks.
+    tallies: Option<Buffer<f32>>,
 }
 
 /// A write that has been checked, and owns its arrays.
 pub(crate) struct Prepared {
-    action: Action,
-    topology: Arc<Topology>,
+    order: Order,
     parts: Vec<OwnedWriting>,
 }
 
 impl Prepared {
     /// Merges the repeats among each table's ids.
-    pub(crate) fn new(client: &Client, action: Action, writes: &[Push<'_>]) -> Result<Self> {
-        let topology = client.topology()?;
+    pub(crate) fn new(client: &Client, order: Order, writes: &[Push<'_>]) -> Result<Self> {
+        let (topology, action) = (client.topology()?, order.action);
         let mut parts = Vec::new();
-        for &Push { table, ids, gradients: values, lr } in writes {
+        for &Push { table, ids, gradients: values, lr, clicks } in writes {
             let table = table.about();
             let width = action.values_per_id(table.dim());
             table.check_length(ids.len() * width, values.len())?;
@@ -66,25 +90,34 @@ impl Prepared {
                 Action::Push | Action::Add => distinct.reduce(width, values, &mut merged),
                 Action::Assign => {
                     // A sum keeps a NaN, but here a later repeat would hide it.
-                    check_values(table, ids, values)?;
+                    check_values(table, ids, values, f32::MAX)?;
                     distinct.keep_last(width, values, &mut merged);
                 }
-                Action::Remove | Action::Clear => {}
+                Action::Remove | Action::Clear | Action::Shrink => {}
             }
-            parts.push(OwnedWriting { table: table.clone(), distinct, values: merged, lr });
+            let tallies = clicks.map(|clicks| distinct.tallies(Some(clicks))).transpose()?;
+            parts.push(OwnedWriting {
+                table: table.clone(),
+                distinct,
+                values: merged,
+                lr,
+                tallies,
+            });
         }
-        let prepared = Self { action, topology, parts };
+        let prepared = Self { order, parts };
         check(action, &prepared.writings())?;
         Ok(prepared)
     }
 
-    pub(crate) fn send(&self, client: &Client, patience: &Patience) -> Result<()> {
-        send(client, &self.topology, patience, self.action, &self.writings())
+    /// Gives the number of rows that a shrink removed.
+    pub(crate) fn send(&self, client: &Client, patience: &Patience) -> Result<u64> {
+        send(client, patience, self.order, &self.writings())
     }
 
     pub(crate) fn bytes(&self) -> usize {
         let bytes = |it: Writing<'_>| {
             size_of_val(it.values)
+                + size_of_val(it.tallies.unwrap_or_default())
                 + size_of_val(it.distinct.ids())
                 + size_of_val(it.distinct.positions())
         };
@@ -92,88 +125,52 @@ impl Prepared {
     }
 
     fn writings(&self) -> Vec<Writing<'_>> {
-        let parts = self.parts.iter();
-        parts
-            .map(|OwnedWriting { table, distinct, values, lr }| Writing {
-                table,
-                distinct,
-                values,
-                lr: *lr,
-            })
-            .collect()
+        self.parts.iter().map(OwnedWriting::borrow).collect()
     }
 }
 
-/// Checks and sends a write whose ids are already distinct.
-pub(crate) fn send_checked(
-    client: &Client,
-    action: Action,
-    writings: &[Writing<'_>],
-) -> Result<()> {
-    check(action, writings)?;
-    send(client, &*client.topology()?, &client.begin()?, action, writings)
+impl OwnedWriting {
+    fn borrow(&self) -> Writing<'_> {
+        let Self { table, distinct, values, lr, tallies } = self;
+        Writing {
+            table,
+            distinct,
+            values,
+            lr: *lr,
+            tallies: tallies.as_deref(),
+            has_clicks: tallies.is_some(),
+        }
+    }
 }
 
-fn check(action: Action, writings: &[Writing<'_>]) -> Result<()> {
+/// Checks and sends a push whose ids are already distinct.
+pub(crate) fn send_checked(client: &Client, writings: &[Writing<'_>]) -> Result<()> {
+    let order = Order::new(Action::Push);
+    check(order.action, writings)?;
+    send(client, &client.begin()?, order, writings).map(drop)
+}
+
+pub(super) fn check(action: Action, writings: &[Writing<'_>]) -> Result<()> {
     check_count(writings.len())?;
     let mut names = HashSet::new();
-    for &Writing { table, distinct, values, lr } in writings {
-        let name = &table.name;
+    for &Writing { table, distinct, values, lr, tallies, .. } in writings {
+        let (name, ids) = (&table.name, distinct.ids());
         if !names.insert(name) {
             return Err(Error::invalid(format!("table {name:?} is in the push twice")));
         }
         let rate = lr.map_or(Ok(()), |lr| check_rate("lr", lr));
         rate.map_err(|why| Error::invalid(format!("table {name:?}: {why}")))?;
-        table
-            .check_length(distinct.ids().len() * action.values_per_id(table.dim()), values.len())?;
-        check_values(table, distinct.ids(), values)?;
+        table.check_length(ids.len() * action.values_per_id(table.dim()), values.len())?;
+        check_values(table, ids, values, action.largest(table.dtype()))?;
+        if let Some(tallies) = tallies {
+            table.check_length(2 * ids.len(), tallies.len())?;
+            check_values(table, ids, tallies, f32::MAX)?;
+        }
     }
     Ok(())
 }
 
-fn check_values(table: &About, ids: &[i64], values: &[f32]) -> Result<()> {
-    let Some(at) = first_non_finite(values) else { return Ok(()) };
-    Err(Refusal::non_finite(&table.name, ids[at / table.dim()], values[at]).into())
-}
-
-fn send(
-    client: &Client,
-    topology: &Topology,
-    patience: &Patience,
-    action: Action,
-    writings: &[Writing<'_>],
-) -> Result<()> {
-    let tables: Vec<_> = writings.iter().map(|it| (it.distinct, it.table.dim())).collect();
-    let call = |lane: &mut Lane, block: Block| {
-        let (mut parts, mut ids, mut values) = (Vec::new(), Vec::new(), Vec::new());
-        for (writing, range) in writings.iter().zip(block) {
-            let width = action.values_per_id(writing.table.dim());
-            parts.push(Part { lr: writing.lr, ..writing.table.part(range.len()) });
-            values.push(bytemuck::cast_slice(
-                &writing.values[range.start * width..range.end * width],
-            ));
-            ids.push(bytemuck::cast_slice(&writing.distinct.ids()[range]));
-        }
-        let ((session, sequence), map_version) = (lane.next_write(), topology.routes.map_version);
-        let write = Write { map_version, parts, action: action.into(), session, sequence };
-        Call::with_arrays(
-            request::Call::Write(write),
-            client.state_version(),
-            ids,
-            values,
-            Vec::new(),
-        )
-    };
-    let compose = |lane: &mut Lane| {
-        let conversations = topology.servers.iter().enumerate().filter_map(|(index, server)| {
-            let blocks = match action {
-                Action::Clear => vec![vec![0..0; writings.len()]],
-                _ => blocks(&tables, index),
-            };
-            let calls: Vec<_> = blocks.into_iter().map(|block| call(lane, block)).collect();
-            (!calls.is_empty()).then(|| Conversation::new(server, calls))
-        });
-        conversations.collect()
-    };
-    client.exchange(Purpose::Write, patience, compose).map(drop)
+fn check_values(table: &About, ids: &[i64], values: &[f32], limit: f32) -> Result<()> {
+    let Some(at) = first_beyond(values, limit) else { return Ok(()) };
+    Err(Refusal::bad_value(&table.name, ids[at / (values.len() / ids.len())], values[at]).into())
 }

@@ -27,7 +27,7 @@ pub(crate) enum Purpose {
 
 /// The calls for one node.
 pub(crate) struct Conversation<'a> {
-    pub(super) endpoint: &'a Endpoint,
+    pub(crate) endpoint: &'a Endpoint,
     pub(super) link: Option<Link>,
     pub(crate) calls: Vec<Call<'a>>,
     /// The node that a new link led to.
@@ -63,6 +63,14 @@ impl<'a> Conversation<'a> {
         }
     }
 
+    /// Whether every call was either carried out, or refused because a table has changed.
+    pub(crate) fn is_done_or_stale(&self) -> bool {
+        self.calls.iter().all(|call| match &call.answer {
+            Some(Answer::Refusal(refusal)) => refusal.reason() == Reason::Stale,
+            answer => answer.is_some(),
+        })
+    }
+
     /// The link, if it is fit for other calls.
     pub(super) fn take_idle_link(&mut self) -> Option<Link> {
         let answered = self.progress.answered == self.calls.len();
@@ -87,12 +95,12 @@ impl<'a> Conversation<'a> {
     }
 
     /// Whether the node may have applied any of the calls.
-    fn may_have_written(&self) -> bool {
+    pub(crate) fn may_have_written(&self) -> bool {
         self.calls.iter().any(|call| match &call.answer {
             Some(Answer::Refusal(refusal)) => match refusal.reason() {
                 Reason::InvalidInput | Reason::NotFound | Reason::Unauthorized => false,
-                Reason::Unavailable | Reason::WrongMap => self.resent,
-                Reason::MemoryFull | Reason::Internal => true,
+                Reason::Internal | Reason::OutcomeUnknown => true,
+                _ => self.resent,
             },
             _ => call.age().is_some(),
         })
@@ -203,15 +211,11 @@ fn wait(active: &[&mut Conversation<'_>]) -> Vec<bool> {
 }
 
 fn outcome_of_write(conversations: &[Conversation<'_>]) -> Result<()> {
-    let errors = conversations.iter().filter_map(Conversation::error);
-    // A full server has done all that it could, so any other error says more.
-    match errors.min_by_key(|error| error.kind() == ErrorKind::MemoryFull) {
+    match conversations.iter().find_map(Conversation::error) {
         None => Ok(()),
-        Some(error) if error.kind() == ErrorKind::MemoryFull => Err(error),
-        Some(error) if conversations.iter().any(Conversation::may_have_written) => Err(Error::new(
-            ErrorKind::OutcomeUnknown,
-            format!("{error}; the write may have been applied"),
-        )),
+        Some(error) if conversations.iter().any(Conversation::may_have_written) => {
+            Err(error.in_doubt())
+        }
         Some(error) => Err(error),
     }
 }

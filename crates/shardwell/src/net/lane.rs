@@ -31,10 +31,11 @@ impl Lane {
         }
     }
 
-    /// The session and sequence for one more write.
-    pub(crate) fn next_write(&mut self) -> (u64, u64) {
-        self.sequence += 1;
-        (self.session, self.sequence)
+    /// The session, and the first sequence for this many more writes.
+    pub(crate) fn reserve(&mut self, writes: usize) -> (u64, u64) {
+        let first = self.sequence + 1;
+        self.sequence += writes as u64;
+        (self.session, first)
     }
 
     /// Carries out the conversations, on this lane's links where it has them.

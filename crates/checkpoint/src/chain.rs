@@ -1,0 +1,209 @@
+//! A checkpoint with those that it builds on, read as one.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use shardwell_store::{RecordBuffer, Records, Table};
+use shardwell_wire::SlotSet;
+use shardwell_wire::messages::Refusal;
+use shardwell_wire::messages::refusal::Reason;
+
+use crate::data::{Cursor, DataFile, Kind};
+use crate::manifest::FileEntry;
+use crate::{Manifest, Result, Stamp, Storage, TableEntry, names};
+
+/// What one call of [`Chain::read`] holds of its files, unless they are very many.
+const READ_AHEAD_BYTES: usize = 8 << 20;
+
+/// Takes what a table holds. An id comes at most once with a row, and then never after as waiting.
+pub trait Sink {
+    /// The columns that the table did not keep when a row was saved are empty.
+    fn rows(&mut self, records: Records<'_>) -> Result<()>;
+
+    fn waiting(&mut self, _counts: &[(i64, u32)]) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl<F: FnMut(Records<'_>) -> Result<()>> Sink for F {
+    fn rows(&mut self, records: Records<'_>) -> Result<()> {
+        self(records)
+    }
+}
+
+type Opened = Arc<OnceLock<Result<Arc<DataFile>>>>;
+
+pub struct Chain {
+    storage: Storage,
+    /// Newest first.
+    manifests: Vec<Manifest>,
+    files: Mutex<HashMap<(Stamp, u64), Opened>>,
+}
+
+/// One checkpoint's part in a table.
+struct Layer<'a> {
+    stamp: Stamp,
+    entry: &'a TableEntry,
+    table: Table,
+    /// Where it is needed at all, and where its counts towards admission are.
+    slots: SlotSet,
+    waiting_slots: SlotSet,
+}
+
+impl Layer<'_> {
+    fn files(&self) -> impl Iterator<Item = &FileEntry> {
+        self.entry.data.files.iter().filter(|file| !file.slots.intersection(&self.slots).is_empty())
+    }
+}
+
+impl Chain {
+    pub fn open(storage: &Storage, head: Manifest) -> Result<Self> {
+        let mut manifests = vec![head];
+        // It ends, since a parent has a lower number.
+        while let Some(parent) = manifests[manifests.len() - 1].read_parent(storage)? {
+            manifests.push(parent);
+        }
+        Ok(Self { storage: storage.clone(), manifests, files: Mutex::default() })
+    }
+
+    pub fn head(&self) -> &Manifest {
+        &self.manifests[0]
+    }
+
+    pub fn manifests(&self) -> &[Manifest] {
+        &self.manifests
+    }
+
+    pub fn entry(&self, name: &str) -> Result<&TableEntry> {
+        self.head().table(name).ok_or_else(|| {
+            let (number, place) = (self.head().stamp.number, self.storage.location());
+            let names: Vec<_> = self.head().tables.iter().map(|it| &it.name).collect();
+            let why =
+                format!("checkpoint {number} in {place} has no table {name:?}, only {names:?}");
+            Refusal::new(Reason::NotFound, why)
+        })
+    }
+
+    /// About how many bytes it takes to read these slots of a table.
+    pub fn bytes(&self, name: &str, slots: &SlotSet) -> Result<u64> {
+        let mut bytes = 0.0;
+        for layer in self.layers(name, slots)? {
+            for file in layer.files() {
+                let wanted = file.slots.intersection(&layer.slots).iter().count();
+                bytes += file.bytes as f64 * wanted as f64 / file.slots.iter().count() as f64;
+            }
+        }
+        Ok(bytes as u64)
+    }
+
+    /// Gives `sink` what these slots of a table hold, in ascending order of slot.
+    pub fn read(&self, name: &str, slots: &SlotSet, sink: &mut impl Sink) -> Result<()> {
+        let layers = self.layers(name, slots)?;
+        let open = |layer: &Layer<'_>| layer.files().map(|file| self.file(layer, file)).collect();
+        let files: Vec<Vec<_>> = layers.iter().map(open).collect::<Result<_>>()?;
+        let window = (READ_AHEAD_BYTES / files.iter().flatten().count().max(1)).max(128 << 10);
+        let mut cursors: Vec<Vec<Cursor<'_>>> = Vec::new();
+        for (layer, files) in layers.iter().zip(&files) {
+            // Within a checkpoint, a row overrules a count, and both overrule a removal.
+            let kinds = [
+                (Kind::Waiting, layer.waiting_slots),
+                (Kind::Rows, layer.slots),
+                (Kind::Removed, layer.slots),
+            ];
+            let of_kind =
+                |(kind, slots)| files.iter().map(move |it| it.cursor(kind, &slots, window));
+            cursors.push(kinds.into_iter().flat_map(of_kind).collect());
+        }
+
+        // Newest first, so that each row is stored once and memory never exceeds the result's.
+        let (mut settled, mut named, mut kept) =
+            (HashSet::new(), Vec::new(), RecordBuffer::default());
+        for slot in slots.iter() {
+            settled.clear();
+            for (layer, cursors) in layers.iter().zip(&mut cursors) {
+                for cursor in cursors {
+                    let kind = cursor.kind;
+                    while let Some(block) = cursor.next(&self.storage, slot)? {
+                        let ids = block.records.ids;
+                        let fresh = (0..ids.len()).filter(|&at| !settled.contains(&ids[at]));
+                        match kind {
+                            Kind::Rows if settled.is_empty() => sink.rows(block.records)?,
+                            Kind::Rows => {
+                                kept.clear();
+                                fresh.for_each(|at| kept.push(block.records, at));
+                                sink.rows(kept.records())?;
+                            }
+                            Kind::Waiting => {
+                                sink.waiting(
+                                    &fresh
+                                        .map(|at| (ids[at], block.counts[at]))
+                                        .collect::<Vec<_>>(),
+                                )?;
+                            }
+                            Kind::Removed => {}
+                        }
+                        if !layer.entry.data.whole.contains(slot) {
+                            named.extend_from_slice(ids);
+                        }
+                    }
+                }
+                settled.extend(named.drain(..));
+            }
+        }
+        Ok(())
+    }
+
+    fn layers(&self, name: &str, slots: &SlotSet) -> Result<Vec<Layer<'_>>> {
+        let newest = self.entry(name)?.settings;
+        let (mut layers, mut slots, mut waiting_slots) = (Vec::new(), *slots, *slots);
+        for manifest in &self.manifests {
+            if slots.is_empty() {
+                break;
+            }
+            let stamp = manifest.stamp;
+            let fits = |it: &&TableEntry| {
+                shardwell_wire::settings::check_change(&it.settings, &newest).is_ok()
+            };
+            let entry = manifest.table(name).filter(fits).ok_or_else(|| {
+                let why = format!("it lacks the table {name:?} that a later checkpoint builds on");
+                self.storage.corrupt(&names::manifest(stamp.number), why)
+            })?;
+            let table = Table::new(name, &entry.settings).map_err(Refusal::invalid)?;
+            layers.push(Layer { stamp, entry, table, slots, waiting_slots });
+            slots = slots.difference(&entry.data.whole);
+            waiting_slots =
+                waiting_slots.difference(&entry.data.whole_waiting).intersection(&slots);
+        }
+        Ok(layers)
+    }
+
+    /// Opens each file once, however many threads read from it.
+    fn file(&self, layer: &Layer<'_>, entry: &FileEntry) -> Result<Arc<DataFile>> {
+        let mut files = self.files.lock().unwrap_or_else(PoisonError::into_inner);
+        let opened = files.entry((layer.stamp, entry.id)).or_default().clone();
+        drop(files);
+        opened
+            .get_or_init(|| {
+                DataFile::open(&self.storage, layer.stamp, entry, layer.table).map(Arc::new)
+            })
+            .clone()
+    }
+}
+
+/// Checks every byte of one checkpoint's own files.
+pub fn verify(storage: &Storage, manifest: &Manifest) -> Result<()> {
+    manifest.read_extra(storage)?;
+    for entry in &manifest.tables {
+        let table = Table::new(&entry.name, &entry.settings).map_err(Refusal::invalid)?;
+        for file in &entry.data.files {
+            let opened = DataFile::open(storage, manifest.stamp, file, table)?;
+            for kind in [Kind::Waiting, Kind::Rows, Kind::Removed] {
+                let mut cursor = opened.cursor(kind, &file.slots, READ_AHEAD_BYTES);
+                for slot in file.slots.iter() {
+                    while cursor.next(storage, slot)?.is_some() {}
+                }
+            }
+        }
+    }
+    Ok(())
+}

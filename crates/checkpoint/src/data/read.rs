@@ -1,0 +1,151 @@
+//! Reads the blocks of some slots, checks each, and joins neighbours into one request.
+
+use std::collections::VecDeque;
+
+use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use shardwell_store::{Records, Table};
+use shardwell_wire::{SLOTS, SlotSet, slot_of};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{Block, HEADER, Kind, MOST_BLOCK_BYTES, record_bytes};
+use crate::manifest::FileEntry;
+use crate::{Location, Result, Stamp, Storage, names};
+
+/// A file whose size, header and footer have been checked.
+pub(crate) struct DataFile {
+    path: String,
+    table: Table,
+    blocks: Vec<Block>,
+}
+
+/// A block's contents. The columns of other kinds are empty.
+#[derive(Default)]
+pub(crate) struct Contents<'a> {
+    pub(crate) records: Records<'a>,
+    pub(crate) counts: &'a [u32],
+}
+
+impl DataFile {
+    pub(crate) fn open(
+        storage: &Storage,
+        stamp: Stamp,
+        entry: &FileEntry,
+        table: Table,
+    ) -> Result<Self> {
+        let path = stamp.path(&names::data_file(entry.id));
+        let damaged = |part| storage.corrupt(&path, format!("its {part} is damaged"));
+        storage.check_size(&path, entry.bytes)?;
+        let footer_bytes = u64::from(entry.blocks) * size_of::<Block>() as u64;
+        let footer_start =
+            entry.bytes.checked_sub(footer_bytes).ok_or_else(|| damaged("footer"))?;
+        let (mut header, mut blocks) =
+            ([0; HEADER.len()], vec![Block::zeroed(); entry.blocks as usize]);
+        storage.read(&path, 0, &mut header)?;
+        if header != HEADER {
+            return Err(damaged("header"));
+        }
+        storage.read(&path, footer_start, cast_slice_mut(&mut blocks))?;
+        let file = Self { path: path.clone(), table, blocks };
+        let end = file.blocks.iter().try_fold(HEADER.len() as u64, |offset, block| {
+            let (bytes, slot) = (file.bytes(block), usize::from(block.slot));
+            let placed = block.offset == offset && slot < SLOTS && entry.slots.contains(slot);
+            let known =
+                block.kind <= Kind::Removed as u16 && (1..=MOST_BLOCK_BYTES).contains(&bytes);
+            (placed && known).then_some(offset + bytes as u64)
+        });
+        if xxh3_64(cast_slice(&file.blocks)) != entry.checksum || end != Some(footer_start) {
+            return Err(damaged("footer"));
+        }
+        Ok(file)
+    }
+
+    fn bytes(&self, block: &Block) -> usize {
+        let each = match block.kind {
+            kind if kind == Kind::Rows as u16 => record_bytes(&self.table),
+            kind if kind == Kind::Waiting as u16 => size_of::<i64>() + size_of::<u32>(),
+            _ => size_of::<i64>(),
+        };
+        (each * block.count as usize).next_multiple_of(8)
+    }
+
+    /// `window` is about the most that it holds in memory.
+    pub(crate) fn cursor(&self, kind: Kind, slots: &SlotSet, window: usize) -> Cursor<'_> {
+        let wanted =
+            |block: &&Block| block.kind == kind as u16 && slots.contains(block.slot.into());
+        let mut blocks: Vec<_> = self.blocks.iter().filter(wanted).collect();
+        blocks.sort_by_key(|block| block.slot);
+        Cursor { file: self, kind, blocks: blocks.into(), window, held: Vec::new(), start: 0 }
+    }
+}
+
+/// One kind of block of one file, slot after slot.
+pub(crate) struct Cursor<'a> {
+    file: &'a DataFile,
+    pub(crate) kind: Kind,
+    blocks: VecDeque<&'a Block>,
+    window: usize,
+    /// The file from `start` on, in words so that it is aligned.
+    held: Vec<u64>,
+    start: u64,
+}
+
+impl Cursor<'_> {
+    /// The next block of `slot`. Slots must be asked for in ascending order.
+    pub(crate) fn next(&mut self, storage: &Storage, slot: usize) -> Result<Option<Contents<'_>>> {
+        let Some(block) = self.blocks.front().copied().filter(|it| usize::from(it.slot) == slot)
+        else {
+            if self.blocks.is_empty() {
+                self.held = Vec::new();
+            }
+            return Ok(None);
+        };
+        let (file, count) = (self.file, block.count as usize);
+        let end = block.offset + file.bytes(block) as u64;
+        if block.offset < self.start || end > self.start + size_of_val(&*self.held) as u64 {
+            self.fetch(storage)?;
+        }
+        self.blocks.pop_front();
+        let held: &[u8] = cast_slice(&self.held);
+        let mut bytes = &held[(block.offset - self.start) as usize..][..file.bytes(block)];
+        let intact = xxh3_64(bytes) == block.checksum;
+        let mut column = |each: usize, present: bool| {
+            bytes.split_off(..if present { each * count } else { 0 }).expect("sized by `bytes`")
+        };
+        let (rows, table) = (self.kind == Kind::Rows, &file.table);
+        let records = Records {
+            ids: cast_slice(column(8, true)),
+            micros: cast_slice(column(8, rows && table.is_timed())),
+            scores: cast_slice(column(8, rows && table.settings.track_scores)),
+            words: cast_slice(column(4 * table.width(), rows)),
+        };
+        let counts = cast_slice(column(4, self.kind == Kind::Waiting));
+        if !intact || records.ids.iter().any(|&id| slot_of(id) != slot) {
+            let why = format!("it is damaged between bytes {} and {end}", block.offset);
+            return Err(storage.corrupt(&file.path, why));
+        }
+        Ok(Some(Contents { records, counts }))
+    }
+
+    /// Reads the next block, and those after it that are cheaper to take along than to ask for.
+    fn fetch(&mut self, storage: &Storage) -> Result<()> {
+        let (gap, window) = match storage.location() {
+            // Small enough to be in cache when it is checked and copied.
+            Location::Folder(_) => (4 << 10, self.window.min(512 << 10)),
+            Location::Bucket { .. } => (1 << 20, self.window),
+        };
+        let start = self.blocks[0].offset;
+        let mut end = start;
+        for block in &self.blocks {
+            let next = block.offset + self.file.bytes(block) as u64;
+            if end > start
+                && (!(end..=end + gap).contains(&block.offset) || next - start > window as u64)
+            {
+                break;
+            }
+            end = next;
+        }
+        self.held.resize((end - start) as usize / 8, 0);
+        self.start = start;
+        storage.read(&self.file.path, start, cast_slice_mut(&mut self.held))
+    }
+}

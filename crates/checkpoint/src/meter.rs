@@ -1,0 +1,98 @@
+//! How far long work has come, and a way to call it off.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use shardwell_wire::messages::Refusal;
+
+use crate::Result;
+
+/// Work that ends sooner than this shows no bar.
+const QUIET: Duration = Duration::from_millis(500);
+
+#[derive(Debug, Default)]
+pub struct Meter {
+    done: AtomicU64,
+    total: AtomicU64,
+    steps: AtomicU64,
+    cancelled: AtomicBool,
+    /// Rises with any sign of life. Meters that wait for one another share it.
+    pulse: Arc<AtomicU64>,
+}
+
+impl Meter {
+    pub fn with_pulse(pulse: Arc<AtomicU64>) -> Self {
+        Self { pulse, ..Self::default() }
+    }
+
+    /// Counts bytes as done, and fails if the work was called off.
+    pub fn advance(&self, bytes: u64) -> Result<()> {
+        self.done.fetch_add(bytes, Relaxed);
+        self.beat();
+        if self.is_cancelled() { Err(Refusal::cancelled()) } else { Ok(()) }
+    }
+
+    pub fn beat(&self) {
+        self.steps.fetch_add(1, Relaxed);
+        self.pulse.fetch_add(1, Relaxed);
+    }
+
+    /// The signs of life of this work alone.
+    pub fn steps(&self) -> u64 {
+        self.steps.load(Relaxed)
+    }
+
+    /// Adds to the bytes that the work will take.
+    pub fn expect(&self, bytes: u64) {
+        self.total.fetch_add(bytes, Relaxed);
+    }
+
+    /// For work that others do.
+    pub fn set(&self, done: u64, total: u64) {
+        self.done.store(done, Relaxed);
+        self.total.store(total, Relaxed);
+    }
+
+    pub fn cancel(&self) {
+        self.cancelled.store(true, Relaxed);
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.cancelled.load(Relaxed)
+    }
+
+    /// The bytes done, and the bytes in all.
+    pub fn bytes(&self) -> (u64, u64) {
+        let done = self.done.load(Relaxed);
+        (done, self.total.load(Relaxed).max(done))
+    }
+}
+
+/// Progress on standard error, if that is a terminal. It vanishes when dropped.
+pub struct Bar {
+    what: &'static str,
+    start: Instant,
+    shown: Option<ProgressBar>,
+}
+
+impl Bar {
+    pub fn new(what: &'static str) -> Self {
+        Self { what, start: Instant::now(), shown: None }
+    }
+
+    pub fn show(&mut self, done: u64, total: u64) {
+        if self.start.elapsed() < QUIET {
+            return;
+        }
+        let bar = self.shown.get_or_insert_with(|| {
+            let template = "{msg} {wide_bar} {bytes} of {total_bytes}, {eta} left";
+            let style = ProgressStyle::with_template(template).expect("a valid template");
+            let bar = ProgressBar::new(total).with_style(style).with_message(self.what);
+            bar.with_finish(ProgressFinish::AndClear)
+        });
+        bar.set_length(total);
+        bar.set_position(done);
+    }
+}

@@ -1,0 +1,94 @@
+//! Turns a sparse table that PaddlePaddle saved into a checkpoint that can go on training.
+
+mod parts;
+mod row;
+mod spill;
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use shardwell_store::{RecordBuffer, Records, Table};
+use shardwell_wire::messages::Refusal;
+use shardwell_wire::messages::refusal::Reason;
+use shardwell_wire::{SLOTS, SlotSet, settings};
+
+use self::parts::Parts;
+pub use self::row::{Layout, Rule};
+use self::spill::Spill;
+use crate::{Draft, Location, Manifest, Result, Share, Storage, TableEntry, TableWriter};
+
+/// Adds a checkpoint with the table, and with all else that the latest one holds, so that several
+/// tables can be imported one after another.
+pub fn import(folder: &Path, layout: &Layout, name: &str, storage: &Storage) -> Result<Manifest> {
+    settings::check_name(name).map_err(Refusal::invalid)?;
+    let table = Table::new(name, &layout.settings()).map_err(Refusal::invalid)?;
+    let parts = Parts::find(folder)?;
+    let draft = Draft::begin(storage, true)?;
+    let work =
+        || {
+            if draft.parent.is_none() && draft.stamp.number > 1 {
+                let why = format!(
+                    "the latest checkpoint in {} cannot be built on; import to another place",
+                    storage.location()
+                );
+                return Err(Refusal::invalid(why));
+            }
+            let share = convert(&parts, layout, &table, storage, &draft)?;
+            let mut tables = vec![TableEntry::new(name.into(), table.settings, 0, share)];
+            let others = draft.parent.iter().flat_map(|it| &it.tables).filter(|it| it.name != name);
+            tables.extend(others.map(|it| {
+                TableEntry::new(it.name.clone(), it.settings, it.clock, Share::default())
+            }));
+            let extra = draft.parent.as_ref().map(|it| it.read_extra(storage)).transpose()?;
+            let exact = draft.parent.as_ref().is_none_or(|it| it.exact);
+            let manifest = draft.complete(tables, &extra.unwrap_or_default(), exact)?;
+            draft.commit(&manifest).map(|()| manifest)
+        };
+    work().inspect_err(|error| {
+        if error.reason() != Reason::OutcomeUnknown {
+            draft.abandon();
+        }
+    })
+}
+
+fn convert(
+    parts: &Parts,
+    layout: &Layout,
+    table: &Table,
+    storage: &Storage,
+    draft: &Draft,
+) -> Result<Share> {
+    // The destination has room for the rows, where the system's folder may be in memory.
+    let scratch = match storage.location() {
+        Location::Folder(path) => path.join(draft.stamp.folder()),
+        Location::Bucket { .. } => std::env::temp_dir(),
+    };
+    let mut spill = Spill::new(&scratch, table.width())?;
+    let (mut words, mut numbers) = (vec![0.0; table.width()], Vec::new());
+    parts.each_line(storage.meter(), |origin, line| {
+        let row = layout.parse(line, &mut numbers, &mut words);
+        let (id, tally) = row.map_err(|why| Refusal::corrupt(parts.describe(origin), why))?;
+        spill.add(id, origin, tally, &words)
+    })?;
+
+    if spill.bytes() == 0 {
+        return Err(Refusal::invalid("every part file is empty, so there is nothing to import"));
+    }
+    storage.meter().expect(spill.bytes());
+    let mut writer = TableWriter::new(storage, draft.stamp);
+    let (mut origins, mut buffer) = (HashMap::new(), RecordBuffer::default());
+    for slot in 0..SLOTS {
+        origins.clear();
+        while spill.take(slot, &mut buffer)? {
+            for (&id, &origin) in buffer.ids.iter().zip(&buffer.micros) {
+                if let Some(other) = origins.insert(id, origin) {
+                    let why = format!("id {} is also at {}", id as u64, parts.describe(other));
+                    return Err(Refusal::corrupt(parts.describe(origin), why));
+                }
+            }
+            writer.rows(slot, Records { micros: &[], ..buffer.records() })?;
+        }
+    }
+    (writer.share.whole, writer.share.whole_waiting) = (SlotSet::all(), SlotSet::all());
+    writer.finish()
+}

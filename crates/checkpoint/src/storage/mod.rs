@@ -1,0 +1,203 @@
+//! Files under one location: in a folder, or in an object store.
+
+mod bucket;
+mod folder;
+
+use std::sync::Arc;
+
+use shardwell_wire::messages::Refusal;
+use shardwell_wire::messages::refusal::Reason;
+
+use self::bucket::Bucket;
+use self::folder::Folder;
+use crate::{Access, Location, Meter, Result};
+
+/// What went wrong, before it is told of which file.
+#[derive(Debug)]
+enum Fault {
+    Missing,
+    Exists,
+    Refused(Refusal),
+    Other(Reason, String),
+}
+
+type Attempt<T> = std::result::Result<T, Fault>;
+
+#[derive(Default)]
+pub(crate) struct Listing {
+    /// With their sizes.
+    pub(crate) files: Vec<(String, u64)>,
+    pub(crate) folders: Vec<String>,
+}
+
+/// Paths are relative to the location, with "" for itself.
+trait Backend: Send + Sync {
+    fn list(&self, folder: &str) -> Attempt<Listing>;
+    fn make_folder(&self, folder: &str) -> Attempt<()>;
+    fn has_folder(&self, folder: &str) -> Attempt<()>;
+    /// Does nothing to one that holds anything.
+    fn remove_folder(&self, folder: &str);
+    fn size(&self, file: &str) -> Attempt<u64>;
+    fn read(&self, file: &str, offset: u64, out: &mut [u8]) -> Attempt<()>;
+    fn create(&self, file: &str) -> Attempt<Box<dyn Upload>>;
+    /// Gives a file all its bytes at once and durably, unless the name is taken. `draft` is a
+    /// free name that it may use on the way.
+    fn commit(&self, draft: &str, file: &str, bytes: &[u8]) -> Attempt<()>;
+    fn delete(&self, file: &str) -> Attempt<()>;
+}
+
+trait Upload: Send {
+    fn write(&mut self, bytes: &[u8]) -> Attempt<()>;
+    /// Returns once the file is durable.
+    fn finish(&mut self) -> Attempt<()>;
+}
+
+/// Clones share the connections. Every byte that moves is counted on the meter.
+#[derive(Clone)]
+pub struct Storage {
+    location: Location,
+    backend: Arc<dyn Backend>,
+    meter: Arc<Meter>,
+}
+
+impl Storage {
+    /// Touches nothing yet.
+    pub fn open(url: &str, access: &Access, meter: Arc<Meter>) -> Result<Self> {
+        let location = Location::parse(url)?;
+        access.check(&location)?;
+        let backend: Arc<dyn Backend> = match &location {
+            Location::Folder(path) => {
+                Arc::new(Folder { path: path.clone(), access: access.clone() })
+            }
+            Location::Bucket { cloud, name, prefix } => {
+                let bucket = Bucket::new(*cloud, name, prefix.clone());
+                Arc::new(
+                    bucket
+                        .map_err(|why| Refusal::invalid(format!("cannot use {location}: {why}")))?,
+                )
+            }
+        };
+        Ok(Self { location, backend, meter })
+    }
+
+    pub fn location(&self) -> &Location {
+        &self.location
+    }
+
+    pub fn meter(&self) -> &Meter {
+        &self.meter
+    }
+
+    /// The path as an error should name it.
+    pub(crate) fn describe(&self, path: &str) -> String {
+        format!("{}/{path}", self.location).trim_end_matches('/').into()
+    }
+
+    pub(crate) fn corrupt(&self, path: &str, why: impl std::fmt::Display) -> Refusal {
+        Refusal::corrupt(self.describe(path), why)
+    }
+
+    /// `None` if there is no such folder.
+    pub(crate) fn list(&self, folder: &str) -> Result<Option<Listing>> {
+        match self.backend.list(folder) {
+            Err(Fault::Missing) => Ok(None),
+            listed => self.told("list", folder, listed).map(Some),
+        }
+    }
+
+    pub(crate) fn make_folder(&self, folder: &str) -> Result<()> {
+        self.told("create", folder, self.backend.make_folder(folder))
+    }
+
+    /// Checks that this machine sees a folder that another has made.
+    pub fn check_shared(&self, folder: &str) -> Result<()> {
+        match self.backend.has_folder(folder) {
+            Err(Fault::Missing) => Err(Refusal::invalid(format!(
+                "its {} is not the coordinator's; checkpoints need a file system that all \
+                 servers share, or an object store",
+                self.location
+            ))),
+            seen => self.told("read", folder, seen),
+        }
+    }
+
+    pub(crate) fn remove_folder(&self, folder: &str) {
+        self.backend.remove_folder(folder);
+    }
+
+    pub(crate) fn size(&self, file: &str) -> Result<u64> {
+        self.told("read", file, self.backend.size(file))
+    }
+
+    pub(crate) fn check_size(&self, file: &str, expected: u64) -> Result<()> {
+        match self.size(file)? {
+            size if size == expected => Ok(()),
+            size => Err(self.corrupt(file, format!("it has {size} bytes, not {expected}"))),
+        }
+    }
+
+    pub(crate) fn read(&self, file: &str, offset: u64, out: &mut [u8]) -> Result<()> {
+        const PIECE_BYTES: usize = 8 << 20;
+        for (offset, out) in (offset..).step_by(PIECE_BYTES).zip(out.chunks_mut(PIECE_BYTES)) {
+            self.told("read", file, self.backend.read(file, offset, out))?;
+            self.meter.advance(out.len() as u64)?;
+        }
+        Ok(())
+    }
+
+    /// Its folder must exist.
+    pub(crate) fn create(&self, file: String) -> Result<NewFile> {
+        let upload = self.told("write", &file, self.backend.create(&file))?;
+        Ok(NewFile { storage: self.clone(), file, upload })
+    }
+
+    /// Says whether the name was free.
+    pub(crate) fn commit(&self, draft: &str, file: &str, bytes: &[u8]) -> Result<bool> {
+        match self.backend.commit(draft, file, bytes) {
+            Err(Fault::Exists) => Ok(false),
+            done => self.told("write", file, done).map(|()| true),
+        }
+    }
+
+    pub(crate) fn delete(&self, file: &str) -> Result<()> {
+        match self.backend.delete(file) {
+            Err(Fault::Missing) => Ok(()),
+            done => self.told("delete", file, done),
+        }
+    }
+
+    fn told<T>(&self, verb: &str, path: &str, attempt: Attempt<T>) -> Result<T> {
+        let cannot = |reason, why: &str| {
+            Refusal::new(reason, format!("cannot {verb} {}: {why}", self.describe(path)))
+        };
+        let value = attempt.map_err(|fault| match fault {
+            Fault::Missing if verb == "read" => self.corrupt(path, "the file is missing"),
+            Fault::Missing => cannot(Reason::NotFound, "its folder or bucket does not exist"),
+            Fault::Exists => cannot(Reason::InvalidInput, "something else has that name"),
+            Fault::Refused(refusal) => refusal,
+            Fault::Other(reason, why) => cannot(reason, &why),
+        })?;
+        self.meter.beat();
+        Ok(value)
+    }
+}
+
+pub(crate) struct NewFile {
+    storage: Storage,
+    file: String,
+    upload: Box<dyn Upload>,
+}
+
+impl NewFile {
+    pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        for piece in bytes.chunks(4 << 20) {
+            self.storage.told("write", &self.file, self.upload.write(piece))?;
+            self.storage.meter.advance(piece.len() as u64)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn finish(mut self) -> Result<()> {
+        self.storage.told("write", &self.file, self.upload.finish())
+    }
+}

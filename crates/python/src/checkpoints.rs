@@ -1,0 +1,118 @@
+//! Saves, restores, and looks at checkpoints without a cluster.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use shardwell::{Checkpoint, RestoreOptions, SaveOptions};
+use shardwell_checkpoint::{Access, Bar, Manifest, Meter, Storage};
+
+use crate::cluster::Cluster;
+use crate::errors::{detached, exception, interrupted, interruption};
+
+/// The arguments of Python's `Checkpoint`, less its extra.
+type Fields = (u64, bool, u64, u64, Vec<String>, Option<u64>);
+
+fn fields(it: Checkpoint) -> Fields {
+    (it.number, it.exact, it.rows, it.bytes, it.tables, it.parent)
+}
+
+fn borrowed(tables: &Option<Vec<String>>) -> Option<Vec<&str>> {
+    tables.as_ref().map(|names| names.iter().map(String::as_str).collect())
+}
+
+fn bar(what: &'static str) -> impl Fn(u64, u64) {
+    let bar = RefCell::new(Bar::new(what));
+    move |done, total| bar.borrow_mut().show(done, total)
+}
+
+#[pyfunction]
+pub(crate) fn save(
+    cluster: &Bound<'_, Cluster>,
+    url: &str,
+    tables: Option<Vec<String>>,
+    incremental: bool,
+    keep: Option<u64>,
+    extra: &[u8],
+) -> PyResult<Fields> {
+    let (py, cluster) = (cluster.py(), &cluster.get().0);
+    detached(py, || {
+        let (tables, bar, mut options) = (borrowed(&tables), bar("saving"), SaveOptions::default());
+        options.tables = tables.as_deref();
+        options.progress = Some(&bar);
+        (options.incremental, options.keep, options.extra) = (incremental, keep, extra);
+        cluster.save(url, options).map(fields)
+    })
+}
+
+#[pyfunction]
+pub(crate) fn restore<'py>(
+    cluster: &Bound<'py, Cluster>,
+    url: &str,
+    tables: Option<Vec<String>>,
+    number: Option<u64>,
+    missing_ok: bool,
+) -> PyResult<Option<(Bound<'py, PyBytes>, Fields)>> {
+    let (py, cluster) = (cluster.py(), &cluster.get().0);
+    let restored = detached(py, || {
+        let (tables, bar, mut options) =
+            (borrowed(&tables), bar("restoring"), RestoreOptions::default());
+        options.tables = tables.as_deref();
+        options.progress = Some(&bar);
+        (options.number, options.missing_ok) = (number, missing_ok);
+        cluster.restore(url, options)
+    })?;
+    Ok(restored.map(|it| (PyBytes::new(py, &it.extra), fields(it))))
+}
+
+/// Works on another thread, since storage can take long to fail and Ctrl-C should not.
+fn with_storage<T: Send + 'static>(
+    py: Python<'_>,
+    url: String,
+    work: impl FnOnce(&Storage) -> shardwell_checkpoint::Result<T> + Send + 'static,
+) -> PyResult<T> {
+    let (meter, (sender, receiver)) = (Arc::<Meter>::default(), std::sync::mpsc::channel());
+    let theirs = meter.clone();
+    let run = move || {
+        sender.send(Storage::open(&url, &Access::Anywhere, theirs).and_then(|it| work(&it)))
+    };
+    std::thread::Builder::new().spawn(run)?;
+    py.detach(move || {
+        loop {
+            match receiver.recv_timeout(Duration::from_millis(50)) {
+                Ok(result) => return result.map_err(exception),
+                Err(std::sync::mpsc::RecvTimeoutError::Timeout) if !interrupted() => {}
+                Err(_) => {
+                    meter.cancel();
+                    return Err(interruption());
+                }
+            }
+        }
+    })
+}
+
+/// Each checkpoint's id and fields.
+#[pyfunction]
+pub(crate) fn checkpoints(py: Python<'_>, url: String) -> PyResult<Vec<(u64, Fields)>> {
+    with_storage(py, url, |storage| {
+        let described =
+            |it: Manifest| (it.stamp.id, fields(Checkpoint::new(it.summary(), Vec::new())));
+        Ok(shardwell_checkpoint::list(storage)?.into_iter().map(described).collect())
+    })
+}
+
+/// `None` if another checkpoint has taken the number.
+#[pyfunction]
+pub(crate) fn read_extra(
+    py: Python<'_>,
+    url: String,
+    number: u64,
+    id: u64,
+) -> PyResult<Option<Vec<u8>>> {
+    with_storage(py, url, move |storage| {
+        let manifest = shardwell_checkpoint::find(storage, Some(number))?;
+        (manifest.stamp.id == id).then(|| manifest.read_extra(storage)).transpose()
+    })
+}

@@ -1,0 +1,189 @@
+//! Saves and restores. The coordinator leads them, one at a time, and every server does its share.
+
+mod shares;
+
+use std::sync::Arc;
+
+use shardwell_checkpoint::{Chain, Draft, Location, Manifest, Share, Storage, TableEntry};
+use shardwell_wire::limits::MAX_EXTRA_BYTES;
+use shardwell_wire::messages::progress::End;
+use shardwell_wire::messages::refusal::Reason;
+use shardwell_wire::messages::request::Call;
+use shardwell_wire::messages::{
+    Checkpoint, LoadShare, Refusal, Restore, Save, SaveShare, State, Table,
+};
+use shardwell_wire::{SlotSet, random_u64, wall_micros};
+
+use self::shares::on_servers;
+pub(crate) use self::shares::{load_share, save_share};
+use crate::node::Node;
+use crate::tasks::{Task, blocking};
+
+async fn open(node: &Node, task: &Task, url: &str) -> Result<Storage, Refusal> {
+    let (url, access, meter) = (url.to_owned(), node.storage.clone(), task.meter.clone());
+    blocking(move || Storage::open(&url, &access, meter)).await
+}
+
+/// Says whose refusal it is, if it is about what that node may do.
+fn of_coordinator(node: &Node) -> impl Fn(Refusal) -> Refusal {
+    move |refusal| match refusal.reason() {
+        Reason::Unauthorized => {
+            refusal.within(format_args!("the coordinator at {}", node.member.address))
+        }
+        _ => refusal,
+    }
+}
+
+pub(crate) async fn save(node: Arc<Node>, task: Arc<Task>, call: Save) -> Result<End, Refusal> {
+    if call.keep == Some(0) || call.extra_bytes > MAX_EXTRA_BYTES as u64 {
+        return Err(Refusal::invalid(format!(
+            "keep is at least 1, and extra at most {MAX_EXTRA_BYTES} bytes"
+        )));
+    }
+    let storage = open(&node, &task, &call.url).await.map_err(of_coordinator(&node))?;
+    let extra = Arc::new(task.receive(call.extra_bytes).await?);
+    let _turn = node.coordinator()?.turn.lock().await;
+    let manifest = match attempt(&node, &task, &storage, &call, &extra, call.incremental).await {
+        Err(refusal) if refusal.reason() == Reason::Overtaken => {
+            attempt(&node, &task, &storage, &call, &extra, false).await
+        }
+        saved => saved,
+    };
+    let summary =
+        manifest.inspect_err(|refusal| tracing::info!("a save failed: {refusal}"))?.summary();
+    tracing::info!("saved checkpoint {} in {}", summary.number, storage.location());
+    // The checkpoint is safe whatever happens here, and the next save tries again.
+    if let Err(refusal) = blocking(move || shardwell_checkpoint::prune(&storage, call.keep)).await {
+        tracing::warn!("old checkpoints were not deleted: {refusal}");
+    }
+    Ok(End::Checkpoint(summary))
+}
+
+fn chosen(state: &State, call: &Save) -> Result<Vec<Table>, Refusal> {
+    let Some(wanted) = &call.tables else { return Ok(state.tables.clone()) };
+    if let Some(name) =
+        wanted.names.iter().find(|&name| state.tables.iter().all(|it| it.name != *name))
+    {
+        return Err(Refusal::no_table(name));
+    }
+    Ok(state.tables.iter().filter(|it| wanted.names.contains(&it.name)).cloned().collect())
+}
+
+async fn attempt(
+    node: &Node,
+    task: &Arc<Task>,
+    storage: &Storage,
+    call: &Save,
+    extra: &Arc<Vec<u8>>,
+    incremental: bool,
+) -> Result<Manifest, Refusal> {
+    let (state, storage_for_draft) = (node.coordinator()?.state(), storage.clone());
+    let tables = chosen(&state, call)?;
+    task.meter.advance(0)?;
+    let draft = blocking(move || Draft::begin(&storage_for_draft, incremental)).await?;
+    let saved = async {
+        if let (true, Location::Folder(path)) = (call.needs_witness, storage.location()) {
+            task.show(path.join(draft.stamp.folder()).to_string_lossy().into()).await?;
+        }
+        let id = random_u64();
+        let share = Call::SaveShare(SaveShare {
+            task: id,
+            url: call.url.clone(),
+            number: draft.stamp.number,
+            checkpoint_id: draft.stamp.id,
+            parent_id: draft.parent.as_ref().map(|parent| parent.stamp.id),
+            tables: tables.clone(),
+        });
+        let entries = entries(tables, on_servers(node, task, &state, id, share).await?)?;
+        let (draft, task, extra, exact) = (draft.clone(), task.clone(), extra.clone(), call.exact);
+        blocking(move || {
+            let manifest = draft.complete(entries, &extra, exact)?;
+            task.commit().and_then(|()| draft.commit(&manifest)).map(|()| manifest)
+        })
+        .await
+    };
+    let saved = saved.await;
+    if saved.as_ref().is_err_and(|refusal| refusal.reason() != Reason::OutcomeUnknown) {
+        // A store that is down would keep the caller waiting for the error a second time.
+        let abandoned = tokio::task::spawn_blocking(move || draft.abandon());
+        let _ = tokio::time::timeout(shardwell_wire::limits::REFUSED_GRACE, abandoned).await;
+    }
+    saved
+}
+
+/// Joins what the servers say of each table.
+fn entries(tables: Vec<Table>, reports: Vec<Vec<u8>>) -> Result<Vec<TableEntry>, Refusal> {
+    let entry = |table: Table| {
+        let clock = wall_micros().wrapping_sub(table.paused_micros as u64);
+        TableEntry::new(table.name, table.settings.unwrap_or_default(), clock, Share::default())
+    };
+    let mut entries: Vec<_> = tables.into_iter().map(entry).collect();
+    for report in reports {
+        let shares = serde_json::from_slice::<Vec<Share>>(&report)
+            .ok()
+            .filter(|it| it.len() == entries.len());
+        let shares =
+            shares.ok_or_else(|| Refusal::unavailable("a server's report makes no sense"))?;
+        entries.iter_mut().zip(shares).for_each(|(entry, share)| entry.data.merge(share));
+    }
+    Ok(entries)
+}
+
+/// Fills new tables beside the live ones, which they replace only when all are whole.
+pub(crate) async fn restore(
+    node: Arc<Node>,
+    task: Arc<Task>,
+    call: Restore,
+) -> Result<End, Refusal> {
+    let storage = open(&node, &task, &call.url).await.map_err(of_coordinator(&node))?;
+    let coordinator = node.coordinator()?;
+    let _turn = coordinator.turn.lock().await;
+    let (url, offered) = (call.url.clone(), task.clone());
+    let found = blocking(move || {
+        let manifest = match shardwell_checkpoint::find(&storage, call.number) {
+            Err(refusal) if call.missing_ok && refusal.reason() == Reason::NotFound => {
+                return Ok(None);
+            }
+            found => found?,
+        };
+        let all = || manifest.tables.iter().map(|table| table.name.clone()).collect();
+        let mut names: Vec<String> = call.tables.map_or_else(all, |it| it.names);
+        names.sort();
+        names.dedup();
+        let (chain, mut tables) = (Chain::open(&storage, manifest)?, Vec::new());
+        for name in names {
+            chain.bytes(&name, &SlotSet::all())?;
+            let entry = chain.entry(&name)?;
+            tables.push((name, entry.settings, entry.clock));
+        }
+        offered.offer(chain.head().read_extra(&storage)?);
+        Ok(Some((chain.head().clone(), tables)))
+    });
+    let Some((manifest, tables)) = found.await? else {
+        return Ok(End::Checkpoint(Checkpoint::default()));
+    };
+    if tables.is_empty() {
+        return Ok(End::Checkpoint(manifest.summary()));
+    }
+
+    coordinator.change(|machine| machine.handle_stage(tables, wall_micros()));
+    let (state, id, stamp) = (coordinator.state(), random_u64(), manifest.stamp);
+    let load = LoadShare {
+        task: id,
+        url,
+        number: stamp.number,
+        checkpoint_id: stamp.id,
+        tables: state.staged.clone(),
+    };
+    let restored =
+        on_servers(&node, &task, &state, id, Call::LoadShare(load)).await.and_then(|_| {
+            task.commit()
+                .and_then(|()| coordinator.change(|machine| machine.handle_restored(wall_micros())))
+        });
+    if restored.is_err() {
+        coordinator.change(|machine| machine.handle_stage(Vec::new(), 0));
+    }
+    coordinator.settled(None).await;
+    restored.inspect(|()| tracing::info!("restored checkpoint {}", stamp.number))?;
+    Ok(End::Checkpoint(manifest.summary()))
+}

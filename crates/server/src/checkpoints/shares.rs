@@ -1,0 +1,175 @@
+//! A server's share of a save or a restore, as the coordinator asks for it and as it is begun.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use shardwell_checkpoint::{Chain, Manifest, Stamp};
+use shardwell_wire::limits::REFUSED_GRACE;
+use shardwell_wire::messages::progress::End;
+use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::messages::request::Call;
+use shardwell_wire::messages::{
+    Empty, LoadShare, Member, Poll, Progress, Refusal, SaveShare, State,
+};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::open;
+use crate::framed::LinkError;
+use crate::node::{Node, bug};
+use crate::peer::{Peer, Trouble};
+use crate::tasks::{Task, blocking};
+
+const TICK: Duration = Duration::from_millis(100);
+
+pub(crate) async fn save_share(
+    node: Arc<Node>,
+    task: Arc<Task>,
+    version: u64,
+    call: SaveShare,
+) -> Result<End, Refusal> {
+    let (shard, storage) = (node.shard()?.clone(), open(&node, &task, &call.url).await?);
+    let view = shard.view_at(version).await?;
+    let shares = blocking(move || shard.save(&view, &storage, &call)).await?;
+    task.offer(serde_json::to_vec(&shares).expect("plain data"));
+    Ok(End::Share(Empty {}))
+}
+
+pub(crate) async fn load_share(
+    node: Arc<Node>,
+    task: Arc<Task>,
+    version: u64,
+    call: LoadShare,
+) -> Result<End, Refusal> {
+    let (shard, storage) = (node.shard()?.clone(), open(&node, &task, &call.url).await?);
+    let view = shard.view_at(version).await?;
+    blocking(move || {
+        let manifest = Manifest::read(&storage, call.number)?;
+        if manifest.stamp != (Stamp { number: call.number, id: call.checkpoint_id }) {
+            return Err(Refusal::invalid(format!(
+                "its {} is not the coordinator's",
+                storage.location()
+            )));
+        }
+        shard.load(&view, &storage, &Chain::open(&storage, manifest)?, &call.tables)
+    })
+    .await?;
+    Ok(End::Share(Empty {}))
+}
+
+/// What the coordinator's calls to all servers have in common.
+struct Errand {
+    id: u64,
+    call: Call,
+    state_version: u64,
+    token: Option<String>,
+    stop: AtomicBool,
+    task: Arc<Task>,
+    /// By server.
+    progress: Mutex<Vec<Progress>>,
+}
+
+/// Has every server carry out `call`, which starts the task `id`, and gives their reports. The
+/// first failure calls the others off.
+pub(super) async fn on_servers(
+    node: &Node,
+    task: &Arc<Task>,
+    state: &State,
+    id: u64,
+    call: Call,
+) -> Result<Vec<Vec<u8>>, Refusal> {
+    if state.map.is_none() {
+        return Err(Refusal::unavailable("the cluster is still waiting for its servers"));
+    }
+    let errand = Arc::new(Errand {
+        id,
+        call,
+        state_version: state.version,
+        token: node.token().map(String::from),
+        stop: false.into(),
+        task: task.clone(),
+        progress: vec![Progress::default(); state.servers.len()].into(),
+    });
+    let mut running = JoinSet::new();
+    for (index, server) in state.servers.iter().enumerate() {
+        let (errand, name) = (errand.clone(), format!("server {index} at {}", server.address));
+        let server = node.reachable(server);
+        running
+            .spawn(async move { errand.run(index, &server).await.map_err(|it| it.within(name)) });
+    }
+    let mut reports = Vec::new();
+    let refusal = loop {
+        match timeout(TICK, running.join_next()).await {
+            Ok(None) => return Ok(reports),
+            Ok(Some(ended)) => match ended.unwrap_or_else(|_| Err(bug())) {
+                Ok(report) => reports.push(report),
+                Err(refusal) => break refusal,
+            },
+            Err(_) if task.meter.is_cancelled() => break Refusal::cancelled(),
+            Err(_) => {}
+        }
+    };
+    errand.stop.store(true, Relaxed);
+    let _ = timeout(REFUSED_GRACE, async { while running.join_next().await.is_some() {} }).await;
+    Err(refusal)
+}
+
+impl Errand {
+    async fn run(&self, index: usize, server: &Member) -> Result<Vec<u8>, Refusal> {
+        let mut failing_since = None;
+        loop {
+            match self.converse(index, server, &mut failing_since).await {
+                Ok(report) => return Ok(report),
+                Err(Trouble::Refused(refusal)) => return Err(refusal),
+                Err(Trouble::Link(LinkError::Io(_)))
+                    if failing_since.get_or_insert_with(Instant::now).elapsed() < REFUSED_GRACE =>
+                {
+                    sleep(TICK).await;
+                }
+                Err(trouble) => {
+                    return Err(Refusal::unavailable(format!("it cannot be reached ({trouble})")));
+                }
+            }
+        }
+    }
+
+    async fn converse(
+        &self,
+        index: usize,
+        server: &Member,
+        failing_since: &mut Option<Instant>,
+    ) -> Result<Vec<u8>, Trouble> {
+        let mut peer = Peer::dial(&server.address, self.token.as_deref()).await?;
+        if peer.node_id != server.node_id {
+            return Err(Refusal::unavailable("it was restarted, and what it held is gone").into());
+        }
+        peer.ask(self.call.clone(), self.state_version).await?;
+        loop {
+            let poll = Poll { task: self.id, cancel: self.stop.load(Relaxed), witnessed: false };
+            let (Answer::Progress(mut progress), report) = peer.ask(Call::Poll(poll), 0).await?
+            else {
+                return Err(Refusal::unavailable("its answer makes no sense").into());
+            };
+            let end = progress.end.take();
+            *failing_since = None;
+            self.note(index, progress);
+            match end {
+                Some(End::Failed(refusal)) => return Err(refusal.into()),
+                Some(_) => return Ok(report),
+                None => {}
+            }
+        }
+    }
+
+    fn note(&self, index: usize, new: Progress) {
+        let mut all = self.progress.lock().unwrap_or_else(PoisonError::into_inner);
+        // Not its pulse: a server that is also the coordinator would keep itself alive.
+        if all[index].steps != new.steps {
+            self.task.meter.beat();
+        }
+        all[index] = new;
+        let sum = |part: fn(&Progress) -> u64| all.iter().map(part).fold(0, u64::saturating_add);
+        self.task.meter.set(sum(|it| it.done_bytes), sum(|it| it.total_bytes));
+    }
+}

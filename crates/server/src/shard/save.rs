@@ -1,0 +1,174 @@
+//! Writes this server's rows to a checkpoint, holding each lock for one block at a time.
+
+use rayon::prelude::*;
+use shardwell_checkpoint::{Share, Stamp, Storage, TableWriter, record_bytes};
+use shardwell_store::{Cut, RecordBuffer, Rows, Table};
+use shardwell_wire::messages::refusal::Reason;
+use shardwell_wire::messages::{self, Refusal, SaveShare};
+use shardwell_wire::{SLOTS, SlotSet, slot_of};
+
+use super::view::View;
+use super::{Shard, side_pool};
+
+/// It stays in cache between being copied, hashed and written.
+const BLOCK_BYTES: usize = 256 << 10;
+/// A table gets a further writer for each this much of it.
+const WRITER_BYTES: usize = 64 << 20;
+/// The ids that a writer lists at once. A larger stripe takes several passes over its index.
+const MOST_LISTED: usize = 4 << 20;
+
+/// One table in one stripe.
+struct Source<'a> {
+    shard: &'a Shard,
+    about: &'a messages::Table,
+    table: Table,
+    stripe: usize,
+    slots: SlotSet,
+    cut: Cut,
+    /// About as many rows as it has.
+    count: usize,
+}
+
+impl Shard {
+    /// Gives what was written of each table.
+    pub(crate) fn save(
+        &self,
+        view: &View,
+        storage: &Storage,
+        call: &SaveShare,
+    ) -> Result<Vec<Share>, Refusal> {
+        let stamp = Stamp { number: call.number, id: call.checkpoint_id };
+        storage.check_shared(&stamp.folder())?;
+        // The other half of the cores go on with training.
+        let writers = self.pool.current_num_threads().div_ceil(2);
+        let mut sources = Vec::new();
+        for about in &call.tables {
+            let stripes =
+                (0..self.stripes.len()).map(|stripe| self.source(view, call, about, stripe));
+            sources.push(stripes.collect::<Result<Vec<_>, _>>()?);
+        }
+        let mut runs = Vec::new();
+        for (position, sources) in sources.iter().enumerate() {
+            let whole = sources.iter().filter(|it| it.cut.is_whole());
+            let bytes: usize = whole.map(|it| it.count * record_bytes(&it.table)).sum();
+            storage.meter().expect(bytes as u64);
+            let each = sources.len().div_ceil(bytes.div_ceil(WRITER_BYTES).clamp(1, writers));
+            runs.extend(sources.chunks(each).map(|run| (position, run)));
+        }
+        let write = |(position, run): (usize, &[Source<'_>])| {
+            let mut writer = TableWriter::new(storage, stamp);
+            run.iter().try_for_each(|source| source.write(storage, &mut writer))?;
+            Ok((position, writer.finish()?))
+        };
+        let written =
+            || runs.into_par_iter().with_max_len(1).map(write).collect::<Result<Vec<_>, Refusal>>();
+        let mut shares = vec![Share::default(); call.tables.len()];
+        side_pool(writers)?
+            .install(written)?
+            .into_iter()
+            .for_each(|(at, share)| shares[at].merge(share));
+        Ok(shares)
+    }
+
+    fn source<'a>(
+        &'a self,
+        view: &View,
+        call: &SaveShare,
+        about: &'a messages::Table,
+        stripe: usize,
+    ) -> Result<Source<'a>, Refusal> {
+        let table = Table::new(&about.name, &about.settings.unwrap_or_default())
+            .map_err(Refusal::invalid)?;
+        let mut locked = self.stripe_mut(stripe);
+        let rows = locked.tables.get_mut(&about.id).ok_or_else(|| dropped(about))?;
+        let (cut, count) = (rows.begin_epoch(call.checkpoint_id, call.parent_id), rows.count());
+        Ok(Source {
+            shard: self,
+            about,
+            table,
+            stripe,
+            slots: self.slots(view, stripe),
+            cut,
+            count,
+        })
+    }
+}
+
+fn dropped(table: &messages::Table) -> Refusal {
+    Refusal::new(Reason::NotFound, format!("table {:?} was dropped during the save", table.name))
+}
+
+impl Source<'_> {
+    fn with_rows<T>(&self, read: impl FnOnce(&Rows) -> T) -> Result<T, Refusal> {
+        self.shard
+            .stripe(self.stripe)
+            .tables
+            .get(&self.about.id)
+            .map(read)
+            .ok_or_else(|| dropped(self.about))
+    }
+
+    fn write(&self, storage: &Storage, writer: &mut TableWriter<'_>) -> Result<(), Refusal> {
+        let slots: Vec<_> = self.slots.iter().collect();
+        // Counts go before rows and removals after them, so that an id which is admitted or
+        // removed meanwhile is in the checkpoint in one of the states that it has had.
+        for &slot in &slots {
+            let (counts, whole) = self.with_rows(|rows| rows.export_waiting(&self.cut, slot))?;
+            writer.waiting(slot, &counts)?;
+            if whole {
+                writer.share.whole_waiting.insert(slot);
+            }
+        }
+        let (row_bytes, mut buffer) = (record_bytes(&self.table), RecordBuffer::default());
+        let passes = self.count.div_ceil(MOST_LISTED).max(1);
+        for slots in slots.chunks(slots.len().div_ceil(passes).max(1)) {
+            let listed = self.list(storage, slots)?;
+            if !self.cut.is_whole() {
+                storage
+                    .meter()
+                    .expect((listed.iter().map(Vec::len).sum::<usize>() * row_bytes) as u64);
+            }
+            for (slot, ids) in listed.into_iter().enumerate() {
+                for ids in ids.chunks(BLOCK_BYTES.div_ceil(row_bytes)) {
+                    buffer.clear();
+                    self.with_rows(|rows| rows.export(&self.table, ids, &mut buffer))?;
+                    writer.rows(slot, buffer.records())?;
+                }
+            }
+        }
+        if self.cut.is_whole() {
+            writer.share.whole = writer.share.whole.union(&self.slots);
+            return Ok(());
+        }
+        let removed = self.with_rows(|rows| rows.removals(&self.cut).map(<[i64]>::to_vec))?;
+        let mut removed = removed
+            .map_err(|_| Refusal::new(Reason::Overtaken, "too much changed during the save"))?;
+        removed.sort_unstable_by_key(|&id| (slot_of(id), id));
+        removed.dedup();
+        let by_slot = removed.chunk_by(|&left, &right| slot_of(left) == slot_of(right));
+        by_slot
+            .filter(|ids| self.slots.contains(slot_of(ids[0])))
+            .try_for_each(|ids| writer.removed(slot_of(ids[0]), ids))
+    }
+
+    /// For every slot, the ids to save if it is among `slots`.
+    fn list(&self, storage: &Storage, slots: &[usize]) -> Result<Vec<Vec<i64>>, Refusal> {
+        let (mut listed, wanted) =
+            (vec![Vec::new(); SLOTS], SlotSet::from_iter(slots.iter().copied()));
+        if self.cut.is_whole() {
+            let each = self.count / self.slots.iter().count();
+            slots.iter().for_each(|&slot| listed[slot].reserve(each + each / 8));
+        }
+        let mut next = Some(0);
+        while let Some(from) = next {
+            let name = |id| {
+                if wanted.contains(slot_of(id)) {
+                    listed[slot_of(id)].push(id);
+                }
+            };
+            next = self.with_rows(|rows| rows.list(&self.cut, from, name))?;
+            storage.meter().advance(0)?;
+        }
+        Ok(listed)
+    }
+}

@@ -1,0 +1,88 @@
+//! What a request must know of a table.
+
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
+
+use shardwell_wire::messages::{self, Open, request};
+use shardwell_wire::settings::{self, Dtype};
+
+use crate::client::Client;
+use crate::net::{Patience, Purpose};
+use crate::{Error, Result, SparseSettings};
+
+/// A queued push holds this and not the handle, so that the last handle is never dropped by the
+/// thread that its drop waits for. What can change is in atomics, which a `fork` cannot leave locked.
+#[derive(Debug, Default)]
+pub(crate) struct About {
+    pub(crate) cluster_id: u64,
+    pub(crate) name: String,
+    /// As they were when the handle was made.
+    pub(crate) settings: SparseSettings,
+    id: AtomicU64,
+    dtype: AtomicI32,
+    needs_tallies: AtomicBool,
+    has_scores: AtomicBool,
+}
+
+impl About {
+    pub(crate) fn new(cluster_id: u64, table: messages::Table) -> Result<Self> {
+        let settings = table.settings.unwrap_or_default();
+        settings::check(&settings).map_err(Error::invalid)?;
+        let about = Self { cluster_id, name: table.name.clone(), settings, ..Self::default() };
+        about.adopt(&table);
+        Ok(about)
+    }
+
+    /// Asks the coordinator what has the name now, and gives that table's age.
+    pub(crate) fn refresh(&self, client: &Client, patience: &Patience) -> Result<Duration> {
+        let open = request::Call::Open(Open { name: self.name.clone(), settings: None });
+        let changed = client.coordinate(open, Purpose::Read, patience)?;
+        let table = changed.table.ok_or_else(|| Error::unexpected("a table"))?;
+        self.adopt(&table);
+        Ok(Duration::from_micros(changed.now_micros.saturating_sub(table.since_micros)))
+    }
+
+    fn adopt(&self, table: &messages::Table) {
+        let settings = table.settings.unwrap_or_default();
+        self.dtype.store(settings.dtype, SeqCst);
+        self.needs_tallies.store(settings::needs_tallies(&settings), SeqCst);
+        self.has_scores.store(settings.track_scores, SeqCst);
+        self.id.store(table.id, SeqCst);
+    }
+
+    pub(crate) fn id(&self) -> u64 {
+        self.id.load(SeqCst)
+    }
+
+    pub(crate) fn dim(&self) -> usize {
+        self.settings.dim as usize
+    }
+
+    pub(crate) fn dtype(&self) -> Dtype {
+        Dtype::try_from(self.dtype.load(SeqCst)).unwrap_or_default()
+    }
+
+    pub(crate) fn needs_tallies(&self) -> bool {
+        self.needs_tallies.load(SeqCst)
+    }
+
+    pub(crate) fn has_scores(&self) -> bool {
+        self.has_scores.load(SeqCst)
+    }
+
+    /// The header for `count` of the table's ids.
+    pub(crate) fn part(&self, count: usize) -> messages::Part {
+        let (table, dim) = (self.name.clone(), self.settings.dim);
+        messages::Part { table, dim, count: count as u32, ..Default::default() }
+    }
+
+    pub(crate) fn check_length(&self, needed: usize, given: usize) -> Result<()> {
+        if needed == given {
+            return Ok(());
+        }
+        let (name, dim) = (&self.name, self.dim());
+        Err(Error::invalid(format!(
+            "table {name:?} has dim {dim}, so these ids need {needed} numbers, not {given}"
+        )))
+    }
+}

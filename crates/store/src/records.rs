@@ -1,0 +1,45 @@
+//! Whole rows, as they leave one store and enter another.
+
+use crate::Tally;
+
+/// Columns of equal length. A column that the table does not keep is empty.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Records<'a> {
+    pub ids: &'a [i64],
+    /// The table's clock at each row's last write.
+    pub micros: &'a [u64],
+    pub scores: &'a [Tally],
+    /// [`Table::width`](crate::Table::width) for each row.
+    pub words: &'a [f32],
+}
+
+/// Owns [`Records`].
+#[derive(Debug, Default)]
+pub struct RecordBuffer {
+    pub ids: Vec<i64>,
+    pub micros: Vec<u64>,
+    pub scores: Vec<Tally>,
+    pub words: Vec<f32>,
+}
+
+impl RecordBuffer {
+    pub fn records(&self) -> Records<'_> {
+        Records { ids: &self.ids, micros: &self.micros, scores: &self.scores, words: &self.words }
+    }
+
+    pub fn clear(&mut self) {
+        self.ids.clear();
+        self.micros.clear();
+        self.scores.clear();
+        self.words.clear();
+    }
+
+    /// Adds the row at one position of `from`.
+    pub fn push(&mut self, from: Records<'_>, at: usize) {
+        let width = from.words.len() / from.ids.len();
+        self.ids.push(from.ids[at]);
+        self.micros.extend(from.micros.get(at));
+        self.scores.extend(from.scores.get(at));
+        self.words.extend_from_slice(&from.words[at * width..][..width]);
+    }
+}

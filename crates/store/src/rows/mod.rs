@@ -1,0 +1,123 @@
+//! The rows of one table in one stripe.
+
+mod read;
+mod removal;
+mod transfer;
+mod write;
+
+use shardwell_memory::{Budget, Column, OutOfMemory};
+
+pub use self::read::Absent;
+pub use self::removal::evict;
+pub use self::write::{Batch, Change};
+use crate::arena::Arena;
+use crate::changes::Changes;
+use crate::index::Index;
+use crate::recency::Recency;
+use crate::waiting::Waiting;
+use crate::{Table, Tally};
+
+/// Rows that went, or never came, without being asked to.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Losses {
+    pub dropped: u64,
+    pub evicted: u64,
+    pub expired: u64,
+}
+
+/// What only some tables need is in columns beside the arena, so the others pay nothing for it.
+pub struct Rows {
+    index: Index,
+    arena: Arena,
+    recency: Option<Recency>,
+    scores: Option<Column<Tally>>,
+    waiting: Waiting,
+    changes: Changes,
+    pub losses: Losses,
+}
+
+impl Rows {
+    /// No rows, and next to no memory. `seed` should be secret.
+    pub fn new(table: &Table, seed: u64, budget: &Budget) -> Self {
+        Self {
+            index: Index::new(seed, budget),
+            arena: Arena::new(table.width(), budget),
+            recency: table.is_timed().then(|| Recency::new(budget)),
+            scores: table.settings.track_scores.then(|| Column::new(budget)),
+            waiting: Waiting::new(seed, budget),
+            changes: Changes::new(budget),
+            losses: Losses::default(),
+        }
+    }
+
+    /// Follows a change of settings. Rows that had no time count as written at `micros`.
+    ///
+    /// New columns may exceed the budget, since a limit is what a full table needs.
+    pub fn configure(&mut self, table: &Table, micros: u64) -> Result<(), OutOfMemory> {
+        let (budget, end) = (self.index.budget(), self.arena.end());
+        if table.is_timed() != self.recency.is_some() {
+            self.changes.forget();
+            if self.recency.take().is_none() {
+                let mut recency = Recency::new(budget);
+                recency.links.insist(end)?;
+                self.index.entries().for_each(|(id, row)| recency.append(row, id, micros));
+                self.recency = Some(recency);
+            }
+        }
+        if table.settings.track_scores && self.scores.is_none() {
+            let mut scores = Column::new(budget);
+            scores.insist(end)?;
+            self.scores = Some(scores);
+        }
+        if table.settings.admit_after == 1 && self.waiting.bytes() > 0 {
+            self.waiting.clear();
+            self.changes.forget();
+        }
+        Ok(())
+    }
+
+    pub fn count(&self) -> usize {
+        self.index.len()
+    }
+
+    /// The ids that have been seen but not admitted.
+    pub fn waiting(&self) -> usize {
+        self.waiting.len()
+    }
+
+    /// The memory that all of this occupies.
+    pub fn bytes(&self) -> usize {
+        let times = self.recency.as_ref().map_or(0, |recency| recency.links.bytes());
+        let columns = times + self.scores.as_ref().map_or(0, Column::bytes) + self.changes.bytes();
+        self.index.bytes() + self.arena.bytes() + self.waiting.bytes() + columns
+    }
+
+    /// At most `limit` ids from a position on (the first is 0), and the next position if there
+    /// are more. A row that exists throughout a scan appears in it exactly once.
+    pub fn scan(&self, from: u64, limit: usize) -> (Vec<i64>, Option<u64>) {
+        self.index.scan(from, limit)
+    }
+
+    /// A row, with arbitrary words, for an id that has none.
+    #[inline(always)]
+    fn insert(&mut self, id: i64, micros: u64) -> Result<u32, OutOfMemory> {
+        if self.arena.is_packed() {
+            let end = self.arena.end() + 1;
+            self.recency.as_mut().map_or(Ok(()), |recency| recency.links.grow(end))?;
+            self.scores.as_mut().map_or(Ok(()), |scores| scores.grow(end))?;
+            self.changes.written.as_mut().map_or(Ok(()), |written| written.grow(end))?;
+        }
+        let row = self.arena.allocate()?;
+        self.index.insert(id, row).inspect_err(|_| self.arena.release(row))?;
+        if let Some(recency) = &mut self.recency {
+            recency.append(row, id, micros);
+        }
+        if let Some(scores) = &mut self.scores {
+            scores[row as usize] = Tally::default();
+        }
+        if self.waiting.remove(id) {
+            self.changes.note_removal(id);
+        }
+        Ok(row)
+    }
+}

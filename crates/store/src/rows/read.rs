@@ -1,0 +1,83 @@
+//! Lookups.
+
+use multiversion::multiversion;
+use shardwell_memory::with_constant_dim;
+
+use super::Rows;
+use crate::arena::NO_ROW;
+use crate::block::{BLOCK_IDS, Block};
+use crate::init::Initializer;
+use crate::{Table, narrow};
+
+/// What a row that does not exist reads as.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Absent {
+    /// Its initial value, or zeros if it has yet to be admitted.
+    Initial,
+    Zeros,
+}
+
+impl Rows {
+    /// Copies each id's weights into `out`, and gives the first id that has no row.
+    pub fn read(&self, table: &Table, ids: &[i64], absent: Absent, out: &mut [f32]) -> Option<i64> {
+        assert_eq!(out.len(), ids.len() * table.dim);
+        let zeros = absent == Absent::Zeros || table.settings.admit_after > 1;
+        read(
+            self,
+            table,
+            ids,
+            if zeros { Initializer::Constant(0.0) } else { table.initializer },
+            out,
+        )
+    }
+
+    /// Sets a byte for each id: 1 if it has a row, else 0.
+    pub fn contains(&self, ids: &[i64], out: &mut [u8]) {
+        let mut rows = [NO_ROW; BLOCK_IDS];
+        for (ids, out) in ids.chunks(BLOCK_IDS).zip(out.chunks_mut(BLOCK_IDS)) {
+            self.index.find_all(ids, &mut rows[..ids.len()]);
+            out.iter_mut().zip(rows).for_each(|(found, row)| *found = u8::from(row != NO_ROW));
+        }
+    }
+}
+
+#[multiversion(targets = "simd")]
+fn read(
+    rows: &Rows,
+    table: &Table,
+    ids: &[i64],
+    initializer: Initializer,
+    out: &mut [f32],
+) -> Option<i64> {
+    let (dim, words) = (table.dim, table.weight_words());
+    let (mut block, mut first_absent) = (Block::new(), None);
+    let mut rounded = vec![0.0; if table.is_narrow() { words } else { 0 }];
+    for (ids, out) in ids.chunks(BLOCK_IDS).zip(out.chunks_mut(BLOCK_IDS * dim)) {
+        block.find(&rows.index, ids);
+        let absent = || (0..block.absentees()).map(|turn| block.absent(turn));
+        first_absent = first_absent.or(absent().next().map(|at| ids[at]));
+        if table.is_narrow() {
+            for turn in 0..block.present {
+                let (at, row) = block.present(turn, &rows.arena, words);
+                table.weights(rows.arena.row(row), &mut out[at * dim..][..dim]);
+            }
+            for at in absent() {
+                let out = &mut out[at * dim..][..dim];
+                initializer.fill(ids[at], out);
+                narrow::narrow(table.dtype, out, &mut rounded);
+                table.weights(&rounded, out);
+            }
+            continue;
+        }
+        with_constant_dim!(dim, {
+            for turn in 0..block.present {
+                let (at, row) = block.present(turn, &rows.arena, dim);
+                out[at * dim..][..dim].copy_from_slice(&rows.arena.row(row)[..dim]);
+            }
+            for at in absent() {
+                initializer.fill(ids[at], &mut out[at * dim..][..dim]);
+            }
+        });
+    }
+    first_absent
+}

@@ -1,0 +1,112 @@
+//! Whole rows on their way to a checkpoint, and back.
+
+use shardwell_memory::OutOfMemory;
+
+use super::Rows;
+use crate::arena::NO_ROW;
+use crate::block::{BLOCK_IDS, Block};
+use crate::changes::Epoch;
+use crate::{Cut, Overtaken, RecordBuffer, Records, Table};
+
+impl Rows {
+    /// Starts to note changes since `checkpoint`, and gives the cut for a save on top of `parent`.
+    pub fn begin_epoch(&mut self, checkpoint: u64, parent: Option<u64>) -> Cut {
+        if self.changes.epoch == Epoch::MAX {
+            self.waiting.reset_epochs();
+        }
+        self.changes.begin(checkpoint, parent, self.arena.end(), self.count() + self.waiting())
+    }
+
+    /// Names some of the ids that the save needs, from position 0 or one that this returned. A row
+    /// that exists throughout is named once.
+    pub fn list(&self, cut: &Cut, from: u64, mut name: impl FnMut(i64)) -> Option<u64> {
+        match self.changes.written.as_ref().filter(|_| !cut.is_whole()) {
+            None => self.index.visit(from, |id, _| name(id)),
+            Some(epochs) => self.index.visit(from, |id, row| {
+                if epochs[row as usize] >= cut.since {
+                    name(id);
+                }
+            }),
+        }
+    }
+
+    /// The ids that were removed since the save's parent.
+    pub fn removals(&self, cut: &Cut) -> Result<&[i64], Overtaken> {
+        self.changes.removals(cut)
+    }
+
+    /// The counts towards admission that the save needs of a slot, and whether they are all of them.
+    pub fn export_waiting(&self, cut: &Cut, slot: usize) -> (Vec<(i64, u32)>, bool) {
+        self.waiting.changed(slot, cut.since)
+    }
+
+    /// Adds the rows of those ids that have one to `out`, with the columns that `table` asks for.
+    pub fn export(&self, table: &Table, ids: &[i64], out: &mut RecordBuffer) {
+        let mut block = Block::new();
+        for ids in ids.chunks(BLOCK_IDS) {
+            block.find(&self.index, ids);
+            for turn in 0..block.present {
+                let (at, row) = block.present(turn, &self.arena, self.arena.width());
+                out.ids.push(ids[at]);
+                out.words.extend_from_slice(self.arena.row(row));
+                if table.is_timed() {
+                    // A row that has just lost its time counts as written when it is restored.
+                    let link = self.recency.as_ref().map(|recency| recency.links[row as usize]);
+                    out.micros.push(link.map_or(u64::MAX, |link| link.micros));
+                }
+                if table.settings.track_scores {
+                    out.scores.push(self.scores.as_ref().map_or([0.0; 2], |it| it[row as usize]));
+                }
+            }
+        }
+    }
+
+    /// Creates or replaces rows. No time becomes later than `micros`, the table's clock.
+    /// [`end_import`](Self::end_import) must follow the last call.
+    pub fn import(&mut self, records: Records<'_>, micros: u64) -> Result<(), OutOfMemory> {
+        let (width, mut found) = (self.arena.width(), [NO_ROW; BLOCK_IDS]);
+        assert_eq!(records.words.len(), records.ids.len() * width);
+        for (start, ids) in (0..).step_by(BLOCK_IDS).zip(records.ids.chunks(BLOCK_IDS)) {
+            // This brings the buckets into cache together.
+            self.index.find_all(ids, &mut found[..ids.len()]);
+            for (at, &id) in (start..).zip(ids) {
+                let row = match self.index.find(id) {
+                    NO_ROW => self.insert(id, micros)?,
+                    row => row,
+                };
+                self.arena.row_mut(row).copy_from_slice(&records.words[at * width..][..width]);
+                if let (Some(recency), Some(&then)) = (&mut self.recency, records.micros.get(at)) {
+                    recency.links[row as usize].micros = then.min(micros);
+                }
+                if let (Some(scores), Some(&tally)) = (&mut self.scores, records.scores.get(at)) {
+                    scores[row as usize] = tally;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Sets counts towards admission.
+    pub fn import_waiting(
+        &mut self,
+        table: &Table,
+        counts: &[(i64, u32)],
+    ) -> Result<(), OutOfMemory> {
+        // A slot may hold more than a limit that was lowered since.
+        let mut settings = table.settings;
+        settings.max_waiting = u64::MAX;
+        counts.iter().try_for_each(|&(id, count)| self.waiting.set(&settings, id, count, 0))
+    }
+
+    /// Takes the rows to be those of `checkpoint`, so that an incremental save can follow it.
+    pub fn end_import(&mut self, checkpoint: u64) {
+        self.recency.iter_mut().for_each(|recency| recency.sort());
+        // Pages that were made ready for more rows may be what the next table needs.
+        self.index.trim();
+        if self.arena.is_packed() {
+            self.truncate(self.arena.end());
+        }
+        self.index.budget().end_overdraft();
+        self.begin_epoch(checkpoint, None);
+    }
+}

@@ -1,0 +1,74 @@
+"""What a save made, or a restore read."""
+
+import builtins
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from . import _checks, _native
+from ._errors import InvalidInputError, NotFoundError
+
+Url = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A numbered state of some tables.
+
+    `rows` and `bytes` count its own files: an incremental one, which has the number of its
+    `parent`, holds only what had changed. `exact` says that all rows are from one moment.
+    """
+
+    number: int
+    exact: bool
+    rows: int
+    bytes: int
+    tables: list[str] = field(hash=False)
+    parent: int | None
+    _extra: builtins.bytes | Callable[[], builtins.bytes] = field(repr=False, compare=False)
+
+    @property
+    def extra(self) -> builtins.bytes:
+        """What was saved with the tables. For one from `checkpoints`, each use reads it."""
+        return self._extra() if callable(self._extra) else self._extra
+
+
+def checkpoints(url: Url) -> list[Checkpoint]:
+    """The checkpoints in a folder or under a prefix, oldest first. It needs no cluster."""
+    place = as_url(url)
+    listed = _native.checkpoints(place)
+    # The extra may be read after a change of directory.
+    place = place if "://" in place else os.path.join(os.getcwd(), place)
+    return [Checkpoint(*it, partial(_read_extra, place, it[0], id)) for id, it in listed]
+
+
+def _read_extra(url: str, number: int, id: int) -> bytes:
+    extra = _native.read_extra(url, number, id)
+    if extra is None:
+        raise NotFoundError(f"checkpoint {number} in {url} has been replaced")
+    return extra
+
+
+def as_url(url: Any) -> str:
+    text = _checks.text("url", os.fspath(url) if isinstance(url, os.PathLike) else url)
+    # pathlib drops a slash, and the result would be taken for a relative folder.
+    if text.startswith(("s3:/", "gs:/", "az:/")) and text[4:5] != "/":
+        raise InvalidInputError(f"{text!r} lacks a slash; give a URL as a string, not a Path")
+    return os.path.expanduser(text)
+
+
+def as_names(tables: Any) -> list[str] | None:
+    """From names or tables."""
+    if tables is None:
+        return None
+    if isinstance(tables, str) or not isinstance(tables, Iterable):
+        raise InvalidInputError(f"tables must be a list of names or tables, not {tables!r}")
+    return [_checks.text("a table's name", getattr(it, "name", it)) for it in tables]
+
+
+def as_extra(extra: Any) -> bytes:
+    if not isinstance(extra, bytes | bytearray | memoryview):
+        raise InvalidInputError(f"extra must be bytes, not {type(extra).__name__}")
+    return bytes(extra)
