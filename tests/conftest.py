@@ -8,7 +8,10 @@ import shardwell as sw
 
 # Nothing from outside may point a test at another cluster, or make it look like one of many ranks.
 for name in list(os.environ):
-    if name.startswith(("SHARDWELL_", "SLURM_", "OMPI_", "PMI_", "AWS_")) or name == "WORLD_SIZE":
+    if name.startswith(("SHARDWELL_", "SLURM_", "OMPI_", "PMI_", "AWS_")) or name in (
+        "RANK",
+        "WORLD_SIZE",
+    ):
         del os.environ[name]
 
 

@@ -9,6 +9,8 @@ import subprocess
 import sys
 import textwrap
 import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -87,6 +89,29 @@ def fill(table, count, start=0):
 
 def usage(cluster, table):
     return next(it for it in cluster.status()["tables"] if it["name"] == table.name)
+
+
+def as_ranks(local, size, work, **options):
+    """Runs `work(cluster, job)` for each rank, on a thread and a connection of its own."""
+    name = uuid.uuid4().hex
+
+    def rank(number):
+        with (
+            local.connect() as cluster,
+            cluster.job(name, rank=number, size=size, **options) as job,
+        ):
+            return work(cluster, job)
+
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(rank, range(size)))
+
+
+@contextlib.contextmanager
+def worker(local, path, rank, size, *arguments, **env):
+    """A process that runs a script as one rank, with pipes to and from it."""
+    env = {**local.env, "RANK": str(rank), "WORLD_SIZE": str(size), "PYTHONUNBUFFERED": "1", **env}
+    with background(sys.executable, path, *arguments, env=env, stdin=subprocess.PIPE) as process:
+        yield process
 
 
 def service(name):

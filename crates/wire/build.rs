@@ -2,7 +2,7 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let files = protox::compile(["settings.proto", "messages.proto"], ["proto"])?;
+    let files = protox::compile(["settings.proto", "jobs.proto", "messages.proto"], ["proto"])?;
     let serde = "#[derive(serde::Serialize, serde::Deserialize)]";
     let mut config = prost_build::Config::new();
     config.type_attribute(".settings", serde);

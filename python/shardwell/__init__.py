@@ -13,6 +13,7 @@ from ._arrays import hash_ids
 from ._checkpoints import Checkpoint, checkpoints
 from ._cluster import Cluster
 from ._connect import connect
+from ._dense import DenseTable
 from ._errors import (
     CorruptCheckpointError,
     InvalidInputError,
@@ -22,10 +23,13 @@ from ._errors import (
     ShardwellError,
     UnauthorizedError,
     UnavailableError,
+    WorkerLostError,
 )
+from ._job import Bounded, Geo, Job, Step
 from ._local import LocalCluster, local_cluster
 from ._settings import SGD, Adagrad, Adam, AdamW, Constant, Ftrl, Normal, RowwiseAdagrad, Uniform
 from ._sparse import SparseTable
+from ._values import SparseRows
 
 __version__ = _native.VERSION
 
@@ -34,12 +38,16 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "Bounded",
     "Checkpoint",
     "Cluster",
     "Constant",
     "CorruptCheckpointError",
+    "DenseTable",
     "Ftrl",
+    "Geo",
     "InvalidInputError",
+    "Job",
     "LocalCluster",
     "MemoryFullError",
     "Normal",
@@ -47,10 +55,13 @@ __all__ = [
     "OutcomeUnknownError",
     "RowwiseAdagrad",
     "ShardwellError",
+    "SparseRows",
     "SparseTable",
+    "Step",
     "UnauthorizedError",
     "UnavailableError",
     "Uniform",
+    "WorkerLostError",
     "checkpoints",
     "connect",
     "hash_ids",

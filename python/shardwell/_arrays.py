@@ -14,7 +14,8 @@ Ids = NDArray[np.int64]
 Rows = NDArray[np.float32]
 
 
-def _array(what: str, values: Any, dtype: Any = None) -> NDArray[Any]:
+def as_array(what: str, values: Any, dtype: Any = None) -> NDArray[Any]:
+    """From a tensor too, whose floats become float32."""
     if hasattr(values, "detach"):  # A tensor, recognized without importing its framework.
         values = values.detach().cpu()
         values = values.float() if values.is_floating_point() else values
@@ -41,7 +42,7 @@ def as_id(name: str, value: Any) -> int:
 
 def as_ids(ids: ArrayLike, what: str = "ids") -> Ids:
     """An int64 array of the same shape and the same 64 bits."""
-    array = _array(what, ids)
+    array = as_array(what, ids)
     if array.dtype == np.uint64:
         array = array.view(np.int64)
     if array.dtype.kind in "iu" or array.size == 0:
@@ -50,7 +51,7 @@ def as_ids(ids: ArrayLike, what: str = "ids") -> Ids:
         raise InvalidInputError(f"{what} must be integers, not {array.dtype}{_hint(array)}")
     # NumPy turns a list of both negative and huge integers into floats, which lose bits.
     try:
-        exact = [as_id(f"each of the {what}", id) for id in _array(what, ids, object).flat]
+        exact = [as_id(f"each of the {what}", id) for id in as_array(what, ids, object).flat]
     except InvalidInputError as error:
         raise InvalidInputError(f"{error}{_hint(array)}") from None
     return np.array(exact, np.int64).reshape(array.shape)
@@ -62,7 +63,7 @@ def _hint(array: NDArray[Any]) -> str:
 
 def as_rows(what: str, values: ArrayLike, shape: tuple[int, ...]) -> Rows:
     """A flat float32 array, from one of exactly this shape."""
-    array = _array(what, values)
+    array = as_array(what, values)
     if array.dtype.kind not in "fiu":
         raise InvalidInputError(f"{what} must be real numbers, not {array.dtype}")
     if array.shape != shape and not (array.shape == (0,) and 0 in shape):
@@ -72,7 +73,7 @@ def as_rows(what: str, values: ArrayLike, shape: tuple[int, ...]) -> Rows:
 
 def as_clicks(clicks: ArrayLike, shape: tuple[int, ...]) -> Rows:
     """A flat copy with one for each id, from one for each id or for each example."""
-    array = _array("clicks", clicks)
+    array = as_array("clicks", clicks)
     if array.dtype.kind not in "bfiu" or array.shape != shape[: array.ndim]:
         raise InvalidInputError(
             f"clicks must be numbers of shape {shape}, or of its leading axes, "
@@ -90,5 +91,5 @@ def hash_ids(strings: str | Iterable[Any]) -> Ids:
     >>> hash_ids(["alice", "bob", "alice"]).tolist()
     [5593767425381308080, 1442208253991303397, 5593767425381308080]
     """
-    names = _array("names", list(strings) if isinstance(strings, Iterator) else strings, object)
+    names = as_array("names", list(strings) if isinstance(strings, Iterator) else strings, object)
     return _native.hash_ids(names.reshape(-1).tolist()).reshape(names.shape)

@@ -51,6 +51,26 @@ def _read_extra(url: str, number: int, id: int) -> bytes:
     return extra
 
 
+Owner = tuple[_native.Cluster, _native.Job | None]
+
+
+def save(
+    owner: Owner, url: Url, tables: Any, incremental: bool, keep: int | None, extra: bytes
+) -> Checkpoint:
+    keep, extra = None if keep is None else _checks.integer("keep", keep, 1), as_extra(extra)
+    return Checkpoint(
+        *_native.save(owner, as_url(url), as_names(tables), bool(incremental), keep, extra), extra
+    )
+
+
+def restore(
+    owner: Owner, url: Url, tables: Any, number: int | None, missing_ok: bool
+) -> Checkpoint | None:
+    number = None if number is None else _checks.integer("number", number, 1)
+    found = _native.restore(owner, as_url(url), as_names(tables), number, bool(missing_ok))
+    return None if found is None else Checkpoint(*found[1], found[0])
+
+
 def as_url(url: Any) -> str:
     text = _checks.text("url", os.fspath(url) if isinstance(url, os.PathLike) else url)
     # pathlib drops a slash, and the result would be taken for a relative folder.

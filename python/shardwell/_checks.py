@@ -30,6 +30,18 @@ def real(name: str, value: Any) -> float:
     raise InvalidInputError(f"{name} must be a finite number, not {value!r}")
 
 
+def rate(value: Any) -> float | None:
+    """A learning rate, or `None` for the table's."""
+    return None if value is None else real("lr", value)
+
+
+def seconds(name: str, value: Any) -> float:
+    """`value` as a time above zero."""
+    if real(name, value) <= 0:
+        raise InvalidInputError(f"{name} must be above zero, not {value}")
+    return float(value)
+
+
 def text(name: str, value: Any) -> str:
     """`value` as a string that has a UTF-8 form."""
     if not isinstance(value, str) or any("\ud800" <= letter <= "\udfff" for letter in value):

@@ -5,18 +5,22 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from typing import Any
+from weakref import WeakSet
 
 from numpy.typing import ArrayLike
 
-from . import _checks, _native, _settings
-from ._arrays import Rows, as_ids
-from ._checkpoints import Checkpoint, Url, as_extra, as_names, as_url
+from . import _checkpoints, _checks, _native, _settings
+from ._arrays import Rows, as_array, as_ids, as_rows
+from ._checkpoints import Checkpoint, Url
 from ._checks import Missing
-from ._errors import InvalidInputError
+from ._dense import DenseTable
+from ._errors import InvalidInputError, NotFoundError
+from ._job import Job, Mode, OnLost, wire_mode
 from ._sparse import SparseTable
-from ._table_settings import DEFAULT_INIT, DEFAULT_MAX_WAITING, Dtype, OnFull, given
+from ._table_settings import DEFAULT_INIT, DEFAULT_MAX_WAITING, Dtype, OnFull, given, of_optimizer
 
 
 class Cluster:
@@ -33,6 +37,8 @@ class Cluster:
         # The local cluster that this came from, whose servers end when it is collected.
         self._origin: object = None
         self._flushing_pid: int | None = None
+        self._jobs: WeakSet[Job] = WeakSet()
+        self._mirrors: WeakSet[Any] = WeakSet()
 
     def sparse_table(
         self,
@@ -72,6 +78,61 @@ class Cluster:
             dim = _checks.integer("dim", dim, 1, _native.MAX_DIM)
             settings = {"dim": dim, "init": _settings.to_wire(DEFAULT_INIT), **settings}
         return SparseTable(self, name, self._native.sparse_table(name, json.dumps(settings)))
+
+    def dense_table(
+        self,
+        name: str,
+        initial: ArrayLike | None = None,
+        *,
+        optimizer: _settings.Optimizer | None = None,
+    ) -> DenseTable:
+        """Creates a table with these values, or opens it: the first creator's values win.
+
+        Another shape or kind of optimizer is an error; a new learning rate takes effect. Without
+        `initial` the table must exist.
+        """
+        name, first = _checks.text("a table's name", name), None
+        if initial is not None:
+            array = as_array("the initial values", initial)
+            first = array.shape, as_rows("the initial values", array, array.shape)
+        native = self._native.dense_table(name, first, json.dumps(of_optimizer(optimizer)))
+        return DenseTable(self, name, native)
+
+    def job(
+        self,
+        name: str = "default",
+        *,
+        rank: int | None = None,
+        size: int | None = None,
+        mode: Mode = "sync",
+        on_lost: OnLost = "raise",
+        heartbeat_timeout: float = 30.0,
+        stall_timeout: float = 900.0,
+    ) -> Job:
+        """Joins a job. `rank` and `size` default to what the launcher set, or else to 0 and 1.
+
+        A rank is lost when it dies, when its process is silent for `heartbeat_timeout` seconds, or
+        when it neither joins, steps nor waits for others for `stall_timeout`. The others then get
+        `WorkerLostError`, or with `on_lost="continue"` go on without it.
+        """
+        _checks.choice("on_lost", on_lost, OnLost)
+        native = _native.Job(
+            self._native,
+            _checks.text("a job's name", name),
+            (
+                None if rank is None else _checks.integer("rank", rank, 0, 2**31),
+                None if size is None else _checks.integer("size", size, 1, 2**31),
+            ),
+            wire_mode(mode),
+            on_lost == "continue",
+            (
+                _checks.seconds("heartbeat_timeout", heartbeat_timeout),
+                _checks.seconds("stall_timeout", stall_timeout),
+            ),
+        )
+        self._jobs.add(job := Job(self, native, mode))
+        job._end_at_exit()
+        return job
 
     def tables(self) -> list[str]:
         """The tables' names, in ascending order."""
@@ -115,13 +176,13 @@ class Cluster:
             pushes.append(table._push(*arrays))
         if not wait:
             self._flush_at_the_end()
-        self._native.push(pushes, None if lr is None else _checks.real("lr", lr), bool(wait))
+        self._native.push(pushes, _checks.rate(lr), bool(wait))
 
     def save(
         self,
         url: Url,
         *,
-        tables: Iterable[str | SparseTable] | None = None,
+        tables: Iterable[str | SparseTable | DenseTable] | None = None,
         incremental: bool = False,
         keep: int | None = None,
         extra: bytes = b"",
@@ -132,15 +193,13 @@ class Cluster:
         checkpoint there. `keep` then deletes all but that many of the newest, and those that they
         build on. `extra` comes back with the tables.
         """
-        keep, extra = None if keep is None else _checks.integer("keep", keep, 1), as_extra(extra)
-        arguments = (as_url(url), as_names(tables), bool(incremental), keep, extra)
-        return Checkpoint(*_native.save(self._native, *arguments), extra)
+        return _checkpoints.save((self._native, None), url, tables, incremental, keep, extra)
 
     def restore(
         self,
         url: Url,
         *,
-        tables: Iterable[str | SparseTable] | None = None,
+        tables: Iterable[str | SparseTable | DenseTable] | None = None,
         number: int | None = None,
         missing_ok: bool = False,
     ) -> Checkpoint | None:
@@ -149,11 +208,9 @@ class Cluster:
         After an error no table has changed. Open handles go on working. With `missing_ok`, the
         lack of a checkpoint gives `None`.
         """
-        number = None if number is None else _checks.integer("number", number, 1)
-        found = _native.restore(
-            self._native, as_url(url), as_names(tables), number, bool(missing_ok)
-        )
-        return None if found is None else Checkpoint(*found[1], found[0])
+        restored = _checkpoints.restore((self._native, None), url, tables, number, missing_ok)
+        self._refresh()
+        return restored
 
     def flush(self) -> None:
         """Waits until the pushes made with `wait=False` are applied, and raises their error."""
@@ -165,18 +222,14 @@ class Cluster:
         return status
 
     def close(self) -> None:
-        """Flushes and disconnects. A private server stops, if this process started it."""
-        try:
-            self._native.close()
-        finally:
-            if self._private_server is not None:
-                self._private_server.stop()
+        """Finishes its jobs, flushes and disconnects. A private server made here stops."""
+        self._close(None)
 
     def __enter__(self) -> Cluster:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._close(error)
 
     def __repr__(self) -> str:
         return f"Cluster({self._arguments[0]!r})"
@@ -187,6 +240,21 @@ class Cluster:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Cluster:
         return self
+
+    def _close(self, error: BaseException | None) -> None:
+        with ExitStack() as last_first:
+            if self._private_server is not None:
+                last_first.callback(self._private_server.stop)
+            last_first.callback(self._native.close)
+            for job in list(self._jobs):
+                last_first.callback(job._end, error)
+
+    def _refresh(self) -> None:
+        """Brings the local copies of dense tables up to date."""
+        for mirror in list(self._mirrors):
+            # One whose tables have been dropped or replaced hears of that at its next step.
+            with suppress(NotFoundError, InvalidInputError):
+                mirror.pull()
 
     def _flush_at_the_end(self) -> None:
         """Has queued pushes sent when this handle is collected or the process ends."""

@@ -25,9 +25,7 @@ def connect(
     `SHARDWELL_ADDRESS` and `SHARDWELL_TOKEN`; with no address at all, the server is private.
     `timeout` is how many seconds any call waits for a server that makes no progress.
     """
-    timeout = _checks.real("timeout", timeout)
-    if timeout <= 0:
-        raise InvalidInputError(f"timeout must be above zero, not {timeout}")
+    timeout = _checks.seconds("timeout", timeout)
     if token is not None and not isinstance(token, str):
         raise InvalidInputError(f"token must be text, not {type(token).__name__}")
     if address is None:

@@ -1,6 +1,6 @@
 """The exceptions. Each message names the table, value or server concerned."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,10 +26,18 @@ class OutcomeUnknownError(ShardwellError):
     """A write may have been applied, in whole or on some servers."""
 
 
-class MemoryFullError(ShardwellError):
-    """A server's budget is used up. A write has updated every row but those of `ids`.
+class WorkerLostError(ShardwellError):
+    """The job's `ranks` died or stalled."""
 
-    For a write to several tables, `tables` has each one's ids under its name.
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = list(ranks)
+
+
+class MemoryFullError(ShardwellError):
+    """A server's budget is used up. A job's step is discarded whole.
+
+    Any other write has updated every row but those of `ids`, which `tables` has by table name.
     """
 
     def __init__(self, message: str, tables: Mapping[str, NDArray[np.int64]] | None = None) -> None:

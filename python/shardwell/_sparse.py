@@ -119,7 +119,7 @@ class SparseTable:
         return f"SparseTable({self._name!r}, dim={self.dim})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _resume, (self._cluster, self._name, self._native.id, self._native.settings())
+        return _resume, (self._cluster, self._name, self._native.describe())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> SparseTable:
         return self
@@ -140,5 +140,5 @@ class SparseTable:
         return array.reshape(-1), as_rows(f"the {what} for table {self._name!r}", values, shape)
 
 
-def _resume(cluster: Cluster, name: str, id: int, settings: str) -> SparseTable:
-    return SparseTable(cluster, name, cluster._native.resume_table(name, id, settings))
+def _resume(cluster: Cluster, name: str, description: bytes) -> SparseTable:
+    return SparseTable(cluster, name, cluster._native.resume_table(description))

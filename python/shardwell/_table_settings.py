@@ -23,6 +23,14 @@ _DEFAULTS = {
 }
 
 
+def of_optimizer(optimizer: _settings.Optimizer | None) -> dict[str, Any] | None:
+    if optimizer is not None and not isinstance(optimizer, _settings.Optimizer):
+        raise InvalidInputError(
+            f"optimizer must be one of Shardwell's, such as shardwell.Adagrad(), not {optimizer!r}"
+        )
+    return None if optimizer is None else _settings.to_wire(optimizer)
+
+
 def given(
     optimizer: _settings.Optimizer | None,
     init: _settings.Init,
@@ -35,17 +43,13 @@ def given(
     on_full: OnFull,
 ) -> dict[str, Any]:
     """The settings that differ from their defaults."""
-    if optimizer is not None and not isinstance(optimizer, _settings.Optimizer):
-        raise InvalidInputError(
-            f"optimizer must be one of Shardwell's, such as shardwell.Adagrad(), not {optimizer!r}"
-        )
     if not isinstance(init, _settings.Init):
         raise InvalidInputError(f"init must be a Normal, Uniform or Constant, not {init!r}")
     _checks.choice("dtype", dtype, Dtype)
     _checks.choice("on_full", on_full, OnFull)
     seconds = ttl.total_seconds() if isinstance(ttl, timedelta) else ttl
     settings = {
-        "optimizer": None if optimizer is None else _settings.to_wire(optimizer),
+        "optimizer": of_optimizer(optimizer),
         "dtype": dtype,
         "admit_after": _checks.integer("admit_after", admit_after, 1, 2**24 - 1),
         "max_waiting": _checks.integer("max_waiting", max_waiting, 1),

@@ -56,7 +56,15 @@ impl Draft {
             }
         };
         let (created, extra) = (shardwell_wire::wall_micros(), (!extra.is_empty()).then_some(blob));
-        let manifest = Manifest { stamp: self.stamp, parent, created, exact, extra, tables };
+        let manifest = Manifest {
+            stamp: self.stamp,
+            parent,
+            created,
+            exact,
+            steps: Vec::new(),
+            extra,
+            tables,
+        };
         manifest.check_files(&self.storage).map_err(|error| match error.reason() {
             Reason::Corrupt => {
                 Refusal::unavailable(format!("{error}; do all servers see the same storage?"))

@@ -1,8 +1,8 @@
 //! A table's ids and float32 weights, for other programs.
 
 use std::fs::{File, Permissions};
-use std::io::{BufWriter, Seek, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::io::{BufWriter, Write};
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -13,12 +13,13 @@ use parquet::file::writer::SerializedFileWriter;
 use serde_json::json;
 use shardwell_store::{Records, Table};
 use shardwell_wire::SlotSet;
+use shardwell_wire::dense::Blocks;
 use shardwell_wire::messages::Refusal;
 
 use crate::{Chain, Result, Storage};
 
 /// Room for any safetensors header of ours, which is written last.
-const HEADER_BYTES: usize = 1024;
+const HEADER_BYTES: usize = 2048;
 const ROW_GROUP_NUMBERS: usize = 2 << 20;
 const SCHEMA: &str = "message table {
     required int64 id;
@@ -40,17 +41,25 @@ pub fn export(storage: &Storage, chain: &Chain, name: &str, out: &Path) -> Resul
         Some("parquet") => true,
         _ => return Err(Refusal::invalid(format!("{out:?} must end in .safetensors or .parquet"))),
     };
-    let table = Table::new(name, &chain.entry(name)?.settings).map_err(Refusal::invalid)?;
+    let entry = chain.entry(name)?;
+    let table = Table::new(name, &entry.settings).map_err(Refusal::invalid)?;
     let export = Export { chain, name, table, out };
-    storage.meter().expect(chain.bytes(name, &SlotSet::all())? * if parquet { 1 } else { 2 });
+    storage.meter().expect(
+        chain.bytes(name, &SlotSet::all())? * if parquet || entry.shape.is_some() { 1 } else { 2 },
+    );
     let folder = out.parent().filter(|it| *it != Path::new("")).unwrap_or(Path::new("."));
     let draft =
         tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder);
     let draft = export.told(draft)?;
-    let rows = if parquet {
-        export.parquet(draft.as_file())
-    } else {
-        export.safetensors(draft.as_file())
+    let rows = match (entry.blocks().map_err(Refusal::invalid)?, parquet) {
+        (Some(_), true) => {
+            Err(Refusal::invalid(format!("table {name:?} is dense; export it to .safetensors")))
+        }
+        (Some(blocks), false) => {
+            export.dense(draft.as_file(), blocks, entry.shape.as_deref().unwrap_or_default())
+        }
+        (None, true) => export.parquet(draft.as_file()),
+        (None, false) => export.safetensors(draft.as_file()),
     }?;
     export.told(draft.as_file().sync_all())?;
     export.told(draft.persist(out))?;
@@ -88,13 +97,27 @@ impl Export<'_> {
             "ids": {"dtype": "I64", "shape": [rows], "data_offsets": [0, middle]},
             "weights": {"dtype": "F32", "shape": [rows, dim], "data_offsets": [middle, middle + 4 * rows * dim]},
         });
+        self.told(file.flush())?;
+        self.header(file.get_ref(), &header).map(|()| rows)
+    }
+
+    fn dense(&self, file: &File, blocks: Blocks, shape: &[u64]) -> Result<u64> {
+        self.each(|ids, weights| {
+            ids.iter().zip(weights.chunks(blocks.dim)).try_for_each(|(&id, weights)| {
+                let (numbers, offset) =
+                    (blocks.numbers(id), HEADER_BYTES + 4 * blocks.numbers(id).start);
+                self.told(file.write_all_at(cast_slice(&weights[..numbers.len()]), offset as u64))
+            })
+        })?;
+        let weights = json!({"dtype": "F32", "shape": shape, "data_offsets": [0, 4 * blocks.size]});
+        self.header(file, &json!({"__metadata__": {"table": self.name}, "weights": weights}))?;
+        Ok(shape.first().copied().unwrap_or(1))
+    }
+
+    fn header(&self, file: &File, header: &serde_json::Value) -> Result<()> {
         let (mut header, length) = (header.to_string().into_bytes(), HEADER_BYTES - 8);
         header.resize(length, b' ');
-        let header = [&(length as u64).to_le_bytes()[..], &header].concat();
-        self.told(
-            file.rewind().and_then(|()| file.write_all(&header)).and_then(|()| file.flush()),
-        )?;
-        Ok(rows)
+        self.told(file.write_all_at(&[&(length as u64).to_le_bytes()[..], &header].concat(), 0))
     }
 
     fn parquet(&self, file: &File) -> Result<u64> {

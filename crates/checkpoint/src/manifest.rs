@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use shardwell_wire::SlotSet;
+use shardwell_wire::dense::Blocks;
 use shardwell_wire::limits::{MAX_EXTRA_BYTES, MAX_TABLES};
 use shardwell_wire::messages::Checkpoint;
 use shardwell_wire::settings::{self, SparseSettings};
@@ -38,6 +39,9 @@ pub struct Manifest {
     /// Microseconds since 1970.
     pub created: u64,
     pub exact: bool,
+    /// Of the job that saved it: one count if it is sync, and else one for each rank.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<u64>,
     pub(crate) extra: Option<Blob>,
     pub tables: Vec<TableEntry>,
 }
@@ -54,12 +58,15 @@ pub(crate) struct Blob {
 #[serde(rename_all = "lowercase")]
 enum Kind {
     Sparse,
+    Dense,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TableEntry {
     pub name: String,
     kind: Kind,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shape: Option<Vec<u64>>,
     pub settings: SparseSettings,
     /// The table's clock when it was saved.
     pub clock: u64,
@@ -99,7 +106,15 @@ impl Share {
 
 impl TableEntry {
     pub fn new(name: String, settings: SparseSettings, clock: u64, data: Share) -> Self {
-        Self { name, kind: Kind::Sparse, settings, clock, data }
+        Self { name, kind: Kind::Sparse, shape: None, settings, clock, data }
+    }
+
+    pub fn with_shape(self, shape: Option<Vec<u64>>) -> Self {
+        Self { kind: if shape.is_some() { Kind::Dense } else { Kind::Sparse }, shape, ..self }
+    }
+
+    pub(crate) fn blocks(&self) -> std::result::Result<Option<Blocks>, String> {
+        self.shape.as_ref().map(|shape| Blocks::new(&self.name, shape, &self.settings)).transpose()
     }
 
     pub(crate) fn needs_parent(&self) -> bool {
@@ -155,6 +170,9 @@ impl Manifest {
         }
         for table in &self.tables {
             settings::check_name(&table.name).and_then(|()| settings::check(&table.settings))?;
+            if table.blocks()?.is_some() != (table.kind == Kind::Dense) {
+                return Err("it contradicts itself".into());
+            }
         }
         let sound = self.tables.is_sorted_by(|left, right| left.name < right.name)
             && self.tables.len() <= MAX_TABLES
@@ -212,10 +230,15 @@ impl Manifest {
     }
 
     pub fn summary(&self) -> Checkpoint {
-        let files = self.tables.iter().flat_map(|table| &table.data.files);
+        let files = self
+            .tables
+            .iter()
+            .filter(|table| table.kind == Kind::Sparse)
+            .flat_map(|table| &table.data.files);
         Checkpoint {
             number: self.stamp.number,
             exact: self.exact,
+            steps: self.steps.clone(),
             rows: files.map(|file| file.rows).fold(0, u64::saturating_add),
             bytes: self.files().map(|(_, bytes)| bytes).fold(0, u64::saturating_add),
             extra_bytes: self.extra_bytes(),

@@ -122,6 +122,9 @@ pub(crate) struct Run {
     /// How many times to start the command
     #[arg(long, value_name = "M", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
     pub(crate) workers: u16,
+    /// How many times to start each worker again after it fails
+    #[arg(long, value_name = "K", default_value_t = 0)]
+    pub(crate) restarts: u32,
     /// Makes this process the supervisor under the guard with this pid
     #[arg(long, hide = true)]
     pub(crate) guard: Option<u32>,

@@ -44,7 +44,7 @@ fn run(program: &Program, run: Run, arguments: &[OsString]) -> Result<(), Failur
             let (servers, workers) = (run.servers.into(), run.workers.into());
             shardwell_launch::supervise(
                 program,
-                &Plan { servers, workers, command: run.command },
+                &Plan { servers, workers, restarts: run.restarts, command: run.command },
                 guard,
             )?
         }

@@ -44,9 +44,23 @@ fn describe(status: &Status) -> String {
     if !status.tables.is_empty() {
         let tables = status.tables.iter().map(|it| {
             let optimizer = it.optimizer.as_deref().unwrap_or("none").into();
-            [it.name.clone(), it.dim.to_string(), optimizer, it.rows.to_string(), size(it.bytes)]
+            let (dim, rows) = match (it.dim, &it.shape) {
+                (Some(dim), _) => (dim.to_string(), it.rows.to_string()),
+                (None, shape) => {
+                    (format!("{:?}", shape.as_deref().unwrap_or_default()), "dense".into())
+                }
+            };
+            [it.name.clone(), dim, optimizer, rows, size(it.bytes)]
         });
         paragraphs.push(columns(["TABLE", "DIM", "OPTIMIZER", "ROWS", "MEMORY"], tables));
+    }
+    for job in &status.jobs {
+        let workers = job.workers.iter().enumerate().map(|(rank, it)| {
+            let state = format!("{:?}", it.state).to_lowercase();
+            [rank.to_string(), state, it.steps.to_string(), it.why.clone().unwrap_or_default()]
+        });
+        let table = columns(["RANK", "STATE", "STEPS", ""], workers);
+        paragraphs.push(format!("job {:?}, {}:\n{table}", job.name, job.mode));
     }
     let short = status.tables.iter().filter(|table| table.dropped > 0);
     paragraphs.extend(short.map(|it| {

@@ -1,9 +1,11 @@
 //! Decides which servers and tables a cluster has. Each decision raises the state's version.
 
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use shardwell_wire::limits::{HEARTBEAT, MAX_TABLES};
-use shardwell_wire::messages::{Member, Open, Refusal, State, Table, Watch};
+use shardwell_wire::dense::Blocks;
+use shardwell_wire::limits::{CLAIM_LIFETIME, HEARTBEAT, MAX_TABLES};
+use shardwell_wire::messages::{Member, Open, Refusal, Shape, State, Table, Watch};
 use shardwell_wire::settings::{self, SparseSettings};
 
 use crate::placement::first_map;
@@ -23,6 +25,8 @@ pub struct Coordinator {
     /// Beside `state.servers`.
     reports: Vec<Report>,
     last_table_id: u64,
+    /// When the filler of each unfilled table was last heard from.
+    claims: HashMap<u64, u64>,
 }
 
 impl Coordinator {
@@ -30,7 +34,7 @@ impl Coordinator {
         let coordinator = Some(coordinator);
         let state =
             State { cluster_id, version: 1, coordinator, expected_servers, ..State::default() };
-        Self { state, reports: Vec::new(), last_table_id: 0 }
+        Self { state, reports: Vec::new(), last_table_id: 0, claims: HashMap::new() }
     }
 
     pub fn state(&self) -> &State {
@@ -83,36 +87,66 @@ impl Coordinator {
 
     /// Opens a table, creates it, or changes those of its settings that can change.
     pub fn handle_open(&mut self, open: Open, micros: u64) -> Result<Table, Refusal> {
-        let Open { name, settings } = open;
+        let Open { name, settings, shape, claim, filled } = open;
         settings::check_name(&name).map_err(Refusal::invalid)?;
+        let find = |tables: &[Table]| tables.binary_search_by(|table| table.name.cmp(&name));
+        if let Ok(at) = find(&self.state.tables)
+            && let &Table { id, filler: filler @ 1.., .. } = &self.state.tables[at]
+        {
+            if filler == claim {
+                self.claims.insert(id, micros);
+            } else if micros.saturating_sub(self.claims[&id]) > CLAIM_LIFETIME.as_micros() as u64 {
+                self.handle_drop(id);
+            }
+        }
         let tables = &mut self.state.tables;
-        let position = tables.binary_search_by(|table| table.name.cmp(&name));
+        let position = find(tables);
         let Some(mut new) = settings else {
             return position.map(|at| tables[at].clone()).map_err(|_| Refusal::no_table(&name));
         };
-        settings::check(&new).map_err(|why| Refusal::invalid(format!("table {name:?}: {why}")))?;
-        // Counts that took a whole run to gather must not be lost to a script that only reads.
-        new.track_scores |=
-            position.is_ok_and(|at| tables[at].settings.is_some_and(|it| it.track_scores));
-        let settings = Some(new);
+        let named = |why| Refusal::invalid(format!("table {name:?}: {why}"));
+        settings::check(&new).map_err(named)?;
+        shape.as_ref().map(|it| Blocks::new(&name, &it.sizes, &new)).transpose().map_err(named)?;
         let at = match position {
-            Ok(at) if tables[at].settings == settings => return Ok(tables[at].clone()),
             Ok(at) => {
-                settings::check_change(&tables[at].settings.unwrap_or_default(), &new)
-                    .map_err(|why| Refusal::invalid(format!("table {name:?} exists with {why}")))?;
-                tables[at].settings = settings;
+                let (old, table) = (tables[at].settings.unwrap_or_default(), &mut tables[at]);
+                // Counts that took a whole run to gather must not be lost to a script that only reads.
+                new.track_scores |= old.track_scores;
+                check_change(table, &shape, &new)
+                    .map_err(|why| Refusal::invalid(format!("table {name:?} exists {why}")))?;
+                let ready = filled && table.filler == claim && claim != 0;
+                if old == new && !ready {
+                    return Ok(table.clone());
+                }
+                table.settings = Some(new);
+                if ready {
+                    table.filler = 0;
+                    self.claims.remove(&table.id);
+                }
                 at
             }
             Err(_) if tables.len() == MAX_TABLES => {
                 let why = format!("table {name:?} would be over the limit of {MAX_TABLES} tables");
                 return Err(Refusal::invalid(why));
             }
+            Err(_) if shape.is_some() && (claim == 0 || filled) => {
+                return Err(Refusal::no_table(&name));
+            }
             Err(at) => {
                 self.last_table_id += 1;
-                let id = self.last_table_id;
+                let (id, filler) = (self.last_table_id, if shape.is_some() { claim } else { 0 });
+                self.claims.extend((filler != 0).then_some((id, micros)));
                 tables.insert(
                     at,
-                    Table { name, id, settings, since_micros: micros, paused_micros: 0 },
+                    Table {
+                        name,
+                        id,
+                        settings,
+                        since_micros: micros,
+                        paused_micros: 0,
+                        shape,
+                        filler,
+                    },
                 );
                 at
             }
@@ -125,21 +159,22 @@ impl Coordinator {
     pub fn handle_drop(&mut self, table_id: u64) {
         if let Some(at) = self.state.tables.iter().position(|table| table.id == table_id) {
             self.state.tables.remove(at);
+            self.claims.remove(&table_id);
             self.state.version += 1;
         }
     }
 
     /// Replaces the tables that a restore is filling. Each comes with what its clock showed.
-    pub fn handle_stage(&mut self, tables: Vec<(String, SparseSettings, u64)>, micros: u64) {
-        let stage = |(name, settings, clock): (String, SparseSettings, u64)| {
+    pub fn handle_stage(&mut self, tables: Vec<(Table, u64)>, micros: u64) {
+        let stage = |(table, clock): (Table, u64)| {
             self.last_table_id += 1;
             let paused_micros = micros.wrapping_sub(clock) as i64;
             Table {
-                name,
                 id: self.last_table_id,
-                settings: Some(settings),
                 since_micros: micros,
                 paused_micros,
+                filler: 0,
+                ..table
             }
         };
         self.state.staged = tables.into_iter().map(stage).collect();
@@ -169,6 +204,24 @@ impl Coordinator {
     }
 }
 
+fn check_change(table: &Table, shape: &Option<Shape>, new: &SparseSettings) -> Result<(), String> {
+    let old = table.settings.unwrap_or_default();
+    match (&table.shape, shape) {
+        (None, Some(_)) => return Err("as a sparse table".into()),
+        (Some(_), None) => return Err("as a dense table".into()),
+        (Some(old), Some(new)) if old != new => {
+            return Err(format!("with shape {:?}, not {:?}", old.sizes, new.sizes));
+        }
+        _ => {}
+    }
+    // The size of a dense table's blocks follows from its optimizer, which is what to name.
+    let renamed =
+        settings::kind_of(old.optimizer.as_ref()) != settings::kind_of(new.optimizer.as_ref());
+    let mut new = *new;
+    new.dim = if shape.is_some() && renamed { old.dim } else { new.dim };
+    settings::check_change(&old, &new).map_err(|why| format!("with {why}"))
+}
+
 #[cfg(test)]
 mod tests {
     use shardwell_wire::settings::{Adam, Sgd};
@@ -180,7 +233,8 @@ mod tests {
     }
 
     fn open(coordinator: &mut Coordinator, settings: SparseSettings) -> Result<Table, Refusal> {
-        coordinator.handle_open(Open { name: "t".into(), settings: Some(settings) }, 0)
+        coordinator
+            .handle_open(Open { name: "t".into(), settings: Some(settings), ..Open::default() }, 0)
     }
 
     #[test]
@@ -232,10 +286,26 @@ mod tests {
     }
 
     #[test]
+    fn a_dense_table_is_its_first_makers_unless_that_falls_silent() {
+        let mut coordinator = Coordinator::new(1, member(9, "c"), 1);
+        let mut open = |claim, filled, seconds: u64| {
+            let (settings, shape) = (Some(SparseSettings::new(4)), Some(Shape { sizes: vec![4] }));
+            let open = Open { name: "w".into(), settings, shape, claim, filled };
+            coordinator.handle_open(open, seconds * 1_000_000).map(|it| (it.id, it.filler)).unwrap()
+        };
+        assert_eq!([open(7, false, 0), open(7, false, 15), open(8, false, 30)], [(1, 7); 3]);
+        assert_eq!([open(8, false, 40), open(7, true, 41)], [(2, 8); 2]);
+        assert_eq!([open(8, true, 42), open(9, false, 99)], [(2, 0); 2]);
+    }
+
+    #[test]
     fn a_restored_table_is_a_new_one_whose_clock_stood_still() {
         let mut coordinator = Coordinator::new(1, member(9, "c"), 1);
         let old = open(&mut coordinator, SparseSettings::new(4)).unwrap();
-        coordinator.handle_stage(vec![("t".into(), SparseSettings::new(8), 30)], 100);
+        coordinator.handle_stage(
+            vec![(Table { settings: Some(SparseSettings::new(8)), ..old.clone() }, 30)],
+            100,
+        );
         assert_eq!(coordinator.state().tables, std::slice::from_ref(&old));
         coordinator.handle_restored(150).unwrap();
         let [new] = &coordinator.state().tables[..] else { panic!() };

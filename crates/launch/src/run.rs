@@ -4,6 +4,7 @@
 //! own, holds the coordinator, and is the parent of the servers and workers.
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus};
 use std::sync::mpsc::{Receiver, channel};
@@ -24,6 +25,8 @@ const TICK: Duration = Duration::from_millis(50);
 pub struct Plan {
     pub servers: usize,
     pub workers: usize,
+    /// For each worker.
+    pub restarts: u32,
     /// A `.py` script or a program, and its arguments.
     pub command: Vec<OsString>,
 }
@@ -76,11 +79,17 @@ pub fn supervise(
     let cluster = LocalCluster::start(program, plan.servers, None, interrupted)?;
     let environment = worker::environment(&cluster, plan.workers)?;
 
-    let mut run =
-        Run { workers: Vec::new(), servers: cluster.pids(), failure: None, deadline: None };
-    let started = (0..plan.workers).try_for_each(|rank| {
-        Worker::start(&command_line, &environment, rank).map(|worker| run.workers.push(worker))
-    });
+    let start = |rank, restarts| Worker::start(&command_line, &environment, rank, restarts);
+    let mut run = Run {
+        workers: Vec::new(),
+        start: &start,
+        most_restarts: plan.restarts,
+        servers: cluster.pids(),
+        failure: None,
+        deadline: None,
+    };
+    let started = (0..plan.workers)
+        .try_for_each(|rank| start(rank, 0).map(|worker| run.workers.push(worker)));
     while started.is_ok() && run.reap() && !family::is_orphaned(guard) {
         match signals.recv_timeout(TICK) {
             Ok(signal) if signal != Signal::CHILD => run.end(signal),
@@ -102,8 +111,11 @@ pub fn supervise(
     started.map(|()| run.failure.map_or((0, None), |(code, why)| (code, Some(why))))
 }
 
-struct Run {
+struct Run<'a> {
+    /// Those that have failed and been replaced too.
     workers: Vec<Worker>,
+    start: &'a dyn Fn(usize, u32) -> Result<Worker, LaunchError>,
+    most_restarts: u32,
     servers: Vec<u32>,
     /// The first: an exit status, and what happened.
     failure: Option<(u8, String)>,
@@ -111,15 +123,15 @@ struct Run {
     deadline: Option<Instant>,
 }
 
-impl Run {
+impl Run<'_> {
     /// Takes note of every child that has ended, and says whether any worker still runs.
     fn reap(&mut self) -> bool {
         while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
             let status = ExitStatus::from_raw(status.as_raw());
-            if let Some(rank) = self.workers.iter().position(|it| it.running && it.pid == pid) {
-                self.workers[rank].running = false;
+            if let Some(at) = self.workers.iter().position(|it| it.running && it.pid == pid) {
+                self.workers[at].running = false;
                 if !status.success() {
-                    self.fail(exit_code(status), format!("rank {rank} failed first ({status})"));
+                    self.replace(at, status);
                 }
             } else if let Some(index) =
                 self.servers.iter().position(|&it| it == pid.as_raw_pid() as u32)
@@ -128,6 +140,27 @@ impl Run {
             }
         }
         self.workers.iter().any(|worker| worker.running)
+    }
+
+    fn replace(&mut self, at: usize, status: ExitStatus) {
+        let Worker { pid, rank, restarts, .. } = self.workers[at];
+        if restarts == self.most_restarts || self.deadline.is_some() {
+            let after =
+                if restarts > 0 { format!(", after {restarts} restarts") } else { String::new() };
+            return self
+                .fail(exit_code(status), format!("rank {rank} failed first ({status}){after}"));
+        }
+        // Its loader processes would keep its connections open, and so hide its death.
+        let _ = kill_process_group(pid, Signal::KILL);
+        let (count, most) = (restarts + 1, self.most_restarts);
+        let _ = writeln!(
+            std::io::stderr(),
+            "shardwell: rank {rank} failed ({status}); restart {count} of {most}"
+        );
+        match (self.start)(rank, count) {
+            Ok(worker) => self.workers.push(worker),
+            Err(error) => self.fail(1, error.to_string()),
+        }
     }
 
     fn fail(&mut self, code: u8, why: String) {

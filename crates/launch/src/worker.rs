@@ -14,6 +14,8 @@ use crate::{LaunchError, LocalCluster, Plan, Program, cannot};
 pub(crate) struct Worker {
     /// Also its process group.
     pub(crate) pid: Pid,
+    pub(crate) rank: usize,
+    pub(crate) restarts: u32,
     pub(crate) running: bool,
     pub(crate) relays: [JoinHandle<std::io::Result<()>>; 2],
 }
@@ -60,10 +62,12 @@ impl Worker {
         command_line: &[OsString],
         environment: &[(&str, String)],
         rank: usize,
+        restarts: u32,
     ) -> Result<Self, LaunchError> {
         let mut command = Command::new(&command_line[0]);
         command.args(&command_line[1..]).envs(environment.iter().cloned());
         command.env("RANK", rank.to_string()).env("LOCAL_RANK", rank.to_string());
+        command.env("SHARDWELL_RESTART_COUNT", restarts.to_string());
         command.stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
         command.stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
         #[cfg(target_os = "linux")]
@@ -75,7 +79,7 @@ impl Worker {
             std::thread::spawn(move || relay(rank, stdout, std::io::stdout())),
             std::thread::spawn(move || relay(rank, stderr, std::io::stderr())),
         ];
-        Ok(Self { pid: Pid::from_child(&child), running: true, relays })
+        Ok(Self { pid: Pid::from_child(&child), rank, restarts, running: true, relays })
     }
 }
 

@@ -22,13 +22,13 @@ impl Budget {
         self.limit
     }
 
-    /// The same budget, whose holders may exceed the limit by `bytes` until that is ended.
+    /// The same budget, whose holders may exceed the limit by `bytes` until that is set anew.
     pub fn with_overdraft(&self, bytes: usize) -> Self {
         Self { overdraft: Arc::new(bytes.into()), ..self.clone() }
     }
 
-    pub fn end_overdraft(&self) {
-        self.overdraft.store(0, Relaxed);
+    pub fn set_overdraft(&self, bytes: usize) {
+        self.overdraft.store(bytes, Relaxed);
     }
 
     pub fn used(&self) -> usize {

@@ -68,6 +68,11 @@ impl<T: Pod> Column<T> {
         }
     }
 
+    /// What making room for `len` items would take from the budget.
+    pub fn cost_of(&self, len: usize) -> usize {
+        footprint(len * size_of::<T>()).saturating_sub(self.bytes())
+    }
+
     /// The memory that it pays for.
     pub fn bytes(&self) -> usize {
         self.charge.bytes()

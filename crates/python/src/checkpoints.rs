@@ -11,9 +11,13 @@ use shardwell_checkpoint::{Access, Bar, Manifest, Meter, Storage};
 
 use crate::cluster::Cluster;
 use crate::errors::{detached, exception, interrupted, interruption};
+use crate::job::Job;
 
 /// The arguments of Python's `Checkpoint`, less its extra.
 type Fields = (u64, bool, u64, u64, Vec<String>, Option<u64>);
+
+/// A connection, and the job that is to stand still meanwhile.
+type Owner<'py> = (Bound<'py, Cluster>, Option<Bound<'py, Job>>);
 
 fn fields(it: Checkpoint) -> Fields {
     (it.number, it.exact, it.rows, it.bytes, it.tables, it.parent)
@@ -30,39 +34,41 @@ fn bar(what: &'static str) -> impl Fn(u64, u64) {
 
 #[pyfunction]
 pub(crate) fn save(
-    cluster: &Bound<'_, Cluster>,
+    py: Python<'_>,
+    owner: Owner<'_>,
     url: &str,
     tables: Option<Vec<String>>,
     incremental: bool,
     keep: Option<u64>,
     extra: &[u8],
 ) -> PyResult<Fields> {
-    let (py, cluster) = (cluster.py(), &cluster.get().0);
+    let (cluster, job) = (&owner.0.get().0, owner.1.as_ref().map(|job| &job.get().0));
     detached(py, || {
         let (tables, bar, mut options) = (borrowed(&tables), bar("saving"), SaveOptions::default());
         options.tables = tables.as_deref();
         options.progress = Some(&bar);
         (options.incremental, options.keep, options.extra) = (incremental, keep, extra);
-        cluster.save(url, options).map(fields)
+        job.map_or_else(|| cluster.save(url, options), |job| job.save(url, options)).map(fields)
     })
 }
 
 #[pyfunction]
 pub(crate) fn restore<'py>(
-    cluster: &Bound<'py, Cluster>,
+    py: Python<'py>,
+    owner: Owner<'py>,
     url: &str,
     tables: Option<Vec<String>>,
     number: Option<u64>,
     missing_ok: bool,
 ) -> PyResult<Option<(Bound<'py, PyBytes>, Fields)>> {
-    let (py, cluster) = (cluster.py(), &cluster.get().0);
+    let (cluster, job) = (&owner.0.get().0, owner.1.as_ref().map(|job| &job.get().0));
     let restored = detached(py, || {
         let (tables, bar, mut options) =
             (borrowed(&tables), bar("restoring"), RestoreOptions::default());
         options.tables = tables.as_deref();
         options.progress = Some(&bar);
         (options.number, options.missing_ok) = (number, missing_ok);
-        cluster.restore(url, options)
+        job.map_or_else(|| cluster.restore(url, options), |job| job.restore(url, options))
     })?;
     Ok(restored.map(|it| (PyBytes::new(py, &it.extra), fields(it))))
 }

@@ -2,24 +2,21 @@
 
 use std::time::Duration;
 
+use numpy::PyReadwriteArray1;
 use pyo3::prelude::*;
-use shardwell::internal::{Internal, Reading, Writing};
-use shardwell::{Missing, Options, Pull, Push};
+use shardwell::internal::{Internal, Reading};
+use shardwell::{Missing, Options, Pull};
 use shardwell_memory::Buffer;
 
 use crate::arrays::{Ids, Rows, Values, into_array};
+use crate::dense::Dense;
 use crate::distinct::Distinct;
 use crate::errors::{detached, exception, interrupted, invalid};
+use crate::pushes::{PyPush, PyUpdate, push, with_writings};
 use crate::table::Table;
 
 #[pyclass(frozen, module = "shardwell._native")]
 pub(crate) struct Cluster(pub(crate) shardwell::Cluster);
-
-/// A table, ids, gradients and clicks.
-type PyPush<'py> = (Bound<'py, Table>, Ids<'py>, Values<'py>, Option<Values<'py>>);
-/// A table, distinct ids, their gradients, the rate, and tallies with whether they hold clicks.
-type PyWriting<'py> =
-    (Bound<'py, Table>, Bound<'py, Distinct>, Values<'py>, f64, Option<(Values<'py>, bool)>);
 
 fn missing(name: &str) -> PyResult<Missing> {
     match name {
@@ -65,9 +62,42 @@ impl Cluster {
         detached(py, open).map(Table)
     }
 
-    fn resume_table(&self, name: &str, id: u64, settings: &str) -> PyResult<Table> {
-        let settings = serde_json::from_str(settings).map_err(invalid)?;
-        self.0.resume_table(name, id, settings).map(Table).map_err(exception)
+    fn resume_table(&self, description: &[u8]) -> PyResult<Table> {
+        self.0.resume_table(description).map(Table).map_err(exception)
+    }
+
+    fn dense_table(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        initial: Option<(Vec<u64>, Values<'_>)>,
+        optimizer: &str,
+    ) -> PyResult<Dense> {
+        let optimizer = serde_json::from_str(optimizer).map_err(invalid)?;
+        let initial = initial
+            .as_ref()
+            .map(|(shape, values)| values.as_slice().map(|it| (shape, it)))
+            .transpose()?;
+        let open = || match initial {
+            Some((shape, values)) => self.0.dense_table(name, shape, values, optimizer),
+            None => self.0.open_dense_table(name, optimizer),
+        };
+        detached(py, open).map(Dense)
+    }
+
+    fn resume_dense(&self, description: &[u8]) -> PyResult<Dense> {
+        self.resume_table(description).map(|table| Dense(shardwell::DenseTable(table.0)))
+    }
+
+    fn pull_dense(
+        &self,
+        py: Python<'_>,
+        mut pulls: Vec<(Bound<'_, Dense>, PyReadwriteArray1<'_, f32>)>,
+    ) -> PyResult<()> {
+        let borrowed =
+            pulls.iter_mut().map(|(table, out)| Ok((&table.get().0, out.as_slice_mut()?)));
+        let mut borrowed = borrowed.collect::<PyResult<Vec<_>>>()?;
+        detached(py, || self.0.pull_dense(&mut borrowed))
     }
 
     fn tables(&self, py: Python<'_>) -> PyResult<Vec<String>> {
@@ -116,14 +146,7 @@ impl Cluster {
         lr: Option<f64>,
         wait: bool,
     ) -> PyResult<()> {
-        let mut borrowed = Vec::new();
-        for (table, ids, gradients, clicks) in &pushes {
-            let mut push = Push::new(&table.get().0, ids.as_slice()?, gradients.as_slice()?);
-            if let Some(clicks) = clicks {
-                push = push.with_clicks(clicks.as_slice()?);
-            }
-            borrowed.push(lr.map_or(push, |lr| push.with_lr(lr)));
-        }
+        let borrowed = pushes.iter().map(|it| push(it, lr)).collect::<PyResult<Vec<_>>>()?;
         detached(py, || {
             if wait { self.0.push(&borrowed) } else { self.0.push_without_waiting(&borrowed) }
         })
@@ -156,18 +179,7 @@ impl Cluster {
         outs.into_iter().map(|out| into_array(py, out)).collect()
     }
 
-    fn push_distinct(&self, py: Python<'_>, pushes: Vec<PyWriting<'_>>) -> PyResult<()> {
-        let mut writings = Vec::new();
-        for (table, distinct, gradients, lr, tallies) in &pushes {
-            let writing =
-                Writing::new(&table.get().0, &distinct.get().0, gradients.as_slice()?, Some(*lr));
-            writings.push(match tallies {
-                Some((tallies, has_clicks)) => {
-                    writing.with_tallies(tallies.as_slice()?, *has_clicks)
-                }
-                None => writing,
-            });
-        }
-        detached(py, || self.0.push_distinct(&writings))
+    fn push_distinct(&self, py: Python<'_>, update: PyUpdate<'_>) -> PyResult<()> {
+        with_writings(&update, |writings| detached(py, || self.0.push_distinct(writings)))
     }
 }

@@ -17,6 +17,7 @@ pyo3::import_exception!(shardwell, OutcomeUnknownError);
 pyo3::import_exception!(shardwell, ShardwellError);
 pyo3::import_exception!(shardwell, UnauthorizedError);
 pyo3::import_exception!(shardwell, UnavailableError);
+pyo3::import_exception!(shardwell, WorkerLostError);
 
 thread_local! {
     /// What a signal handler raised, on its way out through the client.
@@ -60,6 +61,7 @@ pub(crate) fn exception(error: impl Into<shardwell::Error>) -> PyErr {
             };
             MemoryFullError::new_err((message, Python::attach(refused)))
         }
+        ErrorKind::WorkerLost => WorkerLostError::new_err((message, error.ranks().to_vec())),
         ErrorKind::CorruptCheckpoint => CorruptCheckpointError::new_err(message),
         ErrorKind::Unauthorized => UnauthorizedError::new_err(message),
         ErrorKind::OutOfMemory => PyMemoryError::new_err(message),

@@ -3,9 +3,12 @@
 mod arrays;
 mod checkpoints;
 mod cluster;
+mod dense;
 mod distinct;
 mod errors;
+mod job;
 mod processes;
+mod pushes;
 mod table;
 
 use pyo3::prelude::*;
@@ -17,7 +20,11 @@ mod _native {
     #[pymodule_export]
     use crate::cluster::Cluster;
     #[pymodule_export]
+    use crate::dense::Dense;
+    #[pymodule_export]
     use crate::distinct::Distinct;
+    #[pymodule_export]
+    use crate::job::{Job, Step};
     #[pymodule_export]
     use crate::processes::{LocalCluster, PrivateServer, main};
     #[pymodule_export]

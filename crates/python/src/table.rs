@@ -21,9 +21,8 @@ impl Table {
         serde_json::to_string(self.0.settings()).map_err(invalid)
     }
 
-    #[getter]
-    fn id(&self) -> u64 {
-        shardwell::Cluster::id_of_table(&self.0)
+    fn describe(&self) -> Vec<u8> {
+        shardwell::Cluster::describe_table(&self.0)
     }
 
     fn shrink(&self, py: Python<'_>, decay: f32, min_score: f32) -> PyResult<u64> {

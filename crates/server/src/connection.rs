@@ -10,7 +10,7 @@ use shardwell_wire::handshake::Listener;
 use shardwell_wire::limits::HANDSHAKE_TIMEOUT;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{Refusal, Reply, Request};
+use shardwell_wire::messages::{Beat, Refusal, Reply, Request};
 use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream};
 
@@ -75,7 +75,10 @@ pub(crate) async fn accept(listener: std::net::TcpListener, node: Arc<Node>) {
 
 async fn attend(stream: TcpStream, peer: std::net::SocketAddr, node: Arc<Node>) {
     let Ok(mut link) = Framed::new(stream) else { return };
-    match converse(&mut link, &node).await {
+    let mut last_beat = None;
+    let ending = converse(&mut link, &node, &mut last_beat).await;
+    last_beat.map(|beat| node.with_jobs(|jobs, now| jobs.handle_disconnect(&beat, now)));
+    match ending {
         Ok(()) => {}
         Err(Ending::Lost(error)) => tracing::debug!("lost {peer}: {error}"),
         Err(Ending::Refused(refusal)) => {
@@ -85,7 +88,11 @@ async fn attend(stream: TcpStream, peer: std::net::SocketAddr, node: Arc<Node>) 
     }
 }
 
-async fn converse(link: &mut Framed, node: &Arc<Node>) -> Result<(), Ending> {
+async fn converse(
+    link: &mut Framed,
+    node: &Arc<Node>,
+    last_beat: &mut Option<Beat>,
+) -> Result<(), Ending> {
     let handshake = tokio::time::timeout(HANDSHAKE_TIMEOUT, shake_hands(link, node));
     handshake.await.map_err(std::io::Error::from)??;
     while link.has_more().await? {
@@ -93,7 +100,12 @@ async fn converse(link: &mut Framed, node: &Arc<Node>) -> Result<(), Ending> {
         let call =
             request.call.ok_or_else(|| Refusal::invalid("the request is of no known kind"))?;
         // Room for the request and its reply is taken together, so no holder waits for more.
-        let _room = node.reserve(payload_bytes + reply_bytes(&call)?).await;
+        // Calls without arrays, heartbeats among them, do not queue for it.
+        let bytes = payload_bytes + reply_bytes(&call)?;
+        let _room = if bytes > 0 { Some(node.reserve(bytes).await) } else { None };
+        if let Call::Beat(beat) = call {
+            *last_beat = Some(beat);
+        }
         let mut payload = Buffer::dirty(payload_bytes).map_err(crate::shard::no_buffer)?;
         link.read_exact(&mut payload).await?;
 

@@ -5,12 +5,15 @@ use std::time::Instant;
 
 use shardwell_control::Coordinator;
 use shardwell_wire::limits::HEARTBEAT;
+use shardwell_wire::messages::act::Step;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{Changed, Member, Open, Refusal, State, Table, Watch};
+use shardwell_wire::settings::rate_of;
 use shardwell_wire::wall_micros;
 use tokio::sync::watch::Sender;
 use tokio::time::timeout;
 
+use crate::jobs::SharedJobs;
 use crate::node::DONE;
 
 pub(crate) struct SharedCoordinator {
@@ -18,6 +21,7 @@ pub(crate) struct SharedCoordinator {
     version: Sender<u64>,
     /// Signalled when a server reports.
     reports: Sender<()>,
+    pub(crate) jobs: SharedJobs,
     /// Held by the save or restore that is under way.
     pub(crate) turn: tokio::sync::Mutex<()>,
 }
@@ -30,6 +34,7 @@ impl SharedCoordinator {
             machine: Mutex::new(machine),
             version,
             reports: Sender::new(()),
+            jobs: SharedJobs::default(),
             turn: Default::default(),
         }
     }
@@ -65,6 +70,20 @@ impl SharedCoordinator {
     pub(crate) async fn drop_table(&self, id: u64) -> Result<Answer, Refusal> {
         self.change(|machine| machine.handle_drop(id));
         Ok(self.settled(None).await)
+    }
+
+    /// Checks a step's servers, and spells out the rates that are the tables' own.
+    pub(crate) fn complete_step(&self, step: &mut Step) -> Result<(), Refusal> {
+        let machine = self.lock();
+        let State { servers, tables, .. } = machine.state();
+        if step.servers.iter().any(|&server| server as usize >= servers.len()) {
+            return Err(Refusal::invalid("the step names a server that there is not"));
+        }
+        for rate in step.rates.iter_mut().filter(|rate| rate.lr.is_none()) {
+            let table = tables.binary_search_by(|table| table.name.cmp(&rate.table)).ok();
+            rate.lr = table.and_then(|at| tables[at].settings?.optimizer).map(rate_of);
+        }
+        Ok(())
     }
 
     /// Waits for the servers to catch up, so that other clients see the change too. This client

@@ -14,7 +14,7 @@ use crate::coordinator::SharedCoordinator;
 use crate::memory::{Allowance, default_max_memory};
 use crate::node::Node;
 use crate::shard::Shard;
-use crate::{address, connection, follower};
+use crate::{address, connection, follower, jobs};
 
 /// What a node does.
 #[derive(Clone, Debug)]
@@ -124,6 +124,7 @@ impl Server {
             shard,
         ));
         runtime.spawn(connection::accept(listener, node.clone()));
+        runtime.spawn(jobs::keep_time(node.clone()));
         match follow {
             Some(coordinator) => drop(runtime.spawn(follower::run(node.clone(), coordinator))),
             None => node.enter(Phase::Serving),

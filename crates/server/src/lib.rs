@@ -9,6 +9,7 @@ mod coordinator;
 mod follower;
 mod framed;
 mod handle;
+mod jobs;
 mod memory;
 mod node;
 mod peer;

@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use shardwell_checkpoint::Access;
 use shardwell_memory::Buffer;
+use shardwell_wire::limits::MAX_PAYLOAD_BYTES;
 use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{Empty, Member, Refusal, State};
+use shardwell_wire::messages::{Empty, JobList, Member, Refusal, State};
 use tokio::sync::{Semaphore, SemaphorePermit, watch};
 
 use crate::coordinator::SharedCoordinator;
-use crate::shard::Shard;
+use crate::shard::{Shard, no_buffer};
 use crate::tasks::Tasks;
 use crate::{Config, Phase, checkpoints};
 
@@ -22,6 +23,16 @@ pub(crate) const DONE: Answer = Answer::Done(Empty {});
 
 pub(crate) fn bug() -> Refusal {
     Refusal::new(Reason::Internal, "the server met a bug; see its log")
+}
+
+/// A reply's payload.
+pub(crate) fn copy(bytes: &[u8]) -> Result<Buffer<u8>, Refusal> {
+    if bytes.len() > MAX_PAYLOAD_BYTES {
+        return Err(Refusal::invalid(format!("{} bytes are too many for one reply", bytes.len())));
+    }
+    let mut buffer = Buffer::dirty(bytes.len()).map_err(no_buffer)?;
+    buffer.copy_from_slice(bytes);
+    Ok(buffer)
 }
 
 pub(crate) struct Node {
@@ -111,6 +122,16 @@ impl Node {
             Call::Watch(watch) => self.coordinator()?.watch(watch).await,
             Call::Open(open) => self.coordinator()?.open(open).await,
             Call::DropTable(table) => self.coordinator()?.drop_table(table.id).await,
+            Call::Enter(enter) => {
+                self.with_jobs(|jobs, now| jobs.handle_enter(&enter, now))?.map(Answer::Verdict)
+            }
+            Call::Beat(beat) => {
+                self.with_jobs(|jobs, now| jobs.handle_beat(&beat, now))?.map(Answer::Verdict)
+            }
+            Call::Act(act) => return self.act(act, &payload).await,
+            Call::ListJobs(list) => {
+                self.with_jobs(|jobs, _| Answer::JobList(JobList { jobs: jobs.list(list.member) }))
+            }
             Call::Poll(poll) => return self.tasks.poll(poll).await,
             Call::Extra(extra) => return self.tasks.extra(extra, &payload),
             Call::Save(save) => {

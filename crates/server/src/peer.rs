@@ -5,7 +5,7 @@ use shardwell_wire::handshake::Dialler;
 use shardwell_wire::limits::HANDSHAKE_TIMEOUT;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{Refusal, Reply, Request};
+use shardwell_wire::messages::{Member, Refusal, Reply, Request};
 use tokio::net::TcpStream;
 
 use crate::framed::{Framed, LinkError};
@@ -43,6 +43,15 @@ impl Peer {
         let (mut dialler, hello) = Dialler::start(token);
         let proof = dialler.handle_challenge(peer.ask(hello, 0).await?.0)?;
         peer.node_id = dialler.handle_welcome(peer.ask(proof, 0).await?.0)?;
+        Ok(peer)
+    }
+
+    /// Makes sure that it is the same process.
+    pub(crate) async fn dial_member(member: &Member, token: Option<&str>) -> Result<Self, Trouble> {
+        let peer = Self::dial(&member.address, token).await?;
+        if peer.node_id != member.node_id {
+            return Err(Refusal::unavailable("it was restarted, and what it held is gone").into());
+        }
         Ok(peer)
     }
 

@@ -9,16 +9,14 @@ use std::time::{Duration, Instant};
 
 use shardwell_checkpoint::Meter;
 use shardwell_memory::Buffer;
-use shardwell_wire::limits::{
-    HEARTBEAT, MAX_EXTRA_BYTES, MAX_PAYLOAD_BYTES, RESEND_WINDOW, TASK_LIFETIME,
-};
+use shardwell_wire::limits::{HEARTBEAT, MAX_EXTRA_BYTES, RESEND_WINDOW, TASK_LIFETIME};
 use shardwell_wire::messages::progress::End;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{Extra, Poll, Progress, Refusal};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use crate::node::{DONE, Outcome, bug};
+use crate::node::{DONE, Outcome, bug, copy};
 use crate::shard::no_buffer;
 
 /// How long a poll waits for the end.
@@ -194,15 +192,6 @@ impl Tasks {
         *task.asked.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
         Ok(task)
     }
-}
-
-fn copy(bytes: &[u8]) -> Result<Buffer<u8>, Refusal> {
-    if bytes.len() > MAX_PAYLOAD_BYTES {
-        return Err(Refusal::invalid(format!("{} bytes are too many for one reply", bytes.len())));
-    }
-    let mut buffer = Buffer::dirty(bytes.len()).map_err(no_buffer)?;
-    buffer.copy_from_slice(bytes);
-    Ok(buffer)
 }
 
 /// Runs work that waits for storage, off the threads that serve requests.

@@ -75,7 +75,7 @@ fn start() -> (Server, Peer) {
     let settings = SparseSettings::new(1)
         .with_init(Constant { value: 0.0 })
         .with_optimizer(Sgd { lr: 1.0, ..Sgd::default() });
-    let open = Call::Open(Open { name: "t".into(), settings: Some(settings) });
+    let open = Call::Open(Open { name: "t".into(), settings: Some(settings), ..Open::default() });
     assert_eq!(reason(&peer.ask(open, &[]).0), None);
     (server, peer)
 }
@@ -119,6 +119,7 @@ fn any_call() -> impl Strategy<Value = (Call, Vec<u8>)> {
             lr,
             tallied,
             table_id: 1,
+            size: None,
         });
     let arrays =
         (prop::collection::vec(-3..3i64, 0..3), prop::collection::vec(prop::num::f32::ANY, 0..3));

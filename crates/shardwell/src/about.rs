@@ -3,7 +3,10 @@
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
-use shardwell_wire::messages::{self, Open, request};
+use prost::Message;
+use shardwell_wire::dense::Blocks;
+use shardwell_wire::limits::MAX_DIM;
+use shardwell_wire::messages::{self, Open, Shape, request};
 use shardwell_wire::settings::{self, Dtype};
 
 use crate::client::Client;
@@ -18,6 +21,8 @@ pub(crate) struct About {
     pub(crate) name: String,
     /// As they were when the handle was made.
     pub(crate) settings: SparseSettings,
+    /// Of a dense table.
+    pub(crate) dense: Option<(Vec<u64>, Blocks)>,
     id: AtomicU64,
     dtype: AtomicI32,
     needs_tallies: AtomicBool,
@@ -28,14 +33,19 @@ impl About {
     pub(crate) fn new(cluster_id: u64, table: messages::Table) -> Result<Self> {
         let settings = table.settings.unwrap_or_default();
         settings::check(&settings).map_err(Error::invalid)?;
-        let about = Self { cluster_id, name: table.name.clone(), settings, ..Self::default() };
+        let dense = table.shape.clone().map(|it| {
+            Blocks::new(&table.name, &it.sizes, &settings).map(|blocks| (it.sizes, blocks))
+        });
+        let dense = dense.transpose().map_err(Error::invalid)?;
+        let about =
+            Self { cluster_id, name: table.name.clone(), settings, dense, ..Self::default() };
         about.adopt(&table);
         Ok(about)
     }
 
     /// Asks the coordinator what has the name now, and gives that table's age.
     pub(crate) fn refresh(&self, client: &Client, patience: &Patience) -> Result<Duration> {
-        let open = request::Call::Open(Open { name: self.name.clone(), settings: None });
+        let open = request::Call::Open(Open { name: self.name.clone(), ..Open::default() });
         let changed = client.coordinate(open, Purpose::Read, patience)?;
         let table = changed.table.ok_or_else(|| Error::unexpected("a table"))?;
         self.adopt(&table);
@@ -48,6 +58,13 @@ impl About {
         self.needs_tallies.store(settings::needs_tallies(&settings), SeqCst);
         self.has_scores.store(settings.track_scores, SeqCst);
         self.id.store(table.id, SeqCst);
+    }
+
+    /// What a handle can be made from.
+    pub(crate) fn describe(&self) -> Vec<u8> {
+        let shape = self.dense.as_ref().map(|(sizes, _)| Shape { sizes: sizes.clone() });
+        let (name, id, settings) = (self.name.clone(), self.id(), Some(self.settings));
+        messages::Table { name, id, settings, shape, ..Default::default() }.encode_to_vec()
     }
 
     pub(crate) fn id(&self) -> u64 {
@@ -70,10 +87,40 @@ impl About {
         self.has_scores.load(SeqCst)
     }
 
+    pub(crate) fn blocks(&self) -> Option<&Blocks> {
+        self.dense.as_ref().map(|(_, blocks)| blocks)
+    }
+
+    /// The values that go with some of a write's distinct ids. Those of a dense table are in the
+    /// caller's order, and are sent from there.
+    pub(crate) fn stretches<'a>(
+        &self,
+        values: &'a [f32],
+        ids: &[i64],
+        first: usize,
+        width: usize,
+    ) -> Vec<&'a [f32]> {
+        static ZEROS: [f32; MAX_DIM as usize] = [0.0; MAX_DIM as usize];
+        let Some(blocks) = self.blocks() else {
+            return vec![&values[first * width..][..ids.len() * width]];
+        };
+        let padded = ids
+            .iter()
+            .map(|&id| &values[blocks.numbers(id)])
+            .flat_map(|it| [it, &ZEROS[..width - it.len()]]);
+        padded.filter(|stretch| !stretch.is_empty()).collect()
+    }
+
     /// The header for `count` of the table's ids.
     pub(crate) fn part(&self, count: usize) -> messages::Part {
         let (table, dim) = (self.name.clone(), self.settings.dim);
-        messages::Part { table, dim, count: count as u32, ..Default::default() }
+        messages::Part {
+            table,
+            dim,
+            count: count as u32,
+            size: self.blocks().map(|it| it.size as u64),
+            ..Default::default()
+        }
     }
 
     pub(crate) fn check_length(&self, needed: usize, given: usize) -> Result<()> {

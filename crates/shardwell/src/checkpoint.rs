@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Instant;
 
-use shardwell_wire::limits::{BLOCK_BYTES, MAX_EXTRA_BYTES, MAX_TABLES, REFUSED_GRACE};
+use shardwell_wire::limits::{BLOCK_BYTES, MAX_EXTRA_BYTES, MAX_TABLES};
 use shardwell_wire::messages::progress::End;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{self, Extra, Names, Poll, Progress, Restore, Save, request};
@@ -20,7 +20,7 @@ pub struct Checkpoint {
     pub number: u64,
     /// Whether all its rows are known to be from one moment.
     pub exact: bool,
-    /// The rows in its own files: for an incremental one, those that had changed.
+    /// The sparse rows in its own files: for an incremental one, those that had changed.
     pub rows: u64,
     /// The size of its own files.
     pub bytes: u64,
@@ -74,6 +74,16 @@ impl Cluster {
     /// Adds a checkpoint to a folder, or to an `s3://`, `gs://` or `az://` prefix, while training
     /// goes on. A relative folder is the caller's, and every server must see it.
     pub fn save(&self, url: &str, options: SaveOptions<'_>) -> Result<Checkpoint> {
+        Ok(Checkpoint::new(self.save_steps(url, options, Vec::new())?, options.extra.into()))
+    }
+
+    /// A save with a job's steps is one for which that job stands still.
+    pub(crate) fn save_steps(
+        &self,
+        url: &str,
+        options: SaveOptions<'_>,
+        steps: Vec<u64>,
+    ) -> Result<messages::Checkpoint> {
         let SaveOptions { tables, incremental, keep, extra, progress } = options;
         if keep == Some(0) {
             return Err(Error::invalid("keep must be at least 1"));
@@ -94,26 +104,35 @@ impl Cluster {
             keep,
             extra_bytes,
             needs_witness,
-            exact: false,
+            exact: !steps.is_empty(),
+            steps,
         };
-        let summary = task.run(request::Call::Save(save), extra, progress)?;
-        Ok(Checkpoint::new(summary, extra.into()))
+        task.run(request::Call::Save(save), extra, progress)
     }
 
     /// Creates or replaces the tables that a checkpoint holds: all of them, or after an error none.
     /// Handles to them go on working.
     pub fn restore(&self, url: &str, options: RestoreOptions<'_>) -> Result<Option<Checkpoint>> {
+        let (summary, extra) = self.restore_summary(url, options)?;
+        Ok((summary.number > 0).then(|| Checkpoint::new(summary, extra)))
+    }
+
+    pub(crate) fn restore_summary(
+        &self,
+        url: &str,
+        options: RestoreOptions<'_>,
+    ) -> Result<(messages::Checkpoint, Vec<u8>)> {
         let RestoreOptions { tables, number, missing_ok, progress } = options;
         let ((url, _), task) = (absolute(url)?, Task::new(self.client(), "restore")?);
         let restore = Restore { task: task.id, url, tables: names(tables)?, number, missing_ok };
         let summary = task.run(request::Call::Restore(restore), &[], progress)?;
         if summary.number == 0 {
-            return Ok(None);
+            return Ok((summary, Vec::new()));
         }
         // From here on, requests wait for a server that has yet to hear of the new tables.
         let described = task.client.describe(&task.coordinator, &task.patience);
         let extra = described.and_then(|_| task.fetch(summary.extra_bytes as usize));
-        Ok(Some(Checkpoint::new(summary, extra.map_err(|error| task.in_doubt(error))?)))
+        Ok((summary, extra.map_err(|error| task.in_doubt(error))?))
     }
 }
 
@@ -185,8 +204,7 @@ impl<'a> Task<'a> {
         let end = match started.and_then(|_| self.send(extra)).and_then(|()| self.watch(report)) {
             Ok(end) => end,
             Err(error) => {
-                let mut patience = Patience::uninterrupted(&self.client.options);
-                patience.timeout = patience.timeout.min(REFUSED_GRACE);
+                let patience = Patience::brief(&self.client.options);
                 match self
                     .poll(Poll { cancel: true, ..Poll::default() }, &patience)
                     .map(|it| it.end)

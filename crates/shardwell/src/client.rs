@@ -1,13 +1,14 @@
 //! One process's connection to a cluster: what it knows of it, and its lanes.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{Changed, Empty, State, request};
 
 use crate::backlog::Backlog;
+use crate::job::Geo;
 use crate::net::{Call, Conversation, Endpoint, Lane, Patience, Purpose};
 use crate::topology::Topology;
 use crate::{Error, Options, Result};
@@ -29,6 +30,8 @@ pub(crate) struct Client {
     /// The newest version of the state that this client has seen.
     state_version: AtomicU64,
     idle: Mutex<Vec<Lane>>,
+    /// The local copies of the geo job that runs on this connection.
+    pub(crate) geo: Mutex<Weak<Geo>>,
     closed: AtomicBool,
 }
 
@@ -56,6 +59,7 @@ impl Client {
             topology: Mutex::default(),
             state_version: AtomicU64::new(0),
             idle: Mutex::default(),
+            geo: Mutex::default(),
             closed: AtomicBool::new(false),
         }
     }
@@ -72,6 +76,10 @@ impl Client {
             closed: self.closed.load(Ordering::Relaxed).into(),
             ..Self::at(self.entrance.clone(), self.options.clone(), self.cluster_id)
         }
+    }
+
+    pub(crate) fn geo(&self) -> Option<Arc<Geo>> {
+        lock(&self.geo).upgrade()
     }
 
     pub(crate) fn patience(&self) -> Patience {

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use prost::Message;
 use shardwell_memory::Buffer;
 use shardwell_wire::messages::write::Action;
 use shardwell_wire::messages::{self, DropTable, Open, request};
@@ -49,24 +50,37 @@ impl Cluster {
     ///
     /// Another dim, init or kind of optimizer is an error. A new learning rate takes effect.
     pub fn sparse_table(&self, name: &str, settings: SparseSettings) -> Result<SparseTable> {
-        SparseTable::new(self, self.open(name, Some(settings))?)
+        SparseTable::new(
+            self,
+            self.open(Open { name: name.into(), settings: Some(settings), ..Open::default() })?,
+        )
     }
 
     /// Opens a table that exists.
     pub fn open_sparse_table(&self, name: &str) -> Result<SparseTable> {
-        SparseTable::new(self, self.open(name, None)?)
+        match self.find(name)? {
+            table if table.shape.is_some() => {
+                Err(Error::invalid(format!("table {name:?} exists as a dense table")))
+            }
+            table => SparseTable::new(self, table),
+        }
     }
 
     /// The tables' names, in ascending order.
     pub fn tables(&self) -> Result<Vec<String>> {
         let client = self.client();
         let (state, _) = client.describe(&client.topology()?.coordinator, &client.begin()?)?;
-        Ok(state.tables.into_iter().map(|table| table.name).collect())
+        Ok(state
+            .tables
+            .into_iter()
+            .filter(|table| table.filler == 0)
+            .map(|table| table.name)
+            .collect())
     }
 
     /// Removes a table and frees its rows.
     pub fn drop_table(&self, name: &str) -> Result<()> {
-        let call = request::Call::DropTable(DropTable { id: self.open(name, None)?.id });
+        let call = request::Call::DropTable(DropTable { id: self.find(name)?.id });
         self.client().coordinate(call, Purpose::Write, &self.client().patience()).map(drop)
     }
 
@@ -137,10 +151,14 @@ impl Cluster {
         Prepared::new(client, order, writes)?.send(client, &client.begin()?)
     }
 
-    fn open(&self, name: &str, settings: Option<SparseSettings>) -> Result<messages::Table> {
-        shardwell_wire::settings::check_name(name).map_err(Error::invalid)?;
-        let purpose = if settings.is_some() { Purpose::Write } else { Purpose::Read };
-        let call = request::Call::Open(Open { name: name.into(), settings });
+    pub(crate) fn find(&self, name: &str) -> Result<messages::Table> {
+        self.open(Open { name: name.into(), ..Open::default() })
+    }
+
+    pub(crate) fn open(&self, open: Open) -> Result<messages::Table> {
+        shardwell_wire::settings::check_name(&open.name).map_err(Error::invalid)?;
+        let purpose = if open.settings.is_some() { Purpose::Write } else { Purpose::Read };
+        let call = request::Call::Open(open);
         let client = self.client();
         client
             .coordinate(call, purpose, &client.begin()?)?
@@ -148,7 +166,10 @@ impl Cluster {
             .ok_or_else(|| Error::unexpected("a table"))
     }
 
-    fn check_tables<'a>(&self, mut tables: impl Iterator<Item = &'a About>) -> Result<()> {
+    pub(crate) fn check_tables<'a>(
+        &self,
+        mut tables: impl Iterator<Item = &'a About>,
+    ) -> Result<()> {
         match tables.find(|table| table.cluster_id != self.id) {
             Some(table) => {
                 Err(Error::invalid(format!("table {:?} is in another cluster", table.name)))
@@ -174,9 +195,9 @@ pub trait Internal: Sized {
     /// Stops every node of a cluster, and gives an error for each that could not be reached.
     fn stop_at(address: &str, options: Options) -> Result<Vec<Error>>;
     fn id(&self) -> u64;
-    /// A handle to a table that another process opened.
-    fn resume_table(&self, name: &str, id: u64, settings: SparseSettings) -> Result<SparseTable>;
-    fn id_of_table(table: &SparseTable) -> u64;
+    /// What another process needs to use a table. A dense one is given as its blocks.
+    fn describe_table(table: &SparseTable) -> Vec<u8>;
+    fn resume_table(&self, description: &[u8]) -> Result<SparseTable>;
     fn distinct(&self, ids: &[i64], padding: Option<i64>) -> Result<Distinct>;
     fn pull_distinct(&self, readings: Vec<Reading<'_, f32>>) -> Result<()>;
     fn push_distinct(&self, writings: &[Writing<'_>]) -> Result<()>;
@@ -200,19 +221,14 @@ impl Internal for Cluster {
         self.id
     }
 
-    fn id_of_table(table: &SparseTable) -> u64 {
-        table.about().id()
+    fn describe_table(table: &SparseTable) -> Vec<u8> {
+        table.about().describe()
     }
 
-    fn resume_table(&self, name: &str, id: u64, settings: SparseSettings) -> Result<SparseTable> {
+    fn resume_table(&self, description: &[u8]) -> Result<SparseTable> {
         SparseTable::new(
             self,
-            messages::Table {
-                name: name.into(),
-                id,
-                settings: Some(settings),
-                ..Default::default()
-            },
+            messages::Table::decode(description).map_err(|it| Error::invalid(it.to_string()))?,
         )
     }
 
@@ -227,6 +243,6 @@ impl Internal for Cluster {
 
     fn push_distinct(&self, writings: &[Writing<'_>]) -> Result<()> {
         self.check_tables(writings.iter().map(|writing| writing.table))?;
-        batch::send_checked(self.client(), writings)
+        batch::send_checked(self.client(), Order::new(Action::Push), writings)
     }
 }

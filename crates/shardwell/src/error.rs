@@ -14,6 +14,7 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     refused: Vec<(String, Vec<i64>)>,
+    ranks: Vec<u32>,
 }
 
 /// What a failure means for the caller.
@@ -28,7 +29,10 @@ pub enum ErrorKind {
     Unavailable,
     /// A write may have been applied, in whole or on some servers.
     OutcomeUnknown,
-    /// A server had no memory for new rows. Every other row was written.
+    /// Some of a job's [`ranks`](Error::ranks) died or stalled.
+    WorkerLost,
+    /// A server had no memory for new rows. A step is discarded whole, and any other write has
+    /// updated every row but the [`refused`](Error::refused).
     MemoryFull,
     /// The token is wrong or missing, or a server may not use that storage.
     Unauthorized,
@@ -51,8 +55,28 @@ impl Error {
         &self.refused
     }
 
+    /// After [`ErrorKind::WorkerLost`]: those that were lost.
+    pub fn ranks(&self) -> &[u32] {
+        &self.ranks
+    }
+
+    /// As another process can be told of it.
+    pub(crate) fn to_refusal(&self) -> Refusal {
+        let reason = match self.kind {
+            ErrorKind::InvalidInput => Reason::InvalidInput,
+            ErrorKind::NotFound => Reason::NotFound,
+            ErrorKind::Unauthorized => Reason::Unauthorized,
+            ErrorKind::MemoryFull => Reason::MemoryFull,
+            ErrorKind::CorruptCheckpoint => Reason::Corrupt,
+            ErrorKind::WorkerLost => Reason::WorkerLost,
+            ErrorKind::OutcomeUnknown | ErrorKind::Interrupted => Reason::OutcomeUnknown,
+            ErrorKind::Unavailable | ErrorKind::OutOfMemory => Reason::Unavailable,
+        };
+        Refusal { ranks: self.ranks.clone(), ..Refusal::new(reason, &self.message) }
+    }
+
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), refused: Vec::new() }
+        Self { kind, message: message.into(), refused: Vec::new(), ranks: Vec::new() }
     }
 
     pub(crate) fn add_refused(&mut self, table: &str, ids: &[i64]) {
@@ -100,6 +124,7 @@ impl From<Refusal> for Error {
             Reason::NotFound => ErrorKind::NotFound,
             Reason::Unauthorized => ErrorKind::Unauthorized,
             Reason::MemoryFull => ErrorKind::MemoryFull,
+            Reason::WorkerLost => ErrorKind::WorkerLost,
             Reason::Corrupt => ErrorKind::CorruptCheckpoint,
             Reason::OutcomeUnknown => ErrorKind::OutcomeUnknown,
             Reason::Unavailable
@@ -108,7 +133,7 @@ impl From<Refusal> for Error {
             | Reason::Stale
             | Reason::Overtaken => ErrorKind::Unavailable,
         };
-        Self::new(kind, refusal.message)
+        Self { ranks: refusal.ranks, ..Self::new(kind, refusal.message) }
     }
 }
 

@@ -22,8 +22,10 @@ mod batch;
 mod checkpoint;
 mod client;
 mod cluster;
+mod dense;
 mod error;
 mod items;
+mod job;
 mod net;
 mod options;
 mod per_process;
@@ -38,10 +40,12 @@ pub use shardwell_wire::settings::{
 
 pub use crate::checkpoint::{Checkpoint, RestoreOptions, SaveOptions};
 pub use crate::cluster::Cluster;
+pub use crate::dense::DenseTable;
 pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::items::Items;
+pub use crate::job::{Job, JobOptions, Mode, OnLost, Step};
 pub use crate::options::Options;
-pub use crate::status::{ServerStatus, Status, TableStatus};
+pub use crate::status::{JobStatus, ServerStatus, Standing, Status, TableStatus, WorkerStatus};
 pub use crate::table::{Missing, Pull, Push, SparseTable};
 
 /// The id of a name: XXH3-64 of its UTF-8 bytes, with seed 0.

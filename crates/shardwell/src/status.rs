@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use shardwell_wire::messages::reply::Answer;
-use shardwell_wire::messages::{Empty, State, Usage, request};
+use shardwell_wire::messages::{Empty, JobUsage, ListJobs, State, Usage, job_usage, request};
 use shardwell_wire::settings::{kind_of, name_of};
 
 use crate::client::Client;
@@ -31,6 +31,68 @@ pub struct Status {
     pub servers: Vec<ServerStatus>,
     /// The tables, by name.
     pub tables: Vec<TableStatus>,
+    /// The jobs that run, and the last of each name. None while the coordinator is away.
+    pub jobs: Vec<JobStatus>,
+}
+
+/// One job.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct JobStatus {
+    /// Its name.
+    pub name: String,
+    /// Its mode, as Python spells it.
+    pub mode: String,
+    /// By rank.
+    pub workers: Vec<WorkerStatus>,
+}
+
+/// One rank of a job.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct WorkerStatus {
+    /// How far it has come.
+    pub state: Standing,
+    /// Its steps, as of its last heartbeat.
+    pub steps: u64,
+    /// Why it was lost, if it was.
+    pub why: Option<String>,
+}
+
+/// How far a rank has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Standing {
+    /// It has not joined yet.
+    Waiting,
+    /// It has joined, and shows signs of life.
+    Running,
+    /// It has made its last step.
+    Finished,
+    /// It died, stalled, or never came.
+    Lost,
+}
+
+impl JobStatus {
+    pub(crate) fn new(job: JobUsage) -> Self {
+        let worker = |it: job_usage::Worker| WorkerStatus {
+            state: match it.standing() {
+                job_usage::Standing::Waiting => Standing::Waiting,
+                job_usage::Standing::Running => Standing::Running,
+                job_usage::Standing::Finished => Standing::Finished,
+                job_usage::Standing::Lost => Standing::Lost,
+            },
+            steps: it.steps,
+            why: Some(it.why).filter(|why| !why.is_empty()),
+        };
+        let settings = job.settings.unwrap_or_default();
+        Self {
+            mode: settings.describe_mode(),
+            name: settings.name,
+            workers: job.workers.into_iter().map(worker).collect(),
+        }
+    }
 }
 
 /// One server. Its counts are 0 if it did not answer.
@@ -51,6 +113,8 @@ pub struct ServerStatus {
     pub bytes: u64,
     /// The most memory that it may use, for rows and all else.
     pub max_memory: u64,
+    /// The steps whose gradients wait on it.
+    pub staged_steps: u64,
     /// The sessions whose writes it remembers.
     pub sessions: u64,
 }
@@ -61,13 +125,15 @@ pub struct ServerStatus {
 pub struct TableStatus {
     /// Its name.
     pub name: String,
-    /// The numbers in a row.
-    pub dim: u32,
+    /// The numbers in a row, if it is sparse.
+    pub dim: Option<u32>,
+    /// The length of each axis, if it is dense.
+    pub shape: Option<Vec<u64>>,
     /// The kind of its optimizer, if it has one.
     pub optimizer: Option<String>,
     /// How its weights are stored.
     pub dtype: String,
-    /// Its rows.
+    /// Its rows, or the blocks of a dense one.
     pub rows: u64,
     /// The memory of its rows, their indexes and the ids that wait.
     pub bytes: u64,
@@ -110,14 +176,20 @@ pub(crate) fn survey<'a>(
     nodes: impl IntoIterator<Item = &'a Endpoint>,
 ) -> Result<Status> {
     let (state, via) = describe(client, nodes)?;
-    let (_, servers) = endpoints(&state, &via);
+    let (coordinator, servers) = endpoints(&state, &via);
     let measure = request::Call::Measure(Empty {});
     let answers = client.ask_all(&servers, &measure, Purpose::Survey, &impatience(client))?;
     let usages = answers.into_iter().map(|mut server| match server.take_answer()? {
         Answer::Usage(usage) => Ok(usage),
         _ => Err(Error::unexpected("a count")),
     });
-    Ok(summarize(state, usages.collect()))
+    let list = request::Call::ListJobs(ListJobs::default());
+    let jobs =
+        match client.ask(&coordinator, list, Purpose::Survey, &impatience(client))?.take_answer() {
+            Ok(Answer::JobList(list)) => list.jobs.into_iter().map(JobStatus::new).collect(),
+            _ => Vec::new(),
+        };
+    Ok(Status { jobs, ..summarize(state, usages.collect()) })
 }
 
 fn summarize(state: State, usages: Vec<Result<Usage>>) -> Status {
@@ -127,7 +199,8 @@ fn summarize(state: State, usages: Vec<Result<Usage>>) -> Status {
         let optimizer = settings.optimizer.map(|optimizer| kind_of(Some(&optimizer)).into());
         TableStatus {
             name: table.name,
-            dim: settings.dim,
+            dim: table.shape.is_none().then_some(settings.dim),
+            shape: table.shape.map(|shape| shape.sizes),
             optimizer,
             dtype: name_of(settings.dtype()),
             ..TableStatus::default()
@@ -156,6 +229,7 @@ fn summarize(state: State, usages: Vec<Result<Usage>>) -> Status {
             rows: usage.tables.iter().map(|share| share.rows).sum(),
             bytes: usage.tables.iter().map(|share| share.bytes).sum(),
             max_memory: usage.max_memory,
+            staged_steps: usage.steps,
             sessions: usage.sessions,
         });
     }
@@ -166,6 +240,7 @@ fn summarize(state: State, usages: Vec<Result<Usage>>) -> Status {
         expected_servers: state.expected_servers,
         servers,
         tables,
+        jobs: Vec::new(),
     }
 }
 

@@ -1,8 +1,8 @@
 //! The public methods, against servers on loopback.
 
 use shardwell::{
-    Cluster, Constant, ErrorKind, Missing, Options, Pull, Push, RestoreOptions, SaveOptions, Sgd,
-    SparseSettings, SparseTable,
+    Cluster, Constant, ErrorKind, JobOptions, Missing, Options, Pull, Push, RestoreOptions,
+    SaveOptions, Sgd, SparseSettings, SparseTable,
 };
 use shardwell_server::{Config, Role, Server};
 
@@ -70,4 +70,26 @@ fn a_checkpoint_brings_a_table_and_its_extra_back() {
     assert_eq!(cluster.restore(url, RestoreOptions::default()).unwrap(), Some(saved));
     table.push(&[1], &[1.0]).unwrap();
     assert_eq!(table.pull(&[1, 2], Missing::Error).unwrap(), [-2.0, -2.0]);
+}
+
+#[test]
+fn two_ranks_make_one_step() {
+    let (cluster, _servers) = start(2);
+    let (rows, sgd) = (counter(&cluster, "t", 1), Sgd { lr: 1.0, ..Sgd::default() });
+    let dense = cluster.dense_table("w", &[2], &[5.0, 6.0], Some(sgd.into())).unwrap();
+    let work = |rank| {
+        let mut options = JobOptions::default();
+        (options.rank, options.size) = (Some(rank), Some(2));
+        let job = cluster.job("job", options).unwrap();
+        let mut step = job.step();
+        step.push(Push::new(&rows, &[rank.into()], &[2.0])).unwrap();
+        step.push_dense(&dense, &[1.0, rank as f32], None).unwrap();
+        step.commit().unwrap();
+        assert_eq!(job.gather("x", &[rank as u8]).unwrap(), [(0, vec![0]), (1, vec![1])]);
+        job.finish().unwrap();
+    };
+    std::thread::scope(|scope| drop([0, 1].map(|rank| scope.spawn(move || work(rank)))));
+    let mut weights = [0.0; 2];
+    dense.pull(&mut weights).unwrap();
+    assert_eq!((weights, rows.pull(&[0, 1], Missing::Error).unwrap()), ([4.0, 5.5], vec![-1.0; 2]));
 }

@@ -86,6 +86,11 @@ impl Arena {
         shardwell_memory::prefetch_all(&self.numbers, row as usize * self.width, count);
     }
 
+    /// What it would take from the budget to hold this many rows.
+    pub(crate) fn cost_of(&self, rows: usize) -> usize {
+        self.numbers.cost_of(rows * self.width)
+    }
+
     pub(crate) fn width(&self) -> usize {
         self.width
     }

@@ -5,6 +5,7 @@ compile_error!("arrays travel as little-endian bytes, without conversion");
 
 mod address;
 mod clock;
+pub mod dense;
 pub mod frame;
 pub mod handshake;
 pub mod limits;

@@ -18,6 +18,14 @@ pub const MAX_ADMIT_AFTER: u32 = (1 << 24) - 1;
 pub const MAX_EXTRA_BYTES: usize = 4 << 30;
 /// Checkpoints that a restore may have to read. The next incremental save is a full one.
 pub const MAX_CHAIN: usize = 200;
+/// Axes of a dense table.
+pub const MAX_AXES: usize = 32;
+/// Ranks in a job.
+pub const MAX_RANKS: u32 = 16_384;
+/// Jobs that a coordinator remembers.
+pub const MAX_JOBS: usize = 256;
+/// What a job's ranks have published and not yet fetched, which the coordinator holds in memory.
+pub const MAX_PUBLISHED_BYTES: usize = 2 << 30;
 
 /// A header before the token is proven.
 pub const MAX_HANDSHAKE_BYTES: usize = 1024;
@@ -44,6 +52,10 @@ pub const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
 /// How long a client keeps trying an address where nothing listens.
 pub const REFUSED_GRACE: Duration = Duration::from_secs(2);
+/// How long a rank whose heartbeat's connection has closed has to open another.
+pub const RECONNECT_GRACE: Duration = Duration::from_secs(3);
+/// How long the maker of a dense table may take over one stretch of its first values.
+pub const CLAIM_LIFETIME: Duration = Duration::from_secs(20);
 /// A save or restore is cancelled when its caller has not asked about it for this long.
 pub const TASK_LIFETIME: Duration = Duration::from_secs(120);
 /// How long a request to an object store is tried again.

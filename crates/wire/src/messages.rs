@@ -9,7 +9,7 @@ include!(concat!(env!("OUT_DIR"), "/messages.rs"));
 
 impl Refusal {
     pub fn new(reason: Reason, message: impl Into<String>) -> Self {
-        Self { reason: reason.into(), message: message.into() }
+        Self { reason: reason.into(), message: message.into(), ranks: Vec::new() }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -38,14 +38,15 @@ impl Refusal {
     }
 
     /// For a value that is not finite, or too large for the table's dtype.
-    pub fn bad_value(table: &str, id: i64, value: f32) -> Self {
+    pub fn bad_value(table: &str, id: Option<i64>, value: f32) -> Self {
         let what = match value {
             _ if value.is_nan() => "a NaN".into(),
             _ if value.is_infinite() => "an infinity".into(),
             _ => format!("{value}, which is too large for its dtype"),
         };
+        let whose = id.map_or(String::new(), |id| format!(" for id {id}"));
         Self::invalid(format!(
-            "table {table:?}: the values for id {id} hold {what}; nothing was written"
+            "table {table:?}: the values{whose} hold {what}; nothing was written"
         ))
     }
 }
@@ -53,6 +54,24 @@ impl Refusal {
 impl fmt::Display for Refusal {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&self.message)
+    }
+}
+
+impl JobSettings {
+    /// As Python spells it.
+    pub fn describe_mode(&self) -> String {
+        match self.mode() {
+            JobMode::Sync => "sync".into(),
+            JobMode::Async => "async".into(),
+            JobMode::Bounded => format!("Bounded({})", self.k),
+            JobMode::Geo => format!("Geo({})", self.k),
+        }
+    }
+}
+
+impl Verdict {
+    pub fn of(kind: verdict::Kind) -> Self {
+        Self { kind: kind.into(), ..Self::default() }
     }
 }
 

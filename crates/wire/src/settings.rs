@@ -196,6 +196,17 @@ fn check_betas(betas: [f64; 2]) -> Result<(), String> {
     Err(format!("betas must be at least 0 and below 1, not {betas:?}"))
 }
 
+pub fn rate_of(optimizer: Optimizer) -> f64 {
+    match optimizer {
+        Optimizer::Sgd(Sgd { lr, .. })
+        | Optimizer::Adagrad(Adagrad { lr, .. })
+        | Optimizer::Adam(Adam { lr, .. })
+        | Optimizer::AdamW(AdamW { lr, .. })
+        | Optimizer::RowwiseAdagrad(RowwiseAdagrad { lr, .. })
+        | Optimizer::Ftrl(Ftrl { lr, .. }) => lr,
+    }
+}
+
 /// The optimizer's name, as Python spells it.
 pub fn kind_of(optimizer: Option<&Optimizer>) -> &'static str {
     match optimizer {

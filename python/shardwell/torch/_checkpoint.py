@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from .._checkpoints import Checkpoint, Url, as_extra
 from .._cluster import Cluster
 from .._errors import CorruptCheckpointError, InvalidInputError
+from .._job import Job
 from ._modules import TableModule
 
 # The checkpoint's extra is this, the length of the caller's, the caller's, and a `torch.save`.
@@ -20,7 +21,7 @@ _HEAD = len(_MAGIC) + 8
 
 
 def save(
-    cluster: Cluster,
+    cluster: Cluster | Job,
     url: Url,
     model: torch.nn.Module,
     optimizer: torch.optim.Optimizer | None = None,
@@ -28,7 +29,10 @@ def save(
     extra: bytes = b"",
     **options: Any,
 ) -> Checkpoint:
-    """`Cluster.save`, with the `state_dict` of the model and of the optimizer in the checkpoint."""
+    """`Cluster.save`, with the `state_dict` of the model and of the optimizer in the checkpoint.
+
+    Given a job in place of the cluster, it is `Job.save`.
+    """
     _check(cluster, model)
     extra, file = as_extra(extra), io.BytesIO()
     state = {"model": model.state_dict(), "optimizer": optimizer and optimizer.state_dict()}
@@ -42,23 +46,27 @@ def save(
 
 
 def restore(
-    cluster: Cluster,
+    cluster: Cluster | Job,
     url: Url,
     model: torch.nn.Module,
     optimizer: torch.optim.Optimizer | None = None,
     **options: Any,
 ) -> Checkpoint | None:
-    """`Cluster.restore`, which also loads what `save` kept of the model and the optimizer.
+    """`Cluster.restore` or `Job.restore`, which also loads the state that `save` kept.
 
-    If the state does not fit them, neither they nor the tables change.
+    If that does not fit the model and the optimizer, neither they nor the tables change.
     """
-    _check(cluster, model)
-    found = cluster.restore(url, **{**options, "tables": []})
+    connection = _check(cluster, model)
+    found = connection.restore(url, **{**options, "tables": []})
     if found is None:
         return None
-    with _undone_on_error(model, optimizer):
+    with _undoable(model, optimizer) as undo:
         _apply(found, url, model, optimizer)
-        cluster.restore(url, **{**options, "number": found.number, "missing_ok": False})
+        if not cluster.restore(url, **{**options, "number": found.number, "missing_ok": False}):
+            # This rank has come back to a job that is running.
+            undo()
+            connection._refresh()
+            return None
     for module in model.modules():
         if isinstance(module, TableModule):
             module._gradients.clear()
@@ -67,12 +75,14 @@ def restore(
     return replace(found, _extra=_split(found, url)[0])
 
 
-def _check(cluster: Cluster, model: torch.nn.Module) -> None:
-    if not isinstance(cluster, Cluster) or not isinstance(model, torch.nn.Module):
-        raise InvalidInputError("the arguments are (cluster, url, model, optimizer)")
+def _check(cluster: Cluster | Job, model: torch.nn.Module) -> Cluster:
+    connection = cluster._cluster if isinstance(cluster, Job) else cluster
+    if not isinstance(connection, Cluster) or not isinstance(model, torch.nn.Module):
+        raise InvalidInputError("the arguments are (cluster or job, url, model, optimizer)")
     for module in model.modules():
-        if isinstance(module, TableModule) and module.table._identity()[0] != cluster._native.id:
+        if isinstance(module, TableModule) and module.table._identity()[0] != connection._native.id:
             raise InvalidInputError(f"table {module.table.name!r} is in another cluster")
+    return connection
 
 
 def _load(saved: bytes, device: str) -> Any:
@@ -109,14 +119,19 @@ def _apply(
 
 
 @contextlib.contextmanager
-def _undone_on_error(
+def _undoable(
     model: torch.nn.Module, optimizer: torch.optim.Optimizer | None
-) -> Iterator[None]:
+) -> Iterator[Callable[[], None]]:
+    """Gives a way to undo the loading of a state, and takes it after an error."""
     before = copy.deepcopy((model.state_dict(), optimizer.state_dict() if optimizer else {}))
-    try:
-        yield
-    except BaseException:
+
+    def undo() -> None:
         model.load_state_dict(before[0])
         if optimizer is not None:
             optimizer.load_state_dict(before[1])
+
+    try:
+        yield undo
+    except BaseException:
+        undo()
         raise

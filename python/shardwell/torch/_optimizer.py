@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, overload
 
 import torch
 
-from .. import _checks
+from .. import _checks, _native, _settings
+from .._cluster import Cluster
 from .._errors import InvalidInputError, MemoryFullError, UnavailableError
+from .._job import Job
 from .._sparse import SparseTable
+from ._dense import Served, check_local, wrappers
 from ._eager import eager
 from ._fetch import by_cluster
 from ._gradients import Gradients, flat
@@ -19,6 +22,10 @@ from ._modules import TableModule
 class Optimizer(torch.optim.Optimizer):
     """Trains a model's tables, each with its own optimizer, and its dense parameters with `dense`.
 
+    `dense` is a `torch.optim` optimizer, which keeps the parameters in this process, or one of
+    Shardwell's, which moves each to the dense table `f"{name}/{parameter}"`; if that exists, the
+    model takes its values. With a `job`, `step()` is a step of that job.
+
     `param_groups` has a group for each table, named by its `"table"`, and then the groups of
     `dense`. Schedulers and `GradScaler` therefore work on both. Row gradients add up over calls of
     `backward()`, and `step()` uses them up.
@@ -27,12 +34,30 @@ class Optimizer(torch.optim.Optimizer):
     # GradScaler calls `step` even after an overflow, so that the rows' gradients are discarded.
     _step_supports_amp_scaling = True
 
-    def __init__(self, model: torch.nn.Module, dense: torch.optim.Optimizer | None = None) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        dense: torch.optim.Optimizer | _settings.Optimizer | None = None,
+        job: Job | None = None,
+        *,
+        name: str = "dense",
+    ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise InvalidInputError(f"pass the model itself, not {type(model).__name__}")
-        _check_dense(model, dense)
+        if job is not None and not isinstance(job, Job):
+            raise InvalidInputError(f"job must come from cluster.job(), not {job!r}")
+        self._job, self._tables = job, _share_gradients(model)
+        if job is not None:
+            for gradients in self._tables:
+                job._check(gradients.table)
+        # Ranks that share local parameters must clip and skip alike, which only a sync job sees to.
+        self._peers: list[Any] = []
+        if isinstance(dense, _settings.Optimizer):
+            dense = Served(model, dense, _cluster(model, job), _checks.text("name", name))
+        else:
+            check_local(model, dense, job)
+            self._peers = wrappers(model)[:1] if not self._is_sync() else []
         self._dense = dense
-        self._tables = _share_gradients(model)
         if not self._tables and dense is None:
             raise InvalidInputError("the model has nothing to train")
         groups = [
@@ -65,12 +90,31 @@ class Optimizer(torch.optim.Optimizer):
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
     ) -> torch.Tensor:
-        """`torch.nn.utils.clip_grad_norm_` over rows and dense parameters together."""
+        """`torch.nn.utils.clip_grad_norm_` over rows and dense parameters together.
+
+        In a sync job all ranks call it, and all scale by one factor, from the largest norm.
+        """
         for gradients in self._tables:
             gradients.merge()
-        # The infinity norm of no numbers is an error.
-        parameters = [it for it in self._parameters() if it.numel()]
-        return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite)
+        grads = [it.grad for it in self._parameters() if it.grad is not None and it.grad.numel()]
+        norms = [
+            torch.linalg.vector_norm(it.to_dense(), norm_type).float().to(grads[0].device)
+            for it in grads
+        ]
+        norm: torch.Tensor = torch.linalg.vector_norm(
+            torch.stack(norms or [torch.zeros(())]), norm_type
+        )
+        if self._job is not None and self._is_sync():
+            norm.fill_(self._job._native.largest(norm.item()))
+        norm = self._largest_of_peers(norm)
+        if error_if_nonfinite and not norm.isfinite():
+            raise RuntimeError(
+                f"the gradients' norm is non-finite ({norm}), so it cannot be clipped"
+            )
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1)
+        for grad in grads:
+            grad.detach().mul_(factor.to(grad.device))
+        return norm
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -79,28 +123,53 @@ class Optimizer(torch.optim.Optimizer):
 
     @eager
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
-        """Updates the rows, in one round trip to each server, and then the dense parameters.
+        """Updates the tables, as the job's mode says or else at once, and then local parameters.
 
-        If the rows' update is refused, nothing moves. After `UnavailableError` the gradients are
-        still there, and the step can be tried again. After `MemoryFullError` everything has moved
-        but the rows that it names.
+        If the update is refused, nothing moves. After `UnavailableError` the gradients are still
+        there, and the step can be tried again. Without a job, `MemoryFullError` comes once
+        everything has moved but the rows that it names.
         """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if getattr(self, "found_inf", False):
-            for gradients in self._tables:
-                gradients.clear()
-            return loss
-        if (scale := getattr(self, "grad_scale", None)) is not None:
+        overflow = getattr(self, "found_inf", None)
+        skip = overflow is not None and bool(
+            self._largest_of_peers(torch.as_tensor(overflow).float())
+        )
+        if not skip and (scale := getattr(self, "grad_scale", None)) is not None:
             self._unscale(scale)
-        full = self._push()
-        if self._dense is not None:
+        full, spent = None, True
+        try:
+            if self._job is not None:
+                skip = not self._job._native.update(
+                    self._update(range(len(self._tables)), True), skip
+                )
+            elif not skip:
+                full = self._push()
+        except UnavailableError:
+            spent = False
+            raise
+        finally:
+            for gradients in self._tables if spent else ():
+                gradients.clear()
+                gradients.steps += 1
+        if self._dense is not None and not skip:
             self._dense.step()
         if full is not None:
             raise full
         return loss
+
+    def _is_sync(self) -> bool:
+        return self._job is not None and self._job._mode == "sync"
+
+    def _largest_of_peers(self, number: torch.Tensor) -> torch.Tensor:
+        for wrapper in self._peers:
+            number = number.to(wrapper.device, copy=True)
+            torch.distributed.all_reduce(
+                number, torch.distributed.ReduceOp.MAX, wrapper.process_group
+            )
+        return number
 
     def _parameters(self) -> list[torch.Tensor]:
         return [it for group in self.param_groups for it in group["params"]]
@@ -111,31 +180,28 @@ class Optimizer(torch.optim.Optimizer):
             if parameter.grad is not None:
                 parameter.grad.detach().mul_(factor.to(parameter.grad.device))
 
+    def _update(self, positions: Iterable[int], with_dense: bool) -> _native.Update:
+        served = self._dense if with_dense and isinstance(self._dense, Served) else None
+        update: _native.Update = ([], served.gradients() if served else [])
+        for position in positions:
+            gradients, lr = self._tables[position], self.param_groups[position]["lr"]
+            if merged := gradients.merge():
+                (seen, sums), table, lr = merged, gradients.table._native, _checks.real("lr", lr)
+                update[0].append((table, seen.distinct, flat(sums), lr, seen.tallies))
+        return update
+
     def _push(self) -> MemoryFullError | None:
-        full = None
-        for cluster, positions in by_cluster(gradients.table for gradients in self._tables):
-            pushes = []
-            for position in positions:
-                gradients, lr = self._tables[position], self.param_groups[position]["lr"]
-                if merged := gradients.merge():
-                    (seen, sums), table, lr = (
-                        merged,
-                        gradients.table._native,
-                        _checks.real("lr", lr),
-                    )
-                    pushes.append((table, seen.distinct, flat(sums), lr, seen.tallies))
-            spent = positions
+        """One round trip for each connection."""
+        full, groups = None, dict(by_cluster(gradients.table for gradients in self._tables))
+        home = self._dense._cluster._native if isinstance(self._dense, Served) else None
+        for cluster, positions in {**({home: []} if home else {}), **groups}.items():
             try:
-                cluster.push_distinct(pushes)
+                cluster.push_distinct(self._update(positions, cluster is home))
             except MemoryFullError as error:
                 full = error
-            except UnavailableError:
-                spent = []
-                raise
-            finally:
-                for position in spent:
-                    self._tables[position].clear()
-                    self._tables[position].steps += 1
+            # Should a later connection fail, these must not be sent again.
+            for position in positions:
+                self._tables[position].clear()
         return full
 
     def state_dict(self) -> dict[str, Any]:
@@ -160,11 +226,21 @@ class Optimizer(torch.optim.Optimizer):
         self._link(groups)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_dense": self._dense, "_tables": self._tables}
+        return {
+            **super().__getstate__(),
+            **{it: getattr(self, it) for it in ("_dense", "_tables", "_job", "_peers")},
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._link(self.param_groups[: len(self._tables)])
+
+
+def _cluster(model: torch.nn.Module, job: Job | None) -> Cluster:
+    owners = [job] if job else [it.table for it in model.modules() if isinstance(it, TableModule)]
+    if not owners:
+        raise InvalidInputError("a model without tables needs a job, to say which cluster is meant")
+    return owners[0]._cluster
 
 
 def _rate(table: SparseTable) -> float:
@@ -184,16 +260,3 @@ def _share_gradients(model: torch.nn.Module) -> list[Gradients]:
                 f"table {module.table.name!r} has no optimizer; give it one, or pass freeze=True"
             )
     return list(shared.values())
-
-
-def _check_dense(model: torch.nn.Module, dense: torch.optim.Optimizer | None) -> None:
-    if dense is not None and not isinstance(dense, torch.optim.Optimizer):
-        raise InvalidInputError(f"dense must be a torch.optim optimizer, not {dense!r}")
-    covered = {it for group in dense.param_groups for it in group["params"]} if dense else set()
-    left = [name for name, it in model.named_parameters() if it.requires_grad and it not in covered]
-    if left:
-        names = ", ".join(left[:5]) + (f" and {len(left) - 5} more" if len(left) > 5 else "")
-        raise InvalidInputError(
-            f"no optimizer would train {names}; pass one such as "
-            "dense=torch.optim.Adam(model.parameters()), or turn off requires_grad"
-        )

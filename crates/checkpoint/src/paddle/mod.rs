@@ -24,26 +24,27 @@ pub fn import(folder: &Path, layout: &Layout, name: &str, storage: &Storage) -> 
     let table = Table::new(name, &layout.settings()).map_err(Refusal::invalid)?;
     let parts = Parts::find(folder)?;
     let draft = Draft::begin(storage, true)?;
-    let work =
-        || {
-            if draft.parent.is_none() && draft.stamp.number > 1 {
-                let why = format!(
-                    "the latest checkpoint in {} cannot be built on; import to another place",
-                    storage.location()
-                );
-                return Err(Refusal::invalid(why));
-            }
-            let share = convert(&parts, layout, &table, storage, &draft)?;
-            let mut tables = vec![TableEntry::new(name.into(), table.settings, 0, share)];
-            let others = draft.parent.iter().flat_map(|it| &it.tables).filter(|it| it.name != name);
-            tables.extend(others.map(|it| {
-                TableEntry::new(it.name.clone(), it.settings, it.clock, Share::default())
-            }));
-            let extra = draft.parent.as_ref().map(|it| it.read_extra(storage)).transpose()?;
-            let exact = draft.parent.as_ref().is_none_or(|it| it.exact);
-            let manifest = draft.complete(tables, &extra.unwrap_or_default(), exact)?;
-            draft.commit(&manifest).map(|()| manifest)
-        };
+    let work = || {
+        if draft.parent.is_none() && draft.stamp.number > 1 {
+            let why = format!(
+                "the latest checkpoint in {} cannot be built on; import to another place",
+                storage.location()
+            );
+            return Err(Refusal::invalid(why));
+        }
+        let share = convert(&parts, layout, &table, storage, &draft)?;
+        let mut tables = vec![TableEntry::new(name.into(), table.settings, 0, share)];
+        let others = draft.parent.iter().flat_map(|it| &it.tables).filter(|it| it.name != name);
+        tables.extend(others.map(|it| {
+            TableEntry::new(it.name.clone(), it.settings, it.clock, Share::default())
+                .with_shape(it.shape.clone())
+        }));
+        let extra = draft.parent.as_ref().map(|it| it.read_extra(storage)).transpose()?;
+        let exact = draft.parent.as_ref().is_none_or(|it| it.exact);
+        let mut manifest = draft.complete(tables, &extra.unwrap_or_default(), exact)?;
+        manifest.steps = draft.parent.as_ref().map_or(Vec::new(), |it| it.steps.clone());
+        draft.commit(&manifest).map(|()| manifest)
+    };
     work().inspect_err(|error| {
         if error.reason() != Reason::OutcomeUnknown {
             draft.abandon();

@@ -10,7 +10,7 @@ use shardwell_wire::messages::progress::End;
 use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::{
-    Checkpoint, LoadShare, Refusal, Restore, Save, SaveShare, State, Table,
+    Checkpoint, LoadShare, Refusal, Restore, Save, SaveShare, Shape, State, Table,
 };
 use shardwell_wire::{SlotSet, random_u64, wall_micros};
 
@@ -60,13 +60,12 @@ pub(crate) async fn save(node: Arc<Node>, task: Arc<Task>, call: Save) -> Result
 }
 
 fn chosen(state: &State, call: &Save) -> Result<Vec<Table>, Refusal> {
-    let Some(wanted) = &call.tables else { return Ok(state.tables.clone()) };
-    if let Some(name) =
-        wanted.names.iter().find(|&name| state.tables.iter().all(|it| it.name != *name))
-    {
+    let whole = state.tables.iter().filter(|table| table.filler == 0);
+    let Some(wanted) = &call.tables else { return Ok(whole.cloned().collect()) };
+    if let Some(name) = wanted.names.iter().find(|&name| whole.clone().all(|it| it.name != *name)) {
         return Err(Refusal::no_table(name));
     }
-    Ok(state.tables.iter().filter(|it| wanted.names.contains(&it.name)).cloned().collect())
+    Ok(whole.filter(|it| wanted.names.contains(&it.name)).cloned().collect())
 }
 
 async fn attempt(
@@ -96,8 +95,10 @@ async fn attempt(
         });
         let entries = entries(tables, on_servers(node, task, &state, id, share).await?)?;
         let (draft, task, extra, exact) = (draft.clone(), task.clone(), extra.clone(), call.exact);
+        let steps = call.steps.clone();
         blocking(move || {
-            let manifest = draft.complete(entries, &extra, exact)?;
+            let mut manifest = draft.complete(entries, &extra, exact)?;
+            manifest.steps = steps;
             task.commit().and_then(|()| draft.commit(&manifest)).map(|()| manifest)
         })
         .await
@@ -116,6 +117,7 @@ fn entries(tables: Vec<Table>, reports: Vec<Vec<u8>>) -> Result<Vec<TableEntry>,
     let entry = |table: Table| {
         let clock = wall_micros().wrapping_sub(table.paused_micros as u64);
         TableEntry::new(table.name, table.settings.unwrap_or_default(), clock, Share::default())
+            .with_shape(table.shape.map(|shape| shape.sizes))
     };
     let mut entries: Vec<_> = tables.into_iter().map(entry).collect();
     for report in reports {
@@ -154,7 +156,9 @@ pub(crate) async fn restore(
         for name in names {
             chain.bytes(&name, &SlotSet::all())?;
             let entry = chain.entry(&name)?;
-            tables.push((name, entry.settings, entry.clock));
+            let (settings, shape) =
+                (Some(entry.settings), entry.shape.clone().map(|sizes| Shape { sizes }));
+            tables.push((Table { name, settings, shape, ..Table::default() }, entry.clock));
         }
         offered.offer(chain.head().read_extra(&storage)?);
         Ok(Some((chain.head().clone(), tables)))

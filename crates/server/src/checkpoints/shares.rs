@@ -140,10 +140,7 @@ impl Errand {
         server: &Member,
         failing_since: &mut Option<Instant>,
     ) -> Result<Vec<u8>, Trouble> {
-        let mut peer = Peer::dial(&server.address, self.token.as_deref()).await?;
-        if peer.node_id != server.node_id {
-            return Err(Refusal::unavailable("it was restarted, and what it held is gone").into());
-        }
+        let mut peer = Peer::dial_member(server, self.token.as_deref()).await?;
         peer.ask(self.call.clone(), self.state_version).await?;
         loop {
             let poll = Poll { task: self.id, cancel: self.stop.load(Relaxed), witnessed: false };

@@ -5,23 +5,24 @@ mod limits;
 mod load;
 mod read;
 mod save;
+mod steps;
 mod view;
 mod write;
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::{Duration, Instant};
 
 use rayon::prelude::*;
-use shardwell_control::Sessions;
+use shardwell_control::{Sessions, Stages};
 use shardwell_memory::{Budget, Buffer, OutOfMemory};
 use shardwell_store::Rows;
 use shardwell_wire::limits::CATCH_UP_TIMEOUT;
 use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{Refusal, State};
+use shardwell_wire::messages::{Refusal, State, Write};
 use shardwell_wire::{SLOTS, SlotSet};
 use tokio::sync::{oneshot, watch};
 
@@ -48,9 +49,14 @@ pub(crate) struct Shard {
     stripes: Vec<RwLock<Stripe>>,
     pool: rayon::ThreadPool,
     budget: Budget,
+    /// For the gradients of steps, once the tables have taken all of theirs.
+    spare: Budget,
     allowance: Allowance,
     /// The time of the last write.
     clock: AtomicU64,
+    stages: Mutex<Stages<steps::Staged>>,
+    /// By caller, so that a repeated `Apply` is not answered while the first is at work.
+    applying: [tokio::sync::Mutex<()>; 32],
 }
 
 impl Shard {
@@ -75,7 +81,18 @@ impl Shard {
         };
         let (view, stripes) = (watch::Sender::default(), (0..count).map(stripe).collect());
         let budget = Budget::new(allowance.tables);
-        Ok(Self { node_id, view, stripes, pool, budget, allowance, clock: 0.into() })
+        Ok(Self {
+            node_id,
+            view,
+            stripes,
+            pool,
+            budget,
+            spare: Budget::new(allowance.overdraft),
+            allowance,
+            clock: 0.into(),
+            stages: Mutex::default(),
+            applying: Default::default(),
+        })
     }
 
     pub(crate) fn view(&self) -> Arc<View> {
@@ -123,26 +140,33 @@ impl Shard {
     ) -> Outcome {
         let view = self.view_at(state_version).await?;
         let bytes = payload.len() + reply_bytes(&call)?;
+        if let Call::Apply(apply) = call {
+            return self.commit(view, apply).await.map(|()| (DONE, Buffer::default()));
+        }
         // Calls without ids are those that may visit every row or session.
         if (1..=INLINE_BYTES).contains(&bytes) {
-            return self.execute(&view, &call, &payload);
+            return self.execute(&view, &call, payload);
         }
-        self.in_pool(move |shard| shard.execute(&view, &call, &payload)).await
+        self.in_pool(move |shard| shard.execute(&view, &call, payload)).await
     }
 
     pub(crate) async fn expire_sessions(self: Arc<Self>) {
         loop {
             tokio::time::sleep(EXPIRY_INTERVAL).await;
+            self.stages().handle_tick(Instant::now());
             for index in 0..self.stripes.len() {
                 self.stripe_mut(index).sessions.handle_tick(Instant::now());
             }
         }
     }
 
-    fn execute(&self, view: &View, call: &Call, payload: &[u8]) -> Outcome {
-        match self.execute_once(view, call, payload) {
+    fn execute(&self, view: &View, call: &Call, payload: Buffer<u8>) -> Outcome {
+        if let Call::Write(write @ Write { attempt: Some(attempt), .. }) = call {
+            return self.stage(view, write, *attempt, payload);
+        }
+        match self.execute_once(view, call, &payload) {
             Err(refusal) if refusal.reason() == Reason::Overtaken => {
-                self.execute_once(&self.view(), call, payload)
+                self.execute_once(&self.view(), call, &payload)
             }
             outcome => outcome,
         }
@@ -155,6 +179,10 @@ impl Shard {
             Call::Scan(scan) => self.scan(view, scan.clone()),
             Call::Measure(_) => Ok(self.measure(view)),
             Call::Write(write) => self.write(view, write, payload),
+            Call::Discard(attempt) => {
+                self.stages().handle_discard(*attempt);
+                Ok((DONE, Buffer::default()))
+            }
             Call::EndSession(end) => {
                 for index in 0..self.stripes.len() {
                     self.stripe_mut(index).sessions.handle_end(end.session);

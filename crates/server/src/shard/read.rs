@@ -145,6 +145,7 @@ impl Shard {
                 tables,
                 sessions: sessions.len() as u64,
                 max_memory: self.allowance.total,
+                steps: self.stages().waiting() as u64,
             }),
             Buffer::default(),
         )

@@ -14,6 +14,8 @@ pub(super) struct Entry {
     pub(super) table: Table,
     /// This server's part of `max_rows`.
     pub(super) most_rows: Option<usize>,
+    /// Of a dense table.
+    pub(super) size: Option<u64>,
     paused_micros: i64,
 }
 
@@ -44,7 +46,13 @@ impl View {
                 Table::new(&it.name, &it.settings.unwrap_or_default()).map_err(Refusal::invalid)?;
             let quota = |(total, (map, index))| quota_of_server(map, index, total) as usize;
             let most_rows = table.settings.max_rows.zip(placed).map(quota);
-            Ok(Entry { id: it.id, table, most_rows, paused_micros: it.paused_micros })
+            Ok(Entry {
+                id: it.id,
+                table,
+                most_rows,
+                size: it.shape.as_ref().map(|shape| shape.sizes.iter().product()),
+                paused_micros: it.paused_micros,
+            })
         };
         let tables = state.tables.iter().map(|it| Ok((it.name.clone(), entry(it)?)));
         let tables = tables.collect::<Result<_, Refusal>>()?;
@@ -54,6 +62,10 @@ impl View {
 
     pub(super) fn tables(&self) -> impl Iterator<Item = &Entry> {
         self.tables.values()
+    }
+
+    pub(super) fn table_with_id(&self, name: &str, id: u64) -> Option<&Entry> {
+        self.tables.get(name).filter(|entry| entry.id == id)
     }
 
     pub(super) fn table(&self, part: &Part) -> Result<&Entry, Refusal> {
@@ -66,6 +78,11 @@ impl View {
             let why =
                 format!("table {name:?} was made again with dim {now}, not {then}; open it again");
             return Err(Refusal::invalid(why));
+        }
+        if entry.size != part.size {
+            return Err(Refusal::invalid(format!(
+                "table {name:?} was made again in another shape; open it again"
+            )));
         }
         Ok(entry)
     }

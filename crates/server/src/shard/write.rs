@@ -31,7 +31,13 @@ fn tallies_per_id(part: &Part) -> usize {
 }
 
 impl Shard {
-    pub(super) fn write(&self, view: &View, write: &Write, payload: &[u8]) -> Outcome {
+    /// Each stripe's share of a write in which nothing is wrong.
+    pub(super) fn check<'a>(
+        &self,
+        view: &'a View,
+        write: &'a Write,
+        payload: &'a [u8],
+    ) -> Result<Vec<Share<'a, Batch<'a>>>, Refusal> {
         view.check_map(write.map_version)?;
         let action = Action::try_from(write.action)
             .map_err(|_| Refusal::invalid("the write is of no known kind"))?;
@@ -62,7 +68,11 @@ impl Shard {
             });
             checked.into_iter().collect::<Result<_, Refusal>>()?
         };
+        Ok(shares)
+    }
 
+    pub(super) fn write(&self, view: &View, write: &Write, payload: &[u8]) -> Outcome {
+        let (shares, action) = (self.check(view, write, payload)?, write.action());
         let micros = self.tick();
         let effects = self.spread(shares, |share| self.apply(write, action, micros, &share));
         for part in write.parts.iter().filter(|part| part.count > 0) {
@@ -153,7 +163,12 @@ fn check_part(view: &View, action: Action, part: &Part) -> Result<(), Refusal> {
         return Err(Refusal::new(Reason::Stale, format!("table {name:?} has changed")));
     }
     let why = match action {
-        _ if part.tallied && !push => "takes tallies only with a push",
+        _ if part.tallied && !push && action != Action::Add => {
+            "takes tallies only with a push or an add"
+        }
+        Action::Remove | Action::Clear if part.size.is_some() => {
+            "is dense, so no part of it can be removed"
+        }
         Action::Push if settings.optimizer.is_none() => {
             "has no optimizer, so it takes only assign and add"
         }
@@ -175,7 +190,8 @@ fn check_values(action: Action, piece: &Stretch<'_>) -> Result<(), Refusal> {
         [(values, limit, table.dim()), (tallies.as_flattened(), f32::MAX, 2)]
     {
         if let Some(at) = first_beyond(numbers, limit) {
-            return Err(Refusal::bad_value(&piece.part.table, piece.ids[at / each], numbers[at]));
+            let id = piece.entry.size.is_none().then(|| piece.ids[at / each]);
+            return Err(Refusal::bad_value(&piece.part.table, id, numbers[at]));
         }
     }
     Ok(())

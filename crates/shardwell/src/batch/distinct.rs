@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use shardwell_memory::{Buffer, prefetch};
+use shardwell_wire::dense::Blocks;
 use shardwell_wire::limits::MAX_IDS_PER_CALL;
 use shardwell_wire::{SLOTS, slot_of};
 
@@ -69,6 +70,14 @@ impl Distinct {
         Ok(Self { ids, positions, bounds })
     }
 
+    pub(crate) fn of_blocks(blocks: &Blocks, routes: &Routes) -> Result<Self> {
+        Self::new(
+            &(0..blocks.count()).map(|block| blocks.id(block)).collect::<Vec<_>>(),
+            None,
+            routes,
+        )
+    }
+
     /// The distinct ids.
     pub fn ids(&self) -> &[i64] {
         &self.ids
@@ -79,7 +88,7 @@ impl Distinct {
         &self.positions
     }
 
-    pub(super) fn of_server(&self, server: usize) -> Range<usize> {
+    pub(crate) fn of_server(&self, server: usize) -> Range<usize> {
         self.bounds[server]..self.bounds[server + 1]
     }
 }

@@ -14,7 +14,7 @@ use crate::{Error, ErrorKind, Result};
 const MOST_ATTEMPTS: usize = 4;
 
 /// Gives the number of rows that a shrink removed.
-pub(super) fn send(
+pub(crate) fn send(
     client: &Client,
     patience: &Patience,
     order: Order,
@@ -22,7 +22,7 @@ pub(super) fn send(
 ) -> Result<u64> {
     check_clicks(client, patience, order, writings)?;
     let topology = client.topology()?;
-    let tables: Vec<_> = writings.iter().map(|it| (it.distinct, it.table.dim())).collect();
+    let tables: Vec<_> = writings.iter().map(|it| (it.distinct, it.table)).collect();
     let of_server = |index| match order.action.is_whole_table() {
         true => vec![vec![0..0; writings.len()]],
         false => blocks(&tables, index),
@@ -40,13 +40,18 @@ pub(super) fn send(
             first_unanswered: first,
             decay: order.decay,
             min_score: order.min_score,
+            attempt: order.attempt.map(|(_, attempt)| attempt),
+            member: order.attempt.map_or(0, |(member, _)| member),
         };
+        // What is staged changes nothing yet, so it fails like a read.
+        let purpose = if order.attempt.is_some() { Purpose::Read } else { Purpose::Write };
         let (mut attempts, mut begun) = (1, false);
         loop {
             // Another thread may refresh a table, and all requests must agree about it.
             let ids: Vec<_> = writings.iter().map(|it| it.table.id()).collect();
-            let tallied =
-                |it: &Writing<'_>| order.action == Action::Push && it.table.needs_tallies();
+            let tallied = |it: &Writing<'_>| {
+                (order.action == Action::Push || it.tallies.is_some()) && it.table.needs_tallies()
+            };
             let count = |it: &Writing<'_>| match (tallied(it), it.tallies) {
                 (true, None) => it.distinct.tallies(None).map(Some),
                 _ => Ok(None),
@@ -66,8 +71,7 @@ pub(super) fn send(
                 conversations.push(Conversation::new(server, calls.collect()));
             }
             let token = client.options.token.as_deref();
-            let Err(error) = lane.exchange(&mut conversations, Purpose::Write, token, patience)
-            else {
+            let Err(error) = lane.exchange(&mut conversations, purpose, token, patience) else {
                 return outcome(writings, &conversations);
             };
             let stale = conversations.iter().all(Conversation::is_done_or_stale);
@@ -79,7 +83,9 @@ pub(super) fn send(
                     }
                     false => Err(error),
                 };
-            retried.map_err(|error| if begun { error.in_doubt() } else { error })?;
+            retried.map_err(|error| {
+                if begun && purpose == Purpose::Write { error.in_doubt() } else { error }
+            })?;
             attempts += 1;
         }
     })
@@ -103,7 +109,13 @@ fn call<'a>(
             ..writing.table.part(range.len())
         });
         ids.push(cast_slice(&writing.distinct.ids()[range.clone()]));
-        values.push(cast_slice(&writing.values[range.start * width..range.end * width]));
+        let stretches = writing.table.stretches(
+            writing.values,
+            &writing.distinct.ids()[range.clone()],
+            range.start,
+            width,
+        );
+        values.extend(stretches.into_iter().map(cast_slice::<_, u8>));
         tallies.extend(
             writing.tallies.map(|it| cast_slice::<_, u8>(&it[2 * range.start..2 * range.end])),
         );
@@ -131,7 +143,7 @@ fn refresh(
             )));
         }
     }
-    check(order.action, writings).and_then(|()| check_clicks(client, patience, order, writings))
+    check(order, writings).and_then(|()| check_clicks(client, patience, order, writings))
 }
 
 fn check_clicks(

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use shardwell_memory::{Buffer, first_beyond};
-use shardwell_wire::messages::Refusal;
 use shardwell_wire::messages::write::Action;
+use shardwell_wire::messages::{Attempt, Refusal};
 use shardwell_wire::settings::check_rate;
 
 use super::Distinct;
@@ -23,12 +23,14 @@ pub(crate) struct Order {
     pub(crate) action: Action,
     pub(crate) decay: f32,
     pub(crate) min_score: f32,
+    /// Makes a push part of this member's step.
+    pub(crate) attempt: Option<(u64, Attempt)>,
     pub(super) made: Instant,
 }
 
 impl Order {
     pub(crate) fn new(action: Action) -> Self {
-        Self { action, decay: 0.0, min_score: 0.0, made: Instant::now() }
+        Self { action, decay: 0.0, min_score: 0.0, attempt: None, made: Instant::now() }
     }
 }
 
@@ -36,11 +38,11 @@ impl Order {
 #[derive(Clone, Copy)]
 pub struct Writing<'a> {
     pub(crate) table: &'a About,
-    pub(super) distinct: &'a Distinct,
-    pub(super) values: &'a [f32],
-    pub(super) lr: Option<f64>,
-    pub(super) tallies: Option<&'a [f32]>,
-    pub(super) has_clicks: bool,
+    pub(crate) distinct: &'a Distinct,
+    pub(crate) values: &'a [f32],
+    pub(crate) lr: Option<f64>,
+    pub(crate) tallies: Option<&'a [f32]>,
+    pub(crate) has_clicks: bool,
 }
 
 impl<'a> Writing<'a> {
@@ -82,6 +84,19 @@ impl Prepared {
         let mut parts = Vec::new();
         for &Push { table, ids, gradients: values, lr, clicks } in writes {
             let table = table.about();
+            if let Some(blocks) = table.blocks() {
+                let (distinct, mut copy) =
+                    (Distinct::of_blocks(blocks, &topology.routes)?, Buffer::dirty(values.len())?);
+                copy.copy_from_slice(values);
+                parts.push(OwnedWriting {
+                    table: table.clone(),
+                    distinct,
+                    values: copy,
+                    lr,
+                    tallies: None,
+                });
+                continue;
+            }
             let width = action.values_per_id(table.dim());
             table.check_length(ids.len() * width, values.len())?;
             let distinct = Distinct::new(ids, None, &topology.routes)?;
@@ -105,7 +120,7 @@ impl Prepared {
             });
         }
         let prepared = Self { order, parts };
-        check(action, &prepared.writings())?;
+        check(order, &prepared.writings())?;
         Ok(prepared)
     }
 
@@ -124,7 +139,7 @@ impl Prepared {
         self.writings().into_iter().map(bytes).sum()
     }
 
-    fn writings(&self) -> Vec<Writing<'_>> {
+    pub(crate) fn writings(&self) -> Vec<Writing<'_>> {
         self.parts.iter().map(OwnedWriting::borrow).collect()
     }
 }
@@ -143,23 +158,27 @@ impl OwnedWriting {
     }
 }
 
-/// Checks and sends a push whose ids are already distinct.
-pub(crate) fn send_checked(client: &Client, writings: &[Writing<'_>]) -> Result<()> {
-    let order = Order::new(Action::Push);
-    check(order.action, writings)?;
+/// Checks and sends a write whose ids are already distinct.
+pub(crate) fn send_checked(client: &Client, order: Order, writings: &[Writing<'_>]) -> Result<()> {
+    check(order, writings)?;
     send(client, &client.begin()?, order, writings).map(drop)
 }
 
-pub(super) fn check(action: Action, writings: &[Writing<'_>]) -> Result<()> {
+pub(crate) fn check(order: Order, writings: &[Writing<'_>]) -> Result<()> {
     check_count(writings.len())?;
-    let mut names = HashSet::new();
+    let (mut names, action, staged) = (HashSet::new(), order.action, order.attempt.is_some());
     for &Writing { table, distinct, values, lr, tallies, .. } in writings {
         let (name, ids) = (&table.name, distinct.ids());
-        if !names.insert(name) {
+        if !names.insert(name) && !staged {
             return Err(Error::invalid(format!("table {name:?} is in the push twice")));
         }
         let rate = lr.map_or(Ok(()), |lr| check_rate("lr", lr));
         rate.map_err(|why| Error::invalid(format!("table {name:?}: {why}")))?;
+        if let Some(blocks) = table.blocks() {
+            // A server's refusal discards a step whole, so its gradients need not be read twice.
+            check_dense(table, blocks.size, values, !staged)?;
+            continue;
+        }
         table.check_length(ids.len() * action.values_per_id(table.dim()), values.len())?;
         check_values(table, ids, values, action.largest(table.dtype()))?;
         if let Some(tallies) = tallies {
@@ -170,7 +189,20 @@ pub(super) fn check(action: Action, writings: &[Writing<'_>]) -> Result<()> {
     Ok(())
 }
 
+fn check_dense(table: &About, size: usize, values: &[f32], scan: bool) -> Result<()> {
+    if values.len() != size {
+        return Err(Error::invalid(format!(
+            "table {:?} has {size} numbers, not {}",
+            table.name,
+            values.len()
+        )));
+    }
+    let bad = if scan { first_beyond(values, f32::MAX) } else { None };
+    bad.map_or(Ok(()), |at| Err(Refusal::bad_value(&table.name, None, values[at]).into()))
+}
+
 fn check_values(table: &About, ids: &[i64], values: &[f32], limit: f32) -> Result<()> {
     let Some(at) = first_beyond(values, limit) else { return Ok(()) };
-    Err(Refusal::bad_value(&table.name, ids[at / (values.len() / ids.len())], values[at]).into())
+    Err(Refusal::bad_value(&table.name, Some(ids[at / (values.len() / ids.len())]), values[at])
+        .into())
 }

@@ -88,7 +88,7 @@ impl<'a> Conversation<'a> {
         });
         // Every server would say the same of bad input, so only their own troubles name them.
         let named = refusal.map(|error| match error.kind() {
-            ErrorKind::InvalidInput | ErrorKind::NotFound => error,
+            ErrorKind::InvalidInput | ErrorKind::NotFound | ErrorKind::WorkerLost => error,
             _ => error.within(&self.endpoint.name),
         });
         self.failure.clone().or(named)

@@ -90,6 +90,7 @@ pub(super) struct Progress {
     filled: usize,
 }
 
+#[allow(clippy::large_enum_variant, reason = "there is one for each link")]
 enum Stage {
     Prefix([u8; PREFIX_BYTES]),
     Header(Vec<u8>, Lengths),

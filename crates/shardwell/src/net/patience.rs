@@ -37,6 +37,12 @@ impl Patience {
         Self { interrupted: || false, ..Self::new(options) }
     }
 
+    /// For tidying up after a failure, which must not keep the caller from hearing of that.
+    pub(crate) fn brief(options: &Options) -> Self {
+        let timeout = options.timeout.min(REFUSED_GRACE);
+        Self { timeout, grace: Duration::ZERO, ..Self::uninterrupted(options) }
+    }
+
     /// Asks at most once a tick, since asking Python means waiting for its GIL.
     pub(crate) fn check_interrupt(&self) -> Result<()> {
         if self.asked.get().elapsed() < TICK {

@@ -1,5 +1,6 @@
 //! The rows of one table in one stripe.
 
+mod mean;
 mod read;
 mod removal;
 mod transfer;

@@ -106,7 +106,7 @@ impl Rows {
         if self.arena.is_packed() {
             self.truncate(self.arena.end());
         }
-        self.index.budget().end_overdraft();
+        self.index.budget().set_overdraft(0);
         self.begin_epoch(checkpoint, None);
     }
 }

@@ -1,0 +1,205 @@
+//! Jobs: who is in them, who is alive, and who waits for whom.
+//!
+//! Time is a duration since any start. What must be done outside comes back as [`Effect`]s.
+
+mod acts;
+mod job;
+mod liveness;
+mod mailbox;
+mod meetings;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use shardwell_wire::limits::{MAX_JOBS, MAX_RANKS, SESSION_LIFETIME};
+use shardwell_wire::messages::job_usage::Standing;
+use shardwell_wire::messages::refusal::Reason;
+use shardwell_wire::messages::verdict::Kind;
+use shardwell_wire::messages::{
+    Act, Apply, Beat, Enter, JobMode, JobSettings, JobUsage, Refusal, Verdict,
+};
+
+use self::job::Job;
+
+/// A verdict and its payload.
+pub type Reply = Result<(Verdict, Option<Arc<[u8]>>), Refusal>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Effect {
+    /// This member's act has its reply.
+    Wake(u64),
+    /// Each server must get its applies in order, however long that takes. Without `servers` it is
+    /// for all. With a `commit`, [`Jobs::handle_applied`] is to be told of each server.
+    Apply {
+        servers: Option<Vec<u32>>,
+        apply: Apply,
+        commit: Option<(u64, u64)>,
+    },
+    Lost(String),
+}
+
+#[derive(Default)]
+pub struct Jobs {
+    /// By id, and so by age. A name can be used again, even before all ranks have left it.
+    jobs: BTreeMap<u64, Job>,
+    /// Each one's job and rank.
+    members: HashMap<u64, (u64, usize)>,
+    last_id: u64,
+    effects: Vec<Effect>,
+}
+
+impl Jobs {
+    pub fn take_effects(&mut self) -> Vec<Effect> {
+        std::mem::take(&mut self.effects)
+    }
+
+    /// Repeats are harmless, and the only way to hear how a pending one ends.
+    pub fn handle_enter(&mut self, enter: &Enter, now: Duration) -> Result<Verdict, Refusal> {
+        if self.members.contains_key(&enter.member) {
+            return self.with(enter.member, |job, rank| job.standing_of(rank, enter.member))?;
+        }
+        let (settings, rank) = (enter.settings.clone().unwrap_or_default(), enter.rank as usize);
+        check(&settings, enter.rank)
+            .map_err(|why| Refusal::invalid(format!("job {:?}: {why}", settings.name)))?;
+        let named = || self.jobs.values().filter(|job| job.settings.name == settings.name);
+        let newest = named().next_back().map(|job| job.id);
+        let open = named()
+            .find(|job| job.is_open_to(&settings, rank, enter.restarted, Some(job.id) == newest));
+        let id = match open.map(|job| job.id) {
+            Some(id) => id,
+            None => self.create(&settings, now)?,
+        };
+        let job = self.jobs.get_mut(&id).expect("found or made");
+        let entered = job.enter(&settings, rank, enter.member, now);
+        self.effects.append(&mut job.effects);
+        if !entered? {
+            return Ok(Verdict::of(Kind::Pending));
+        }
+        self.members.insert(enter.member, (id, rank));
+        job.standing_of(rank, enter.member)
+    }
+
+    pub fn handle_beat(&mut self, beat: &Beat, now: Duration) -> Result<Verdict, Refusal> {
+        self.with(beat.member, |job, rank| job.beat(rank, beat, now))?
+    }
+
+    /// The connection has closed on which this beat was the last.
+    pub fn handle_disconnect(&mut self, beat: &Beat, now: Duration) {
+        let _ = self.with(beat.member, |job, rank| job.disconnect(rank, beat, now));
+    }
+
+    /// Gives the reply if there is one yet, and else a verdict that says what is awaited.
+    pub fn handle_act(&mut self, act: Act, payload: &[u8], now: Duration) -> Reply {
+        self.with(act.member, |job, rank| job.act(rank, act, payload, now))?
+    }
+
+    /// A server has applied a commit, or there is no telling when it will.
+    pub fn handle_applied(
+        &mut self,
+        (job, commit): (u64, u64),
+        server: u32,
+        result: Result<(), Refusal>,
+        now: Duration,
+    ) {
+        if let Some(job) = self.jobs.get_mut(&job) {
+            job.applied(commit, server, result, now);
+            self.effects.append(&mut job.effects);
+        }
+    }
+
+    pub fn handle_tick(&mut self, now: Duration) {
+        for job in self.jobs.values_mut() {
+            job.tick(now);
+            self.effects.append(&mut job.effects);
+        }
+        let over =
+            |job: &&Job| job.is_dormant() && now.saturating_sub(job.heard) > SESSION_LIFETIME;
+        if let Some(id) = self.jobs.values().find(over).map(|job| job.id) {
+            self.remove(id);
+        }
+    }
+
+    /// One member's job, or else those that run and the last of each name.
+    pub fn list(&self, member: Option<u64>) -> Vec<JobUsage> {
+        let shown = |job: &&Job| match member {
+            Some(member) => self.members.get(&member).is_some_and(|&(id, _)| id == job.id),
+            None => {
+                let mut newer = self.jobs.range(job.id + 1..);
+                !job.is_dormant() || newer.all(|(_, it)| it.settings.name != job.settings.name)
+            }
+        };
+        self.jobs.values().filter(shown).map(Job::usage).collect()
+    }
+
+    fn create(&mut self, settings: &JobSettings, now: Duration) -> Result<u64, Refusal> {
+        if self.jobs.len() == MAX_JOBS {
+            let oldest =
+                self.jobs.values().filter(|job| job.is_dormant()).min_by_key(|job| job.heard);
+            let too_many = || Refusal::invalid(format!("{MAX_JOBS} jobs are running already"));
+            self.remove(oldest.ok_or_else(too_many)?.id);
+        }
+        self.last_id += 1;
+        self.jobs.insert(self.last_id, Job::new(self.last_id, settings.clone(), now));
+        Ok(self.last_id)
+    }
+
+    fn remove(&mut self, id: u64) {
+        self.jobs.remove(&id);
+        self.members.retain(|_, &mut (job, _)| job != id);
+    }
+
+    fn with<T>(
+        &mut self,
+        member: u64,
+        work: impl FnOnce(&mut Job, usize) -> T,
+    ) -> Result<T, Refusal> {
+        let unknown = || Refusal::new(Reason::NotFound, "the coordinator no longer knows this job");
+        let &(id, rank) = self.members.get(&member).ok_or_else(unknown)?;
+        let job = self.jobs.get_mut(&id).expect("members go with their job");
+        let result = work(job, rank);
+        self.effects.append(&mut job.effects);
+        Ok(result)
+    }
+}
+
+fn check(settings: &JobSettings, rank: u32) -> Result<(), String> {
+    let size = settings.size;
+    shardwell_wire::settings::check_name(&settings.name)
+        .map_err(|why| why.replace("table", "job"))?;
+    match JobMode::try_from(settings.mode) {
+        _ if !(1..=MAX_RANKS).contains(&size) => {
+            Err(format!("size must be from 1 to {MAX_RANKS}, not {size}"))
+        }
+        _ if rank >= size => Err(format!("rank must be below the size, {size}, but is {rank}")),
+        _ if settings.heartbeat_micros == 0 || settings.stall_micros == 0 => {
+            Err("timeouts must be above zero".into())
+        }
+        Ok(JobMode::Geo) if settings.k == 0 => Err("Geo needs k of at least 1".into()),
+        mode => mode.map(drop).map_err(|_| "the mode is of no known kind".into()),
+    }
+}
+
+impl Job {
+    /// Whether a process that asks for this rank belongs here, rather than in a new job.
+    fn is_open_to(
+        &self,
+        settings: &JobSettings,
+        rank: usize,
+        restarted: bool,
+        newest: bool,
+    ) -> bool {
+        let standing = self.ranks.get(rank).map(|it| it.standing);
+        if !self.is_dormant() {
+            return standing != Some(Standing::Finished) || restarted || self.revived;
+        }
+        // Where all have failed, a process that nobody restarted begins another run.
+        let goes_on = restarted || self.ranks.iter().any(|it| it.standing == Standing::Finished);
+        *settings == self.settings
+            && match standing {
+                Some(Standing::Waiting) => goes_on,
+                Some(Standing::Lost) => goes_on && newest,
+                _ => restarted && newest,
+            }
+    }
+}

@@ -1,0 +1,323 @@
+//! The handle to one rank of a job.
+
+mod checkpoint;
+mod geo;
+mod heartbeat;
+mod options;
+mod step;
+mod values;
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::mpsc::Sender;
+use std::sync::{Arc, Mutex, TryLockError};
+use std::time::{Duration, Instant};
+
+use prost::Message;
+use shardwell_memory::Buffer;
+use shardwell_wire::limits::HEARTBEAT;
+use shardwell_wire::messages::act::{Op, Plain};
+use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::messages::verdict::Kind;
+use shardwell_wire::messages::{Act, Enter, JobMode, JobSettings, ListJobs, Verdict, request};
+use shardwell_wire::random_u64;
+
+pub(crate) use self::geo::Geo;
+use self::heartbeat::Vitals;
+pub use self::options::{JobOptions, Mode, OnLost};
+pub use self::step::Step;
+use crate::client::lock;
+use crate::net::{Call, Conversation, Patience, Purpose, TICK};
+use crate::per_process::PerProcess;
+use crate::status::JobStatus;
+use crate::{Cluster, Error, ErrorKind, Result, WorkerStatus};
+
+/// One rank's place among the workers that train together. Clones share it, and their calls
+/// take turns.
+///
+/// Call [`finish`](Self::finish) when the rank is done: one that is dropped without is lost.
+#[derive(Clone)]
+pub struct Job(Arc<Shared>);
+
+struct Shared {
+    cluster: Cluster,
+    enter: Enter,
+    settings: JobSettings,
+    vitals: Arc<Vitals>,
+    caller: PerProcess<Caller>,
+}
+
+/// What each process that uses the handle has of its own.
+struct Caller {
+    id: u64,
+    /// The last act's number. It is held while one is under way.
+    acts: Mutex<u64>,
+    attempts: AtomicU64,
+    /// Only the process that entered the job has these.
+    heartbeat: Option<Mutex<Option<Sender<()>>>>,
+    geo: Option<Arc<Geo>>,
+    ended: AtomicBool,
+}
+
+impl Caller {
+    fn new(heartbeat: Option<Sender<()>>, geo: Option<Arc<Geo>>) -> Self {
+        let heartbeat = heartbeat.map(|it| Mutex::new(Some(it)));
+        Self {
+            id: random_u64(),
+            acts: 0.into(),
+            attempts: 0.into(),
+            heartbeat,
+            geo,
+            ended: false.into(),
+        }
+    }
+}
+
+impl Cluster {
+    /// Joins the job of this name, which its first rank creates.
+    pub fn job(&self, name: &str, options: JobOptions) -> Result<Job> {
+        let (client, (settings, rank)) = (self.client(), options.resolve(name)?);
+        let (patience, topology) = (client.begin()?, client.topology()?);
+        let geo = (settings.mode() == JobMode::Geo).then(|| Geo::attach(client)).transpose()?;
+        let (member, restarted) = (random_u64(), options::is_restarted());
+        let enter = Enter { settings: Some(settings.clone()), rank, member, restarted };
+        // It ends, since whoever holds the rank either beats or is lost.
+        let verdict = loop {
+            let call = request::Call::Enter(enter.clone());
+            match client
+                .ask(&topology.coordinator, call, Purpose::Read, &patience)?
+                .take_answer()?
+            {
+                Answer::Verdict(verdict) if verdict.kind() == Kind::Pending => {
+                    patience.pause(TICK)?
+                }
+                Answer::Verdict(verdict) => break verdict,
+                _ => return Err(Error::unexpected("a verdict")),
+            }
+        };
+        let vitals = Vitals {
+            steps: verdict.steps.into(),
+            activity: 0.into(),
+            troubled: (verdict.kind() == Kind::Troubled).into(),
+        };
+        let (vitals, coordinator) = (Arc::new(vitals), topology.coordinator.clone());
+        let heartbeat = heartbeat::start(
+            coordinator,
+            client.options.clone(),
+            member,
+            options.heartbeat_timeout,
+            vitals.clone(),
+        )?;
+        let caller = PerProcess::new(Caller::new(Some(heartbeat), geo));
+        Ok(Job(Arc::new(Shared { cluster: self.clone(), enter, settings, vitals, caller })))
+    }
+}
+
+impl Job {
+    /// The job's name.
+    pub fn name(&self) -> &str {
+        &self.0.settings.name
+    }
+
+    /// This rank, from 0.
+    pub fn rank(&self) -> u32 {
+        self.0.enter.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> u32 {
+        self.0.settings.size
+    }
+
+    /// The steps that have been applied: the job's if it is sync, and else this rank's.
+    pub fn steps(&self) -> u64 {
+        self.0.vitals.steps.load(SeqCst)
+    }
+
+    /// Waits until every unfinished rank is here. After `finish`, it waits until all have finished.
+    pub fn barrier(&self) -> Result<()> {
+        self.settle()?;
+        self.act(Op::Barrier(Plain {}), &[]).map(drop)
+    }
+
+    /// Stops counting in steps and barriers. Repeats are harmless, and so is a call in a fork.
+    pub fn finish(&self) -> Result<()> {
+        if !self.is_mine() {
+            return Ok(());
+        }
+        self.settle()?;
+        self.act(Op::Finish(Plain {}), &[])?;
+        self.end();
+        Ok(())
+    }
+
+    /// Stops the heartbeat. Unless the rank has finished, it is lost at once, so that the others
+    /// need not wait for a timeout.
+    pub fn abandon(&self, why: &str) {
+        if self.is_mine() {
+            self.end();
+            if let Ok(mut acts) = self.caller().acts.try_lock() {
+                self.tell(&mut acts, Op::Leave(why.chars().take(200).collect()));
+            }
+        }
+        self.caller().heartbeat.iter().for_each(|it| *lock(it) = None);
+    }
+
+    /// Each rank's standing.
+    pub fn workers(&self) -> Result<Vec<WorkerStatus>> {
+        let client = self.0.cluster.client();
+        client.check_open()?;
+        let (call, topology) = (
+            request::Call::ListJobs(ListJobs { member: Some(self.0.enter.member) }),
+            client.topology()?,
+        );
+        match client
+            .ask(&topology.coordinator, call, Purpose::Read, &client.patience())?
+            .take_answer()?
+        {
+            Answer::JobList(mut list) if list.jobs.len() == 1 => {
+                Ok(JobStatus::new(list.jobs.remove(0)).workers)
+            }
+            _ => Err(Error::new(ErrorKind::NotFound, "the coordinator no longer knows this job")),
+        }
+    }
+
+    /// The largest of the unfinished ranks' numbers, once all have given theirs.
+    #[doc(hidden)]
+    pub fn largest(&self, number: f64) -> Result<f64> {
+        self.act(Op::Largest(number), &[]).map(|(verdict, _)| verdict.largest)
+    }
+
+    /// What another process needs to act for this rank.
+    #[doc(hidden)]
+    pub fn describe(&self) -> Vec<u8> {
+        self.0.enter.encode_to_vec()
+    }
+
+    #[doc(hidden)]
+    pub fn resume(cluster: &Cluster, description: &[u8], steps: u64) -> Result<Self> {
+        let enter =
+            Enter::decode(description).map_err(|error| Error::invalid(error.to_string()))?;
+        let (settings, caller) =
+            (enter.settings.clone().unwrap_or_default(), PerProcess::new(Caller::new(None, None)));
+        let vitals = Arc::new(Vitals { steps: steps.into(), ..Vitals::default() });
+        Ok(Self(Arc::new(Shared { cluster: cluster.clone(), enter, settings, vitals, caller })))
+    }
+
+    fn caller(&self) -> &Caller {
+        self.0.caller.get(|_| Caller::new(None, None))
+    }
+
+    /// Whether this process entered the job, and has not left it.
+    fn is_mine(&self) -> bool {
+        self.caller().heartbeat.is_some() && !self.caller().ended.load(SeqCst)
+    }
+
+    fn end(&self) {
+        self.caller().ended.store(true, SeqCst);
+        self.caller().geo.iter().for_each(|geo| geo.detach(self.0.cluster.client()));
+    }
+
+    /// Returns once all that this rank has written is on the servers.
+    fn settle(&self) -> Result<()> {
+        self.0.cluster.flush()?;
+        self.caller().geo.as_ref().map_or(Ok(()), |geo| geo.exchange(&self.0.cluster, self.size()))
+    }
+
+    /// Waits for as long as the coordinator says that other ranks are awaited.
+    fn act(&self, op: Op, payload: &[u8]) -> Result<(Verdict, Buffer<u8>)> {
+        let client = self.0.cluster.client();
+        client.check_open()?;
+        let patience = client.patience();
+        let mut acts = loop {
+            match self.caller().acts.try_lock() {
+                Ok(acts) => break acts,
+                Err(TryLockError::Poisoned(poisoned)) => break poisoned.into_inner(),
+                Err(TryLockError::WouldBlock) => patience.pause(Duration::from_millis(1))?,
+            }
+        };
+        *acts += 1;
+        let (mut op, mut payload, mut applying) = (Some(op), payload, None);
+        let error = loop {
+            let (verdict, bytes) =
+                match self.ask(*acts, op.take(), std::mem::take(&mut payload), &patience) {
+                    Ok(answered) => answered,
+                    Err(error) if error.kind() == ErrorKind::Interrupted => break error,
+                    Err(error) => return Err(error),
+                };
+            match verdict.kind() {
+                Kind::Pending => {}
+                Kind::Applying
+                    if applying.get_or_insert_with(Instant::now).elapsed() < patience.timeout => {}
+                Kind::Applying => {
+                    let why = format!(
+                        "the step is committed, but a server has not applied it in {:?}",
+                        patience.timeout
+                    );
+                    return Err(Error::new(ErrorKind::OutcomeUnknown, why));
+                }
+                _ => {
+                    if self.0.settings.mode() == JobMode::Sync && !self.caller().ended.load(SeqCst)
+                    {
+                        self.0.vitals.steps.store(verdict.steps, SeqCst);
+                    }
+                    return Ok((verdict, bytes));
+                }
+            }
+            if let Err(error) = patience.check_interrupt() {
+                break error;
+            }
+        };
+        self.tell(&mut acts, Op::Withdraw(Plain {}));
+        Err(error)
+    }
+
+    /// An act that is answered at once, and whose failure the timeouts make up for.
+    fn tell(&self, acts: &mut u64, op: Op) {
+        let patience = Patience::brief(&self.0.cluster.client().options);
+        *acts += 1;
+        if let (Ok((verdict, _)), JobMode::Sync) =
+            (self.ask(*acts, Some(op), &[], &patience), self.0.settings.mode())
+        {
+            self.0.vitals.steps.store(verdict.steps, SeqCst);
+        }
+    }
+
+    fn ask(
+        &self,
+        number: u64,
+        op: Option<Op>,
+        payload: &[u8],
+        patience: &Patience,
+    ) -> Result<(Verdict, Buffer<u8>)> {
+        let (client, caller) = (self.0.cluster.client(), self.caller());
+        let wait_millis = (patience.timeout / 2).min(HEARTBEAT).as_millis() as u32;
+        let pace = caller.heartbeat.is_some().then(|| self.0.vitals.pace());
+        let act =
+            Act { member: self.0.enter.member, caller: caller.id, number, wait_millis, pace, op };
+        let (call, topology) = (
+            Call::with_arrays(request::Call::Act(act), 0, Vec::new(), vec![payload], Vec::new()),
+            client.topology()?,
+        );
+        let mut asked = client.exchange(
+            Purpose::Read,
+            patience,
+            vec![Conversation::new(&topology.coordinator, vec![call])],
+        )?;
+        match asked[0].take_answer()? {
+            Answer::Verdict(verdict) => {
+                Ok((verdict, std::mem::take(&mut asked[0].calls[0].arrays)))
+            }
+            _ => Err(Error::unexpected("a verdict")),
+        }
+    }
+}
+
+impl std::fmt::Debug for Job {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter
+            .debug_struct("Job")
+            .field("name", &self.name())
+            .field("rank", &self.rank())
+            .finish()
+    }
+}

@@ -1,0 +1,223 @@
+//! A step's gradients wait on the servers until all of them are there, and are then applied.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering::SeqCst;
+
+use shardwell_wire::limits::MAX_TABLES;
+use shardwell_wire::messages::act::{self, Op, Plain};
+use shardwell_wire::messages::verdict::Kind;
+use shardwell_wire::messages::write::Action;
+use shardwell_wire::messages::{Apply, Attempt, JobMode, Rate, request};
+
+use super::Job;
+use crate::batch::{self, Order, Prepared, Writing};
+use crate::net::{Patience, Purpose};
+use crate::{DenseTable, Error, ErrorKind, Push, Result};
+
+/// A dense gradient of this many numbers is sent at once, which saves copying it.
+const UNCOPIED_NUMBERS: usize = 64 << 10;
+
+/// One step of a job, from [`Job::step`]. Dropping it, or any error, discards all of it.
+///
+/// Gradients for one table add up, and must have one rate.
+pub struct Step {
+    job: Job,
+    attempt: Attempt,
+    /// What has yet to be sent.
+    held: Vec<Prepared>,
+    /// Those that may hold some of it.
+    servers: BTreeSet<u32>,
+    rates: BTreeMap<String, Option<f64>>,
+    failure: Option<Error>,
+}
+
+impl Job {
+    /// Begins a step.
+    pub fn step(&self) -> Step {
+        let caller = self.caller();
+        let attempt =
+            Attempt { caller: caller.id, number: caller.attempts.fetch_add(1, SeqCst) + 1 };
+        Step {
+            job: self.clone(),
+            attempt,
+            held: Vec::new(),
+            servers: BTreeSet::new(),
+            rates: BTreeMap::new(),
+            failure: None,
+        }
+    }
+}
+
+impl Step {
+    /// Adds gradients for a sparse table's rows.
+    pub fn push(&mut self, push: Push<'_>) -> Result<()> {
+        self.guard(|step| {
+            let prepared = Prepared::new(step.job.0.cluster.client(), step.order(), &[push])?;
+            step.note(&prepared.writings())?;
+            step.held.push(prepared);
+            Ok(())
+        })
+    }
+
+    /// Adds a dense table's gradient, with the rate `lr` or else the table's.
+    pub fn push_dense(
+        &mut self,
+        table: &DenseTable,
+        gradient: &[f32],
+        lr: Option<f64>,
+    ) -> Result<()> {
+        if gradient.len() < UNCOPIED_NUMBERS || self.mode() == JobMode::Geo {
+            return self.push(table.gradient(gradient, lr));
+        }
+        self.guard(|step| step.stage(&[Writing::new(&table.0, &table.distinct()?, gradient, lr)]))
+    }
+
+    /// Applies the step as the job's mode says.
+    pub fn commit(self) -> Result<()> {
+        self.commit_with(&[], false).map(drop)
+    }
+
+    /// Adds `more` without copying it, and says whether the step was applied. With `skip` it is
+    /// not, and in a sync job nor is any other rank's.
+    #[doc(hidden)]
+    pub fn commit_with(mut self, more: &[Writing<'_>], skip: bool) -> Result<bool> {
+        self.guard(|_| Ok(()))?;
+        let (job, mode, held) = (self.job.clone(), self.mode(), std::mem::take(&mut self.held));
+        let writings: Vec<_> = held
+            .iter()
+            .flat_map(Prepared::writings)
+            .chain(more.iter().copied())
+            .filter(|_| !skip)
+            .collect();
+        if job.caller().ended.load(SeqCst) {
+            return Err(Error::invalid(format!(
+                "job {:?}: rank {} has finished",
+                job.name(),
+                job.rank()
+            )));
+        }
+        if mode == JobMode::Sync {
+            self.stage(&writings)?;
+            return self.arrive(skip);
+        }
+        if mode != JobMode::Async && !job.is_mine() {
+            return Err(Error::invalid(format!(
+                "only the process that joined job {:?} can make its steps",
+                job.name()
+            )));
+        }
+        let vitals = &job.0.vitals;
+        if vitals.troubled.swap(false, SeqCst) {
+            job.act(Op::Check(Plain {}), &[])
+                .inspect_err(|_| vitals.troubled.store(true, SeqCst))?;
+        }
+        match &job.caller().geo {
+            Some(geo) => self.note(&writings).and_then(|()| geo.push(&job.0.cluster, &writings))?,
+            None => self.stage(&writings).and_then(|()| self.apply())?,
+        }
+        vitals.set_steps(job.steps() + u64::from(!skip));
+        match mode {
+            JobMode::Bounded => drop(job.act(Op::Check(Plain {}), &[])?),
+            JobMode::Geo if job.steps().is_multiple_of(job.0.settings.k) => job.settle()?,
+            _ => {}
+        }
+        Ok(!skip)
+    }
+
+    fn mode(&self) -> JobMode {
+        self.job.0.settings.mode()
+    }
+
+    fn order(&self) -> Order {
+        let mut order = Order::new(Action::Push);
+        order.attempt = Some((self.job.0.enter.member, self.attempt));
+        order
+    }
+
+    /// After a failure, no more can be done with the step.
+    fn guard(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        match &self.failure {
+            Some(error) => Err(error.clone().within("the step was discarded earlier")),
+            None => work(self).inspect_err(|error| self.failure = Some(error.clone())),
+        }
+    }
+
+    fn note(&mut self, writings: &[Writing<'_>]) -> Result<()> {
+        self.job.0.cluster.check_tables(writings.iter().map(|it| it.table))?;
+        for Writing { table, lr, .. } in writings {
+            if self.rates.entry(table.name.clone()).or_insert(*lr) != lr {
+                return Err(Error::invalid(format!(
+                    "table {:?} has two rates in one step",
+                    table.name
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    fn stage(&mut self, writings: &[Writing<'_>]) -> Result<()> {
+        self.note(writings)?;
+        let client = self.job.0.cluster.client();
+        let holds =
+            |&server: &usize| writings.iter().any(|it| !it.distinct.of_server(server).is_empty());
+        self.servers
+            .extend((0..client.topology()?.servers.len()).filter(holds).map(|it| it as u32));
+        client.begin()?;
+        let staged = writings
+            .chunks(MAX_TABLES)
+            .try_for_each(|it| batch::send_checked(client, self.order(), it));
+        // A server refuses a rank that is lost, but only the coordinator can say why.
+        staged.map_err(|error| match error.kind() {
+            ErrorKind::InvalidInput => self
+                .job
+                .act(Op::Withdraw(Plain {}), &[])
+                .err()
+                .filter(|it| it.kind() == ErrorKind::WorkerLost)
+                .unwrap_or(error),
+            _ => error,
+        })
+    }
+
+    fn arrive(&mut self, skip: bool) -> Result<bool> {
+        // From here on the coordinator decides what becomes of the gradients.
+        let servers: Vec<_> = std::mem::take(&mut self.servers).into_iter().collect();
+        let rates = std::mem::take(&mut self.rates)
+            .into_iter()
+            .map(|(table, lr)| Rate { table, lr })
+            .collect();
+        let arrived = self
+            .job
+            .act(Op::Step(act::Step { attempt: self.attempt.number, servers, rates, skip }), &[]);
+        match arrived {
+            Ok((verdict, _)) => Ok(verdict.kind() == Kind::Done),
+            Err(error) if error.kind() == ErrorKind::Unavailable => Err(error.in_doubt()),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn apply(&mut self) -> Result<()> {
+        let client = self.job.0.cluster.client();
+        let (topology, servers) = (client.topology()?, std::mem::take(&mut self.servers));
+        let call =
+            request::Call::Apply(Apply { attempts: vec![self.attempt], ranks: 1, gone: None });
+        let servers = servers.iter().map(|&server| &topology.servers[server as usize]);
+        client.ask_all(servers, &call, Purpose::Write, &client.patience()).map(drop)
+    }
+}
+
+impl Drop for Step {
+    /// What this fails to free goes with the next step, or with the rank.
+    fn drop(&mut self) {
+        let client = self.job.0.cluster.client();
+        if let (false, Ok(topology)) = (self.servers.is_empty(), client.topology()) {
+            let patience = Patience::brief(&client.options);
+            let servers = self.servers.iter().map(|&server| &topology.servers[server as usize]);
+            let _ = client.ask_all(
+                servers,
+                &request::Call::Discard(self.attempt),
+                Purpose::Survey,
+                &patience,
+            );
+        }
+    }
+}
