@@ -1,10 +1,11 @@
 """Matrix factorisation on MovieLens, with every parameter in Shardwell tables.
 
 python examples/movielens.py [ratings.csv]
-shardwell run --servers 2 examples/movielens.py [ratings.csv]
+shardwell run --servers 2 --workers 4 examples/movielens.py [ratings.csv]
 """
 
 import argparse
+from collections.abc import Iterator
 from pathlib import Path
 
 import movielens_data
@@ -18,14 +19,15 @@ BATCH = 1024
 PENALTY = 0.1
 # A movie with fewer ratings is mostly noise, and is not recommended.
 LEAST_RATINGS = 20
+MODES = {"sync": "sync", "async": "async", "bounded": sw.Bounded(2), "geo": sw.Geo(2)}
 
 
 class Factorisation(torch.nn.Module):
     """The mean rating, plus a bias for the user and the movie, plus their vectors' product."""
 
-    def __init__(self, cluster: sw.Cluster, dim: int, dtype: str, mean: float) -> None:
+    def __init__(self, cluster: sw.Cluster, dim: int, dtype: str, lr: float, mean: float) -> None:
         super().__init__()
-        adagrad, zero = sw.Adagrad(lr=0.1), sw.Constant(0)
+        adagrad, zero = sw.Adagrad(lr), sw.Constant(0)
         tables = [
             cluster.sparse_table("user", dim, optimizer=adagrad, dtype=dtype),
             cluster.sparse_table("movie", dim, optimizer=adagrad, dtype=dtype),
@@ -43,33 +45,35 @@ class Factorisation(torch.nn.Module):
         return self.mean + biases + (rows["user"] * rows["movie"]).sum(1), norms.mean()
 
 
+def my_batches(job: sw.Job, mode: str, count: int, epoch: int) -> Iterator[torch.Tensor]:
+    """In sync, a part of every batch, so that any number of workers trains the same model."""
+    shuffled = torch.randperm(count, generator=torch.Generator().manual_seed(epoch))
+    for number, batch in enumerate(shuffled.split(BATCH)):
+        if mode == "sync":
+            yield batch[job.rank :: job.size]
+        elif number % job.size == job.rank:
+            yield batch
+
+
 def train(
-    cluster: sw.Cluster,
-    model: Factorisation,
-    data: list[torch.Tensor],
-    epochs: int,
-    url: str | None,
+    job: sw.Job, model: Factorisation, data: list[torch.Tensor], arguments: argparse.Namespace
 ) -> None:
-    users, movies, stars = data
-    optimizer = Optimizer(model)
-    first = 0
-    if url and (checkpoint := restore(cluster, url, model, optimizer, missing_ok=True)):
+    (users, movies, stars), url, epochs = data, arguments.checkpoint, arguments.epochs
+    optimizer, first = Optimizer(model, job=job), 0
+    if url and (checkpoint := restore(job, url, model, optimizer, missing_ok=True)):
         first = min(int(checkpoint.extra), epochs)
         print(f"resuming after epoch {int(checkpoint.extra)}")
-    total, done = epochs * len(stars), first * len(stars)
-    with tqdm(total=total, initial=done, unit=" ratings", unit_scale=True) as progress:
-        for epoch in range(first, epochs):
-            torch.manual_seed(epoch)  # A resumed run then sees the same batches.
-            progress.set_description(f"epoch {epoch + 1}/{epochs}", refresh=False)
-            for batch in torch.randperm(len(stars)).split(BATCH):
+    for epoch in tqdm(
+        range(first, epochs), initial=first, total=epochs, unit="epoch", disable=job.rank > 0
+    ):
+        for batch in my_batches(job, arguments.mode, len(stars), epoch):
+            optimizer.zero_grad()
+            if len(batch):
                 predicted, norm = model(users[batch], movies[batch])
-                loss = torch.nn.functional.mse_loss(predicted, stars[batch]) + PENALTY * norm
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-                progress.update(len(batch))
-            if url:
-                save(cluster, url, model, optimizer, extra=b"%d" % (epoch + 1), keep=2)
+                (torch.nn.functional.mse_loss(predicted, stars[batch]) + PENALTY * norm).backward()
+            optimizer.step()
+        if url:
+            save(job, url, model, optimizer, extra=b"%d" % (epoch + 1), keep=2)
 
 
 def recommend(model: Factorisation, users: torch.Tensor, movies: torch.Tensor) -> dict[int, float]:
@@ -93,23 +97,34 @@ def main() -> None:
     parser.add_argument("ratings", nargs="?", type=Path, help="a CSV of userId, movieId, rating")
     parser.add_argument("--dim", type=positive, default=16)
     parser.add_argument("--epochs", type=positive, default=10)
+    parser.add_argument("--mode", choices=MODES, default="sync", help="for several workers")
     parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], default="float32")
     parser.add_argument("--checkpoint", metavar="URL", help="save each epoch here, and resume")
     arguments = parser.parse_args()
     if arguments.ratings:
         ratings = movielens_data.from_csv(arguments.ratings)
     else:
-        print("MovieLens, by GroupLens (Harper and Konstan, 2015), for non-commercial use")
         ratings = movielens_data.packaged()
 
     users, movies, stars = map(torch.tensor, (ratings.users, ratings.movies, ratings.stars))
     test = torch.arange(len(stars)) % 5 == 4
-    with sw.connect() as cluster:
+    with sw.connect() as cluster, cluster.job(mode=MODES[arguments.mode]) as job:
         servers = len(cluster.status()["servers"])
-        print(f"{len(stars):,} ratings, {servers} server{'s' * (servers > 1)}")
-        model = Factorisation(cluster, arguments.dim, arguments.dtype, stars[~test].mean().item())
-        data = [users[~test], movies[~test], stars[~test]]
-        train(cluster, model, data, arguments.epochs, arguments.checkpoint)
+        if job.rank == 0:
+            if not arguments.ratings:
+                print("MovieLens, by GroupLens (Harper and Konstan, 2015), for non-commercial use")
+            print(f"{len(stars):,} ratings, {servers} server{'s' * (servers > 1)}", end="")
+            print(f", {job.size} workers, {arguments.mode}" if job.size > 1 else "")
+        # Geo averages the workers' changes, so a row that one alone saw moves that much less.
+        lr = 0.1 * (job.size if arguments.mode == "geo" else 1)
+        model = Factorisation(
+            cluster, arguments.dim, arguments.dtype, lr, stars[~test].mean().item()
+        )
+        train(job, model, [users[~test], movies[~test], stars[~test]], arguments)
+        job.finish()
+        if job.rank > 0:
+            return
+        job.barrier()  # Until the others have finished too.
 
         model.eval()  # Users and movies that training never saw now read as zeros.
         with torch.no_grad():

@@ -3,8 +3,6 @@
 MovieLens is the work of GroupLens (Harper and Konstan, 2015), and is for non-commercial use.
 """
 
-import codecs
-import csv
 import math
 import re
 from collections.abc import Iterator
@@ -12,12 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from csv_files import DataError, lines, plain
 from numpy.typing import NDArray
 
 import shardwell as sw
 
-SEPARATORS = ",;\t|"
-HEADER_WITHIN_LINES = 20
 # What each column may be called, less case, spaces and punctuation.
 NAMES = {
     "userId": {"userid", "user"},
@@ -25,10 +22,6 @@ NAMES = {
     "rating": {"rating"},
     "title": {"title"},
 }
-
-
-class DataError(Exception):
-    """A file cannot be read. The message says where and why."""
 
 
 @dataclass
@@ -91,47 +84,19 @@ def to_number(text: str, where: str) -> float:
 
 def records(path: Path, columns: list[str]) -> Iterator[tuple[str, list[str]]]:
     """Yields where each record is, and its cells in `columns`."""
-    line = 0
-    try:
-        with path.open(encoding=encoding_of(path), errors="replace", newline="") as file:
-            line, separator, header = find_header(file, path, columns)
-            positions = [header.index(column) for column in columns]
-            reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
-            for record in reader:
-                cells, where = [cell.strip() for cell in record], f"{path}:{line + reader.line_num}"
-                if not any(cells):
-                    continue
-                if any(cells[len(header) :]):
-                    raise DataError(f"{where}: more cells than the header has; is a quote missing?")
-                for column, position in zip(columns, positions, strict=True):
-                    if position >= len(cells) or not cells[position]:
-                        raise DataError(f"{where}: {column} is missing")
-                yield where, [cells[position] for position in positions]
-    except OSError as error:
-        raise DataError(f"cannot read {path}: {error.strerror}") from None
-    except csv.Error as error:
-        raise DataError(f"{path} is not valid CSV: {error}") from None
-
-
-def encoding_of(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.read(1 << 20)
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(start)
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8-sig"
-
-
-def find_header(lines: Iterator[str], path: Path, columns: list[str]) -> tuple[int, str, list[str]]:
-    """Skips any title, and gives the header's line number, separator and column names."""
     known = {name: column for column, names in NAMES.items() for name in names}
-    for number, line in zip(range(1, HEADER_WITHIN_LINES + 1), lines, strict=False):
-        for separator in SEPARATORS:
-            cells = next(csv.reader([line], delimiter=separator), [])
-            header = [known.get(re.sub(r"[\W_]", "", cell.lower()), cell) for cell in cells]
-            if all(header.count(column) == 1 for column in columns):
-                return number, separator, header
-    raise DataError(f"{path} needs a header that names each of {', '.join(columns)} once")
+
+    def named(header: list[str]) -> list[str | None]:
+        return [known.get(plain(cell)) for cell in header]
+
+    def is_header(cells: list[str]) -> bool:
+        return all(named(cells).count(column) == 1 for column in columns)
+
+    found = lines(path, is_header, f"each of {', '.join(columns)} once")
+    header = named(next(found)[1])
+    positions = [header.index(column) for column in columns]
+    for where, cells in found:
+        for column, position in zip(columns, positions, strict=True):
+            if not cells[position]:
+                raise DataError(f"{where}: {column} is missing")
+        yield where, [cells[position] for position in positions]

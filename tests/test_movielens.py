@@ -25,6 +25,13 @@ def test_float16_rows_lose_next_to_nothing(demo):
     assert rmse(run(sys.executable, EXAMPLE, "--dtype", "float16")) < rmse(demo) + 0.003
 
 
+@pytest.mark.parametrize("mode", ["sync", "async", "bounded", "geo"])
+def test_four_workers_beat_biases_alone_in_every_mode(mode):
+    done = shardwell("run", "--servers", 2, "--workers", 4, EXAMPLE, "--mode", mode)
+    assert (done.returncode, done.stdout.count("RMSE")) == (0, 1), done.stderr
+    assert rmse(done) < 0.882
+
+
 def test_a_killed_run_resumes_to_the_same_result(demo, tmp_path):
     command = (sys.executable, EXAMPLE, "--checkpoint", tmp_path)
     with background(*command) as first:
