@@ -50,6 +50,11 @@ def make(cluster):
 
 
 @pytest.fixture
+def graph(cluster):
+    return cluster.graph("g", in_edges=True)
+
+
+@pytest.fixture
 def single():
     """A cluster of one server, for what depends on the order of all of a table's rows."""
     with sw.local_cluster() as local, local.connect() as cluster:

@@ -82,6 +82,16 @@ def contents(table):
     }
 
 
+def edges_of(graph, edge_type=("node", "to", "node"), direction="out"):
+    """Every edge as (source, target, weight), sorted."""
+    nodes = graph.nodes(node_type=edge_type[0 if direction == "out" else 2])
+    found = graph.sample_neighbors(nodes, -1, edge_type=edge_type, direction=direction)
+    ends = nodes.repeat(np.diff(found.offsets)).tolist(), found.ids.tolist()
+    return sorted(
+        zip(*ends[:: 1 if direction == "out" else -1], found.weights.tolist(), strict=True)
+    )
+
+
 def fill(table, count, start=0):
     ids = np.arange(start, start + count)
     table.push(ids, np.random.default_rng(start).standard_normal((count, table.dim), np.float32))

@@ -2,7 +2,10 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let files = protox::compile(["settings.proto", "jobs.proto", "messages.proto"], ["proto"])?;
+    let files = protox::compile(
+        ["settings.proto", "jobs.proto", "graphs.proto", "messages.proto"],
+        ["proto"],
+    )?;
     let serde = "#[derive(serde::Serialize, serde::Deserialize)]";
     let mut config = prost_build::Config::new();
     config.type_attribute(".settings", serde);
@@ -10,6 +13,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     config.message_attribute(".settings.SparseSettings", "#[non_exhaustive]");
     config.message_attribute(".settings.SparseSettings", "#[serde(default)]");
     config.field_attribute(".settings.SparseSettings.dtype", r#"#[serde(with = "super::dtype")]"#);
+    for message in ["Schema", "EdgeSet", "EdgeType", "Feature"] {
+        config.type_attribute(format!(".messages.{message}"), serde);
+    }
+    config.message_attribute(".messages.ListKey", "#[derive(PartialOrd, Ord)]");
     config.compile_fds(files)?;
     Ok(())
 }

@@ -25,8 +25,10 @@ from ._errors import (
     UnavailableError,
     WorkerLostError,
 )
+from ._graph import Graph
 from ._job import Bounded, Geo, Job, Step
 from ._local import LocalCluster, local_cluster
+from ._samples import Neighbors, Subgraph, Walks
 from ._settings import SGD, Adagrad, Adam, AdamW, Constant, Ftrl, Normal, RowwiseAdagrad, Uniform
 from ._sparse import SparseTable
 from ._values import SparseRows
@@ -46,10 +48,12 @@ __all__ = [
     "DenseTable",
     "Ftrl",
     "Geo",
+    "Graph",
     "InvalidInputError",
     "Job",
     "LocalCluster",
     "MemoryFullError",
+    "Neighbors",
     "Normal",
     "NotFoundError",
     "OutcomeUnknownError",
@@ -58,9 +62,11 @@ __all__ = [
     "SparseRows",
     "SparseTable",
     "Step",
+    "Subgraph",
     "UnauthorizedError",
     "UnavailableError",
     "Uniform",
+    "Walks",
     "WorkerLostError",
     "checkpoints",
     "connect",

@@ -25,6 +25,13 @@ def as_array(what: str, values: Any, dtype: Any = None) -> NDArray[Any]:
         raise InvalidInputError(f"{what} do not form an array: {error}") from None
 
 
+def as_exact_array(values: Any) -> NDArray[Any]:
+    """A tensor keeps its type, if NumPy has that."""
+    if str(getattr(values, "dtype", "")) in ("torch.float64", "torch.float16"):
+        values = values.numpy(force=True)
+    return as_array("the values", values)
+
+
 def _plain(array: NDArray[Any], dtype: Any) -> NDArray[Any]:
     """Contiguous, aligned and of `dtype`: the array itself if it is all that already."""
     if array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned:

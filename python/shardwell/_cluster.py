@@ -18,6 +18,7 @@ from ._checkpoints import Checkpoint, Url
 from ._checks import Missing
 from ._dense import DenseTable
 from ._errors import InvalidInputError, NotFoundError
+from ._graph import Graph
 from ._job import Job, Mode, OnLost, wire_mode
 from ._sparse import SparseTable
 from ._table_settings import DEFAULT_INIT, DEFAULT_MAX_WAITING, Dtype, OnFull, given, of_optimizer
@@ -98,6 +99,10 @@ class Cluster:
         native = self._native.dense_table(name, first, json.dumps(of_optimizer(optimizer)))
         return DenseTable(self, name, native)
 
+    def graph(self, name: str, *, in_edges: bool = False) -> Graph:
+        """Creates a graph, or opens it. With `in_edges`, edges are also indexed by their target."""
+        return Graph(self, _checks.text("a graph's name", name), bool(in_edges))
+
     def job(
         self,
         name: str = "default",
@@ -135,11 +140,11 @@ class Cluster:
         return job
 
     def tables(self) -> list[str]:
-        """The tables' names, in ascending order."""
+        """The names of the tables and graphs, in ascending order."""
         return self._native.tables()
 
     def drop(self, name: str) -> None:
-        """Removes a table and frees its rows."""
+        """Removes a table or a graph, and frees its memory."""
         self._native.drop_table(_checks.text("a table's name", name))
 
     def pull(
@@ -182,7 +187,7 @@ class Cluster:
         self,
         url: Url,
         *,
-        tables: Iterable[str | SparseTable | DenseTable] | None = None,
+        tables: Iterable[str | SparseTable | DenseTable | Graph] | None = None,
         incremental: bool = False,
         keep: int | None = None,
         extra: bytes = b"",
@@ -199,7 +204,7 @@ class Cluster:
         self,
         url: Url,
         *,
-        tables: Iterable[str | SparseTable | DenseTable] | None = None,
+        tables: Iterable[str | SparseTable | DenseTable | Graph] | None = None,
         number: int | None = None,
         missing_ok: bool = False,
     ) -> Checkpoint | None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ._arrays import as_array, as_ids
+from ._arrays import as_exact_array, as_ids
 from ._errors import InvalidInputError
 
 
@@ -22,24 +22,17 @@ Value = NDArray[Any] | SparseRows
 
 def encode(value: Any) -> bytes:
     if isinstance(value, SparseRows):
-        arrays = [ids := as_ids(value.ids), rows := _exact(value.rows)]
+        arrays = [ids := as_ids(value.ids), rows := as_exact_array(value.rows)]
         if rows.shape[: ids.ndim] != ids.shape:
             raise InvalidInputError(f"rows of shape {rows.shape} do not go with ids of {ids.shape}")
     else:
-        arrays = [_exact(value)]
+        arrays = [as_exact_array(value)]
     file = io.BytesIO()
     for array in arrays:
         if array.dtype.hasobject:
             raise InvalidInputError(f"a value must be an array or SparseRows, not {value!r:.80}")
         np.save(file, array, allow_pickle=False)
     return file.getvalue()
-
-
-def _exact(value: Any) -> NDArray[Any]:
-    # NumPy has every type of tensor but the narrowest floats.
-    if str(getattr(value, "dtype", "")) in ("torch.float64", "torch.float16"):
-        value = value.numpy(force=True)
-    return as_array("the values", value)
 
 
 def decode(encoded: bytes) -> Value:

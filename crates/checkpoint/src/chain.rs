@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use shardwell_store::{RecordBuffer, Records, Table};
 use shardwell_wire::SlotSet;
-use shardwell_wire::messages::Refusal;
 use shardwell_wire::messages::refusal::Reason;
+use shardwell_wire::messages::{Edit, Refusal};
 
 use crate::data::{Cursor, DataFile, Kind};
 use crate::manifest::FileEntry;
@@ -21,6 +21,11 @@ pub trait Sink {
     fn rows(&mut self, records: Records<'_>) -> Result<()>;
 
     fn waiting(&mut self, _counts: &[(i64, u32)]) -> Result<()> {
+        Ok(())
+    }
+
+    /// A part of a graph, which has been checked.
+    fn edit(&mut self, _slot: usize, _edit: &Edit, _payload: &[u8]) -> Result<()> {
         Ok(())
     }
 }
@@ -109,6 +114,7 @@ impl Chain {
                 (Kind::Waiting, layer.waiting_slots),
                 (Kind::Rows, layer.slots),
                 (Kind::Removed, layer.slots),
+                (Kind::Edit, layer.slots),
             ];
             let of_kind =
                 |(kind, slots)| files.iter().map(move |it| it.cursor(kind, &slots, window));
@@ -141,6 +147,10 @@ impl Chain {
                                 )?;
                             }
                             Kind::Removed => {}
+                            Kind::Edit => block
+                                .edit
+                                .iter()
+                                .try_for_each(|(edit, payload)| sink.edit(slot, edit, payload))?,
                         }
                         if !layer.entry.data.whole.contains(slot) {
                             named.extend_from_slice(ids);
@@ -197,7 +207,7 @@ pub fn verify(storage: &Storage, manifest: &Manifest) -> Result<()> {
         let table = Table::new(&entry.name, &entry.settings).map_err(Refusal::invalid)?;
         for file in &entry.data.files {
             let opened = DataFile::open(storage, manifest.stamp, file, table)?;
-            for kind in [Kind::Waiting, Kind::Rows, Kind::Removed] {
+            for kind in [Kind::Waiting, Kind::Rows, Kind::Removed, Kind::Edit] {
                 let mut cursor = opened.cursor(kind, &file.slots, READ_AHEAD_BYTES);
                 for slot in file.slots.iter() {
                     while cursor.next(storage, slot)?.is_some() {}

@@ -42,6 +42,11 @@ pub fn export(storage: &Storage, chain: &Chain, name: &str, out: &Path) -> Resul
         _ => return Err(Refusal::invalid(format!("{out:?} must end in .safetensors or .parquet"))),
     };
     let entry = chain.entry(name)?;
+    if entry.schema.is_some() {
+        return Err(Refusal::invalid(format!(
+            "{name:?} is a graph, and only tables can be exported"
+        )));
+    }
     let table = Table::new(name, &entry.settings).map_err(Refusal::invalid)?;
     let export = Export { chain, name, table, out };
     storage.meter().expect(

@@ -5,7 +5,7 @@ use serde_json::value::RawValue;
 use shardwell_wire::SlotSet;
 use shardwell_wire::dense::Blocks;
 use shardwell_wire::limits::{MAX_EXTRA_BYTES, MAX_TABLES};
-use shardwell_wire::messages::Checkpoint;
+use shardwell_wire::messages::{Checkpoint, Schema};
 use shardwell_wire::settings::{self, SparseSettings};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -59,6 +59,7 @@ pub(crate) struct Blob {
 enum Kind {
     Sparse,
     Dense,
+    Graph,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -67,6 +68,9 @@ pub struct TableEntry {
     kind: Kind,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shape: Option<Vec<u64>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub schema: Option<Schema>,
+    /// A graph's mean nothing.
     pub settings: SparseSettings,
     /// The table's clock when it was saved.
     pub clock: u64,
@@ -106,11 +110,19 @@ impl Share {
 
 impl TableEntry {
     pub fn new(name: String, settings: SparseSettings, clock: u64, data: Share) -> Self {
-        Self { name, kind: Kind::Sparse, shape: None, settings, clock, data }
+        Self { name, kind: Kind::Sparse, shape: None, schema: None, settings, clock, data }
     }
 
-    pub fn with_shape(self, shape: Option<Vec<u64>>) -> Self {
-        Self { kind: if shape.is_some() { Kind::Dense } else { Kind::Sparse }, shape, ..self }
+    /// Makes it dense, or a graph.
+    pub fn with_form(self, shape: Option<Vec<u64>>, schema: Option<Schema>) -> Self {
+        match schema {
+            Some(_) => Self { kind: Kind::Graph, schema, settings: SparseSettings::new(1), ..self },
+            None => Self {
+                kind: if shape.is_some() { Kind::Dense } else { Kind::Sparse },
+                shape,
+                ..self
+            },
+        }
     }
 
     pub(crate) fn blocks(&self) -> std::result::Result<Option<Blocks>, String> {
@@ -170,7 +182,10 @@ impl Manifest {
         }
         for table in &self.tables {
             settings::check_name(&table.name).and_then(|()| settings::check(&table.settings))?;
-            if table.blocks()?.is_some() != (table.kind == Kind::Dense) {
+            table.schema.as_ref().map(|schema| Schema::default().extended(schema)).transpose()?;
+            if (table.blocks()?.is_some(), table.schema.is_some())
+                != (table.kind == Kind::Dense, table.kind == Kind::Graph)
+            {
                 return Err("it contradicts itself".into());
             }
         }

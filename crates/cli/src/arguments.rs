@@ -43,6 +43,43 @@ pub(crate) enum Command {
     /// Work with checkpoints, without a cluster
     #[command(subcommand, after_help = "A URL is a folder, or an s3://, gs:// or az:// prefix.")]
     Checkpoint(Checkpoint),
+    /// Work with a cluster's graphs
+    #[command(subcommand)]
+    Graph(Graph),
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Graph {
+    /// Add the edges in files to a graph, which it creates if need be
+    Load(Load),
+}
+
+#[derive(Args)]
+pub(crate) struct Load {
+    #[command(flatten)]
+    pub(crate) target: Target,
+    pub(crate) name: String,
+    /// Files, folders or globs of text, gzip or Parquet
+    #[arg(required = true, value_name = "FILE")]
+    pub(crate) files: Vec<PathBuf>,
+    /// The source's type, the relation and the target's type
+    #[arg(long, value_name = "SRC,RELATION,DST", default_value = "node,to,node")]
+    pub(crate) edge_type: String,
+    /// The source, the target and perhaps the weight: names, or positions from 0
+    #[arg(long, value_name = "SRC,DST[,WEIGHT]", value_delimiter = ',')]
+    pub(crate) columns: Vec<String>,
+    /// Whether ids are integers, or names to hash
+    #[arg(long, default_value = "int", value_parser = ["int", "hash"])]
+    pub(crate) ids: String,
+    /// Swap the ends
+    #[arg(long)]
+    pub(crate) reverse: bool,
+    /// Add each edge both ways
+    #[arg(long)]
+    pub(crate) undirected: bool,
+    /// Index a new graph's edges by their target too
+    #[arg(long)]
+    pub(crate) in_edges: bool,
 }
 
 #[derive(Subcommand)]

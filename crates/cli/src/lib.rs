@@ -3,6 +3,7 @@
 mod arguments;
 mod checkpoint;
 mod failure;
+mod graph;
 mod layout;
 mod serve;
 mod status;
@@ -33,6 +34,7 @@ pub fn main(program: &Program, arguments: Vec<OsString>) -> u8 {
         Command::Serve(serve) => serve::serve(serve),
         Command::Status { target, json } => status::status(&target.address, json),
         Command::Stop { target } => stop(&target.address),
+        Command::Graph(arguments::Graph::Load(load)) => graph::load(load),
         Command::Checkpoint(command) => checkpoint::checkpoint(command),
     };
     result.map_or_else(Failure::report, |()| 0)

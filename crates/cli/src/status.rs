@@ -45,6 +45,9 @@ fn describe(status: &Status) -> String {
         let tables = status.tables.iter().map(|it| {
             let optimizer = it.optimizer.as_deref().unwrap_or("none").into();
             let (dim, rows) = match (it.dim, &it.shape) {
+                _ if it.edges.is_some() => {
+                    ("graph".into(), format!("{} nodes, {} edges", it.rows, it.edges.unwrap_or(0)))
+                }
                 (Some(dim), _) => (dim.to_string(), it.rows.to_string()),
                 (None, shape) => {
                     (format!("{:?}", shape.as_deref().unwrap_or_default()), "dense".into())

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use shardwell_wire::dense::Blocks;
 use shardwell_wire::limits::{CLAIM_LIFETIME, HEARTBEAT, MAX_TABLES};
-use shardwell_wire::messages::{Member, Open, Refusal, Shape, State, Table, Watch};
+use shardwell_wire::messages::{Member, Open, Refusal, Schema, Shape, State, Table, Watch};
 use shardwell_wire::settings::{self, SparseSettings};
 
 use crate::placement::first_map;
@@ -87,8 +87,11 @@ impl Coordinator {
 
     /// Opens a table, creates it, or changes those of its settings that can change.
     pub fn handle_open(&mut self, open: Open, micros: u64) -> Result<Table, Refusal> {
-        let Open { name, settings, shape, claim, filled } = open;
+        let Open { name, settings, shape, claim, filled, schema, graph_id } = open;
         settings::check_name(&name).map_err(Refusal::invalid)?;
+        if let Some(schema) = schema {
+            return self.open_graph(name, &schema, graph_id, micros);
+        }
         let find = |tables: &[Table]| tables.binary_search_by(|table| table.name.cmp(&name));
         if let Ok(at) = find(&self.state.tables)
             && let &Table { id, filler: filler @ 1.., .. } = &self.state.tables[at]
@@ -146,12 +149,53 @@ impl Coordinator {
                         paused_micros: 0,
                         shape,
                         filler,
+                        schema: None,
                     },
                 );
                 at
             }
         };
         self.state.version += 1;
+        Ok(tables[at].clone())
+    }
+
+    /// Creates a graph, or adds types to it.
+    fn open_graph(
+        &mut self,
+        name: String,
+        more: &Schema,
+        id: Option<u64>,
+        micros: u64,
+    ) -> Result<Table, Refusal> {
+        let (tables, wrong) =
+            (&mut self.state.tables, |why: &str| Refusal::invalid(format!("graph {name:?}{why}")));
+        let position = tables.binary_search_by(|table| table.name.cmp(&name));
+        let old = match position.map(|at| &tables[at]) {
+            Ok(table) if id.is_some_and(|id| id != table.id) => {
+                return Err(wrong(" was restored or made again after this write began"));
+            }
+            Ok(Table { schema: None, .. }) => return Err(wrong(" exists as a table")),
+            Ok(Table { schema: Some(old), .. }) if more.in_edges && !old.in_edges => {
+                return Err(wrong(" exists without in_edges"));
+            }
+            Ok(Table { schema: Some(old), .. }) => old.clone(),
+            Err(_) if id.is_some() => return Err(Refusal::no_table(&name)),
+            Err(_) if tables.len() == MAX_TABLES => {
+                return Err(wrong(" would be over the limit of tables"));
+            }
+            Err(_) => Schema { in_edges: more.in_edges, ..Schema::default() },
+        };
+        let schema = Some(old.extended(more).map_err(|why| wrong(&format!(": {why}")))?);
+        let at = position.unwrap_or_else(|at| {
+            self.last_table_id += 1;
+            tables.insert(
+                at,
+                Table { name, id: self.last_table_id, since_micros: micros, ..Table::default() },
+            );
+            at
+        });
+        self.state.version += u64::from(tables[at].schema != schema);
+        tables[at].schema = schema;
         Ok(tables[at].clone())
     }
 
@@ -207,6 +251,7 @@ impl Coordinator {
 fn check_change(table: &Table, shape: &Option<Shape>, new: &SparseSettings) -> Result<(), String> {
     let old = table.settings.unwrap_or_default();
     match (&table.shape, shape) {
+        _ if table.schema.is_some() => return Err("as a graph".into()),
         (None, Some(_)) => return Err("as a sparse table".into()),
         (Some(_), None) => return Err("as a dense table".into()),
         (Some(old), Some(new)) if old != new => {
@@ -290,7 +335,7 @@ mod tests {
         let mut coordinator = Coordinator::new(1, member(9, "c"), 1);
         let mut open = |claim, filled, seconds: u64| {
             let (settings, shape) = (Some(SparseSettings::new(4)), Some(Shape { sizes: vec![4] }));
-            let open = Open { name: "w".into(), settings, shape, claim, filled };
+            let open = Open { name: "w".into(), settings, shape, claim, filled, ..Open::default() };
             coordinator.handle_open(open, seconds * 1_000_000).map(|it| (it.id, it.filler)).unwrap()
         };
         assert_eq!([open(7, false, 0), open(7, false, 15), open(8, false, 30)], [(1, 7); 3]);

@@ -52,6 +52,12 @@ impl<T: Pod> Buffer<T> {
         Ok(Self { region, len, item: PhantomData })
     }
 
+    /// Keeps the first `len` items, and returns the memory of the rest to the system.
+    pub fn release_from(&mut self, len: usize) {
+        self.len = self.len.min(len);
+        self.region.release_from(self.len * size_of::<T>());
+    }
+
     /// `len` zeros.
     pub fn zeroed(len: usize) -> Result<Self, OutOfMemory> {
         let mut buffer = Self::dirty(len)?;

@@ -27,7 +27,7 @@ fn borrowed(tables: &Option<Vec<String>>) -> Option<Vec<&str>> {
     tables.as_ref().map(|names| names.iter().map(String::as_str).collect())
 }
 
-fn bar(what: &'static str) -> impl Fn(u64, u64) {
+pub(crate) fn bar(what: &'static str) -> impl Fn(u64, u64) {
     let bar = RefCell::new(Bar::new(what));
     move |done, total| bar.borrow_mut().show(done, total)
 }

@@ -6,6 +6,7 @@ mod cluster;
 mod dense;
 mod distinct;
 mod errors;
+mod graph;
 mod job;
 mod processes;
 mod pushes;
@@ -23,6 +24,8 @@ mod _native {
     use crate::dense::Dense;
     #[pymodule_export]
     use crate::distinct::Distinct;
+    #[pymodule_export]
+    use crate::graph::Graph;
     #[pymodule_export]
     use crate::job::{Job, Step};
     #[pymodule_export]

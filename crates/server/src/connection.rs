@@ -102,7 +102,12 @@ async fn converse(
         // Room for the request and its reply is taken together, so no holder waits for more.
         // Calls without arrays, heartbeats among them, do not queue for it.
         let bytes = payload_bytes + reply_bytes(&call)?;
-        let _room = if bytes > 0 { Some(node.reserve(bytes).await) } else { None };
+        // Nor does a relay, which would hold room that the servers it asks are waiting for.
+        let _room = if bytes > 0 && !matches!(&call, Call::GraphRead(read) if read.relay) {
+            Some(node.reserve(bytes).await)
+        } else {
+            None
+        };
         if let Call::Beat(beat) = call {
             *last_beat = Some(beat);
         }

@@ -13,6 +13,7 @@ mod jobs;
 mod memory;
 mod node;
 mod peer;
+mod relay;
 mod shard;
 mod tasks;
 

@@ -12,6 +12,7 @@ use shardwell_wire::messages::{Empty, JobList, Member, Refusal, State};
 use tokio::sync::{Semaphore, SemaphorePermit, watch};
 
 use crate::coordinator::SharedCoordinator;
+use crate::relay::IdlePeers;
 use crate::shard::{Shard, no_buffer};
 use crate::tasks::Tasks;
 use crate::{Config, Phase, checkpoints};
@@ -40,6 +41,7 @@ pub(crate) struct Node {
     pub(crate) phase: watch::Sender<Phase>,
     pub(crate) storage: Access,
     pub(crate) tasks: Tasks,
+    pub(crate) peers: IdlePeers,
     /// Where it reaches itself.
     own_address: String,
     token: Option<String>,
@@ -63,6 +65,7 @@ impl Node {
             phase: watch::Sender::new(Phase::Joining),
             storage: config.storage,
             tasks: Tasks::default(),
+            peers: IdlePeers::default(),
             own_address,
             token: config.token,
             coordinator,
@@ -131,6 +134,9 @@ impl Node {
             Call::Act(act) => return self.act(act, &payload).await,
             Call::ListJobs(list) => {
                 self.with_jobs(|jobs, _| Answer::JobList(JobList { jobs: jobs.list(list.member) }))
+            }
+            Call::GraphRead(read) if read.relay => {
+                return self.relay(read, state_version, payload).await;
             }
             Call::Poll(poll) => return self.tasks.poll(poll).await,
             Call::Extra(extra) => return self.tasks.extra(extra, &payload),

@@ -61,7 +61,16 @@ impl Peer {
         call: Call,
         state_version: u64,
     ) -> Result<(Answer, Vec<u8>), Trouble> {
-        self.link.write(&Request { state_version, call: Some(call) }, &[]).await?;
+        self.ask_with(call, state_version, &[]).await
+    }
+
+    pub(crate) async fn ask_with(
+        &mut self,
+        call: Call,
+        state_version: u64,
+        payload: &[u8],
+    ) -> Result<(Answer, Vec<u8>), Trouble> {
+        self.link.write(&Request { state_version, call: Some(call) }, payload).await?;
         let (reply, payload_bytes) = self.link.read_header::<Reply>(Lengths::MOST).await?;
         let mut payload = vec![0; payload_bytes];
         self.link.read_exact(&mut payload).await?;

@@ -59,6 +59,9 @@ impl Cluster {
     /// Opens a table that exists.
     pub fn open_sparse_table(&self, name: &str) -> Result<SparseTable> {
         match self.find(name)? {
+            table if table.schema.is_some() => {
+                Err(Error::invalid(format!("table {name:?} exists as a graph")))
+            }
             table if table.shape.is_some() => {
                 Err(Error::invalid(format!("table {name:?} exists as a dense table")))
             }
@@ -157,7 +160,11 @@ impl Cluster {
 
     pub(crate) fn open(&self, open: Open) -> Result<messages::Table> {
         shardwell_wire::settings::check_name(&open.name).map_err(Error::invalid)?;
-        let purpose = if open.settings.is_some() { Purpose::Write } else { Purpose::Read };
+        let purpose = if open.settings.is_some() || open.schema.is_some() {
+            Purpose::Write
+        } else {
+            Purpose::Read
+        };
         let call = request::Call::Open(open);
         let client = self.client();
         client

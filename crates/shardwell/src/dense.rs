@@ -32,7 +32,8 @@ impl Cluster {
         let settings = dense::settings(shape, optimizer).map_err(named)?;
         let (settings, shape) = (Some(settings), Some(Shape { sizes: shape.into() }));
         let claim = shardwell_wire::random_u64().max(1);
-        let open = Open { name: name.into(), settings, shape: shape.clone(), claim, filled: false };
+        let open =
+            Open { name: name.into(), settings, shape: shape.clone(), claim, ..Open::default() };
         // Bad values are refused before anything is made, and by every rank alike.
         let unmade = DenseTable::new(
             self,
@@ -138,7 +139,8 @@ impl Cluster {
 impl DenseTable {
     fn new(cluster: &Cluster, table: messages::Table) -> Result<Self> {
         if table.shape.is_none() {
-            return Err(Error::invalid(format!("table {:?} exists as a sparse table", table.name)));
+            let kind = if table.schema.is_some() { "graph" } else { "sparse table" };
+            return Err(Error::invalid(format!("table {:?} exists as a {kind}", table.name)));
         }
         SparseTable::new(cluster, table).map(Self)
     }

@@ -24,6 +24,7 @@ mod client;
 mod cluster;
 mod dense;
 mod error;
+mod graph;
 mod items;
 mod job;
 mod net;
@@ -33,6 +34,8 @@ mod status;
 mod table;
 mod topology;
 
+pub use shardwell_ingest::Column;
+pub use shardwell_wire::messages::{EdgeSet, EdgeType, Feature, Schema};
 pub use shardwell_wire::settings::{
     Adagrad, Adam, AdamW, Constant, Dtype, Ftrl, Init, Normal, Optimizer, RowwiseAdagrad, Sgd,
     SparseSettings, Uniform,
@@ -42,6 +45,9 @@ pub use crate::checkpoint::{Checkpoint, RestoreOptions, SaveOptions};
 pub use crate::cluster::Cluster;
 pub use crate::dense::DenseTable;
 pub use crate::error::{Error, ErrorKind, Result};
+pub use crate::graph::{
+    EdgeFiles, Graph, Neighbors, NodeFiles, Sampling, Subgraph, Values, Walking,
+};
 pub use crate::items::Items;
 pub use crate::job::{Job, JobOptions, Mode, OnLost, Step};
 pub use crate::options::Options;

@@ -133,7 +133,9 @@ pub struct TableStatus {
     pub optimizer: Option<String>,
     /// How its weights are stored.
     pub dtype: String,
-    /// Its rows, or the blocks of a dense one.
+    /// Its edges, if it is a graph.
+    pub edges: Option<u64>,
+    /// Its rows, the blocks of a dense one, or a graph's nodes.
     pub rows: u64,
     /// The memory of its rows, their indexes and the ids that wait.
     pub bytes: u64,
@@ -199,7 +201,8 @@ fn summarize(state: State, usages: Vec<Result<Usage>>) -> Status {
         let optimizer = settings.optimizer.map(|optimizer| kind_of(Some(&optimizer)).into());
         TableStatus {
             name: table.name,
-            dim: table.shape.is_none().then_some(settings.dim),
+            dim: (table.shape.is_none() && table.schema.is_none()).then_some(settings.dim),
+            edges: table.schema.map(|_| 0),
             shape: table.shape.map(|shape| shape.sizes),
             optimizer,
             dtype: name_of(settings.dtype()),
@@ -215,6 +218,7 @@ fn summarize(state: State, usages: Vec<Result<Usage>>) -> Status {
             if let Ok(at) = tables.binary_search_by(|table| table.name.cmp(&share.name)) {
                 tables[at].rows += share.rows;
                 tables[at].bytes += share.bytes;
+                tables[at].edges.iter_mut().for_each(|edges| *edges += share.edges);
                 tables[at].waiting += share.waiting;
                 tables[at].dropped += share.dropped;
                 tables[at].evicted += share.evicted;

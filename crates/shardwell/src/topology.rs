@@ -16,6 +16,8 @@ pub(crate) struct Topology {
 /// The slot map, arranged for sorting ids by server and then by slot.
 pub(crate) struct Routes {
     pub(crate) map_version: u64,
+    /// Each slot's server.
+    pub(crate) owners: Vec<u32>,
     /// Each slot's place in that order.
     pub(crate) places: [u16; SLOTS],
     /// Server `i` holds the places from `bounds[i]` to `bounds[i + 1]`.
@@ -56,6 +58,11 @@ impl Routes {
         let mut places = [0; SLOTS];
         slots.iter().enumerate().for_each(|(place, &slot)| places[slot] = place as u16);
         let start = |server| slots.partition_point(|&slot| (owners[slot] as usize) < server);
-        Ok(Self { map_version, places, bounds: (0..=servers).map(start).collect() })
+        Ok(Self {
+            map_version,
+            owners: owners.into(),
+            places,
+            bounds: (0..=servers).map(start).collect(),
+        })
     }
 }

@@ -3,6 +3,7 @@
 mod arena;
 mod block;
 mod changes;
+mod graph;
 mod index;
 mod init;
 mod narrow;
@@ -14,6 +15,7 @@ mod table;
 mod waiting;
 
 pub use changes::{Cut, Overtaken};
+pub use graph::{Addition, Doomed, Graph, Page};
 pub use records::{RecordBuffer, Records};
 pub use rows::{Absent, Batch, Change, Losses, Rows, evict};
 pub use table::Table;

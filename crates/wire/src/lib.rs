@@ -7,6 +7,8 @@ mod address;
 mod clock;
 pub mod dense;
 pub mod frame;
+pub mod gather;
+pub mod graph;
 pub mod handshake;
 pub mod limits;
 pub mod messages;

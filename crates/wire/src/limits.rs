@@ -20,6 +20,12 @@ pub const MAX_EXTRA_BYTES: usize = 4 << 30;
 pub const MAX_CHAIN: usize = 200;
 /// Axes of a dense table.
 pub const MAX_AXES: usize = 32;
+/// Node types, edge types and features of a graph, together.
+pub const MAX_GRAPH_TYPES: usize = 1024;
+/// One node's value of one feature.
+pub const MAX_FEATURE_BYTES: usize = 16 << 20;
+/// Neighbours that are drawn with replacement for one node.
+pub const MAX_DRAWS: u32 = 1 << 22;
 /// Ranks in a job.
 pub const MAX_RANKS: u32 = 16_384;
 /// Jobs that a coordinator remembers.

@@ -12,7 +12,7 @@ pub use self::write::TableWriter;
 /// The magic, and then the format version.
 const HEADER: [u8; 16] = *b"SHWLROWS\x01\0\0\0\0\0\0\0";
 /// No reader takes a larger block, and no writer comes near it.
-const MOST_BLOCK_BYTES: usize = 16 << 20;
+const MOST_BLOCK_BYTES: usize = 32 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -20,6 +20,8 @@ pub(crate) enum Kind {
     /// Ids and their counts towards admission.
     Waiting = 1,
     Removed = 2,
+    /// An edit of a graph. Its count is of bytes.
+    Edit = 3,
 }
 
 /// A footer's entry.

@@ -3,7 +3,9 @@
 use std::collections::VecDeque;
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use prost::Message;
 use shardwell_store::{Records, Table};
+use shardwell_wire::messages::{Edit, edit};
 use shardwell_wire::{SLOTS, SlotSet, slot_of};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -23,6 +25,7 @@ pub(crate) struct DataFile {
 pub(crate) struct Contents<'a> {
     pub(crate) records: Records<'a>,
     pub(crate) counts: &'a [u32],
+    pub(crate) edit: Option<(Edit, &'a [u8])>,
 }
 
 impl DataFile {
@@ -49,8 +52,7 @@ impl DataFile {
         let end = file.blocks.iter().try_fold(HEADER.len() as u64, |offset, block| {
             let (bytes, slot) = (file.bytes(block), usize::from(block.slot));
             let placed = block.offset == offset && slot < SLOTS && entry.slots.contains(slot);
-            let known =
-                block.kind <= Kind::Removed as u16 && (1..=MOST_BLOCK_BYTES).contains(&bytes);
+            let known = block.kind <= Kind::Edit as u16 && (1..=MOST_BLOCK_BYTES).contains(&bytes);
             (placed && known).then_some(offset + bytes as u64)
         });
         if xxh3_64(cast_slice(&file.blocks)) != entry.checksum || end != Some(footer_start) {
@@ -63,6 +65,7 @@ impl DataFile {
         let each = match block.kind {
             kind if kind == Kind::Rows as u16 => record_bytes(&self.table),
             kind if kind == Kind::Waiting as u16 => size_of::<i64>() + size_of::<u32>(),
+            kind if kind == Kind::Edit as u16 => 1,
             _ => size_of::<i64>(),
         };
         (each * block.count as usize).next_multiple_of(8)
@@ -76,6 +79,16 @@ impl DataFile {
         blocks.sort_by_key(|block| block.slot);
         Cursor { file: self, kind, blocks: blocks.into(), window, held: Vec::new(), start: 0 }
     }
+}
+
+fn parse_edit(block: &[u8], slot: usize) -> Option<(Edit, &[u8])> {
+    let mut rest = block;
+    let edit = Edit::decode_length_delimited(&mut rest)
+        .ok()
+        .filter(|it| it.action() == edit::Action::Add)?;
+    let payload = block.get((block.len() - rest.len()).next_multiple_of(8)..)?;
+    let bounds = edit.bounds(payload).ok()?;
+    (bounds[slot] == (0, 0) && bounds[slot + 1] == bounds[SLOTS]).then_some((edit, payload))
 }
 
 /// One kind of block of one file, slot after slot.
@@ -108,6 +121,16 @@ impl Cursor<'_> {
         let held: &[u8] = cast_slice(&self.held);
         let mut bytes = &held[(block.offset - self.start) as usize..][..file.bytes(block)];
         let intact = xxh3_64(bytes) == block.checksum;
+        let damaged = || {
+            storage.corrupt(
+                &file.path,
+                format!("it is damaged between bytes {} and {end}", block.offset),
+            )
+        };
+        if self.kind == Kind::Edit {
+            let edit = parse_edit(&bytes[..count], slot).filter(|_| intact).ok_or_else(damaged)?;
+            return Ok(Some(Contents { edit: Some(edit), ..Contents::default() }));
+        }
         let mut column = |each: usize, present: bool| {
             bytes.split_off(..if present { each * count } else { 0 }).expect("sized by `bytes`")
         };
@@ -120,10 +143,9 @@ impl Cursor<'_> {
         };
         let counts = cast_slice(column(4, self.kind == Kind::Waiting));
         if !intact || records.ids.iter().any(|&id| slot_of(id) != slot) {
-            let why = format!("it is damaged between bytes {} and {end}", block.offset);
-            return Err(storage.corrupt(&file.path, why));
+            return Err(damaged());
         }
-        Ok(Some(Contents { records, counts }))
+        Ok(Some(Contents { records, counts, edit: None }))
     }
 
     /// Reads the next block, and those after it that are cheaper to take along than to ask for.

@@ -1,7 +1,9 @@
 //! Writes one writer's share of a table.
 
 use bytemuck::cast_slice;
+use prost::Message;
 use shardwell_store::Records;
+use shardwell_wire::messages::Edit;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 use super::{Block, HEADER, Kind};
@@ -44,6 +46,12 @@ impl<'a> TableWriter<'a> {
     pub fn removed(&mut self, slot: usize, ids: &[i64]) -> Result<()> {
         ids.chunks(MOST_IDS_IN_BLOCK)
             .try_for_each(|ids| self.block(Kind::Removed, slot, ids.len(), &[cast_slice(ids)]))
+    }
+
+    pub fn edit(&mut self, slot: usize, edit: &Edit, payload: &[u8]) -> Result<()> {
+        let mut head = edit.encode_length_delimited_to_vec();
+        head.resize(head.len().next_multiple_of(8), 0);
+        self.block(Kind::Edit, slot, head.len() + payload.len(), &[&head, payload])
     }
 
     /// Returns once the files are durable.

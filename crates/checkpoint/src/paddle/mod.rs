@@ -37,7 +37,7 @@ pub fn import(folder: &Path, layout: &Layout, name: &str, storage: &Storage) -> 
         let others = draft.parent.iter().flat_map(|it| &it.tables).filter(|it| it.name != name);
         tables.extend(others.map(|it| {
             TableEntry::new(it.name.clone(), it.settings, it.clock, Share::default())
-                .with_shape(it.shape.clone())
+                .with_form(it.shape.clone(), it.schema.clone())
         }));
         let extra = draft.parent.as_ref().map(|it| it.read_extra(storage)).transpose()?;
         let exact = draft.parent.as_ref().is_none_or(|it| it.exact);

@@ -93,7 +93,16 @@ async fn attempt(
             parent_id: draft.parent.as_ref().map(|parent| parent.stamp.id),
             tables: tables.clone(),
         });
-        let entries = entries(tables, on_servers(node, task, &state, id, share).await?)?;
+        let (reports, mut tables) = (on_servers(node, task, &state, id, share).await?, tables);
+        // What was saved of a graph may be of types that it has gained meanwhile.
+        for newer in node.coordinator()?.state().tables.into_iter().filter(|it| it.schema.is_some())
+        {
+            tables
+                .iter_mut()
+                .filter(|it| it.id == newer.id)
+                .for_each(|it| it.schema = newer.schema.clone());
+        }
+        let entries = entries(tables, reports)?;
         let (draft, task, extra, exact) = (draft.clone(), task.clone(), extra.clone(), call.exact);
         let steps = call.steps.clone();
         blocking(move || {
@@ -117,7 +126,7 @@ fn entries(tables: Vec<Table>, reports: Vec<Vec<u8>>) -> Result<Vec<TableEntry>,
     let entry = |table: Table| {
         let clock = wall_micros().wrapping_sub(table.paused_micros as u64);
         TableEntry::new(table.name, table.settings.unwrap_or_default(), clock, Share::default())
-            .with_shape(table.shape.map(|shape| shape.sizes))
+            .with_form(table.shape.map(|shape| shape.sizes), table.schema)
     };
     let mut entries: Vec<_> = tables.into_iter().map(entry).collect();
     for report in reports {
@@ -158,7 +167,10 @@ pub(crate) async fn restore(
             let entry = chain.entry(&name)?;
             let (settings, shape) =
                 (Some(entry.settings), entry.shape.clone().map(|sizes| Shape { sizes }));
-            tables.push((Table { name, settings, shape, ..Table::default() }, entry.clock));
+            tables.push((
+                Table { name, settings, shape, schema: entry.schema.clone(), ..Table::default() },
+                entry.clock,
+            ));
         }
         offered.offer(chain.head().read_extra(&storage)?);
         Ok(Some((chain.head().clone(), tables)))

@@ -3,13 +3,14 @@
 use rayon::prelude::*;
 use shardwell_checkpoint::{Chain, Location, Sink, Storage};
 use shardwell_memory::OutOfMemory;
-use shardwell_store::{Records, Rows};
+use shardwell_store::{Addition, Records, Rows};
 use shardwell_wire::messages::refusal::Reason;
-use shardwell_wire::messages::{self, Refusal};
+use shardwell_wire::messages::{self, Edit, Refusal};
 use shardwell_wire::wall_micros;
 
+use super::graph_write::growth;
 use super::view::{Entry, View};
-use super::{Shard, side_pool};
+use super::{Shard, SharedGraph, side_pool};
 
 /// One staged table in one stripe.
 struct Target<'a> {
@@ -29,6 +30,10 @@ impl Shard {
     ) -> Result<(), Refusal> {
         let mut targets = Vec::new();
         for table in tables {
+            if table.schema.is_some() {
+                self.load_graph(view, storage, chain, table)?;
+                continue;
+            }
             let entry =
                 view.staged.iter().find(|it| it.id == table.id).ok_or_else(Refusal::cancelled)?;
             if chain.entry(&table.name)?.settings != entry.table.settings {
@@ -59,22 +64,66 @@ impl Shard {
     }
 }
 
+impl Shard {
+    fn load_graph(
+        &self,
+        view: &View,
+        storage: &Storage,
+        chain: &Chain,
+        table: &messages::Table,
+    ) -> Result<(), Refusal> {
+        let staged = view.state.staged.iter().any(|it| it.id == table.id);
+        let graph = self.graph(table.id).filter(|_| staged).ok_or_else(Refusal::cancelled)?;
+        storage.meter().expect(chain.bytes(&table.name, &view.slots)?);
+        let load = |stripe| {
+            chain.read(
+                &table.name,
+                &self.slots(view, stripe),
+                &mut GraphTarget(self, &table.name, &graph),
+            )
+        };
+        side_pool(self.pool.current_num_threads())?
+            .install(|| (0..self.stripes.len()).into_par_iter().try_for_each(load))?;
+        graph.write().begin_epoch(chain.head().stamp.id, None);
+        Ok(())
+    }
+}
+
+fn no_room(name: &str) -> Refusal {
+    let why = format!(
+        "there is no memory for table {name:?} beside the live tables, which stay until a restore \
+         has succeeded; drop them first, or add memory or servers"
+    );
+    Refusal::new(Reason::MemoryFull, why)
+}
+
+struct GraphTarget<'a>(&'a Shard, &'a str, &'a SharedGraph);
+
+impl Sink for GraphTarget<'_> {
+    fn rows(&mut self, _: Records<'_>) -> Result<(), Refusal> {
+        Err(Refusal::corrupt(self.1, "a graph's file holds a table's rows"))
+    }
+
+    fn edit(&mut self, slot: usize, edit: &Edit, payload: &[u8]) -> Result<(), Refusal> {
+        let Self(shard, name, graph) = *self;
+        let mut room = shard.budget.with_overdraft(shard.allowance.overdraft).charge();
+        room.set(growth(edit, payload.len())).map_err(|_| no_room(name))?;
+        if let (Some(key), Some(records)) = (&edit.list, edit.records(payload)) {
+            let sorted = Addition::new(key.kind(), &[records]);
+            graph.write().add(key, slot, sorted);
+        }
+        Ok(())
+    }
+}
+
 impl Target<'_> {
     fn with_rows(
         &self,
         fill: impl FnOnce(&mut Rows) -> Result<(), OutOfMemory>,
     ) -> Result<(), Refusal> {
         let mut stripe = self.shard.stripe_mut(self.stripe);
-        fill(stripe.tables.get_mut(&self.entry.id).ok_or_else(Refusal::cancelled)?).map_err(
-            |OutOfMemory| {
-                let why = format!(
-                    "there is no memory for table {:?} beside the live tables, which stay until a \
-                 restore has succeeded; drop them first, or add memory or servers",
-                    self.name
-                );
-                Refusal::new(Reason::MemoryFull, why)
-            },
-        )
+        fill(stripe.tables.get_mut(&self.entry.id).ok_or_else(Refusal::cancelled)?)
+            .map_err(|_| no_room(self.name))
     }
 }
 

@@ -1,6 +1,8 @@
 //! A server's share of every table: stripes of rows, and the threads that work on them.
 
 mod batch;
+mod graph_read;
+mod graph_write;
 mod limits;
 mod load;
 mod read;
@@ -18,14 +20,16 @@ use std::time::{Duration, Instant};
 use rayon::prelude::*;
 use shardwell_control::{Sessions, Stages};
 use shardwell_memory::{Budget, Buffer, OutOfMemory};
-use shardwell_store::Rows;
+use shardwell_store::{Graph, Rows};
 use shardwell_wire::limits::CATCH_UP_TIMEOUT;
 use shardwell_wire::messages::refusal::Reason;
+use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{Refusal, State, Write};
+use shardwell_wire::messages::{Refusal, State, Write, Written};
 use shardwell_wire::{SLOTS, SlotSet};
 use tokio::sync::{oneshot, watch};
 
+pub(crate) use self::graph_read::found;
 pub(crate) use self::read::reply_bytes;
 use self::view::View;
 use crate::StartError;
@@ -43,10 +47,24 @@ struct Stripe {
     sessions: Sessions<write::Effect>,
 }
 
+struct SharedGraph(RwLock<Graph>);
+
+impl SharedGraph {
+    fn read(&self) -> RwLockReadGuard<'_, Graph> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn write(&self) -> RwLockWriteGuard<'_, Graph> {
+        self.0.write().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 pub(crate) struct Shard {
     node_id: u64,
     view: watch::Sender<Arc<View>>,
     stripes: Vec<RwLock<Stripe>>,
+    /// By table id. Each has one lock, which a change holds for one slot at a time.
+    graphs: RwLock<HashMap<u64, Arc<SharedGraph>>>,
     pool: rayon::ThreadPool,
     budget: Budget,
     /// For the gradients of steps, once the tables have taken all of theirs.
@@ -85,6 +103,7 @@ impl Shard {
             node_id,
             view,
             stripes,
+            graphs: RwLock::default(),
             pool,
             budget,
             spare: Budget::new(allowance.overdraft),
@@ -116,7 +135,19 @@ impl Shard {
                     }
                 }
             }
+            let all = view.state.tables.iter().chain(&view.state.staged);
+            let graph = |id| {
+                shard
+                    .graph(id)
+                    .unwrap_or_else(|| Arc::new(SharedGraph(Graph::new(&shard.budget).into())))
+            };
+            let graphs: HashMap<_, _> =
+                all.filter(|it| it.schema.is_some()).map(|it| (it.id, graph(it.id))).collect();
+            let lock = || shard.graphs.write().unwrap_or_else(PoisonError::into_inner);
+            lock().extend(graphs.clone());
             shard.view.send_replace(view.clone());
+            let old = std::mem::replace(&mut *lock(), graphs);
+            drop(old);
             let live: HashSet<_> = view.tables().chain(&view.staged).map(|it| it.id).collect();
             for index in 0..shard.stripes.len() {
                 let mut stripe = shard.stripe_mut(index);
@@ -141,8 +172,14 @@ impl Shard {
         let view = self.view_at(state_version).await?;
         let bytes = payload.len() + reply_bytes(&call)?;
         if let Call::Apply(apply) = call {
-            return self.commit(view, apply).await.map(|()| (DONE, Buffer::default()));
+            let added = self.commit(view, apply).await?;
+            return Ok((
+                Answer::Written(Written { added, ..Written::default() }),
+                Buffer::default(),
+            ));
         }
+        let bytes =
+            if let Call::GraphRead(read) = &call { graph_read::work(read, bytes) } else { bytes };
         // Calls without ids are those that may visit every row or session.
         if (1..=INLINE_BYTES).contains(&bytes) {
             return self.execute(&view, &call, payload);
@@ -164,6 +201,9 @@ impl Shard {
         if let Call::Write(write @ Write { attempt: Some(attempt), .. }) = call {
             return self.stage(view, write, *attempt, payload);
         }
+        if let Call::GraphWrite(write) = call {
+            return self.stage_edit(view, write, payload);
+        }
         match self.execute_once(view, call, &payload) {
             Err(refusal) if refusal.reason() == Reason::Overtaken => {
                 self.execute_once(&self.view(), call, &payload)
@@ -177,6 +217,7 @@ impl Shard {
             Call::Pull(pull) => self.pull(view, pull, payload),
             Call::Contains(contains) => self.contains(view, contains, payload),
             Call::Scan(scan) => self.scan(view, scan.clone()),
+            Call::GraphRead(read) => self.read_graph(view, read, payload),
             Call::Measure(_) => Ok(self.measure(view)),
             Call::Write(write) => self.write(view, write, payload),
             Call::Discard(attempt) => {
@@ -221,6 +262,10 @@ impl Shard {
             Some(_) => items.into_par_iter().with_max_len(1).map(work).collect(),
             None => items.into_iter().map(work).collect(),
         }
+    }
+
+    fn graph(&self, id: u64) -> Option<Arc<SharedGraph>> {
+        self.graphs.read().unwrap_or_else(PoisonError::into_inner).get(&id).cloned()
     }
 
     /// This server's slots in a stripe.

@@ -38,7 +38,7 @@ pub(crate) fn reply_bytes(call: &Call) -> Result<usize, Refusal> {
 }
 
 /// The table was dropped or replaced under the read, which starts again with the newer view.
-fn overtaken() -> Refusal {
+pub(super) fn overtaken() -> Refusal {
     Refusal::new(Reason::Overtaken, "a table keeps being replaced")
 }
 
@@ -125,6 +125,16 @@ impl Shard {
     pub(super) fn measure(&self, view: &View) -> (Answer, Buffer<u8>) {
         let empty = |name: &String| TableUsage { name: name.clone(), ..TableUsage::default() };
         let mut tables: Vec<_> = view.state.tables.iter().map(|table| empty(&table.name)).collect();
+        for (usage, graph) in tables
+            .iter_mut()
+            .zip(&view.state.tables)
+            .filter_map(|(usage, it)| Some((usage, self.graph(it.id)?)))
+        {
+            let graph = graph.read();
+            let (nodes, edges) = graph.counts();
+            (usage.rows, usage.edges, usage.bytes) =
+                (nodes as u64, edges as u64, graph.bytes() as u64);
+        }
         let mut sessions = HashSet::new();
         for index in 0..self.stripes.len() {
             let stripe = self.stripe(index);

@@ -42,7 +42,13 @@ impl Shard {
         // The other half of the cores go on with training.
         let writers = self.pool.current_num_threads().div_ceil(2);
         let mut sources = Vec::new();
-        for about in &call.tables {
+        let mut shares = vec![Share::default(); call.tables.len()];
+        for (about, share) in call.tables.iter().zip(&mut shares) {
+            if about.schema.is_some() {
+                *share = self.save_graph(view, storage, call, about)?;
+                sources.push(Vec::new());
+                continue;
+            }
             let stripes =
                 (0..self.stripes.len()).map(|stripe| self.source(view, call, about, stripe));
             sources.push(stripes.collect::<Result<Vec<_>, _>>()?);
@@ -53,7 +59,7 @@ impl Shard {
             let bytes: usize = whole.map(|it| it.count * record_bytes(&it.table)).sum();
             storage.meter().expect(bytes as u64);
             let each = sources.len().div_ceil(bytes.div_ceil(WRITER_BYTES).clamp(1, writers));
-            runs.extend(sources.chunks(each).map(|run| (position, run)));
+            runs.extend(sources.chunks(each.max(1)).map(|run| (position, run)));
         }
         let write = |(position, run): (usize, &[Source<'_>])| {
             let mut writer = TableWriter::new(storage, stamp);
@@ -62,12 +68,36 @@ impl Shard {
         };
         let written =
             || runs.into_par_iter().with_max_len(1).map(write).collect::<Result<Vec<_>, Refusal>>();
-        let mut shares = vec![Share::default(); call.tables.len()];
         side_pool(writers)?
             .install(written)?
             .into_iter()
             .for_each(|(at, share)| shares[at].merge(share));
         Ok(shares)
+    }
+
+    /// A slot that has changed is written whole.
+    fn save_graph(
+        &self,
+        view: &View,
+        storage: &Storage,
+        call: &SaveShare,
+        about: &messages::Table,
+    ) -> Result<Share, Refusal> {
+        let graph = self.graph(about.id).ok_or_else(|| dropped(about))?;
+        let slots =
+            graph.write().begin_epoch(call.checkpoint_id, call.parent_id).intersection(&view.slots);
+        storage.meter().expect(
+            (graph.read().bytes() * 3 / 2 * slots.iter().count() / view.slots.iter().count().max(1))
+                as u64,
+        );
+        let mut writer =
+            TableWriter::new(storage, Stamp { number: call.number, id: call.checkpoint_id });
+        for slot in slots.iter() {
+            let edits = graph.read().export(slot);
+            edits.iter().try_for_each(|(edit, payload)| writer.edit(slot, edit, payload))?;
+        }
+        (writer.share.whole, writer.share.whole_waiting) = (slots, slots);
+        writer.finish()
     }
 
     fn source<'a>(

@@ -16,12 +16,18 @@ use shardwell_wire::messages::write::Action;
 use shardwell_wire::messages::{Apply, Attempt, Part, Refusal, Write, Written};
 
 use super::batch::Share;
+use super::graph_write::StagedEdit;
 use super::view::View;
 use super::{INLINE_BYTES, Shard};
 use crate::node::Outcome;
 
 /// One write that waits.
-pub(super) struct Staged {
+pub(super) enum Staged {
+    Push(StagedPush),
+    Edit(StagedEdit),
+}
+
+pub(super) struct StagedPush {
     payload: Buffer<u8>,
     parts: Vec<Part>,
     stretches: Vec<Stretch>,
@@ -52,18 +58,7 @@ impl Shard {
         if write.action() != Action::Push {
             return Err(Refusal::invalid("a step is made of pushes"));
         }
-        let full = |what: &str| {
-            Refusal::new(
-                Reason::MemoryFull,
-                format!("there is no memory for {what}, so the step was discarded"),
-            )
-        };
-        let mut charges = [self.budget.charge(), self.budget.charge()];
-        charges[0].set(self.room_for(&shares)).map_err(|_| full("new rows"))?;
-        if charges[1].set(payload.len()).is_err() {
-            charges[1] = self.spare.charge();
-            charges[1].set(payload.len()).map_err(|_| full("the gradients"))?;
-        }
+        let charges = self.reserve(self.room_for(&shares), payload.len(), "step")?;
 
         let place = |array: &[u8]| match array.len() {
             0 => 0..0,
@@ -87,10 +82,37 @@ impl Shard {
                 }
             }));
         }
-        let staged = Staged { payload, parts: write.parts.clone(), stretches, _charges: charges };
+        let staged = Staged::Push(StagedPush {
+            payload,
+            parts: write.parts.clone(),
+            stretches,
+            _charges: charges,
+        });
         let id = (write.session, write.sequence);
         self.stages().handle_stage(write.member, attempt, id, staged, Instant::now())?;
         Ok((Answer::Written(Written::default()), Buffer::default()))
+    }
+
+    /// For what a write will add, and for the write itself while it waits.
+    pub(super) fn reserve(
+        &self,
+        growth: usize,
+        payload: usize,
+        what: &str,
+    ) -> Result<[Charge; 2], Refusal> {
+        let full = |_| {
+            Refusal::new(
+                Reason::MemoryFull,
+                format!("there is no memory for the {what}, so all of it was discarded"),
+            )
+        };
+        let mut charges = [self.budget.charge(), self.budget.charge()];
+        charges[0].set(growth).map_err(full)?;
+        if charges[1].set(payload).is_err() {
+            charges[1] = self.spare.charge();
+            charges[1].set(payload).map_err(full)?;
+        }
+        Ok(charges)
     }
 
     /// The memory to reserve for new rows. Ids are looked up only when memory is short.
@@ -113,11 +135,12 @@ impl Shard {
         needed.sum()
     }
 
+    /// Gives the number of nodes that were new.
     pub(super) async fn commit(
         self: &Arc<Self>,
         view: Arc<View>,
         apply: Apply,
-    ) -> Result<(), Refusal> {
+    ) -> Result<u64, Refusal> {
         let caller = apply.attempts.first().map_or(0, |attempt| attempt.caller as usize);
         let _turn = self.applying[caller % self.applying.len()].lock().await;
         let staged = {
@@ -130,15 +153,22 @@ impl Shard {
             }
             stages.handle_apply(&apply, Instant::now())
         };
-        let inline = staged.iter().map(|it| it.payload.len()).sum::<usize>() <= INLINE_BYTES;
+        let (mut pushes, mut edits) = (Vec::new(), Vec::new());
+        staged.into_iter().for_each(|staged| match staged {
+            Staged::Push(push) => pushes.push(push),
+            Staged::Edit(edit) => edits.push(edit),
+        });
+        let inline = edits.is_empty()
+            && pushes.iter().map(|it| it.payload.len()).sum::<usize>() <= INLINE_BYTES;
         let work = move |shard: &Self| {
-            shard.push_means(&view, &staged, apply.ranks);
-            Ok(())
+            shard.push_means(&view, &pushes, apply.ranks);
+            Ok((!edits.is_empty()).then(|| shard.apply_edits(edits)))
         };
-        if inline { work(self) } else { self.in_pool(work).await }
+        let added = if inline { work(self) } else { self.in_pool(work).await }?;
+        Ok(self.stages().handle_outcome(caller as u64, added))
     }
 
-    fn push_means(&self, view: &View, staged: &[Staged], ranks: u32) {
+    fn push_means(&self, view: &View, staged: &[StagedPush], ranks: u32) {
         let (micros, mut entries) = (self.tick(), BTreeMap::new());
         let mut stripes: Vec<_> =
             (0..self.stripes.len()).map(|stripe| (stripe, BTreeMap::new())).collect();

@@ -6,7 +6,7 @@ use shardwell_control::{quota_of_server, slots_of_server};
 use shardwell_store::Table;
 use shardwell_wire::SlotSet;
 use shardwell_wire::messages::refusal::Reason;
-use shardwell_wire::messages::{self, Part, Refusal, State};
+use shardwell_wire::messages::{self, Part, Refusal, Schema, State};
 
 /// A table, as this server holds it.
 pub(super) struct Entry {
@@ -54,14 +54,25 @@ impl View {
                 paused_micros: it.paused_micros,
             })
         };
-        let tables = state.tables.iter().map(|it| Ok((it.name.clone(), entry(it)?)));
+        let is_table = |it: &&messages::Table| it.schema.is_none();
+        let tables =
+            state.tables.iter().filter(is_table).map(|it| Ok((it.name.clone(), entry(it)?)));
         let tables = tables.collect::<Result<_, Refusal>>()?;
-        let staged = state.staged.iter().map(entry).collect::<Result<_, Refusal>>()?;
+        let staged =
+            state.staged.iter().filter(is_table).map(entry).collect::<Result<_, Refusal>>()?;
         Ok(Self { state, slots: slots.unwrap_or_default(), staged, tables })
     }
 
     pub(super) fn tables(&self) -> impl Iterator<Item = &Entry> {
         self.tables.values()
+    }
+
+    pub(super) fn graph(&self, name: &str) -> Result<(u64, &Schema), Refusal> {
+        let at = self.state.tables.binary_search_by(|table| table.name.as_str().cmp(name)).ok();
+        let found = at.and_then(|at| {
+            Some((self.state.tables[at].id, self.state.tables[at].schema.as_ref()?))
+        });
+        found.ok_or_else(|| Refusal::new(Reason::NotFound, format!("there is no graph {name:?}")))
     }
 
     pub(super) fn table_with_id(&self, name: &str, id: u64) -> Option<&Entry> {
@@ -87,7 +98,7 @@ impl View {
         Ok(entry)
     }
 
-    pub(super) fn check_map(&self, version: u64) -> Result<(), Refusal> {
+    pub(crate) fn check_map(&self, version: u64) -> Result<(), Refusal> {
         match self.state.map.as_ref().map_or(0, |map| map.version) {
             ours if ours == version && ours > 0 => Ok(()),
             ours => {

@@ -139,8 +139,11 @@ impl Shard {
 }
 
 fn answer(parts: usize, effects: Vec<Effect>) -> Outcome {
-    let mut written =
-        Written { refused: Vec::new(), removed: effects.iter().map(|it| it.removed).sum() };
+    let mut written = Written {
+        added: 0,
+        refused: Vec::new(),
+        removed: effects.iter().map(|it| it.removed).sum(),
+    };
     // A resend with fewer parts is a client's mistake, and no reason to panic.
     let mut refused: Vec<_> =
         effects.into_iter().flat_map(|it| it.refused).filter(|it| it.0 < parts).collect();

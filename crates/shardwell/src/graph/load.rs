@@ -1,0 +1,140 @@
+//! Streams files to the servers.
+
+use std::path::PathBuf;
+
+use shardwell_ingest::{EdgeFormat, Edges, NodeFormat, Nodes};
+use shardwell_wire::messages::ListKey;
+use shardwell_wire::messages::edit::Action;
+
+use super::Graph;
+use super::edits::{EdgePlan, Edits, Named};
+use super::write::with_edges;
+use crate::{Column, EdgeType, Error, ErrorKind, Feature, Result, Schema};
+
+/// How to read edge files. Start from the default.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct EdgeFiles<'a> {
+    /// Swap the ends.
+    pub reverse: bool,
+    /// Add each edge both ways, and a self-loop once.
+    pub undirected: bool,
+    /// The source, the target and perhaps the weight. By default the header or the order says.
+    pub columns: Vec<Column>,
+    /// Read names, through [`hash_id`](crate::hash_id).
+    pub hash_ids: bool,
+    /// Is told the bytes read and the bytes in all.
+    pub progress: Option<&'a dyn Fn(u64, u64)>,
+}
+
+/// How to read node files. Start from the default.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct NodeFiles<'a> {
+    /// Those to read. Their node type is the call's.
+    pub features: Vec<Feature>,
+    /// Read names, through [`hash_id`](crate::hash_id).
+    pub hash_ids: bool,
+    /// Is told the bytes read and the bytes in all.
+    pub progress: Option<&'a dyn Fn(u64, u64)>,
+}
+
+impl Graph {
+    /// Adds the edges in files, folders or globs of text, gzip or Parquet, and gives their number.
+    /// A load that is refused adds nothing.
+    pub fn load_edges(
+        &self,
+        paths: &[PathBuf],
+        edge_type: &EdgeType,
+        options: EdgeFiles<'_>,
+    ) -> Result<u64> {
+        let EdgeFiles { reverse, undirected, columns, hash_ids, progress } = options;
+        if !matches!(columns.len(), 0 | 2 | 3) {
+            return Err(Error::invalid(
+                "columns are the source, the target and perhaps the weight",
+            ));
+        }
+        let (format, mut edges) = (EdgeFormat { columns, names: hash_ids }, 0);
+        let small = paths
+            .iter()
+            .map(|it| it.metadata().ok().filter(|it| it.is_file()).map(|it| it.len() as usize))
+            .sum::<Option<usize>>();
+        let two_types = edge_type.source != edge_type.target;
+        let named = [true, two_types]
+            .map(|needed| Named::new(if needed { small.unwrap_or(usize::MAX) } else { 0 }));
+        self.write(with_edges(edge_type, undirected), |staging| {
+            let (plan, routes) = (
+                EdgePlan {
+                    edge_type,
+                    action: Action::Add,
+                    undirected,
+                    in_edges: staging.schema.in_edges,
+                },
+                staging.routes(),
+            );
+            let prepare = |Edges { mut ends, weights }| {
+                ends.iter_mut().filter(|_| reverse).for_each(|ends| ends.reverse());
+                let mut edits = Edits::new(routes);
+                edits
+                    .edges(&plan, ends, weights, [&named[0], &named[usize::from(two_types)]])
+                    .map(|count| (count, edits))
+            };
+            shardwell_ingest::read(paths, &format, prepare, |prepared, done, total| {
+                let (count, edits) = prepared.unwrap_or_else(|| Ok((0, Edits::new(routes))))?;
+                edges += count;
+                progress.inspect(|report| report(done, total));
+                staging.send(edits)
+            })
+        })?;
+        Ok(edges)
+    }
+
+    /// Adds the nodes of one type in files, with some features, and gives the number that were new.
+    pub fn load_nodes(
+        &self,
+        paths: &[PathBuf],
+        node_type: &str,
+        options: NodeFiles<'_>,
+    ) -> Result<u64> {
+        let NodeFiles { mut features, hash_ids, progress } = options;
+        features.iter_mut().for_each(|feature| feature.node_type = node_type.into());
+        let types = Schema {
+            node_types: vec![node_type.into()],
+            features: features.clone(),
+            ..Schema::default()
+        };
+        let format = NodeFormat { node_type: node_type.into(), features, names: hash_ids };
+        self.write(types, |staging| {
+            let (routes, mut seen) = (staging.routes(), vec![false; 1 + format.features.len()]);
+            let prepare = |Nodes { ids, values }| {
+                let (mut edits, mut seen) = (Edits::new(routes), vec![!ids.is_empty()]);
+                edits.nodes(node_type, &ids)?;
+                for (at, feature) in format.features.iter().enumerate() {
+                    let values: Vec<_> = values
+                        .iter()
+                        .filter(|it| it.0 == at)
+                        .map(|(_, id, value)| (*id, &value[..]))
+                        .collect();
+                    seen.push(!values.is_empty());
+                    edits.values(&ListKey::feature(node_type, &feature.name), values)?;
+                }
+                Ok::<_, Error>((seen, edits))
+            };
+            shardwell_ingest::read(paths, &format, prepare, |prepared, done, total| {
+                let (more, edits) =
+                    prepared.unwrap_or_else(|| Ok((Vec::new(), Edits::new(routes))))?;
+                seen.iter_mut().zip(more).for_each(|(seen, more)| *seen |= more);
+                progress.inspect(|report| report(done, total));
+                staging.send(edits)
+            })?;
+            let what = match seen.iter().position(|&seen| !seen) {
+                None => return Ok(()),
+                Some(0) => format!("node of type {node_type:?}"),
+                Some(at) => {
+                    format!("feature {:?} for type {node_type:?}", format.features[at - 1].name)
+                }
+            };
+            Err(Error::new(ErrorKind::NotFound, format!("there is no {what} in {paths:?}")))
+        })
+    }
+}

@@ -1,0 +1,263 @@
+//! The handle to a graph, and its plain reads.
+
+mod edits;
+mod load;
+mod sample;
+mod walk;
+mod write;
+
+use bytemuck::Pod;
+use shardwell_wire::SLOTS;
+use shardwell_wire::gather::{ABSENT, Gather, Input, Ragged};
+use shardwell_wire::messages::graph_read::{Between, Op, Plain};
+use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::messages::{GraphRead, ListKey, Open, request};
+
+pub use self::load::{EdgeFiles, NodeFiles};
+pub use self::sample::{Neighbors, Sampling, Subgraph};
+pub use self::walk::Walking;
+use crate::net::{Call, Conversation, Purpose};
+use crate::{Cluster, EdgeType, Error, Feature, Result, Schema};
+
+/// Nodes and edges of any types, with weights and features, spread over the servers.
+///
+/// Ids are any 64 bits, scoped by node type. A write is applied once, and one that is refused
+/// changes nothing.
+#[derive(Clone, Debug)]
+pub struct Graph {
+    cluster: Cluster,
+    name: String,
+}
+
+/// One feature of some nodes.
+#[derive(Clone, Debug)]
+pub struct Values {
+    /// What the bytes mean. Numbers are little-endian.
+    pub feature: Feature,
+    /// The bytes of each node's value, or `None` for a node without one.
+    pub lengths: Vec<Option<u32>>,
+    /// The values, one after another.
+    pub bytes: Vec<u8>,
+}
+
+impl Cluster {
+    /// Creates a graph, or opens it. With `in_edges`, edges are also indexed by their target.
+    pub fn graph(&self, name: &str, in_edges: bool) -> Result<Graph> {
+        self.open(Open {
+            name: name.into(),
+            schema: Some(Schema { in_edges, ..Schema::default() }),
+            ..Open::default()
+        })?;
+        Ok(Graph::resume(self, name))
+    }
+}
+
+fn all_slots() -> Vec<Input> {
+    (0..SLOTS as i64).map(|slot| [0, slot]).collect()
+}
+
+impl Graph {
+    #[doc(hidden)]
+    pub fn resume(cluster: &Cluster, name: &str) -> Self {
+        Self { cluster: cluster.clone(), name: name.into() }
+    }
+
+    /// The graph's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its types and features, as they are now.
+    pub fn schema(&self) -> Result<Schema> {
+        self.describe().map(|(_, schema)| schema)
+    }
+
+    /// The number of nodes of a type.
+    pub fn num_nodes(&self, node_type: &str) -> Result<u64> {
+        Ok(self.count_nodes(node_type, i64::MAX)?.into_iter().map(u64::from).sum())
+    }
+
+    /// The number of edges of a type.
+    pub fn num_edges(&self, edge_type: &EdgeType) -> Result<u64> {
+        let counts = self.ask::<i64>(
+            ListKey::edges(edge_type, false),
+            Op::Plain(Plain::Edges.into()),
+            all_slots(),
+        )?;
+        Ok(counts.items.iter().sum::<i64>() as u64)
+    }
+
+    /// How many edges leave each node, or with `incoming` end there.
+    pub fn degree(&self, ids: &[i64], edge_type: &EdgeType, incoming: bool) -> Result<Vec<u32>> {
+        let (key, inputs) =
+            (ListKey::edges(edge_type, incoming), ids.iter().map(|&id| [id, 0]).collect());
+        Ok(self.ask::<i64>(key, Op::Plain(Plain::Degree.into()), inputs)?.counts)
+    }
+
+    /// At most `limit` ids in ascending order: every `step`-th, from the one at position `start`.
+    pub fn nodes(
+        &self,
+        node_type: &str,
+        start: u64,
+        limit: Option<u64>,
+        step: u64,
+    ) -> Result<Vec<i64>> {
+        if step == 0 {
+            return Err(Error::invalid("step must be at least 1"));
+        }
+        let count = self.num_nodes(node_type)?;
+        if start >= count || limit == Some(0) {
+            return Ok(Vec::new());
+        }
+        let last = limit
+            .map(|limit| start.saturating_add((limit - 1).saturating_mul(step)))
+            .filter(|&last| last < count - 1);
+        let low = if start == 0 { i64::MIN } else { self.nth_node(node_type, start)? };
+        let high = last.map_or(Ok(i64::MAX), |last| self.nth_node(node_type, last))?;
+        let mut ids = self
+            .ask::<i64>(
+                ListKey::nodes(node_type),
+                Op::Between(Between { low, high, counted: false }),
+                all_slots(),
+            )?
+            .items;
+        ids.sort_unstable();
+        Ok(ids
+            .into_iter()
+            .step_by(step as usize)
+            .take(limit.unwrap_or(u64::MAX) as usize)
+            .collect())
+    }
+
+    /// Several features of some nodes, in one request to each server.
+    pub fn features(&self, names: &[&str], ids: &[i64], node_type: &str) -> Result<Vec<Values>> {
+        if names.is_empty() {
+            return Ok(Vec::new());
+        }
+        let lists = names.iter().map(|name| ListKey::feature(node_type, name)).collect();
+        let inputs = (0..names.len() as i64)
+            .flat_map(|list| ids.iter().map(move |&id| [id, list]))
+            .collect();
+        let (mut found, features) =
+            self.gather::<u8>(lists, Op::Plain(Plain::Value.into()), inputs, None)?;
+        let mut all = Vec::new();
+        // From the last, so that the first keeps its bytes uncopied.
+        for feature in features.into_iter().rev() {
+            let lengths: Vec<_> = found
+                .counts
+                .drain(found.counts.len() - ids.len()..)
+                .map(|it| (it != ABSENT).then_some(it))
+                .collect();
+            let start =
+                found.items.len() - lengths.iter().flatten().map(|&it| it as usize).sum::<usize>();
+            let bytes = if start == 0 {
+                std::mem::take(&mut found.items)
+            } else {
+                found.items.split_off(start)
+            };
+            all.insert(0, Values { feature, lengths, bytes });
+        }
+        Ok(all)
+    }
+
+    fn describe(&self) -> Result<(u64, Schema)> {
+        let table = self.cluster.find(&self.name)?;
+        Ok((
+            table.id,
+            table
+                .schema
+                .ok_or_else(|| Error::invalid(format!("{:?} is no longer a graph", self.name)))?,
+        ))
+    }
+
+    /// For each slot, its nodes up to an id.
+    fn count_nodes(&self, node_type: &str, high: i64) -> Result<Vec<u32>> {
+        let op = Op::Between(Between { low: i64::MIN, high, counted: true });
+        Ok(self.ask::<i64>(ListKey::nodes(node_type), op, all_slots())?.counts)
+    }
+
+    /// By bisection, so that a page costs the same wherever it is.
+    fn nth_node(&self, node_type: &str, position: u64) -> Result<i64> {
+        let (mut low, mut high) = (i64::MIN, i64::MAX);
+        while low < high {
+            let middle = ((i128::from(low) + i128::from(high)) >> 1) as i64;
+            match self.count_nodes(node_type, middle)?.into_iter().map(u64::from).sum::<u64>()
+                > position
+            {
+                true => high = middle,
+                false => low = middle + 1,
+            }
+        }
+        Ok(low)
+    }
+
+    fn ask<T: Pod + Default>(
+        &self,
+        list: ListKey,
+        op: Op,
+        inputs: Vec<Input>,
+    ) -> Result<Ragged<T>> {
+        self.gather(vec![list], op, inputs, None).map(|(found, _)| found)
+    }
+
+    fn gather<T: Pod + Default>(
+        &self,
+        lists: Vec<ListKey>,
+        op: Op,
+        inputs: Vec<Input>,
+        via: Option<usize>,
+    ) -> Result<(Ragged<T>, Vec<Feature>)> {
+        let client = self.cluster.client();
+        let (patience, topology) = (client.begin()?, client.topology()?);
+        let (all, map_version) = (&topology.servers, topology.routes.map_version);
+        let servers = via.map_or(Some(&all[..]), |at| all.get(at..=at));
+        let servers = servers.ok_or_else(|| {
+            Error::invalid(format!("via must be below the number of servers, {}", all.len()))
+        })?;
+        let read = GraphRead {
+            map_version,
+            graph: self.name.clone(),
+            lists,
+            op: Some(op),
+            skip: 0,
+            relay: via.is_some(),
+        };
+        // Even without inputs, a type that does not exist is an error.
+        let mut check = inputs.is_empty().then(|| read.clone());
+        let mut gather =
+            Gather::new(read, inputs, |slot| topology.routes.owners[slot] as usize, servers.len());
+        loop {
+            let (mut asked, mut conversations) = (Vec::new(), Vec::new());
+            for (index, server) in servers.iter().enumerate() {
+                let Some((read, inputs)) =
+                    gather.request(index).or_else(|| Some((check.take()?, &[][..])))
+                else {
+                    continue;
+                };
+                let call = Call::with_arrays(
+                    request::Call::GraphRead(read),
+                    client.state_version(),
+                    Vec::new(),
+                    vec![inputs],
+                    Vec::new(),
+                );
+                conversations.push(Conversation::new(server, vec![call]));
+                asked.push(index);
+            }
+            if asked.is_empty() {
+                let features = std::mem::take(&mut gather.features);
+                return Ok((gather.finish(), features));
+            }
+            let answered = client.exchange(Purpose::Read, &patience, conversations)?.into_iter();
+            let answers: Vec<_> = answered
+                .map(|mut it| (it.take_answer(), std::mem::take(&mut it.calls[0].arrays)))
+                .collect();
+            for (index, (answer, payload)) in asked.into_iter().zip(answers) {
+                let Answer::Found(found) = answer? else {
+                    return Err(Error::unexpected("part of a graph"));
+                };
+                gather.accept(index, found, &payload)?;
+            }
+        }
+    }
+}

@@ -1,0 +1,307 @@
+//! Changes to a graph. Each waits on the servers until all of it is there, and is then applied.
+
+use std::collections::BTreeSet;
+use std::time::Instant;
+
+use shardwell_wire::limits::TASK_LIFETIME;
+use shardwell_wire::messages::edit::Action;
+use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::messages::{Apply, Attempt, GraphWrite, ListKey, Open, request};
+
+use super::edits::{EdgePlan, Edits, MOST_RECORDS, Named};
+use super::{Graph, Values};
+use crate::client::Client;
+use crate::net::{Call, Conversation, Patience, Purpose};
+use crate::topology::{Routes, Topology};
+use crate::{EdgeSet, EdgeType, Error, Result, Schema};
+
+/// One write under way.
+pub(super) struct Staging<'a> {
+    client: &'a Client,
+    topology: &'a Topology,
+    pub(super) patience: Patience,
+    pub(super) schema: &'a Schema,
+    template: GraphWrite,
+    /// Those that may hold some of it, and when all of them last heard from it.
+    servers: BTreeSet<usize>,
+    heard: Instant,
+}
+
+impl<'a> Staging<'a> {
+    pub(super) fn routes(&self) -> &'a Routes {
+        &self.topology.routes
+    }
+
+    pub(super) fn send(&mut self, edits: Edits<'_>) -> Result<()> {
+        let mut calls: Vec<Vec<_>> = self.topology.servers.iter().map(|_| Vec::new()).collect();
+        let mut call = |edit, payload| {
+            self.template.sequence += 1;
+            let write = request::Call::GraphWrite(GraphWrite { edit, ..self.template.clone() });
+            Call::with_arrays(write, self.client.state_version(), Vec::new(), payload, Vec::new())
+        };
+        if self.heard.elapsed() > TASK_LIFETIME / 4 {
+            self.heard = Instant::now();
+            self.servers.iter().for_each(|&server| calls[server].push(call(None, Vec::new())));
+        }
+        for (server, edit, payload) in &edits.list {
+            self.servers.insert(*server);
+            calls[*server].push(call(Some(edit.clone()), vec![payload]));
+        }
+        let asked = self.topology.servers.iter().zip(calls).filter(|(_, calls)| !calls.is_empty());
+        self.client.exchange(
+            Purpose::Read,
+            &self.patience,
+            asked.map(|(server, calls)| Conversation::new(server, calls)).collect(),
+        )?;
+        self.patience.check_interrupt()
+    }
+
+    pub(super) fn build(&mut self, work: impl FnOnce(&mut Edits<'_>) -> Result<()>) -> Result<()> {
+        let mut edits = Edits::new(self.routes());
+        work(&mut edits).and_then(|()| self.send(edits))
+    }
+}
+
+pub(super) fn with_edges(edge_type: &EdgeType, undirected: bool) -> Schema {
+    Schema {
+        edges: vec![EdgeSet { edge_type: Some(edge_type.clone()), undirected }],
+        ..Schema::default()
+    }
+}
+
+impl Graph {
+    /// Adds nodes, and gives the number that were new.
+    pub fn add_nodes(&self, ids: &[i64], node_type: &str) -> Result<u64> {
+        let types = Schema { node_types: vec![node_type.into()], ..Schema::default() };
+        self.write(types, |staging| {
+            ids.chunks(MOST_RECORDS)
+                .try_for_each(|ids| staging.build(|it| it.nodes(node_type, ids)))
+        })
+    }
+
+    /// Adds edges and their ends. Parallel edges are kept. `undirected` adds each both ways, and a
+    /// self-loop once.
+    pub fn add_edges(
+        &self,
+        sources: &[i64],
+        targets: &[i64],
+        weights: Option<&[f32]>,
+        edge_type: &EdgeType,
+        undirected: bool,
+    ) -> Result<()> {
+        let weights = weights.unwrap_or_default();
+        if !weights.is_empty() && weights.len() != sources.len() {
+            return Err(Error::invalid(format!(
+                "{} weights for {} edges",
+                weights.len(),
+                sources.len()
+            )));
+        }
+        if let Some(at) = weights.iter().position(|weight| !(0.0..=f32::MAX).contains(weight)) {
+            return Err(Error::invalid(format!(
+                "the weight of edge {at} is {}, and must be finite and not negative",
+                weights[at]
+            )));
+        }
+        self.change_edges(Action::Add, [sources, targets], weights, edge_type, undirected)
+    }
+
+    /// Removes every edge from each source to its target. The nodes stay.
+    pub fn remove_edges(
+        &self,
+        sources: &[i64],
+        targets: &[i64],
+        edge_type: &EdgeType,
+        undirected: bool,
+    ) -> Result<()> {
+        self.change_edges(Action::Remove, [sources, targets], &[], edge_type, undirected)
+    }
+
+    /// Removes nodes with their features and their edges, in and out. It passes over all edges that
+    /// could end at them, so remove many at a time.
+    pub fn remove_nodes(&self, ids: &[i64], node_type: &str) -> Result<()> {
+        let removed = self.write(Schema::default(), |staging| {
+            let key = staging.schema.resolve(&self.name, &ListKey::nodes(node_type))?;
+            ids.chunks(MOST_RECORDS).try_for_each(|ids| {
+                staging.build(|it| it.broadcast(Some(key.clone()), Action::Remove, ids))
+            })
+        });
+        removed.map(drop)
+    }
+
+    /// Removes a type's nodes with their edges, a type's edges, or with neither everything.
+    pub fn clear(&self, node_type: Option<&str>, edge_type: Option<&EdgeType>) -> Result<()> {
+        let cleared = self.write(Schema::default(), |staging| {
+            let mut lists = Vec::from_iter(
+                node_type
+                    .map(ListKey::nodes)
+                    .into_iter()
+                    .chain(edge_type.map(|it| ListKey::edges(it, false))),
+            );
+            lists.iter().try_for_each(|key| staging.schema.resolve(&self.name, key).map(drop))?;
+            lists.extend(edge_type.map(|it| ListKey::edges(it, true)));
+            let lists: Vec<_> =
+                if lists.is_empty() { vec![None] } else { lists.into_iter().map(Some).collect() };
+            staging.build(|edits| {
+                lists.into_iter().try_for_each(|list| edits.broadcast(list, Action::Clear, &[]))
+            })
+        });
+        cleared.map(drop)
+    }
+
+    /// Sets features of nodes, which it adds if need be. A value that is `None` is left as it is.
+    pub fn set_features(&self, ids: &[i64], all: &[Values]) -> Result<()> {
+        let types = Schema {
+            features: all.iter().map(|it| it.feature.clone()).collect(),
+            ..Schema::default()
+        };
+        let set = self.write(types, |staging| {
+            for Values { feature, lengths, bytes } in all {
+                let (item, mut rest) = (feature.item_bytes().map_err(Error::invalid)?, &bytes[..]);
+                let fits = |length: usize| {
+                    if feature.ragged { length.is_multiple_of(item) } else { length == item }
+                };
+                let wrong = || {
+                    Error::invalid(format!(
+                        "the values of feature {:?} do not fit the ids or its type",
+                        feature.name
+                    ))
+                };
+                let value = |(&id, &length): (&i64, &Option<u32>)| {
+                    Some(
+                        rest.split_off(..length? as usize)
+                            .filter(|it| fits(it.len()))
+                            .map(|it| (id, it))
+                            .ok_or_else(wrong),
+                    )
+                };
+                let values =
+                    ids.iter().zip(lengths).filter_map(value).collect::<Result<Vec<_>>>()?;
+                if !rest.is_empty() || ids.len() != lengths.len() {
+                    return Err(wrong());
+                }
+                let key = ListKey::feature(&feature.node_type, &feature.name);
+                for values in
+                    values.chunks(((32 << 20) / (bytes.len() / values.len().max(1) + 16)).max(1))
+                {
+                    let ids: Vec<_> = values.iter().map(|&(id, _)| id).collect();
+                    staging.build(|edits| {
+                        edits
+                            .nodes(&feature.node_type, &ids)
+                            .and_then(|()| edits.values(&key, values.into()))
+                    })?;
+                }
+            }
+            Ok(())
+        });
+        set.map(drop)
+    }
+
+    fn change_edges(
+        &self,
+        action: Action,
+        [sources, targets]: [&[i64]; 2],
+        weights: &[f32],
+        edge_type: &EdgeType,
+        undirected: bool,
+    ) -> Result<()> {
+        if sources.len() != targets.len() {
+            return Err(Error::invalid(format!(
+                "{} sources for {} targets",
+                sources.len(),
+                targets.len()
+            )));
+        }
+        let changed = self.write(with_edges(edge_type, undirected), |staging| {
+            if action == Action::Remove {
+                staging.schema.resolve(&self.name, &ListKey::edges(edge_type, false))?;
+            }
+            let plan =
+                EdgePlan { edge_type, action, undirected, in_edges: staging.schema.in_edges };
+            let named = [
+                Named::new(2 * sources.len()),
+                Named::new(if edge_type.source == edge_type.target { 0 } else { sources.len() }),
+            ];
+            let named = [&named[0], &named[usize::from(edge_type.source != edge_type.target)]];
+            (0..sources.len()).step_by(MOST_RECORDS).try_for_each(|start| {
+                let range = start..sources.len().min(start + MOST_RECORDS);
+                let ends = range.clone().map(|at| [sources[at], targets[at]]).collect();
+                staging.build(|edits| {
+                    edits
+                        .edges(&plan, ends, weights.get(range).unwrap_or_default().into(), named)
+                        .map(drop)
+                })
+            })
+        });
+        changed.map(drop)
+    }
+
+    /// Stages what `work` sends, declares `types`, and applies it. Gives the nodes that were new.
+    pub(super) fn write(
+        &self,
+        types: Schema,
+        work: impl FnOnce(&mut Staging<'_>) -> Result<()>,
+    ) -> Result<u64> {
+        let (client, (graph_id, schema)) = (self.cluster.client(), self.describe()?);
+        let extended = schema
+            .extended(&types)
+            .map_err(|why| Error::invalid(format!("graph {:?}: {why}", self.name)))?;
+        let topology = client.topology()?;
+        // The lane is held only so that no other write has its session meanwhile.
+        client.with_lane(|lane| {
+            let (caller, number) = lane.reserve(1);
+            let (attempt, map_version) = (Attempt { caller, number }, topology.routes.map_version);
+            let template = GraphWrite {
+                map_version,
+                graph_id,
+                attempt: Some(attempt),
+                sequence: 0,
+                edit: None,
+            };
+            let mut staging = Staging {
+                client,
+                topology: &topology,
+                patience: client.patience(),
+                schema: &schema,
+                template,
+                servers: BTreeSet::new(),
+                heard: Instant::now(),
+            };
+            let declare = || {
+                self.cluster.open(Open {
+                    name: self.name.clone(),
+                    schema: Some(types),
+                    graph_id: Some(graph_id),
+                    ..Open::default()
+                })
+            };
+            let staged =
+                work(&mut staging).and_then(|()| (extended != schema).then(declare).transpose());
+            let servers = staging.servers.iter().map(|&server| &topology.servers[server]);
+            if let Err(error) = staged {
+                let _ = client.ask_all(
+                    servers,
+                    &request::Call::Discard(attempt),
+                    Purpose::Survey,
+                    &Patience::brief(&client.options),
+                );
+                return Err(error);
+            }
+            let apply =
+                request::Call::Apply(Apply { attempts: vec![attempt], ranks: 1, gone: None });
+            // A server says nothing until it has sorted all of it, at some millions of edges a second.
+            let mut patience = client.patience();
+            patience.timeout = patience
+                .timeout
+                .saturating_add(std::time::Duration::from_millis(200 * staging.template.sequence));
+            let added = |mut it: Conversation<'_>| {
+                if let Ok(Answer::Written(written)) = it.take_answer() { written.added } else { 0 }
+            };
+            Ok(client
+                .ask_all(servers, &apply, Purpose::Write, &patience)?
+                .into_iter()
+                .map(added)
+                .sum())
+        })
+    }
+}

@@ -1,0 +1,62 @@
+//! A slot on its way to a checkpoint: the edits that would make it again.
+
+use bytemuck::cast_slice;
+use shardwell_wire::SlotSet;
+use shardwell_wire::messages::{Edit, ListKey};
+
+use super::Graph;
+
+const MOST_MARKS: usize = 8;
+/// An edit is ended once it has this much.
+const EDIT_BYTES: usize = 1 << 20;
+
+impl Graph {
+    /// Starts to note changes since `checkpoint`, and gives the slots that differ from `parent`.
+    pub fn begin_epoch(&mut self, checkpoint: u64, parent: Option<u64>) -> SlotSet {
+        let base = self.marks.iter().find(|mark| Some(mark.0) == parent).copied();
+        self.epoch += 1;
+        if self.marks.len() == MOST_MARKS {
+            self.marks.remove(usize::from(Some(self.marks[0]) == base));
+        }
+        self.marks.push((checkpoint, self.epoch));
+        (0..self.changed.len())
+            .filter(|&slot| base.is_none_or(|(_, epoch)| self.changed[slot] >= epoch))
+            .collect()
+    }
+
+    /// Each edit with its payload.
+    pub fn export(&self, slot: usize) -> Vec<(Edit, Vec<u8>)> {
+        let mut edits = Vec::new();
+        let mut end = |key: &ListKey, weighted: bool, words: &[i64], values: &[u8]| {
+            let mut edit = Edit { list: Some(key.clone()), weighted, ..Edit::default() };
+            edit.count = (words.len() / edit.stride()) as u32;
+            edits.extend((!words.is_empty()).then(|| (edit, [cast_slice(words), values].concat())));
+        };
+        for (key, slots) in &self.nodes {
+            slots[slot].chunks(EDIT_BYTES / 8).for_each(|ids| end(key, false, ids, &[]));
+        }
+        for (key, slots) in &self.edges {
+            let (slab, mut words) = (&slots[slot].slab, Vec::new());
+            for (id, at) in slab.lists().flat_map(|(id, range)| range.map(move |at| (id, at))) {
+                words.extend([id, slab.items[at]]);
+                words.extend(slab.weights.get(at).map(|weight| i64::from(weight.to_bits())));
+                if size_of_val(&*words) >= EDIT_BYTES {
+                    end(key, !slab.weights.is_empty(), &std::mem::take(&mut words), &[]);
+                }
+            }
+            end(key, !slab.weights.is_empty(), &words, &[]);
+        }
+        for (key, slots) in &self.values {
+            let (mut words, mut values) = (Vec::new(), Vec::new());
+            for (id, range) in slots[slot].lists() {
+                words.extend([id, range.len() as i64]);
+                values.extend_from_slice(&slots[slot].items[range]);
+                if size_of_val(&*words) + values.len() >= EDIT_BYTES {
+                    end(key, false, &std::mem::take(&mut words), &std::mem::take(&mut values));
+                }
+            }
+            end(key, false, &words, &values);
+        }
+        edits
+    }
+}

@@ -1,0 +1,130 @@
+"""A graph as the two stores of PyG's remote backend."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch_geometric import data
+from torch_geometric.data import EdgeAttr, EdgeLayout, TensorAttr
+
+from .._errors import InvalidInputError, NotFoundError
+from .._graph import Graph
+
+
+def is_homogeneous(graph: Graph) -> bool:
+    schema = graph._schema()
+    return len(schema["node_types"]) <= 1 and len(schema["edges"]) <= 1
+
+
+class FeatureStore(data.FeatureStore):  # type: ignore[misc]
+    """`features` maps a batch's attributes to the graph's features, or node types to such dicts.
+
+    By default they are `x` and `y`, where the graph has those. `default` is that of
+    `Graph.features`.
+    """
+
+    def __init__(
+        self, graph: Graph, features: Mapping[str, Any] | None = None, default: Any = None
+    ) -> None:
+        super().__init__()
+        schema = graph._schema()
+        self.graph, self.default = graph, default
+        self._only = (schema["node_types"] or ["node"])[0] if is_homogeneous(graph) else None
+        have = [(it["node_type"], it["name"]) for it in schema["features"]]
+        self._names: dict[tuple[str, str], str] = {}
+        for key, value in ({"x": "x", "y": "y"} if features is None else features).items():
+            types = [key] if isinstance(value, Mapping) else schema["node_types"]
+            for attribute, name in (value if isinstance(value, Mapping) else {key: value}).items():
+                found = {(it, attribute): name for it in types if (it, name) in have}
+                if not found and features is not None:
+                    raise NotFoundError(
+                        f"graph {graph.name!r} has no feature {name!r}, only {have}"
+                    )
+                self._names |= found
+
+    def get_all_tensor_attrs(self) -> list[TensorAttr]:
+        """New objects each time, since a loader writes into them."""
+        return [TensorAttr(None if self._only else kind, name) for kind, name in self._names]
+
+    def _place(self, attr: TensorAttr) -> tuple[str, str, Any]:
+        kind = attr.group_name or self._only or "node"
+        index = attr.index if attr.is_set("index") else None
+        ids = self.graph.nodes(node_type=kind) if index is None else index
+        return kind, self._names.get((kind, attr.attr_name), attr.attr_name), ids
+
+    def _multi_get_tensor(self, attrs: list[TensorAttr]) -> list[Any]:
+        """One request for each node type."""
+        places, found = [self._place(attr) for attr in attrs], {}
+        for kind, _, ids in places:
+            if (kind, id(ids)) not in found:
+                names = [name for its, name, same in places if its == kind and same is ids]
+                found[kind, id(ids)] = self.graph.features(
+                    names, ids, node_type=kind, default=self.default
+                )
+        values = (found[kind, id(ids)][name] for kind, name, ids in places)
+        return [torch.from_numpy(it) if isinstance(it, np.ndarray) else it for it in values]
+
+    def _get_tensor(self, attr: TensorAttr) -> Any:
+        return self._multi_get_tensor([attr])[0]
+
+    def _put_tensor(self, tensor: Any, attr: TensorAttr) -> bool:
+        kind, name, ids = self._place(attr)
+        self.graph.set_features(
+            name, range(len(tensor)) if attr.index is None else ids, tensor, node_type=kind
+        )
+        self._names[kind, attr.attr_name] = name
+        return True
+
+    def _remove_tensor(self, attr: TensorAttr) -> bool:
+        """Takes the attribute out of this store. The graph keeps the feature."""
+        return (
+            self._names.pop((attr.group_name or self._only or "node", attr.attr_name), None)
+            is not None
+        )
+
+    def _get_tensor_size(self, attr: TensorAttr) -> tuple[int, ...] | None:
+        kind, name, ids = self._place(attr)
+        known = (
+            it
+            for it in self.graph._schema()["features"]
+            if (it["node_type"], it["name"]) == (kind, name)
+        )
+        return next(((len(ids), *it["shape"]) for it in known), None)
+
+
+class GraphStore(data.GraphStore):  # type: ignore[misc]
+    """Edges in the COO layout. A loader asks only for their types."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self.graph = graph
+        self._types = list(graph._edge_types())
+        self._plain = self._types[0] if len(self._types) == 1 else ("node", "to", "node")
+
+    def get_all_edge_attrs(self) -> list[EdgeAttr]:
+        """One for each edge type."""
+        return [EdgeAttr(it, "coo") for it in self._types]
+
+    def _get_edge_index(self, edge_attr: EdgeAttr) -> tuple[torch.Tensor, torch.Tensor] | None:
+        kind = edge_attr.edge_type or self._plain
+        if edge_attr.layout != EdgeLayout.COO or kind not in self._types:
+            return None
+        sources = self.graph.nodes(node_type=kind[0])
+        found = self.graph.sample_neighbors(sources, -1, edge_type=kind)
+        return torch.from_numpy(sources.repeat(np.diff(found.offsets))), torch.from_numpy(found.ids)
+
+    def _put_edge_index(self, edge_index: Any, edge_attr: EdgeAttr) -> bool:
+        if edge_attr.layout != EdgeLayout.COO:
+            raise InvalidInputError("edges must be in the COO layout")
+        self._remove_edge_index(edge_attr)
+        self.graph.add_edges(
+            edge_index[0], edge_index[1], edge_type=edge_attr.edge_type or self._plain
+        )
+        self._types = list(self.graph._edge_types())
+        return True
+
+    def _remove_edge_index(self, edge_attr: EdgeAttr) -> bool:
+        if (kind := edge_attr.edge_type or self._plain) in self._types:
+            self.graph.clear(edge_type=kind)
+        return kind in self._types
