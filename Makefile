@@ -26,7 +26,7 @@ format: .venv/dev
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-bench: build .venv/dev .venvs/torch/done .venvs/paddle/done
+bench: build .venv/dev $(foreach peer,torch paddle dgl deepgnn,.venvs/$(peer)/done)
 	$(BIN)/python -m bench $(ONLY)
 
 build: .venv/demo

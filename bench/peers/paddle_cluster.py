@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..workload import LR, ROWS, Ids, Rows
+from .isolation import isolate
 
 PORT = 36000
 
@@ -71,14 +72,7 @@ def run(node: Callable[[], Any]) -> None:
     if "TRAINING_ROLE" in os.environ:
         node()
         os._exit(0)  # Paddle's own shutdown hangs.
-    if "PEER_ISOLATED" not in os.environ:
-        # A trainer listens on whatever the host's name resolves to, and has no setting for that.
-        os.environ.update(PEER_ISOLATED="1", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
-        as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
-        setup = 'ip link set lo up && hostname localhost && exec "$@"'
-        os.execvp(
-            "unshare", ["unshare", *as_root, "--net", "--uts", "sh", "-c", setup, "sh", *command]
-        )
+    isolate()
     with child(command, "PSERVER", PORT) as server:
         wait_for_port(server)
         with child(command, "TRAINER", PORT + 1, SERVER_PID=str(server.pid)) as trainer:
