@@ -5,7 +5,7 @@ export PATH := $(BIN):$(PATH)
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo test lint format bench build
+.PHONY: demo test lint format bench build services
 
 demo: build
 	$(BIN)/shardwell run --servers 2 examples/movielens.py
@@ -46,7 +46,11 @@ build: .venv/demo
 	$(BIN)/uv pip install --compile-bytecode --python $(@D)/bin/python -r $<
 	touch $@
 
-# Servers that some tests run against, and skip without. It needs micromamba.
-.venvs/services/done:
-	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge minio-server
-	touch $@
+# Programs that some tests run against, and skip without. It needs Debian, root and micromamba.
+DEBIAN := etcd-client etcd-server iproute2 libopenmpi-dev libpmix-dev munge openmpi-bin openssl \
+	pkg-config slurm-client slurmctld slurmd
+CONDA := kubernetes-client kubernetes-server minio-server
+services:
+	dpkg --status $(DEBIAN) >/dev/null 2>&1 || { apt-get update -qq && \
+		DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $(DEBIAN); }
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venvs/services --channel conda-forge $(CONDA)

@@ -8,8 +8,9 @@ import shardwell as sw
 
 # Nothing from outside may point a test at another cluster, or make it look like one of many ranks.
 for name in list(os.environ):
-    if name.startswith(("SHARDWELL_", "SLURM_", "OMPI_", "PMI_", "AWS_")) or name in (
+    if name.startswith(("SHARDWELL_", "SLURM_", "OMPI_", "PMI", "PADDLE_", "AWS_")) or name in (
         "RANK",
+        "TRAINING_ROLE",
         "WORLD_SIZE",
     ):
         del os.environ[name]

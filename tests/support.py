@@ -126,8 +126,21 @@ def worker(local, path, rank, size, *arguments, **env):
 
 def service(name):
     """The path of a program that `.ci/run` installs."""
-    path = shutil.which(name, path=f"{ROOT}/.venvs/services/bin:{os.environ['PATH']}")
-    return path or pytest.skip(f"{name} is not installed; `make .venvs/services/done` does that")
+    path = shutil.which(name, path=f"{ROOT}/.venvs/services/bin:{os.environ['PATH']}:/usr/sbin")
+    return path or pytest.skip(f"{name} is not installed; `make services` does that")
+
+
+@contextlib.contextmanager
+def etcd(folder, *flags, url=None, under=()):
+    """A running etcd, with its `url`. One that is started again in `folder` has the same data."""
+    url, peer = url or f"http://{free_address()}", f"http://{free_address()}"
+    command = [*under, service("etcd"), "--data-dir", folder / "etcd", "--listen-peer-urls", peer]
+    command += ["--listen-client-urls", url, "--advertise-client-urls", url, *flags]
+    log = folder / f"etcd-{uuid.uuid4().hex}.log"
+    with log.open("w") as errors, background(*command, stderr=errors) as process:
+        wait_for(lambda: "ready to serve client requests" in log.read_text())
+        process.url = url
+        yield process
 
 
 def shared(path):

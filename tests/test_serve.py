@@ -95,7 +95,7 @@ def test_a_signal_ends_a_server_cleanly(serve, number):
         (["serve", "--servers", "2", "--join", "127.0.0.1:1"], 2, "--join"),
         (["status", "--address", "nowhere"], 2, "HOST:PORT"),
         (["status", "--address", free_address()], 1, "refused"),
-        (["run"], 2, "COMMAND"),
+        (["run"], 2, "nothing to run"),
         (["run", "--workers", "0", "true"], 2, "--workers"),
         (["run", "absent.py"], 2, "absent.py"),
         (["run", "absent-program"], 1, "absent-program"),

@@ -37,7 +37,7 @@ def connect(
     if sign := _sign_of_other_ranks():
         raise InvalidInputError(
             f"this process is one of several ranks ({sign}), and with a private server each would "
-            "train a model of its own. Start the job with `shardwell run --workers N SCRIPT`, or "
+            "train a model of its own. Put `shardwell run` before the script, or "
             "start `shardwell serve` and set SHARDWELL_ADDRESS"
         )
     server = _native.PrivateServer(token or None)

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use shardwell_server::parse_max_memory;
@@ -19,8 +20,11 @@ pub(crate) struct Arguments {
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Start servers and workers on this machine, and end them all when the workers are done
-    #[command(after_help = "Example:\n  shardwell run --servers 2 --workers 4 train.py --epochs 3")]
+    /// Start servers and workers, here or as a launcher's tasks, and end them all when the workers are done
+    #[command(
+        after_help = "Examples:\n  shardwell run --servers 2 --workers 4 train.py --epochs 3\n  \
+        srun --mpi=pmix -n 64 shardwell run --servers 16 train.py"
+    )]
     Run(Run),
     /// Run one server of a standing cluster
     #[command(after_help = "Example, with the same SHARDWELL_TOKEN on two machines:\n  \
@@ -153,20 +157,38 @@ pub(crate) struct Target {
 
 #[derive(Args)]
 pub(crate) struct Run {
-    /// How many server processes to start
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = server_count())]
-    pub(crate) servers: u16,
-    /// How many times to start the command
-    #[arg(long, value_name = "M", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
-    pub(crate) workers: u16,
+    /// How many servers to start, or how many of a launcher's tasks serve [default: 1]
+    #[arg(long, value_name = "N", value_parser = server_count())]
+    pub(crate) servers: Option<u16>,
+    /// How many times to start the command [default: 1, or a launcher's other tasks]
+    #[arg(long, value_name = "M", value_parser = value_parser!(u16).range(1..))]
+    pub(crate) workers: Option<u16>,
     /// How many times to start each worker again after it fails
     #[arg(long, value_name = "K", default_value_t = 0)]
     pub(crate) restarts: u32,
+    /// Serve PMIx to the workers, so that they can be MPI programs
+    #[arg(long, value_parser = ["pmix"], conflicts_with = "restarts")]
+    pub(crate) mpi: Option<String>,
+    /// Listen on this network interface [default: the one that leads to the other tasks]
+    #[arg(long, value_name = "NAME", conflicts_with = "advertise")]
+    pub(crate) interface: Option<String>,
+    /// Listen on every interface, and tell others to use this host's address
+    #[arg(long, value_name = "HOST")]
+    pub(crate) advertise: Option<String>,
+    /// How long workers have after SIGTERM, with the servers still up
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
+    pub(crate) grace: Duration,
+    /// How long a launcher's tasks wait for one another [default: 60, or 600 for Paddle's roles]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    pub(crate) start_timeout: Option<Duration>,
+    /// A folder that all nodes see, where srun's tasks meet without PMIx
+    #[arg(long, value_name = "FOLDER", default_value = ".")]
+    pub(crate) meet_in: PathBuf,
     /// Makes this process the supervisor under the guard with this pid
     #[arg(long, hide = true)]
     pub(crate) guard: Option<u32>,
-    /// A .py script or a program, and its arguments
-    #[arg(required = true, trailing_var_arg = true)]
+    /// A .py script or a program, and its arguments. A launcher's task without one is a server
+    #[arg(trailing_var_arg = true)]
     pub(crate) command: Vec<OsString>,
 }
 
@@ -197,4 +219,9 @@ pub(crate) struct Serve {
 
 fn server_count() -> clap::builder::RangedI64ValueParser<u16> {
     value_parser!(u16).range(1..=MAX_SERVERS as i64)
+}
+
+fn seconds(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse().ok().filter(|seconds| (0.0..=1e6).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or_else(|| "seconds are from 0 to 1000000".into())
 }

@@ -5,6 +5,8 @@ mod checkpoint;
 mod failure;
 mod graph;
 mod layout;
+mod logging;
+mod run;
 mod serve;
 mod status;
 
@@ -14,9 +16,9 @@ use std::io::Write;
 use clap::Parser;
 use shardwell::internal::Internal;
 use shardwell::{Cluster, Options};
-use shardwell_launch::{Plan, Program};
+use shardwell_launch::Program;
 
-use crate::arguments::{Arguments, Command, Run};
+use crate::arguments::{Arguments, Command};
 use crate::failure::Failure;
 
 /// Runs the command, and gives its exit status. `arguments` leaves out the program's name.
@@ -30,7 +32,7 @@ pub fn main(program: &Program, arguments: Vec<OsString>) -> u8 {
         }
     };
     let result = match command {
-        Command::Run(run) => self::run(program, run, &arguments),
+        Command::Run(run) => run::run(program, run, &arguments),
         Command::Serve(serve) => serve::serve(serve),
         Command::Status { target, json } => status::status(&target.address, json),
         Command::Stop { target } => stop(&target.address),
@@ -38,27 +40,6 @@ pub fn main(program: &Program, arguments: Vec<OsString>) -> u8 {
         Command::Checkpoint(command) => checkpoint::checkpoint(command),
     };
     result.map_or_else(Failure::report, |()| 0)
-}
-
-fn run(program: &Program, run: Run, arguments: &[OsString]) -> Result<(), Failure> {
-    let (code, why) = match run.guard {
-        Some(guard) => {
-            let (servers, workers) = (run.servers.into(), run.workers.into());
-            shardwell_launch::supervise(
-                program,
-                &Plan { servers, workers, restarts: run.restarts, command: run.command },
-                guard,
-            )?
-        }
-        None => {
-            let mut supervisor = program.command();
-            supervisor
-                .args(["run", "--guard", &std::process::id().to_string()])
-                .args(&arguments[1..]);
-            (shardwell_launch::guard(supervisor)?, None)
-        }
-    };
-    if code == 0 { Ok(()) } else { Err(Failure { code, why }) }
 }
 
 fn stop(address: &str) -> Result<(), Failure> {

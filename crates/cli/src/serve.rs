@@ -16,7 +16,11 @@ const TICK: Duration = Duration::from_millis(50);
 
 pub(crate) fn serve(serve: Serve) -> Result<(), Failure> {
     // A launched server shares its terminal with the workers, and says only what is wrong.
-    start_logging(if serve.parent.is_some() { LevelFilter::WARN } else { LevelFilter::INFO })?;
+    crate::logging::start(if serve.parent.is_some() {
+        LevelFilter::WARN
+    } else {
+        LevelFilter::INFO
+    })?;
     let signalled = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register(signal, signalled.clone()).map_err(Failure::new)?;
@@ -53,15 +57,7 @@ pub(crate) fn serve(serve: Serve) -> Result<(), Failure> {
 }
 
 /// An empty variable counts as unset.
-fn variable(name: &str) -> Result<Option<String>, Failure> {
+pub(crate) fn variable(name: &str) -> Result<Option<String>, Failure> {
     let value = std::env::var_os(name).filter(|value| !value.is_empty()).map(|it| it.into_string());
     value.transpose().map_err(|_| Failure::wrong_call(format!("{name} is not UTF-8")))
-}
-
-fn start_logging(default: LevelFilter) -> Result<(), Failure> {
-    let level = variable("SHARDWELL_LOG")?.map_or(Ok(default), |level| level.parse());
-    let level = level.map_err(|error| Failure::wrong_call(format!("SHARDWELL_LOG: {error}")))?;
-    let logger = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level);
-    // With its reader gone, a report of the failure to log would itself panic.
-    logger.with_target(false).log_internal_errors(false).try_init().map_err(Failure::new)
 }

@@ -1,17 +1,23 @@
-//! Starts servers and workers on this machine, and sees to it that none outlives its launcher.
+//! Starts servers and workers, and sees to it that none outlives its launcher.
 
+mod crew;
+mod events;
 mod family;
 mod local;
 mod output;
+mod pmix;
+mod reach;
 mod run;
+mod step;
 mod worker;
 
 use std::ffi::OsString;
 use std::process::Command;
 
 pub use family::is_orphaned;
-pub use local::LocalCluster;
-pub use run::{Plan, guard, supervise};
+pub use local::{LocalCluster, LocalOptions};
+pub use reach::Reach;
+pub use run::{Ending, Plan, guard, supervise};
 
 /// How to start this program again.
 #[derive(Clone, Debug)]

@@ -1,17 +1,27 @@
-//! Server processes on loopback, with their coordinator in this process.
+//! Server processes on this machine, with their coordinator in this process.
 
+use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
-use shardwell_server::{Config, Role, Server, default_max_memory};
+use shardwell_server::{Role, Server, default_max_memory};
 use shardwell_wire::limits::JOIN_TIMEOUT;
 
-use crate::{LaunchError, Program, cannot};
+use crate::reach::Place;
+use crate::{LaunchError, Program, Reach, cannot};
 
 /// Settings of a standing server, which must not reach one that is launched.
 const SERVE_VARIABLES: [&str; 3] =
     ["SHARDWELL_SERVERS", "SHARDWELL_ADVERTISE", "SHARDWELL_STORAGE"];
+
+pub struct LocalOptions {
+    pub servers: usize,
+    /// Each server's. By default they share what one would take.
+    pub max_memory: Option<u64>,
+    /// Automatic means loopback.
+    pub reach: Reach,
+}
 
 /// Dropping it ends the servers, unless this process is only a fork of its maker. They also end
 /// by themselves when their maker dies.
@@ -19,21 +29,23 @@ pub struct LocalCluster {
     servers: Vec<Child>,
     coordinator: Server,
     token: String,
+    place: Place,
     pid: u32,
 }
 
 impl LocalCluster {
-    /// Returns once every server has joined, or `interrupted` says so. `max_memory` is each
-    /// server's; by default they share what one would take.
+    /// Returns once every server has joined, or `interrupted` says so.
     pub fn start(
         program: &Program,
-        servers: usize,
-        max_memory: Option<u64>,
+        &LocalOptions { servers, max_memory, ref reach }: &LocalOptions,
         mut interrupted: impl FnMut() -> bool,
     ) -> Result<Self, LaunchError> {
         let token = shardwell_wire::random_token();
-        let coordinator = Server::start(Config::local(Role::Coordinator { servers }, &token))?;
-        let mut cluster = Self { servers: Vec::new(), coordinator, token, pid: std::process::id() };
+        let place = reach.place()?.unwrap_or(Place::LOOPBACK);
+        let coordinator =
+            Server::start(place.config(Role::Coordinator { servers }, 0, Some(&token)))?;
+        let mut cluster =
+            Self { servers: Vec::new(), coordinator, token, place, pid: std::process::id() };
         let inherited = std::env::var_os("SHARDWELL_MAX_MEMORY").is_some_and(|it| !it.is_empty());
         let max_memory = max_memory.or((!inherited).then(|| default_max_memory() / servers as u64));
         for _ in 0..servers {
@@ -63,7 +75,7 @@ impl LocalCluster {
 
     /// The coordinator's address.
     pub fn address(&self) -> String {
-        self.coordinator.address().to_string()
+        SocketAddr::new(self.place.advertised, self.coordinator.address().port()).to_string()
     }
 
     pub fn token(&self) -> &str {
@@ -77,7 +89,9 @@ impl LocalCluster {
 
     fn spawn(&self, program: &Program, max_memory: Option<u64>) -> std::io::Result<Child> {
         let mut command = program.command();
-        command.args(["serve", "--listen", "127.0.0.1:0", "--join", &self.address()]);
+        let listen = SocketAddr::new(self.place.listen, 0).to_string();
+        command.args(["serve", "--listen", &listen, "--join", &self.address()]);
+        command.args(["--advertise", &self.place.advertised.to_string()]);
         command.args(["--parent", &self.pid.to_string()]).env("SHARDWELL_TOKEN", &self.token);
         command.envs(max_memory.map(|bytes| ("SHARDWELL_MAX_MEMORY", bytes.to_string())));
         SERVE_VARIABLES.iter().for_each(|name| _ = command.env_remove(name));

@@ -1,15 +1,15 @@
 //! Starts one worker.
 
 use std::ffi::OsString;
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 use std::thread::JoinHandle;
 
 use rustix::process::Pid;
 
 use crate::output::relay;
-use crate::{LaunchError, LocalCluster, Plan, Program, cannot};
+use crate::{LaunchError, Plan, Program, cannot};
 
 pub(crate) struct Worker {
     /// Also its process group.
@@ -34,39 +34,73 @@ pub(crate) fn command_line(program: &Program, plan: &Plan) -> Result<Vec<OsStrin
     Ok([&[program.python.clone(), "--".into()], &plan.command[..]].concat())
 }
 
-/// What every worker finds in its environment.
-pub(crate) fn environment(
-    cluster: &LocalCluster,
-    workers: usize,
-) -> Result<Vec<(&'static str, String)>, LaunchError> {
-    let free = std::net::TcpListener::bind("127.0.0.1:0").and_then(|it| it.local_addr());
-    let mut variables = vec![
-        ("SHARDWELL_ADDRESS", cluster.address()),
-        ("SHARDWELL_TOKEN", cluster.token().into()),
-        ("WORLD_SIZE", workers.to_string()),
-        ("LOCAL_WORLD_SIZE", workers.to_string()),
-        ("MASTER_ADDR", "127.0.0.1".into()),
-        ("MASTER_PORT", free.map_err(cannot("find a free port"))?.port().to_string()),
-    ];
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    // Python holds back what it writes to a pipe, and each PyTorch would take every core.
-    let defaults = [("PYTHONUNBUFFERED", 1), ("OMP_NUM_THREADS", (cores / workers).max(1))];
-    let unset = defaults.into_iter().filter(|(name, _)| std::env::var_os(name).is_none());
-    variables.extend(unset.map(|(name, value)| (name, value.to_string())));
-    Ok(variables)
+/// What all workers on one machine are told.
+#[derive(Clone, PartialEq, prost::Message)]
+pub(crate) struct Team {
+    /// Of the coordinator.
+    #[prost(string, tag = "1")]
+    pub(crate) address: String,
+    #[prost(uint32, tag = "2")]
+    pub(crate) workers: u32,
+    #[prost(uint32, tag = "3")]
+    pub(crate) local_workers: u32,
+    /// Where rank 0 may listen for `torch.distributed`.
+    #[prost(string, tag = "4")]
+    pub(crate) master_host: String,
+    #[prost(uint32, tag = "5")]
+    pub(crate) master_port: u32,
+}
+
+pub(crate) type Variables = Vec<(String, String)>;
+
+impl Team {
+    pub(crate) fn variables(&self, token: Option<&str>, local_rank: usize) -> Variables {
+        let mut variables = vec![
+            ("SHARDWELL_ADDRESS", self.address.clone()),
+            ("WORLD_SIZE", self.workers.to_string()),
+            ("LOCAL_RANK", local_rank.to_string()),
+            ("LOCAL_WORLD_SIZE", self.local_workers.to_string()),
+            ("MASTER_ADDR", self.master_host.clone()),
+            ("MASTER_PORT", self.master_port.to_string()),
+        ];
+        variables.extend(token.map(|token| ("SHARDWELL_TOKEN", token.into())));
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        // Slurm gives each task its own cores, and says how many.
+        let share = std::env::var("SLURM_CPUS_PER_TASK").ok().and_then(|it| it.parse().ok());
+        let share = share.filter(|_| std::env::var_os("SLURM_STEP_ID").is_some());
+        let threads = share.unwrap_or(cores / self.local_workers as usize).max(1);
+        // Python holds back what it writes to a pipe, and each PyTorch would take every core.
+        let defaults = [("PYTHONUNBUFFERED", 1), ("OMP_NUM_THREADS", threads)];
+        let unset = defaults.into_iter().filter(|(name, _)| std::env::var_os(name).is_none());
+        variables.extend(unset.map(|(name, value)| (name, value.to_string())));
+        variables.into_iter().map(|(name, value)| (name.into(), value)).collect()
+    }
+}
+
+/// As a shell reports it.
+pub(crate) fn exit_code(status: ExitStatus) -> u8 {
+    status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8
 }
 
 impl Worker {
     /// The supervisor waits for it, along with every other child.
     pub(crate) fn start(
         command_line: &[OsString],
-        environment: &[(&str, String)],
+        variables: Variables,
         rank: usize,
         restarts: u32,
     ) -> Result<Self, LaunchError> {
         let mut command = Command::new(&command_line[0]);
-        command.args(&command_line[1..]).envs(environment.iter().cloned());
-        command.env("RANK", rank.to_string()).env("LOCAL_RANK", rank.to_string());
+        // With these, MPI would wait for the launcher's tasks that are servers.
+        let of_launcher = |name: &OsString| {
+            let name = name.to_string_lossy();
+            ["PMIX_", "PMI_", "OMPI_COMM_WORLD_"].iter().any(|it| name.starts_with(it))
+                && !name.starts_with("PMIX_MCA_")
+        };
+        for name in std::env::vars_os().map(|(name, _)| name).filter(of_launcher) {
+            command.env_remove(name);
+        }
+        command.args(&command_line[1..]).envs(variables).env("RANK", rank.to_string());
         command.env("SHARDWELL_RESTART_COUNT", restarts.to_string());
         command.stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
         command.stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::sync::Mutex;
 
 use pyo3::prelude::*;
-use shardwell_launch::{LaunchError, Program};
+use shardwell_launch::{LaunchError, LocalOptions, Program, Reach};
 use shardwell_server::{Config, Role, Server, parse_max_memory};
 
 use crate::errors::{interrupted, interruption, invalid, unavailable};
@@ -62,7 +62,8 @@ impl LocalCluster {
         let max_memory = max_memory.map(parse_max_memory).transpose().map_err(invalid)?;
         let program = program(shardwell);
         let started = py.detach(|| {
-            shardwell_launch::LocalCluster::start(&program, servers, max_memory, interrupted)
+            let options = LocalOptions { servers, max_memory, reach: Reach::Automatic };
+            shardwell_launch::LocalCluster::start(&program, &options, interrupted)
         });
         let cluster = started.map_err(|error| match error {
             LaunchError::Invalid(why) => invalid(why),

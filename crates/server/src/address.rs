@@ -11,7 +11,8 @@ use crate::StartError;
 /// Room for every worker of a large job to connect at the same moment.
 const BACKLOG: i32 = 4096;
 
-pub(crate) fn bind(listen: &str, has_token: bool) -> Result<(TcpListener, SocketAddr), StartError> {
+/// A listener that does not block, and its address.
+pub fn bind(listen: &str, has_token: bool) -> Result<(TcpListener, SocketAddr), StartError> {
     check_address(listen).map_err(StartError::Invalid)?;
     let failed = |source| StartError::Listen { address: listen.into(), source };
     // A name's IPv4 address is the one that most clients try.
@@ -41,7 +42,7 @@ pub(crate) fn advertised(bound: SocketAddr, wanted: Option<&str>) -> Result<Stri
     let address = match wanted {
         None if bound.ip().is_unspecified() => match outward_ip(bound.is_ipv6()) {
             Some(ip) => SocketAddr::new(ip, port).to_string(),
-            None => of_self(bound),
+            None => of_self(bound).to_string(),
         },
         None => bound.to_string(),
         Some(host) if host.parse::<Ipv6Addr>().is_ok() => format!("[{host}]:{port}"),
@@ -53,13 +54,13 @@ pub(crate) fn advertised(bound: SocketAddr, wanted: Option<&str>) -> Result<Stri
 }
 
 /// Where a node can reach itself.
-pub(crate) fn of_self(mut bound: SocketAddr) -> String {
+pub fn of_self(mut bound: SocketAddr) -> SocketAddr {
     match bound.ip() {
         IpAddr::V4(Ipv4Addr::UNSPECIFIED) => bound.set_ip(Ipv4Addr::LOCALHOST.into()),
         IpAddr::V6(Ipv6Addr::UNSPECIFIED) => bound.set_ip(Ipv6Addr::LOCALHOST.into()),
         _ => {}
     }
-    bound.to_string()
+    bound
 }
 
 /// The first address that other machines might reach.

@@ -100,7 +100,9 @@ impl Server {
 
         let coordinate = |servers| Some(SharedCoordinator::new(member.clone(), servers));
         let (coordinator, follow) = match config.role.clone() {
-            Role::First { servers } => (coordinate(servers), Some(address::of_self(address))),
+            Role::First { servers } => {
+                (coordinate(servers), Some(address::of_self(address).to_string()))
+            }
             Role::Coordinator { servers } => (coordinate(servers), None),
             Role::Join { coordinator } => (None, Some(coordinator)),
         };
@@ -117,7 +119,7 @@ impl Server {
 
         let node = Arc::new(Node::new(
             member,
-            address::of_self(address),
+            address::of_self(address).to_string(),
             config,
             allowance.requests,
             coordinator,

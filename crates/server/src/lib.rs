@@ -17,5 +17,6 @@ mod relay;
 mod shard;
 mod tasks;
 
+pub use address::{bind, of_self};
 pub use handle::{Config, Phase, Role, Server, StartError};
 pub use memory::{default_max_memory, parse_max_memory};

@@ -1,0 +1,40 @@
+//! `shardwell run`.
+
+use std::ffi::OsString;
+
+use shardwell_launch::{Ending, Plan, Program, Reach};
+use tracing::level_filters::LevelFilter;
+
+use crate::arguments::Run;
+use crate::failure::Failure;
+
+pub(crate) fn run(program: &Program, run: Run, arguments: &[OsString]) -> Result<(), Failure> {
+    let Ending { code, why } = match run.guard {
+        Some(guard) => {
+            crate::logging::start(LevelFilter::WARN)?;
+            shardwell_launch::supervise(program, &plan(run), guard)?
+        }
+        None => {
+            let (mut supervisor, pid) = (program.command(), std::process::id().to_string());
+            supervisor.args(["run", "--guard", &pid]).args(&arguments[1..]);
+            shardwell_launch::guard(supervisor)?
+        }
+    };
+    let why = Some(why).filter(|why| !why.is_empty());
+    if code == 0 { Ok(()) } else { Err(Failure { code: code as u8, why }) }
+}
+
+fn plan(run: Run) -> Plan {
+    let reach = run.interface.map(Reach::Interface).or(run.advertise.map(Reach::Advertised));
+    Plan {
+        servers: run.servers.map(u32::from),
+        workers: run.workers.map(u32::from),
+        restarts: run.restarts,
+        host_pmix: run.mpi.is_some(),
+        reach: reach.unwrap_or_default(),
+        grace: run.grace,
+        start_timeout: run.start_timeout,
+        meet_in: run.meet_in,
+        command: run.command,
+    }
+}

@@ -1,0 +1,12 @@
+# From the repository's root: docker build -f deploy/Dockerfile -t shardwell .
+# The image serves as it is. For workers, add PyTorch and your script to it.
+FROM rust:1-bookworm AS build
+RUN apt-get update && apt-get install --yes --no-install-recommends python3-venv
+COPY . /source
+RUN python3 -m venv /build && /build/bin/pip wheel --no-deps --wheel-dir /wheels /source
+
+FROM python:3.12-slim-bookworm
+RUN --mount=from=build,source=/wheels,target=/wheels pip install --no-cache-dir /wheels/*.whl
+USER 10001
+EXPOSE 7470
+CMD ["shardwell", "serve", "--listen", "0.0.0.0:7470"]

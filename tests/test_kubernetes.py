@@ -1,0 +1,79 @@
+"""The manifests, before a real kube-apiserver. No pod can run without a container engine."""
+
+import json
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from support import ROOT, background, etcd, free_address, run, service, wait_for
+
+VARIANTS = sorted(it.name for it in (ROOT / "deploy/kubernetes").iterdir())
+
+
+@pytest.fixture(scope="module")
+def kubectl():
+    server, client = service("kube-apiserver"), service("kubectl")
+    with tempfile.TemporaryDirectory() as name, etcd(folder := Path(name)) as store:
+        key, address = folder / "key.pem", free_address()
+        assert run(service("openssl"), "genrsa", "-out", key, 2048).returncode == 0
+        (folder / "tokens").write_text("secret,admin,admin,system:masters\n")
+        flags = {
+            "etcd-servers": store.url,
+            "bind-address": "127.0.0.1",
+            "advertise-address": "127.0.0.1",
+            "secure-port": address.split(":")[1],
+            "cert-dir": folder,
+            "token-auth-file": folder / "tokens",
+            "endpoint-reconciler-type": "none",
+            "service-cluster-ip-range": "10.0.0.0/24",
+            "service-account-issuer": "https://127.0.0.1",
+            "service-account-key-file": key,
+            "service-account-signing-key-file": key,
+        }
+        command = [client, f"--server=https://{address}", "--token=secret", f"--cache-dir={folder}"]
+
+        def kubectl(*arguments):
+            trust = f"--certificate-authority={folder}/apiserver.crt"
+            return run(*command, trust, *arguments, env={"KUBECONFIG": str(folder / "none")})
+
+        arguments = (f"--{name}={value}" for name, value in flags.items())
+        with background(server, *arguments, stderr=subprocess.DEVNULL):
+            wait_for(lambda: kubectl("get", "namespace", "default").returncode == 0, pause=0.5)
+            yield kubectl
+
+
+@pytest.fixture
+def manifests(tmp_path):
+    copy = shutil.copytree(ROOT / "deploy/kubernetes", tmp_path / "kubernetes")
+    (copy / "base/token").write_text("secret")
+    return copy
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_server_side_dry_run_accepts_them(kubectl, manifests, variant):
+    done = kubectl("apply", "--dry-run=server", "-k", manifests / variant, "-o", "json")
+    assert (done.returncode, done.stderr) == (0, "")
+    found = {it["kind"]: it for it in json.loads(done.stdout)["items"]}
+    servers, job = found["StatefulSet"]["spec"], found["Job"]["spec"]
+
+    def variables(spec):
+        return {it["name"]: it for it in spec["template"]["spec"]["containers"][0]["env"]}
+
+    for spec in (servers, job):
+        secret = variables(spec)["SHARDWELL_TOKEN"]["valueFrom"]["secretKeyRef"]
+        assert secret["name"] == found["Secret"]["metadata"]["name"]
+    assert (
+        variables(job)["WORLD_SIZE"]["value"] == str(job["completions"]) == str(job["parallelism"])
+    )
+    assert variables(servers)["SERVERS"]["value"] == str(servers["replicas"])
+
+
+def test_the_dry_run_can_fail(kubectl, manifests):
+    path = manifests / "base/servers.yaml"
+    path.write_text(
+        path.read_text().replace("matchLabels: {app: shardwell}", "matchLabels: {a: b}")
+    )
+    done = kubectl("apply", "--dry-run=server", "-k", path.parent)
+    assert (done.returncode, "selector" in done.stderr) == (1, True)
