@@ -5,7 +5,7 @@ export PATH := $(BIN):$(PATH)
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo test lint format bench build services
+.PHONY: demo test lint format soak bench build services
 
 demo: build
 	$(BIN)/shardwell run --servers 2 examples/movielens.py
@@ -25,6 +25,10 @@ format: .venv/dev
 	cargo fmt --all
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+soak: build .venv/dev
+	SEEDS=100000 cargo test --locked --release -p shardwell-control --test simulation
+	$(BIN)/python tests/soak.py
 
 bench: build .venv/dev $(foreach peer,torch paddle dgl deepgnn,.venvs/$(peer)/done)
 	$(BIN)/python -m bench $(ONLY)

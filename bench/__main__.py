@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-BENCHMARKS = ("sparse", "growth", "checkpoints", "jobs", "graph", "launch")
+BENCHMARKS = ("sparse", "growth", "checkpoints", "jobs", "graph", "launch", "replicas")
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
     raise SystemExit(f"no benchmark {', '.join(unknown)}; there are {', '.join(BENCHMARKS)}")

@@ -1,13 +1,15 @@
 """Runs contenders in their own environments, and prints what they measured."""
 
+import contextlib
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 # The allocator settings that suit PyTorch best. The peers get them; Shardwell runs without.
@@ -32,6 +34,28 @@ def measure(environment: str | None, module: str, *arguments: object) -> dict[st
         if line.startswith("RESULT ") and done.returncode == 0:
             return json.loads(line.removeprefix("RESULT "))
     raise SystemExit(f"{module} failed with status {done.returncode}:\n{done.stderr[-3000:]}")
+
+
+def free_address() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+class Server(NamedTuple):
+    address: str
+    pid: int
+
+
+@contextlib.contextmanager
+def serving(*flags: object) -> Iterator[Server]:
+    """A `shardwell serve` process."""
+    command = [sys.executable, "-m", "shardwell", "serve", "--listen", "127.0.0.1:0", *flags]
+    options = {"stdout": subprocess.PIPE, "env": {**os.environ, "SHARDWELL_LOG": "error"}}
+    with subprocess.Popen(list(map(str, command)), text=True, **options) as process:
+        try:
+            yield Server(process.stdout.readline().split()[-1], process.pid)
+        finally:
+            process.kill()
 
 
 def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -14,7 +14,8 @@ from .workload import EPS, LR, Ids, Workload, report
 def main() -> None:
     work = Workload.from_arguments()
     torch.set_num_threads(1)
-    with sw.local_cluster() as local, local.connect() as cluster:
+    servers, replicas = {"split": (2, 1), "replicated": (2, 2)}.get(work.variant, (1, 1))
+    with sw.local_cluster(servers, replicas=replicas) as local, local.connect() as cluster:
         adagrad = sw.Adagrad(lr=LR, eps=EPS)
         table = cluster.sparse_table("ids", work.dim, optimizer=adagrad, init=sw.Constant(0))
         model, gradient = Embedding(table), torch.from_numpy(work.gradient)
@@ -33,11 +34,9 @@ def main() -> None:
             return prefetch(batches, {model: lambda batch: batch})
 
         step, feed = {
-            "torch": (torch_step, iter),
-            "existing": (torch_step, iter),
             "prefetch": (torch_step, ahead),
             "numpy": (numpy_step, iter),
-        }[work.variant]
+        }.get(work.variant, (torch_step, iter))
         if work.variant == "existing":
             ids = np.unique(work.batches)
             table.assign(ids, np.zeros((len(ids), work.dim), np.float32))

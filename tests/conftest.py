@@ -24,9 +24,10 @@ def pytest_runtest_makereport():
     return report
 
 
-@pytest.fixture(scope="session", params=[1, 3], ids=["1 server", "3 servers"])
+@pytest.fixture(scope="session", params=[(1, 1), (3, 2)], ids=["1 server", "3 replicated servers"])
 def local(request):
-    with sw.local_cluster(request.param) as local:
+    servers, replicas = request.param
+    with sw.local_cluster(servers, replicas=replicas) as local:
         yield local
 
 

@@ -143,6 +143,19 @@ def etcd(folder, *flags, url=None, under=()):
         yield process
 
 
+def certificates(folder, names="IP:127.0.0.1"):
+    """The paths of a new authority's certificate, one that it signed, and the latter's key."""
+    ca, ca_key, cert, key = (folder / f"{it}.pem" for it in ("ca", "ca-key", "cert", "key"))
+    new = [service("openssl"), "req", "-x509", "-nodes", "-newkey", "ec"]
+    new += ["-pkeyopt", "ec_paramgen_curve:P-256"]
+    assert run(*new, "-subj", "/CN=ca", "-keyout", ca_key, "-out", ca).returncode == 0
+    new += ["-addext", "basicConstraints=CA:FALSE", "-addext", f"subjectAltName={names}"]
+    # With a common name, etcd's gateway would refuse it.
+    new += ["-subj", "/O=shardwell", "-CA", ca, "-CAkey", ca_key]
+    assert run(*new, "-keyout", key, "-out", cert).returncode == 0
+    return ca, cert, key
+
+
 def shared(path):
     found = ROOT.parent / "shared" / path
     return found if found.exists() else pytest.skip(f"../shared/{path} is absent")

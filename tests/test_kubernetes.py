@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import ROOT, background, etcd, free_address, run, service, wait_for
+from support import ROOT, background, etcd, free_address, run, service, shardwell, wait_for
 
 VARIANTS = sorted(it.name for it in (ROOT / "deploy/kubernetes").iterdir())
 
@@ -77,3 +77,16 @@ def test_the_dry_run_can_fail(kubectl, manifests):
     )
     done = kubectl("apply", "--dry-run=server", "-k", path.parent)
     assert (done.returncode, "selector" in done.stderr) == (1, True)
+
+
+def test_the_replicated_servers_have_a_budget_and_a_command_that_runs(
+    manifests, kubectl, serve, tmp_path
+):
+    done = kubectl("apply", "--dry-run=server", "-k", manifests / "replicated", "-o", "json")
+    found = {it["kind"]: it["spec"] for it in json.loads(done.stdout)["items"] if "spec" in it}
+    assert found["PodDisruptionBudget"]["selector"] == found["StatefulSet"]["selector"]
+    command = found["StatefulSet"]["template"]["spec"]["containers"][0]["command"]
+    with etcd(tmp_path) as store:
+        flags = (word.replace("$(SERVERS)", "3") for word in command[2:])
+        server = serve(*flags, env={"SHARDWELL_ETCD": store.url})
+        assert "replicas: 2" in shardwell("status", "--address", server.address).stdout

@@ -25,11 +25,11 @@ def test_a_cluster_forms_reports_and_stops(serve):
     env = {"SHARDWELL_ADDRESS": second.address}
     assert json.loads(shardwell("status", "--json", env=env).stdout) == cluster.status()
     lines = [line.split() for line in shardwell("status", env=env).stdout.splitlines()]
-    assert ["1", second.address, str(second.pid), "up", "512"] in [line[:5] for line in lines]
+    assert ["1", second.address, str(second.pid), "up", "server", "512"] in [
+        line[:6] for line in lines
+    ]
     assert ["clicks", "4", "SGD", "10"] in [line[:4] for line in lines]
 
-    late = shardwell("serve", "--listen", "127.0.0.1:0", "--join", first.address)
-    assert (late.returncode, "all its 2 servers" in late.stderr) == (1, True)
     assert shardwell("stop", env=env).returncode == 0
     assert [it.process.wait(PATIENCE) for it in (first, second)] == [0, 0]
 
@@ -43,12 +43,11 @@ def test_a_server_may_start_before_its_coordinator(serve):
         assert early.stdout.readline().startswith("listening on 127.0.0.1:")
 
 
-def test_an_empty_server_cannot_take_a_dead_ones_place(serve):
+def test_stopping_names_a_server_that_was_not_reached(serve):
     first = serve("--servers", 2)
     second = serve("--join", first.address)
+    counter(sw.connect(first.address))
     second.kill()
-    again = shardwell("serve", "--listen", second.address, "--join", first.address)
-    assert (again.returncode, "held rows" in again.stderr) == (1, True)
     stop = shardwell("stop", "--address", first.address)
     assert (stop.returncode, second.address in stop.stderr) == (1, True)
     assert first.process.wait(PATIENCE) == 0
@@ -93,6 +92,11 @@ def test_a_signal_ends_a_server_cleanly(serve, number):
         (["serve", "--listen", "nowhere"], 2, "HOST:PORT"),
         (["serve", "--servers", "0"], 2, "--servers"),
         (["serve", "--servers", "2", "--join", "127.0.0.1:1"], 2, "--join"),
+        (["serve", "--replicas", "4"], 2, "--replicas"),
+        (["serve", "--servers", "2", "--replicas", "3"], 2, "3 replicas need as many servers"),
+        (["serve", "--etcd", "localhost:2379"], 2, "http://HOST:PORT"),
+        (["serve", "--etcd", "http://a:1", "--etcd-user", "u"], 2, "SHARDWELL_ETCD_PASSWORD"),
+        (["serve", "--etcd-ca", "ca.pem"], 2, "--etcd"),
         (["status", "--address", "nowhere"], 2, "HOST:PORT"),
         (["status", "--address", free_address()], 1, "refused"),
         (["run"], 2, "nothing to run"),

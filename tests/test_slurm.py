@@ -53,6 +53,23 @@ def test_a_heterogeneous_step(slurm, mpi):
     assert {(it["SLURMD_NODENAME"], len(it["addresses"])) for it in told} == {("n2", 2)}
 
 
+def test_a_step_with_replicas_goes_on_without_a_server(slurm, tmp_path):
+    code = """
+        import os, shardwell as sw
+        cluster = sw.connect()
+        table = cluster.sparse_table("t", 1, optimizer=sw.SGD(lr=1), init=sw.Constant(0))
+        for number in range(100):
+            if number == 50:
+                os.kill(cluster.status()["servers"][-1]["pid"], 9)
+            table.push(range(99), [[1]] * 99)
+        print(set(table.pull(range(99)).flat) == {-100})
+    """
+    servers = ["-N1", "-n2", SHARDWELL, "run", "--replicas", 2]
+    worker = ["-N1", "-n1", SHARDWELL, "run", script(tmp_path, code)]
+    done = slurm("srun", "--mpi=none", "--kill-on-bad-exit=0", *worker, ":", *servers)
+    assert (done.stdout.split()[-1:], "other servers go on" in done.stderr) == (["True"], True)
+
+
 def test_a_batch_script_without_srun_is_a_laptop(slurm, tmp_path):
     command = " ".join(map(str, [*RUN, "--workers", 4, TRAIN]))
     done = slurm("sbatch", "--wait", "-N2", "-n6", "-o", "out", "--wrap", command)

@@ -3,7 +3,7 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
     let files = protox::compile(
-        ["settings.proto", "jobs.proto", "graphs.proto", "messages.proto"],
+        ["settings.proto", "cluster.proto", "jobs.proto", "graphs.proto", "messages.proto"],
         ["proto"],
     )?;
     let serde = "#[derive(serde::Serialize, serde::Deserialize)]";
@@ -13,7 +13,18 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     config.message_attribute(".settings.SparseSettings", "#[non_exhaustive]");
     config.message_attribute(".settings.SparseSettings", "#[serde(default)]");
     config.field_attribute(".settings.SparseSettings.dtype", r#"#[serde(with = "super::dtype")]"#);
-    for message in ["Schema", "EdgeSet", "EdgeType", "Feature"] {
+    let of_jobs = [
+        "Act",
+        "Apply",
+        "Attempt",
+        "JobSettings",
+        "JobUsage",
+        "Pace",
+        "Rate",
+        "Refusal",
+        "Verdict",
+    ];
+    for message in ["Schema", "EdgeSet", "EdgeType", "Feature"].into_iter().chain(of_jobs) {
         config.type_attribute(format!(".messages.{message}"), serde);
     }
     config.message_attribute(".messages.ListKey", "#[derive(PartialOrd, Ord)]");

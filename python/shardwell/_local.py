@@ -8,6 +8,7 @@ from . import _checks, _native
 from ._cluster import Cluster
 from ._command import PROGRAM
 from ._connect import connect
+from ._errors import InvalidInputError
 
 
 class LocalCluster:
@@ -19,7 +20,7 @@ class LocalCluster:
 
     def __init__(self, native: _native.LocalCluster) -> None:
         self._native: _native.LocalCluster | None = native
-        self._address, self._token, self._pids = native.address, native.token, native.pids
+        self._address, self._token, self._pids = native.address, native.token, native.pids() or []
 
     @property
     def address(self) -> str:
@@ -28,7 +29,8 @@ class LocalCluster:
 
     @property
     def pids(self) -> list[int]:
-        """One for each server. The coordinator runs in the process that made the cluster."""
+        """One for each server, by number. The coordinator runs in the process that made them."""
+        self._pids = (self._native and self._native.pids()) or self._pids
         return list(self._pids)
 
     @property
@@ -42,6 +44,18 @@ class LocalCluster:
         cluster._origin = self
         return cluster
 
+    def add_server(self) -> int:
+        """Starts one more server, and gives its number once it has its share of the slots."""
+        number = self._native.add_server() if self._native else None
+        if number is None:
+            raise InvalidInputError("only the process that made a running cluster can add to it")
+        return number
+
+    def drain_server(self, index: int) -> None:
+        """Returns once that server has handed over its slots and left. Later ones move up."""
+        with self.connect() as cluster:
+            cluster._native.drain(str(_checks.integer("index", index, 0)))
+
     def close(self) -> None:
         """Ends the servers, which discards their tables."""
         if self._native is not None:
@@ -54,19 +68,23 @@ class LocalCluster:
         self.close()
 
     def __repr__(self) -> str:
-        return f"LocalCluster({self._address!r}, pids={self._pids})"
+        return f"LocalCluster({self._address!r}, pids={self.pids})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_native": None}
+        return {**self.__dict__, "_native": None, "_pids": self.pids}
 
 
-def local_cluster(servers: int = 1, *, max_memory: int | str | None = None) -> LocalCluster:
+def local_cluster(
+    servers: int = 1, *, replicas: int = 1, max_memory: int | str | None = None
+) -> LocalCluster:
     """Starts `servers` server processes on loopback, with a random token.
 
+    With 2 or 3 `replicas`, every row has that many copies, and calls outlive a server.
     `max_memory` is each server's, in bytes or as text such as `"8GiB"`. By default they share nine
     tenths of the machine's memory, or of the cgroup's limit.
     """
     count = _checks.integer("servers", servers, 1, _native.MAX_SERVERS)
+    copies = _checks.integer("replicas", replicas, 1, _native.MAX_REPLICAS)
     if max_memory is not None and not isinstance(max_memory, str):
         max_memory = str(_checks.integer("max_memory", max_memory, 1))
-    return LocalCluster(_native.LocalCluster(PROGRAM, count, max_memory))
+    return LocalCluster(_native.LocalCluster(PROGRAM, count, copies, max_memory))

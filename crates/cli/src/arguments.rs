@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use shardwell_server::parse_max_memory;
 use shardwell_wire::DEFAULT_ADDRESS;
-use shardwell_wire::limits::MAX_SERVERS;
+use shardwell_wire::limits::{MAX_REPLICAS, MAX_SERVERS};
 
 /// A parameter server for PyTorch.
 #[derive(Parser)]
@@ -30,7 +30,7 @@ pub(crate) enum Command {
     #[command(after_help = "Example, with the same SHARDWELL_TOKEN on two machines:\n  \
         shardwell serve --listen 0.0.0.0:7470 --servers 2\n  \
         shardwell serve --listen 0.0.0.0:7470 --join first-machine:7470")]
-    Serve(Serve),
+    Serve(Box<Serve>),
     /// Show a cluster's servers and tables
     Status {
         #[command(flatten)]
@@ -43,6 +43,14 @@ pub(crate) enum Command {
     Stop {
         #[command(flatten)]
         target: Target,
+    },
+    /// Have a server hand its slots to the others and leave, or give up one that is down
+    #[command(after_help = "Examples:\n  shardwell drain 2\n  shardwell drain 10.0.0.7:7470")]
+    Drain {
+        #[command(flatten)]
+        target: Target,
+        /// Its number or its address, as `status` shows them
+        server: String,
     },
     /// Work with checkpoints, without a cluster
     #[command(subcommand, after_help = "A URL is a folder, or an s3://, gs:// or az:// prefix.")]
@@ -157,12 +165,15 @@ pub(crate) struct Target {
 
 #[derive(Args)]
 pub(crate) struct Run {
-    /// How many servers to start, or how many of a launcher's tasks serve [default: 1]
+    /// How many servers to start, or how many of a launcher's tasks serve [default: the replicas]
     #[arg(long, value_name = "N", value_parser = server_count())]
     pub(crate) servers: Option<u16>,
     /// How many times to start the command [default: 1, or a launcher's other tasks]
     #[arg(long, value_name = "M", value_parser = value_parser!(u16).range(1..))]
     pub(crate) workers: Option<u16>,
+    /// The copies of every row. With 2 or 3, training outlives a server [default: 1]
+    #[arg(long, value_name = "R", value_parser = replica_count())]
+    pub(crate) replicas: Option<u32>,
     /// How many times to start each worker again after it fails
     #[arg(long, value_name = "K", default_value_t = 0)]
     pub(crate) restarts: u32,
@@ -197,12 +208,33 @@ pub(crate) struct Serve {
     /// Where to listen. Port 0 picks a free one. Any address but loopback needs a token
     #[arg(long, value_name = "HOST:PORT", env = "SHARDWELL_LISTEN", default_value = DEFAULT_ADDRESS)]
     pub(crate) listen: String,
-    /// Coordinate a cluster of this many servers, this one included [default: 1]
+    /// Start a cluster that is ready once this many servers have joined [default: the replicas]
     #[arg(long, value_name = "N", env = "SHARDWELL_SERVERS", value_parser = server_count())]
     pub(crate) servers: Option<u16>,
     /// Join the cluster of the server that was started with --servers
     #[arg(long, value_name = "HOST:PORT", env = "SHARDWELL_JOIN", conflicts_with = "servers")]
     pub(crate) join: Option<String>,
+    /// Keep the cluster's state in etcd, so that any server can coordinate. A path is the keys' prefix
+    #[arg(long, value_name = "URL[,URL]", env = "SHARDWELL_ETCD", conflicts_with = "join")]
+    pub(crate) etcd: Option<String>,
+    /// The authority that signed etcd's certificate [default: the system's]
+    #[arg(long, value_name = "FILE", env = "SHARDWELL_ETCD_CA", requires = "etcd")]
+    pub(crate) etcd_ca: Option<PathBuf>,
+    /// A certificate to show to etcd
+    #[arg(long, value_name = "FILE", env = "SHARDWELL_ETCD_CERT", requires_all = ["etcd", "etcd_key"])]
+    pub(crate) etcd_cert: Option<PathBuf>,
+    /// That certificate's key
+    #[arg(long, value_name = "FILE", env = "SHARDWELL_ETCD_KEY", requires = "etcd_cert")]
+    pub(crate) etcd_key: Option<PathBuf>,
+    /// The user of etcd whose password is in SHARDWELL_ETCD_PASSWORD
+    #[arg(long, value_name = "NAME", env = "SHARDWELL_ETCD_USER", requires = "etcd")]
+    pub(crate) etcd_user: Option<String>,
+    /// The copies of every row [default: 1, or what the cluster has]
+    #[arg(long, value_name = "R", env = "SHARDWELL_REPLICAS", value_parser = replica_count())]
+    pub(crate) replicas: Option<u32>,
+    /// Servers with the same name can fail together, so copies avoid them [default: the kernel's id]
+    #[arg(long, value_name = "NAME", env = "SHARDWELL_MACHINE")]
+    pub(crate) machine: Option<String>,
     /// Where others reach this server, if not where it listens
     #[arg(long, value_name = "HOST[:PORT]", env = "SHARDWELL_ADVERTISE")]
     pub(crate) advertise: Option<String>,
@@ -215,10 +247,17 @@ pub(crate) struct Serve {
     /// Ends the server when the parent with this pid is gone
     #[arg(long, hide = true)]
     pub(crate) parent: Option<u32>,
+    /// Ignores SIGTERM, which a scheduler sends to all of a job's processes
+    #[arg(long, hide = true, requires = "parent")]
+    pub(crate) stay: bool,
 }
 
 fn server_count() -> clap::builder::RangedI64ValueParser<u16> {
     value_parser!(u16).range(1..=MAX_SERVERS as i64)
+}
+
+fn replica_count() -> clap::builder::RangedI64ValueParser<u32> {
+    value_parser!(u32).range(1..=i64::from(MAX_REPLICAS))
 }
 
 fn seconds(text: &str) -> Result<Duration, String> {

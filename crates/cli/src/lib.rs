@@ -33,13 +33,18 @@ pub fn main(program: &Program, arguments: Vec<OsString>) -> u8 {
     };
     let result = match command {
         Command::Run(run) => run::run(program, run, &arguments),
-        Command::Serve(serve) => serve::serve(serve),
+        Command::Serve(serve) => serve::serve(*serve),
         Command::Status { target, json } => status::status(&target.address, json),
         Command::Stop { target } => stop(&target.address),
+        Command::Drain { target, server } => drain(&target.address, &server),
         Command::Graph(arguments::Graph::Load(load)) => graph::load(load),
         Command::Checkpoint(command) => checkpoint::checkpoint(command),
     };
     result.map_or_else(Failure::report, |()| 0)
+}
+
+fn drain(address: &str, server: &str) -> Result<(), Failure> {
+    Ok(Cluster::connect(address, Options::from_env())?.drain(server)?)
 }
 
 fn stop(address: &str) -> Result<(), Failure> {

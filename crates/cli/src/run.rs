@@ -29,6 +29,7 @@ fn plan(run: Run) -> Plan {
     Plan {
         servers: run.servers.map(u32::from),
         workers: run.workers.map(u32::from),
+        replicas: run.replicas,
         restarts: run.restarts,
         host_pmix: run.mpi.is_some(),
         reach: reach.unwrap_or_default(),

@@ -2,6 +2,7 @@
 
 use shardwell::internal::Internal;
 use shardwell::{Cluster, Options, Status};
+use shardwell_wire::messages::Refusal;
 
 use crate::failure::Failure;
 use crate::layout::{columns, size};
@@ -19,26 +20,49 @@ fn describe(status: &Status) -> String {
     let mut paragraphs = vec![format!(
         "{}: {up} of {} servers are up, with the coordinator at {}",
         if status.ready { "ready" } else { "not ready" },
-        status.expected_servers,
+        if status.map_version == 0 {
+            status.expected_servers as usize
+        } else {
+            status.servers.len()
+        },
         status.coordinator,
     )];
+    if status.replicas > 1 || status.moving_slots > 0 {
+        paragraphs[0] += &format!(
+            "\nreplicas: {}; missing copies: {}; slots on the move: {}",
+            status.replicas, status.missing_copies, status.moving_slots
+        );
+    }
     let servers = status.servers.iter().enumerate().map(|(index, it)| {
         let state = if it.error.is_none() { "up" } else { "down" };
-        let numbers = [index as u64, it.pid.into(), it.slots as u64, it.rows];
-        let [index, pid, slots, rows] = numbers.map(|number| number.to_string());
+        let numbers = [
+            index as u64,
+            it.pid.into(),
+            it.slots as u64,
+            it.backup_slots as u64,
+            it.missing_copies as u64,
+            it.rows,
+        ];
+        let [index, pid, slots, backups, missing, rows] = numbers.map(|number| number.to_string());
         [
             index,
             it.address.clone(),
             pid,
             state.into(),
+            format!("{:?}", it.role).to_lowercase(),
             slots,
+            backups,
+            missing,
             rows,
             size(it.bytes),
             size(it.max_memory),
         ]
     });
     paragraphs.push(columns(
-        ["SERVER", "ADDRESS", "PID", "STATE", "SLOTS", "ROWS", "MEMORY", "LIMIT"],
+        [
+            "SERVER", "ADDRESS", "PID", "STATE", "ROLE", "SLOTS", "BACKUPS", "MISSING", "ROWS",
+            "MEMORY", "LIMIT",
+        ],
         servers,
     ));
     if !status.tables.is_empty() {
@@ -69,6 +93,8 @@ fn describe(status: &Status) -> String {
     paragraphs.extend(short.map(|it| {
         format!("table {:?} has found no memory for a row {} times", it.name, it.dropped)
     }));
+    let lost = status.tables.iter().filter(|table| table.lost_slots > 0);
+    paragraphs.extend(lost.map(|it| Refusal::lost(&it.name, it.lost_slots).message));
     paragraphs.extend(status.servers.iter().filter_map(|server| server.error.clone()));
     paragraphs.join("\n\n")
 }

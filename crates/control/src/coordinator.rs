@@ -1,88 +1,59 @@
 //! Decides which servers and tables a cluster has. Each decision raises the state's version.
 
-use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::collections::{BTreeMap, HashMap};
 
 use shardwell_wire::dense::Blocks;
-use shardwell_wire::limits::{CLAIM_LIFETIME, HEARTBEAT, MAX_TABLES};
-use shardwell_wire::messages::{Member, Open, Refusal, Schema, Shape, State, Table, Watch};
+use shardwell_wire::limits::{CLAIM_LIFETIME, MAX_TABLES};
+use shardwell_wire::messages::{Member, Open, Refusal, Schema, Shape, State, Table};
 use shardwell_wire::settings::{self, SparseSettings};
 
-use crate::placement::first_map;
+use crate::membership::Report;
 
-/// A server that has been silent this long is not waited for.
-const SILENCE: Duration = HEARTBEAT.saturating_mul(2);
-
-/// What a server last told the coordinator.
-#[derive(Clone, Copy)]
-struct Report {
-    version: u64,
-    at: Instant,
-}
-
+/// Its time is a duration since any start, which must stand still while its process does.
 pub struct Coordinator {
-    state: State,
-    /// Beside `state.servers`.
-    reports: Vec<Report>,
-    last_table_id: u64,
+    pub(crate) state: State,
+    /// For each server, by node id.
+    pub(crate) reports: BTreeMap<u64, Report>,
+    /// Something has happened that the next tick may act on.
+    pub(crate) unplanned: bool,
+    pub(crate) held: bool,
     /// When the filler of each unfilled table was last heard from.
     claims: HashMap<u64, u64>,
 }
 
 impl Coordinator {
-    pub fn new(cluster_id: u64, coordinator: Member, expected_servers: u32) -> Self {
+    pub fn new(cluster_id: u64, coordinator: Member, expected_servers: u32, replicas: u32) -> Self {
         let coordinator = Some(coordinator);
-        let state =
-            State { cluster_id, version: 1, coordinator, expected_servers, ..State::default() };
-        Self { state, reports: Vec::new(), last_table_id: 0, claims: HashMap::new() }
+        let state = State {
+            cluster_id,
+            version: 1,
+            coordinator,
+            expected_servers,
+            replicas,
+            ..State::default()
+        };
+        Self {
+            state,
+            reports: BTreeMap::new(),
+            unplanned: true,
+            held: false,
+            claims: HashMap::new(),
+        }
+    }
+
+    /// Goes on, at time zero, from the last state that another coordinator stored.
+    pub fn succeed(mut state: State, coordinator: Member, micros: u64) -> Self {
+        state.version += 1;
+        (state.term, state.coordinator, state.staged) =
+            (state.version, Some(coordinator), Vec::new());
+        let reports = state.servers.iter().map(|it| (it.node_id, Report::default())).collect();
+        let claims =
+            state.tables.iter().filter(|it| it.filler != 0).map(|it| (it.id, micros)).collect();
+        Self { state, reports, unplanned: true, held: false, claims }
     }
 
     pub fn state(&self) -> &State {
         &self.state
-    }
-
-    /// Admits a server, and deals the slots once the last one has come. Repeats are harmless.
-    pub fn handle_join(&mut self, member: Member, now: Instant) -> Result<(), Refusal> {
-        let state = &mut self.state;
-        if state.servers.iter().any(|server| server.node_id == member.node_id) {
-            return Ok(());
-        }
-        let predecessor = state.servers.iter().position(|server| server.address == member.address);
-        if state.map.is_some() {
-            return Err(Refusal::invalid(match predecessor {
-                Some(index) => format!(
-                    "server {index} at {} held rows that a new process does not have; \
-                     start the whole cluster again",
-                    member.address
-                ),
-                None => format!("the cluster already has all its {} servers", state.servers.len()),
-            }));
-        }
-        // Until there is a map nobody holds a row, so a restarted server can take its old place.
-        if let Some(index) = predecessor {
-            state.servers[index] = member;
-        } else {
-            state.servers.push(member);
-            self.reports.push(Report { version: 0, at: now });
-        }
-        if state.servers.len() == state.expected_servers as usize {
-            state.map = Some(first_map(state.servers.len()));
-        }
-        state.version += 1;
-        Ok(())
-    }
-
-    /// Notes that a server is alive, and which version it has put into effect.
-    pub fn handle_watch(&mut self, watch: Watch, now: Instant) -> Result<(), Refusal> {
-        let index = self.state.servers.iter().position(|server| server.node_id == watch.node_id);
-        let index = index.ok_or_else(|| Refusal::invalid("this server is not in the cluster"))?;
-        self.reports[index] = Report { version: watch.version, at: now };
-        Ok(())
-    }
-
-    /// Whether every server that is alive has put `version` into effect.
-    pub fn is_settled(&self, version: u64, now: Instant) -> bool {
-        self.reports.iter().all(|report| report.version >= version || now - report.at >= SILENCE)
     }
 
     /// Opens a table, creates it, or changes those of its settings that can change.
@@ -136,8 +107,9 @@ impl Coordinator {
                 return Err(Refusal::no_table(&name));
             }
             Err(at) => {
-                self.last_table_id += 1;
-                let (id, filler) = (self.last_table_id, if shape.is_some() { claim } else { 0 });
+                self.state.last_table_id += 1;
+                let (id, filler) =
+                    (self.state.last_table_id, if shape.is_some() { claim } else { 0 });
                 self.claims.extend((filler != 0).then_some((id, micros)));
                 tables.insert(
                     at,
@@ -150,6 +122,7 @@ impl Coordinator {
                         shape,
                         filler,
                         schema: None,
+                        lost: 0,
                     },
                 );
                 at
@@ -187,10 +160,15 @@ impl Coordinator {
         };
         let schema = Some(old.extended(more).map_err(|why| wrong(&format!(": {why}")))?);
         let at = position.unwrap_or_else(|at| {
-            self.last_table_id += 1;
+            self.state.last_table_id += 1;
             tables.insert(
                 at,
-                Table { name, id: self.last_table_id, since_micros: micros, ..Table::default() },
+                Table {
+                    name,
+                    id: self.state.last_table_id,
+                    since_micros: micros,
+                    ..Table::default()
+                },
             );
             at
         });
@@ -204,24 +182,25 @@ impl Coordinator {
         if let Some(at) = self.state.tables.iter().position(|table| table.id == table_id) {
             self.state.tables.remove(at);
             self.claims.remove(&table_id);
-            self.state.version += 1;
+            (self.state.version, self.unplanned) = (self.state.version + 1, true);
         }
     }
 
     /// Replaces the tables that a restore is filling. Each comes with what its clock showed.
     pub fn handle_stage(&mut self, tables: Vec<(Table, u64)>, micros: u64) {
         let stage = |(table, clock): (Table, u64)| {
-            self.last_table_id += 1;
+            self.state.last_table_id += 1;
             let paused_micros = micros.wrapping_sub(clock) as i64;
             Table {
-                id: self.last_table_id,
+                id: self.state.last_table_id,
                 since_micros: micros,
                 paused_micros,
                 filler: 0,
                 ..table
             }
         };
-        self.state.staged = tables.into_iter().map(stage).collect();
+        let staged = tables.into_iter().map(stage).collect();
+        self.state.staged = staged;
         self.state.version += 1;
     }
 
@@ -274,7 +253,7 @@ mod tests {
     use super::*;
 
     fn member(node_id: u64, address: &str) -> Member {
-        Member { node_id, address: address.into(), pid: 0 }
+        Member { node_id, address: address.into(), ..Member::default() }
     }
 
     fn open(coordinator: &mut Coordinator, settings: SparseSettings) -> Result<Table, Refusal> {
@@ -283,37 +262,8 @@ mod tests {
     }
 
     #[test]
-    fn the_map_is_dealt_once_and_an_empty_newcomer_gets_no_slots() {
-        let (mut coordinator, now) = (Coordinator::new(1, member(9, "c"), 2), Instant::now());
-        for (node_id, address) in [(1, "a"), (1, "a"), (2, "a")] {
-            coordinator.handle_join(member(node_id, address), now).unwrap();
-            assert_eq!((coordinator.state().servers.len(), &coordinator.state().map), (1, &None));
-        }
-        coordinator.handle_join(member(3, "b"), now).unwrap();
-        let formed = coordinator.state().clone();
-        assert_eq!(formed.map.as_ref().unwrap().owners[..3], [0, 1, 0]);
-        let mut refusal = |address| coordinator.handle_join(member(4, address), now).unwrap_err();
-        assert!(refusal("b").message.contains("server 1 at b held rows"));
-        assert!(refusal("d").message.contains("all its 2 servers"));
-        assert_eq!(coordinator.state(), &formed);
-    }
-
-    #[test]
-    fn a_change_settles_when_the_living_have_it() {
-        let (mut coordinator, now) = (Coordinator::new(1, member(9, "c"), 2), Instant::now());
-        coordinator.handle_join(member(1, "a"), now).unwrap();
-        coordinator.handle_join(member(2, "b"), now).unwrap();
-        let version = coordinator.state().version;
-        coordinator.handle_watch(Watch { node_id: 1, version }, now).unwrap();
-        assert!(!coordinator.is_settled(version, now));
-        assert!(coordinator.is_settled(version, now + SILENCE));
-        coordinator.handle_watch(Watch { node_id: 2, version }, now).unwrap();
-        assert!(coordinator.is_settled(version, now));
-    }
-
-    #[test]
     fn a_table_keeps_its_id_until_it_is_dropped() {
-        let mut coordinator = Coordinator::new(1, member(9, "c"), 1);
+        let mut coordinator = Coordinator::new(1, member(9, "c"), 1, 1);
         let sgd = |lr| SparseSettings::new(4).with_optimizer(Sgd { lr, ..Sgd::default() });
         let first = open(&mut coordinator, sgd(1.0)).unwrap();
         let changed = open(&mut coordinator, sgd(2.0)).unwrap();
@@ -332,7 +282,7 @@ mod tests {
 
     #[test]
     fn a_dense_table_is_its_first_makers_unless_that_falls_silent() {
-        let mut coordinator = Coordinator::new(1, member(9, "c"), 1);
+        let mut coordinator = Coordinator::new(1, member(9, "c"), 1, 1);
         let mut open = |claim, filled, seconds: u64| {
             let (settings, shape) = (Some(SparseSettings::new(4)), Some(Shape { sizes: vec![4] }));
             let open = Open { name: "w".into(), settings, shape, claim, filled, ..Open::default() };
@@ -345,7 +295,7 @@ mod tests {
 
     #[test]
     fn a_restored_table_is_a_new_one_whose_clock_stood_still() {
-        let mut coordinator = Coordinator::new(1, member(9, "c"), 1);
+        let mut coordinator = Coordinator::new(1, member(9, "c"), 1, 1);
         let old = open(&mut coordinator, SparseSettings::new(4)).unwrap();
         coordinator.handle_stage(
             vec![(Table { settings: Some(SparseSettings::new(8)), ..old.clone() }, 30)],

@@ -2,12 +2,17 @@
 
 mod coordinator;
 mod jobs;
+mod log;
+mod membership;
 mod placement;
+mod roles;
 mod sessions;
 mod stages;
 
 pub use coordinator::Coordinator;
 pub use jobs::{Effect, Jobs, Reply};
-pub use placement::{quota_of_server, slots_of_server};
+pub use log::{Entry, Log, Ticket};
+pub use placement::quota_of_server;
+pub use roles::Roles;
 pub use sessions::Sessions;
-pub use stages::Stages;
+pub use stages::{Staged, Stages};

@@ -77,6 +77,22 @@ impl<T> Sessions<T> {
             .map(|(_, outcome)| outcome)
     }
 
+    /// Each session's last sequence in those of `slots` that it has written to, for a copy.
+    pub fn export(&self, slots: &SlotSet) -> Vec<(u64, Vec<[u64; 2]>)> {
+        let of = |it: &Session<T>| {
+            let pairs = slots.iter().map(|slot| [slot as u64, it.applied[slot - self.slots.start]]);
+            pairs.filter(|pair| pair[1] > 0).collect()
+        };
+        self.sessions.iter().map(|(&id, session)| (id, of(session))).collect()
+    }
+
+    /// Forgets what some slots have applied, along with their rows.
+    pub fn handle_void(&mut self, slots: &SlotSet) {
+        for session in self.sessions.values_mut() {
+            slots.iter().for_each(|slot| session.applied[slot - self.slots.start] = 0);
+        }
+    }
+
     /// Forgets a session that has promised to send nothing more.
     pub fn handle_end(&mut self, session: u64) {
         self.sessions.remove(&session);

@@ -5,18 +5,31 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
-use shardwell_server::{Role, Server, default_max_memory};
-use shardwell_wire::limits::JOIN_TIMEOUT;
+use shardwell_server::{Config, Role, Server, default_max_memory};
+use shardwell_wire::limits::{JOIN_TIMEOUT, MOVE_TIMEOUT};
+use shardwell_wire::messages::{Slot, State};
 
 use crate::reach::Place;
 use crate::{LaunchError, Program, Reach, cannot};
 
 /// Settings of a standing server, which must not reach one that is launched.
-const SERVE_VARIABLES: [&str; 3] =
-    ["SHARDWELL_SERVERS", "SHARDWELL_ADVERTISE", "SHARDWELL_STORAGE"];
+const SERVE_VARIABLES: [&str; 9] = [
+    "SHARDWELL_SERVERS",
+    "SHARDWELL_ADVERTISE",
+    "SHARDWELL_STORAGE",
+    "SHARDWELL_REPLICAS",
+    "SHARDWELL_ETCD",
+    "SHARDWELL_ETCD_CA",
+    "SHARDWELL_ETCD_CERT",
+    "SHARDWELL_ETCD_KEY",
+    "SHARDWELL_ETCD_USER",
+];
 
 pub struct LocalOptions {
     pub servers: usize,
+    pub replicas: u32,
+    /// Whether the servers ignore SIGTERM, rather than drain.
+    pub stay: bool,
     /// Each server's. By default they share what one would take.
     pub max_memory: Option<u64>,
     /// Automatic means loopback.
@@ -31,38 +44,82 @@ pub struct LocalCluster {
     token: String,
     place: Place,
     pid: u32,
+    program: Program,
+    max_memory: Option<u64>,
+    stay: bool,
 }
 
 impl LocalCluster {
     /// Returns once every server has joined, or `interrupted` says so.
     pub fn start(
         program: &Program,
-        &LocalOptions { servers, max_memory, ref reach }: &LocalOptions,
-        mut interrupted: impl FnMut() -> bool,
+        &LocalOptions { servers, replicas, stay, max_memory, ref reach }: &LocalOptions,
+        interrupted: impl FnMut() -> bool,
     ) -> Result<Self, LaunchError> {
         let token = shardwell_wire::random_token();
         let place = reach.place()?.unwrap_or(Place::LOOPBACK);
-        let coordinator =
-            Server::start(place.config(Role::Coordinator { servers }, 0, Some(&token)))?;
-        let mut cluster =
-            Self { servers: Vec::new(), coordinator, token, place, pid: std::process::id() };
+        let config = place.config(Role::Coordinator { servers }, 0, Some(&token));
+        let coordinator = Server::start(Config { replicas: Some(replicas), ..config })?;
         let inherited = std::env::var_os("SHARDWELL_MAX_MEMORY").is_some_and(|it| !it.is_empty());
         let max_memory = max_memory.or((!inherited).then(|| default_max_memory() / servers as u64));
-        for _ in 0..servers {
-            let server = cluster.spawn(program, max_memory).map_err(cannot("start a server"))?;
-            cluster.servers.push(server);
-        }
+        let (pid, program) = (std::process::id(), program.clone());
+        let mut cluster =
+            Self { servers: Vec::new(), coordinator, token, place, pid, program, max_memory, stay };
+        (0..servers).try_for_each(|_| cluster.spawn().map(drop))?;
+        cluster.wait(0, JOIN_TIMEOUT, interrupted, |state| state.map.is_some())?;
+        Ok(cluster)
+    }
 
-        let start = Instant::now();
-        while cluster.coordinator.state().map.is_none() {
-            if let Some(status) = cluster.servers.iter_mut().find_map(|it| it.try_wait().ok()?) {
+    /// Starts one more server, and gives its number once it has its share of the slots.
+    pub fn add_server(
+        &mut self,
+        mut interrupted: impl FnMut() -> bool,
+    ) -> Result<usize, LaunchError> {
+        self.reap();
+        let (first, pid) = (self.servers.len(), self.spawn()?);
+        let number = |state: &State| state.servers.iter().position(|it| it.pid == pid);
+        self.wait(first, JOIN_TIMEOUT, &mut interrupted, |state| number(state).is_some())?;
+        let has_share = |state: &State| {
+            number(state).is_some_and(|at| !state.shares()[at].is_empty())
+                && !state.slots().iter().any(Slot::is_moving)
+        };
+        Ok(number(&self.wait(first, MOVE_TIMEOUT, interrupted, has_share)?)
+            .expect("it has its share"))
+    }
+
+    /// Forgets the servers that have ended.
+    pub fn reap(&mut self) {
+        self.servers.retain_mut(|server| matches!(server.try_wait(), Ok(None)));
+    }
+
+    /// Fails if a server from the `first` on ends, or the state stands still for `timeout`.
+    fn wait(
+        &mut self,
+        first: usize,
+        timeout: Duration,
+        mut interrupted: impl FnMut() -> bool,
+        done: impl Fn(&State) -> bool,
+    ) -> Result<State, LaunchError> {
+        let (mut version, mut since) = (0, Instant::now());
+        loop {
+            let state = self.coordinator.state();
+            if done(&state) {
+                return Ok(state);
+            }
+            if let Some(status) =
+                self.servers[first..].iter_mut().find_map(|it| it.try_wait().ok()?)
+            {
                 return Err(LaunchError::Failed(format!(
                     "a server ended as it started ({status})"
                 )));
             }
-            if start.elapsed() > JOIN_TIMEOUT {
-                let joined = cluster.coordinator.state().servers.len();
-                let why = format!("only {joined} of {servers} servers started in {JOIN_TIMEOUT:?}");
+            if std::mem::replace(&mut version, state.version) != state.version {
+                since = Instant::now();
+            } else if since.elapsed() > timeout {
+                let (joined, started) = (state.servers.len(), self.servers.len());
+                let why = format!(
+                    "{joined} of {started} servers have joined, and nothing has moved in {timeout:?}"
+                );
                 return Err(LaunchError::Failed(why));
             }
             if interrupted() {
@@ -70,7 +127,6 @@ impl LocalCluster {
             }
             std::thread::sleep(Duration::from_millis(2));
         }
-        Ok(cluster)
     }
 
     /// The coordinator's address.
@@ -82,21 +138,32 @@ impl LocalCluster {
         &self.token
     }
 
+    /// Whether some slots had their only copy in this process.
+    pub fn depends_on(&self, pid: u32) -> bool {
+        let state = self.coordinator.state();
+        state.servers.iter().any(|it| it.pid == pid && !state.only_on(it.node_id).is_empty())
+    }
+
     /// In the order of the servers' numbers.
     pub fn pids(&self) -> Vec<u32> {
         self.coordinator.state().servers.iter().map(|server| server.pid).collect()
     }
 
-    fn spawn(&self, program: &Program, max_memory: Option<u64>) -> std::io::Result<Child> {
-        let mut command = program.command();
+    fn spawn(&mut self) -> Result<u32, LaunchError> {
+        let mut command = self.program.command();
         let listen = SocketAddr::new(self.place.listen, 0).to_string();
         command.args(["serve", "--listen", &listen, "--join", &self.address()]);
         command.args(["--advertise", &self.place.advertised.to_string()]);
         command.args(["--parent", &self.pid.to_string()]).env("SHARDWELL_TOKEN", &self.token);
-        command.envs(max_memory.map(|bytes| ("SHARDWELL_MAX_MEMORY", bytes.to_string())));
+        command.args(self.stay.then_some("--stay"));
+        command.envs(self.max_memory.map(|bytes| ("SHARDWELL_MAX_MEMORY", bytes.to_string())));
         SERVE_VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
         // In a group of its own, a server is still there for the script that handles Ctrl-C.
-        command.stdin(Stdio::null()).stdout(Stdio::null()).process_group(0).spawn()
+        let server = command.stdin(Stdio::null()).stdout(Stdio::null()).process_group(0).spawn();
+        let server = server.map_err(cannot("start a server"))?;
+        let pid = server.id();
+        self.servers.push(server);
+        Ok(pid)
     }
 }
 

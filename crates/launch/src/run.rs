@@ -20,6 +20,7 @@ use crate::{LaunchError, LocalCluster, LocalOptions, Program, Reach, cannot, fam
 pub struct Plan {
     pub servers: Option<u32>,
     pub workers: Option<u32>,
+    pub replicas: Option<u32>,
     /// For each worker.
     pub restarts: u32,
     pub host_pmix: bool,
@@ -91,10 +92,16 @@ pub fn supervise(program: &Program, plan: &Plan, guard: u32) -> Result<Ending, L
 
 fn run_here(program: &Program, plan: &Plan, events: &Events) -> Result<Ending, LaunchError> {
     let command_line = worker::command_line(program, plan)?;
-    let [servers, workers] = [plan.servers, plan.workers].map(|it| it.unwrap_or(1));
+    let [replicas, workers] = [plan.replicas, plan.workers].map(|it| it.unwrap_or(1));
+    let servers = plan.servers.unwrap_or(replicas);
     let host = plan.host_pmix.then(|| pmix::Host::start(workers, events)).transpose()?;
-    let options =
-        LocalOptions { servers: servers as usize, max_memory: None, reach: plan.reach.clone() };
+    let options = LocalOptions {
+        servers: servers as usize,
+        replicas,
+        stay: true,
+        max_memory: None,
+        reach: plan.reach.clone(),
+    };
     let cluster = LocalCluster::start(program, &options, || events.is_interrupted())?;
     let team = Team {
         address: cluster.address(),
@@ -117,7 +124,9 @@ fn run_here(program: &Program, plan: &Plan, events: &Events) -> Result<Ending, L
         }
         let running = crew.tend();
         for (pid, status) in std::mem::take(&mut crew.others) {
-            if let Some(index) = servers.iter().position(|&server| server == pid) {
+            if let Some(index) =
+                servers.iter().position(|&server| server == pid).filter(|_| cluster.depends_on(pid))
+            {
                 crew.fail(Ending::failed(format!(
                     "server {index} ended before the workers ({status})"
                 )));

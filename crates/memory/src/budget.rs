@@ -27,8 +27,9 @@ impl Budget {
         Self { overdraft: Arc::new(bytes.into()), ..self.clone() }
     }
 
-    pub fn set_overdraft(&self, bytes: usize) {
-        self.overdraft.store(bytes, Relaxed);
+    /// Gives what it was.
+    pub fn set_overdraft(&self, bytes: usize) -> usize {
+        self.overdraft.swap(bytes, Relaxed)
     }
 
     pub fn used(&self) -> usize {

@@ -62,6 +62,10 @@ impl Cluster {
         detached(py, open).map(Table)
     }
 
+    fn drain(&self, py: Python<'_>, server: &str) -> PyResult<()> {
+        detached(py, || self.0.drain(server))
+    }
+
     fn resume_table(&self, description: &[u8]) -> PyResult<Table> {
         self.0.resume_table(description).map(Table).map_err(exception)
     }

@@ -39,4 +39,6 @@ mod _native {
     const MAX_DIM: u32 = shardwell_wire::limits::MAX_DIM;
     #[pymodule_export]
     const MAX_SERVERS: usize = shardwell_wire::limits::MAX_SERVERS;
+    #[pymodule_export]
+    const MAX_REPLICAS: u32 = shardwell_wire::limits::MAX_REPLICAS;
 }

@@ -46,8 +46,7 @@ pub(crate) struct LocalCluster {
     address: String,
     #[pyo3(get)]
     token: String,
-    #[pyo3(get)]
-    pids: Vec<u32>,
+    maker: u32,
 }
 
 #[pymethods]
@@ -57,25 +56,60 @@ impl LocalCluster {
         py: Python<'_>,
         shardwell: Vec<OsString>,
         servers: usize,
+        replicas: u32,
         max_memory: Option<&str>,
     ) -> PyResult<Self> {
         let max_memory = max_memory.map(parse_max_memory).transpose().map_err(invalid)?;
         let program = program(shardwell);
         let started = py.detach(|| {
-            let options = LocalOptions { servers, max_memory, reach: Reach::Automatic };
+            let options = LocalOptions {
+                servers,
+                replicas,
+                stay: false,
+                max_memory,
+                reach: Reach::Automatic,
+            };
             shardwell_launch::LocalCluster::start(&program, &options, interrupted)
         });
-        let cluster = started.map_err(|error| match error {
-            LaunchError::Invalid(why) => invalid(why),
-            LaunchError::Failed(why) => unavailable(why),
-            LaunchError::Interrupted => interruption(),
-        })?;
-        let (address, token, pids) = (cluster.address(), cluster.token().into(), cluster.pids());
-        Ok(Self { cluster: Mutex::new(Some(cluster)), address, token, pids })
+        let cluster = started.map_err(exception)?;
+        let (address, token) = (cluster.address(), cluster.token().into());
+        Ok(Self { cluster: Mutex::new(Some(cluster)), address, token, maker: std::process::id() })
+    }
+
+    /// `None` unless it runs, and this process made it.
+    fn pids(&self, py: Python<'_>) -> Option<Vec<u32>> {
+        self.with(py, |cluster| {
+            cluster.reap();
+            cluster.pids()
+        })
+    }
+
+    fn add_server(&self, py: Python<'_>) -> PyResult<Option<usize>> {
+        self.with(py, |cluster| cluster.add_server(interrupted)).transpose().map_err(exception)
     }
 
     fn stop(&self, py: Python<'_>) {
         release(py, &self.cluster);
+    }
+}
+
+impl LocalCluster {
+    fn with<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut shardwell_launch::LocalCluster) -> T + Send,
+    ) -> Option<T> {
+        // A fork may have copied the lock while it was held.
+        (self.maker == std::process::id())
+            .then(|| py.detach(|| self.cluster.lock().ok()?.as_mut().map(work)))?
+    }
+}
+
+fn exception(error: LaunchError) -> PyErr {
+    match error {
+        LaunchError::Invalid(why) => invalid(why),
+        LaunchError::Failed(why) => unavailable(why),
+        LaunchError::Interrupted => interruption(),
     }
 }
 

@@ -7,7 +7,8 @@ use std::time::Duration;
 use shardwell_memory::Buffer;
 use shardwell_wire::frame::Lengths;
 use shardwell_wire::handshake::Listener;
-use shardwell_wire::limits::HANDSHAKE_TIMEOUT;
+use shardwell_wire::limits::{HANDSHAKE_TIMEOUT, MAX_FEED_BYTES, MAX_PAYLOAD_BYTES};
+use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::{Beat, Refusal, Reply, Request};
@@ -77,7 +78,9 @@ async fn attend(stream: TcpStream, peer: std::net::SocketAddr, node: Arc<Node>) 
     let Ok(mut link) = Framed::new(stream) else { return };
     let mut last_beat = None;
     let ending = converse(&mut link, &node, &mut last_beat).await;
-    last_beat.map(|beat| node.with_jobs(|jobs, now| jobs.handle_disconnect(&beat, now)));
+    if let (Some(beat), Ok(coordinator)) = (last_beat, node.coordinator()) {
+        let _ = coordinator.with_jobs(&node, |jobs, now| jobs.handle_disconnect(&beat, now));
+    }
     match ending {
         Ok(()) => {}
         Err(Ending::Lost(error)) => tracing::debug!("lost {peer}: {error}"),
@@ -95,19 +98,29 @@ async fn converse(
 ) -> Result<(), Ending> {
     let handshake = tokio::time::timeout(HANDSHAKE_TIMEOUT, shake_hands(link, node));
     handshake.await.map_err(std::io::Error::from)??;
+    let mut has_moved = false;
     while link.has_more().await? {
-        let (request, payload_bytes) = link.read_header::<Request>(Lengths::MOST).await?;
+        let most = Lengths { payload_bytes: MAX_FEED_BYTES, ..Lengths::MOST };
+        let (request, payload_bytes) = link.read_header::<Request>(most).await?;
         let call =
             request.call.ok_or_else(|| Refusal::invalid("the request is of no known kind"))?;
         // Room for the request and its reply is taken together, so no holder waits for more.
         // Calls without arrays, heartbeats among them, do not queue for it.
         let bytes = payload_bytes + reply_bytes(&call)?;
-        // Nor does a relay, which would hold room that the servers it asks are waiting for.
-        let _room = if bytes > 0 && !matches!(&call, Call::GraphRead(read) if read.relay) {
-            Some(node.reserve(bytes).await)
-        } else {
-            None
-        };
+        let is_feed = matches!(call, Call::Feed(_));
+        if payload_bytes > MAX_PAYLOAD_BYTES && !is_feed {
+            let why = format!(
+                "{payload_bytes} bytes of arrays are over the limit of {MAX_PAYLOAD_BYTES}"
+            );
+            return Err(Refusal::invalid(why).into());
+        }
+        // Nor do relays and feeds, or two servers could each wait for room that the other holds.
+        let _room =
+            if bytes > 0 && !is_feed && !matches!(&call, Call::GraphRead(read) if read.relay) {
+                Some(node.reserve(bytes).await)
+            } else {
+                None
+            };
         if let Call::Beat(beat) = call {
             *last_beat = Some(beat);
         }
@@ -115,7 +128,14 @@ async fn converse(
         link.read_exact(&mut payload).await?;
 
         let stopping = matches!(call, Call::Stop(_));
-        let sent = match node.answer(call, request.state_version, payload).await {
+        let is_numbered = matches!(call, Call::Write(_) | Call::GraphWrite(_));
+        // Once a later write of a session is applied, an earlier one's resend would be skipped.
+        let outcome = match is_numbered && has_moved {
+            true => Err(Refusal::moved("an earlier write on this connection must be sent again")),
+            false => node.answer(call, request.state_version, payload).await,
+        };
+        has_moved |= is_numbered && outcome.as_ref().is_err_and(|it| it.reason() == Reason::Moved);
+        let sent = match outcome {
             Ok((answer, payload)) => send(link, answer, &payload).await,
             Err(refusal) => send(link, Answer::Refusal(refusal), &[]).await,
         };
@@ -140,5 +160,5 @@ async fn greeting(link: &mut Framed) -> Result<Call, Ending> {
 }
 
 async fn send(link: &mut Framed, answer: Answer, payload: &[u8]) -> std::io::Result<()> {
-    link.write(&Reply { answer: Some(answer) }, payload).await
+    link.write(&Reply { answer: Some(answer) }, &[payload]).await
 }

@@ -1,24 +1,42 @@
 //! Gives the coordinator's state machine a lock, a clock, and ways to wait.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::io::ErrorKind;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use shardwell_control::Coordinator;
-use shardwell_wire::limits::HEARTBEAT;
+use shardwell_wire::limits::{CATCH_UP_TIMEOUT, HEARTBEAT, SERVER_HEARTBEAT};
 use shardwell_wire::messages::act::Step;
+use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
-use shardwell_wire::messages::{Changed, Member, Open, Refusal, State, Table, Watch};
+use shardwell_wire::messages::{Changed, Join, Open, Refusal, State, Table, Tidings, Watch};
 use shardwell_wire::settings::rate_of;
-use shardwell_wire::wall_micros;
+use shardwell_wire::{SlotSet, wall_micros};
 use tokio::sync::watch::Sender;
-use tokio::time::timeout;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
 
+use crate::clock::{Clock, TICK};
+use crate::framed::LinkError;
 use crate::jobs::SharedJobs;
-use crate::node::DONE;
+use crate::node::Node;
+use crate::peer::{Peer, Trouble};
+
+/// A state that others may be told.
+pub(crate) struct Published {
+    pub(crate) state: State,
+    /// Beside its servers.
+    pub(crate) shares: Vec<SlotSet>,
+}
 
 pub(crate) struct SharedCoordinator {
-    machine: Mutex<Coordinator>,
-    version: Sender<u64>,
+    machine: Mutex<(Coordinator, Clock)>,
+    /// The machine's version. With etcd, a state is published once it is stored there.
+    pub(crate) decided: Sender<u64>,
+    pub(crate) published: Sender<Arc<Published>>,
+    /// If it was elected: until when no other can be.
+    pub(crate) office: Option<Mutex<Instant>>,
+    pub(crate) deposed: Sender<bool>,
     /// Signalled when a server reports.
     reports: Sender<()>,
     pub(crate) jobs: SharedJobs,
@@ -27,88 +45,179 @@ pub(crate) struct SharedCoordinator {
 }
 
 impl SharedCoordinator {
-    pub(crate) fn new(member: Member, servers: usize) -> Self {
-        let machine = Coordinator::new(shardwell_wire::random_u64(), member, servers as u32);
-        let version = Sender::new(machine.state().version);
+    pub(crate) fn new(machine: Coordinator, office: Option<Instant>) -> Self {
+        let state = machine.state().clone();
         Self {
-            machine: Mutex::new(machine),
-            version,
+            decided: Sender::new(state.version),
+            published: Sender::new(Arc::new(Published { shares: state.shares(), state })),
+            machine: Mutex::new((machine, Clock::at(Duration::ZERO))),
+            jobs: SharedJobs::new(office.is_some()),
+            office: office.map(Mutex::new),
+            deposed: Sender::new(false),
             reports: Sender::new(()),
-            jobs: SharedJobs::default(),
             turn: Default::default(),
         }
     }
 
     pub(crate) fn state(&self) -> State {
-        self.lock().state().clone()
+        self.published.borrow().state.clone()
     }
 
-    pub(crate) fn join(&self, member: Member) -> Result<Answer, Refusal> {
-        shardwell_wire::check_address(&member.address).map_err(Refusal::invalid)?;
-        let address = member.address.clone();
-        self.change(|machine| machine.handle_join(member, Instant::now()))?;
-        let state = self.state();
-        let (joined, expected) = (state.servers.len(), state.expected_servers);
-        tracing::info!("server {address} joined ({joined} of {expected})");
-        Ok(Answer::State(state))
+    pub(crate) fn publish(&self, state: State) {
+        let old =
+            self.published.send_replace(Arc::new(Published { shares: state.shares(), state }));
+        log_changes(&old.state, &self.published.borrow().state);
+    }
+
+    pub(crate) fn change<T>(&self, change: impl FnOnce(&mut Coordinator, Duration) -> T) -> T {
+        let (machine, clock) = &mut *self.machine.lock().unwrap_or_else(PoisonError::into_inner);
+        let (result, new) = (change(machine, clock.now()), machine.state().version);
+        if self.decided.send_if_modified(|version| std::mem::replace(version, new) != new)
+            && self.office.is_none()
+        {
+            self.publish(machine.state().clone());
+        }
+        result
+    }
+
+    /// The state, once all that has been decided so far is in it.
+    pub(crate) async fn stored(&self) -> Result<Arc<Published>, Refusal> {
+        let (version, mut published) = (*self.decided.borrow(), self.published.subscribe());
+        let stored = self.while_in_office(published.wait_for(|it| it.state.version >= version));
+        match timeout(CATCH_UP_TIMEOUT, stored).await {
+            Ok(stored) => Ok(stored?.expect("this holds the sender").clone()),
+            Err(_) => Err(Refusal::new(
+                Reason::OutcomeUnknown,
+                "etcd does not answer; the change takes effect once it does",
+            )),
+        }
+    }
+
+    pub(crate) async fn while_in_office<T>(
+        &self,
+        work: impl Future<Output = T>,
+    ) -> Result<T, Refusal> {
+        let mut deposed = self.deposed.subscribe();
+        tokio::select! {
+            biased;
+            done = work => Ok(done),
+            _ = deposed.wait_for(|&deposed| deposed) => Err(Refusal::moved("another server coordinates now")),
+        }
+    }
+
+    pub(crate) async fn join(&self, join: Join) -> Result<Answer, Refusal> {
+        self.change(|machine, now| machine.handle_join(join, now))?;
+        Ok(Answer::Tidings(Tidings {
+            state: Some(self.stored().await?.state.clone()),
+            lease: None,
+        }))
     }
 
     pub(crate) async fn watch(&self, watch: Watch) -> Result<Answer, Refusal> {
-        self.lock().handle_watch(watch, Instant::now())?;
+        self.change(|machine, now| machine.handle_watch(&watch, now))?;
         self.reports.send_replace(());
-        let mut version = self.version.subscribe();
-        let newer = timeout(HEARTBEAT, version.wait_for(|&version| version > watch.version));
-        let changed = newer.await.is_ok();
-        Ok(if changed { Answer::State(self.state()) } else { DONE })
+        let Some(known) = watch.known else { return Ok(Answer::Tidings(Tidings::default())) };
+        let mut published = self.published.subscribe();
+        let newer = timeout(SERVER_HEARTBEAT, published.wait_for(|it| it.state.version > known));
+        let state = newer.await.ok().and_then(|it| Some(it.ok()?.state.clone()));
+        let holds = |office: &Mutex<Instant>| {
+            *office.lock().unwrap_or_else(PoisonError::into_inner) > Instant::now()
+        };
+        let lease = self.office.as_ref().is_none_or(holds).then(|| *self.decided.borrow());
+        Ok(Answer::Tidings(Tidings { state, lease }))
     }
 
     pub(crate) async fn open(&self, open: Open) -> Result<Answer, Refusal> {
-        let table = self.change(|machine| machine.handle_open(open, wall_micros()))?;
-        Ok(self.settled(Some(table)).await)
+        let table = self.change(|machine, _| machine.handle_open(open, wall_micros()))?;
+        self.settled(Some(table)).await
     }
 
     pub(crate) async fn drop_table(&self, id: u64) -> Result<Answer, Refusal> {
-        self.change(|machine| machine.handle_drop(id));
-        Ok(self.settled(None).await)
+        self.change(|machine, _| machine.handle_drop(id));
+        self.settled(None).await
     }
 
-    /// Checks a step's servers, and spells out the rates that are the tables' own.
-    pub(crate) fn complete_step(&self, step: &mut Step) -> Result<(), Refusal> {
-        let machine = self.lock();
-        let State { servers, tables, .. } = machine.state();
-        if step.servers.iter().any(|&server| server as usize >= servers.len()) {
-            return Err(Refusal::invalid("the step names a server that there is not"));
-        }
+    pub(crate) async fn drain(&self, node_id: u64) -> Result<Answer, Refusal> {
+        self.change(|machine, _| machine.handle_drain(node_id))?;
+        self.settled(None).await
+    }
+
+    /// Spells out the rates that are the tables' own.
+    pub(crate) fn complete_step(&self, step: &mut Step) {
+        let tables = &self.published.borrow().state.tables;
         for rate in step.rates.iter_mut().filter(|rate| rate.lr.is_none()) {
             let table = tables.binary_search_by(|table| table.name.cmp(&rate.table)).ok();
             rate.lr = table.and_then(|at| tables[at].settings?.optimizer).map(rate_of);
         }
-        Ok(())
     }
 
     /// Waits for the servers to catch up, so that other clients see the change too. This client
     /// sees it in any case, since its requests name the version.
-    pub(crate) async fn settled(&self, table: Option<Table>) -> Answer {
-        let state_version = *self.version.borrow();
-        let mut reports = self.reports.subscribe();
+    pub(crate) async fn settled(&self, table: Option<Table>) -> Result<Answer, Refusal> {
+        let mut published = self.published.borrow().clone();
+        // A table that is unchanged opens while etcd is away.
+        if table.as_ref().is_none_or(|table| !published.state.tables.contains(table)) {
+            published = self.stored().await?;
+        }
+        let (state_version, mut reports) = (published.state.version, self.reports.subscribe());
         let _ = timeout(HEARTBEAT, async {
-            while !self.lock().is_settled(state_version, Instant::now()) {
+            while !self.change(|machine, now| machine.is_settled(state_version, now)) {
                 let _ = reports.changed().await;
             }
         })
         .await;
-        Answer::Changed(Changed { state_version, table, now_micros: wall_micros() })
+        Ok(Answer::Changed(Changed { state_version, table, now_micros: wall_micros() }))
     }
+}
 
-    pub(crate) fn change<T>(&self, change: impl FnOnce(&mut Coordinator) -> T) -> T {
-        let mut machine = self.lock();
-        let result = change(&mut machine);
-        let new = machine.state().version;
-        self.version.send_if_modified(|version| std::mem::replace(version, new) != new);
-        result
+/// Keeps the time, and knocks at the servers that are late. It never returns.
+pub(crate) async fn govern(node: Arc<Node>, coordinator: Arc<SharedCoordinator>) {
+    let mut knocks = JoinSet::new();
+    loop {
+        coordinator.machine.lock().unwrap_or_else(PoisonError::into_inner).1.tick();
+        while let Some(knocked) = knocks.try_join_next() {
+            if let Ok(Some(node_id)) = knocked {
+                coordinator.change(|machine, now| machine.handle_dead(node_id, now));
+            }
+        }
+        coordinator.change(Coordinator::handle_tick);
+        coordinator.tick_jobs(&node);
+        for server in if knocks.is_empty() {
+            coordinator.change(|it, now| it.suspects(now))
+        } else {
+            Vec::new()
+        } {
+            let node = node.clone();
+            knocks.spawn(async move { is_dead(&node, &server).await.then_some(server.node_id) });
+        }
+        sleep(TICK).await;
     }
+}
 
-    fn lock(&self) -> MutexGuard<'_, Coordinator> {
-        self.machine.lock().unwrap_or_else(PoisonError::into_inner)
+/// Only if nothing, or another process, listens at its address.
+pub(crate) async fn is_dead(node: &Node, server: &shardwell_wire::messages::Member) -> bool {
+    let knocked = timeout(SERVER_HEARTBEAT, Peer::dial_member(server, node)).await;
+    matches!(knocked, Ok(Err(Trouble::Link(LinkError::Io(error)))) if error.kind() == ErrorKind::ConnectionRefused)
+}
+
+fn log_changes(old: &State, new: &State) {
+    for server in &new.servers {
+        let (address, before) = (&server.address, old.member(server.node_id));
+        match before.map(|it| it.health) {
+            None => tracing::info!("server {address} joined ({} in all)", new.servers.len()),
+            Some(health) if health == server.health => {}
+            Some(_) if server.is_up() => tracing::info!("server {address} is back"),
+            Some(_) => {
+                let loss =
+                    new.describe_loss(server.node_id).unwrap_or("its backups take over".into());
+                tracing::warn!("server {address} is down: {loss}");
+            }
+        }
+    }
+    for server in old.servers.iter().filter(|it| new.member(it.node_id).is_none()) {
+        match server.draining {
+            0 => tracing::warn!("server {} is down, and others have its slots", server.address),
+            _ => tracing::info!("server {} has left", server.address),
+        }
     }
 }

@@ -67,9 +67,16 @@ impl Framed {
         Ok(())
     }
 
-    pub(crate) async fn write(&mut self, header: &impl Message, payload: &[u8]) -> io::Result<()> {
-        let header = frame::encode(header, payload.len());
-        let mut slices = &mut [IoSlice::new(&header), IoSlice::new(payload)][..];
+    pub(crate) async fn write(
+        &mut self,
+        header: &impl Message,
+        arrays: &[&[u8]],
+    ) -> io::Result<()> {
+        let header = frame::encode(header, arrays.iter().map(|array| array.len()).sum());
+        let arrays = arrays.iter().copied().filter(|array| !array.is_empty());
+        let mut slices: Vec<_> =
+            std::iter::once(&header[..]).chain(arrays).map(IoSlice::new).collect();
+        let mut slices = &mut slices[..];
         while !slices.is_empty() {
             let bytes = progress(self.stream.get_mut().write_vectored(slices)).await?;
             IoSlice::advance_slices(&mut slices, bytes);

@@ -6,18 +6,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use shardwell_checkpoint::Access;
-use shardwell_wire::limits::MAX_SERVERS;
+use shardwell_control::Coordinator;
+use shardwell_wire::limits::{MAX_REPLICAS, MAX_SERVERS};
 use shardwell_wire::messages::{Member, State};
 use tokio::runtime::Runtime;
 
-use crate::coordinator::SharedCoordinator;
+use crate::coordinator::{SharedCoordinator, govern};
+use crate::election::Candidate;
+use crate::etcd::{Etcd, EtcdConfig};
 use crate::memory::{Allowance, default_max_memory};
 use crate::node::Node;
 use crate::shard::Shard;
-use crate::{address, connection, follower, jobs};
+use crate::{address, connection, member};
 
 /// What a node does.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub enum Role {
     /// Coordinates this many servers, and is one of them.
     First { servers: usize },
@@ -25,6 +28,8 @@ pub enum Role {
     Coordinator { servers: usize },
     /// Serves under the coordinator at this address.
     Join { coordinator: String },
+    /// Serves, and coordinates when it is elected. A new cluster waits for this many servers.
+    Elected { etcd: EtcdConfig, servers: usize },
 }
 
 #[derive(Clone)]
@@ -38,6 +43,10 @@ pub struct Config {
     pub storage: Access,
     /// In bytes.
     pub max_memory: Option<u64>,
+    /// By default 1, or what the cluster that it joins has.
+    pub replicas: Option<u32>,
+    /// Servers that share it can fail together. By default it is this running kernel.
+    pub machine: Option<String>,
 }
 
 impl Config {
@@ -50,6 +59,8 @@ impl Config {
             token: Some(token.into()),
             storage: Access::Anywhere,
             max_memory: None,
+            replicas: None,
+            machine: None,
         }
     }
 }
@@ -84,11 +95,11 @@ pub struct Server {
 impl Server {
     /// Returns once the node listens. It joins its cluster in the background.
     pub fn start(config: Config) -> Result<Self, StartError> {
-        if let Role::First { servers } | Role::Coordinator { servers } = config.role
-            && !(1..=MAX_SERVERS).contains(&servers)
+        if let Role::First { servers }
+        | Role::Coordinator { servers }
+        | Role::Elected { servers, .. } = config.role
         {
-            let why = format!("a cluster has 1 to {MAX_SERVERS} servers, not {servers}");
-            return Err(StartError::Invalid(why));
+            check_sizes(servers, config.replicas.unwrap_or(1)).map_err(StartError::Invalid)?;
         }
         if let Role::Join { coordinator } = &config.role {
             shardwell_wire::check_address(coordinator).map_err(StartError::Invalid)?;
@@ -96,20 +107,19 @@ impl Server {
         let (listener, address) = address::bind(&config.listen, config.token.is_some())?;
         let pid = std::process::id();
         let advertised = address::advertised(address, config.advertise.as_deref())?;
-        let member = Member { node_id: shardwell_wire::random_u64(), address: advertised, pid };
-
-        let coordinate = |servers| Some(SharedCoordinator::new(member.clone(), servers));
-        let (coordinator, follow) = match config.role.clone() {
-            Role::First { servers } => {
-                (coordinate(servers), Some(address::of_self(address).to_string()))
-            }
-            Role::Coordinator { servers } => (coordinate(servers), None),
-            Role::Join { coordinator } => (None, Some(coordinator)),
+        let machine = config.machine.clone().unwrap_or_else(this_machine);
+        let node_id = shardwell_wire::random_u64().max(1);
+        let member = Member { node_id, address: advertised, pid, machine, ..Member::default() };
+        let (role, given) = (config.role.clone(), config.replicas);
+        let etcd = match &role {
+            Role::Elected { etcd, .. } => Some(Etcd::new(etcd).map_err(StartError::Invalid)?),
+            _ => None,
         };
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let allowance = Allowance::new(config.max_memory.unwrap_or_else(default_max_memory));
-        let shard =
-            follow.is_some().then(|| Shard::new(member.node_id, cores, allowance)).transpose()?;
+        let shard = (!matches!(role, Role::Coordinator { .. }))
+            .then(|| Shard::new(member.node_id, cores, allowance))
+            .transpose()?;
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(if shard.is_some() { cores } else { 1 })
             .thread_name("shardwell-io")
@@ -122,14 +132,35 @@ impl Server {
             address::of_self(address).to_string(),
             config,
             allowance.requests,
-            coordinator,
+            etcd,
             shard,
         ));
+        let replicas = given.unwrap_or(1);
+        if let Role::First { servers } | Role::Coordinator { servers } = role {
+            let machine = Coordinator::new(
+                shardwell_wire::random_u64().max(1),
+                node.member.clone(),
+                servers as u32,
+                replicas,
+            );
+            let coordinator = Arc::new(SharedCoordinator::new(machine, None));
+            node.appoint(Some(coordinator.clone()));
+            runtime.spawn(govern(node.clone(), coordinator));
+        }
         runtime.spawn(connection::accept(listener, node.clone()));
-        runtime.spawn(jobs::keep_time(node.clone()));
-        match follow {
-            Some(coordinator) => drop(runtime.spawn(follower::run(node.clone(), coordinator))),
-            None => node.enter(Phase::Serving),
+        let leader = tokio::sync::watch::Sender::new(match &role {
+            Role::First { .. } => Some(node.address_of(&node.member).into()),
+            Role::Join { coordinator } => Some(coordinator.clone()),
+            _ => None,
+        });
+        match node.shard() {
+            Ok(_) => drop(runtime.spawn(member::run(node.clone(), leader.subscribe(), given))),
+            Err(_) => node.enter(Phase::Serving),
+        }
+        if let Role::Elected { servers, .. } = role {
+            runtime.spawn(
+                Candidate { node: node.clone(), servers: servers as u32, replicas, leader }.run(),
+            );
         }
         Ok(Self { running: Some((runtime, node)), address, pid })
     }
@@ -137,6 +168,15 @@ impl Server {
     /// Where the node listens.
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// Hands this server's slots to others if it can, and then stops.
+    pub fn leave(&self) {
+        let node = &self.running().1;
+        node.leaving.send_replace(true);
+        if node.has_own_coordinator() || *node.phase.borrow() == Phase::Joining {
+            node.enter(Phase::Stopped);
+        }
     }
 
     /// The cluster as this node knows it.
@@ -157,6 +197,25 @@ impl Server {
     fn running(&self) -> &(Runtime, Arc<Node>) {
         self.running.as_ref().expect("taken only when dropped")
     }
+}
+
+fn check_sizes(servers: usize, replicas: u32) -> Result<(), String> {
+    Err(if !(1..=MAX_SERVERS).contains(&servers) {
+        format!("a cluster has 1 to {MAX_SERVERS} servers, not {servers}")
+    } else if !(1..=MAX_REPLICAS).contains(&replicas) {
+        format!("replicas must be from 1 to {MAX_REPLICAS}, not {replicas}")
+    } else if replicas as usize > servers {
+        format!("{replicas} replicas need as many servers, not {servers}")
+    } else {
+        return Ok(());
+    })
+}
+
+/// Containers on one machine have host names of their own, but share a kernel.
+fn this_machine() -> String {
+    let host = || rustix::system::uname().nodename().to_string_lossy().into();
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
+        .map_or_else(|_| host(), |id| id.trim().into())
 }
 
 impl Drop for Server {

@@ -1,108 +1,203 @@
 //! Gives the jobs' state machine a lock and a clock, wakes its ranks, and takes its commits to the
-//! servers.
+//! servers. An elected coordinator first leaves a memo of whatever it lets out.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use shardwell_control::{Effect, Jobs, Reply};
-use shardwell_wire::limits::{HEARTBEAT, REFUSED_GRACE};
+use shardwell_wire::SlotSet;
+use shardwell_wire::limits::{HEARTBEAT, STALL_TIMEOUT};
 use shardwell_wire::messages::act::Op;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::verdict::Kind;
-use shardwell_wire::messages::{Act, Apply, Member, Refusal};
-use tokio::sync::{mpsc, oneshot};
+use shardwell_wire::messages::{Act, Apply, Enter, Memo, Refusal};
+use tokio::sync::{oneshot, watch};
 use tokio::time::{sleep, timeout};
 
+use crate::clock::Clock;
+use crate::coordinator::SharedCoordinator;
+use crate::courier::Undelivered;
 use crate::node::{Node, Outcome, copy};
-use crate::peer::{Peer, Trouble};
 
-const TICK: Duration = Duration::from_millis(50);
-/// The jobs' clock advances no further between ticks, so that ranks are not blamed for a time in
-/// which this process was stopped.
-const LONGEST_TICK: Duration = Duration::from_millis(250);
-
-type Delivery = (Apply, Option<(u64, u64)>);
-
-pub(crate) struct SharedJobs(Mutex<Inner>);
+pub(crate) struct SharedJobs {
+    /// An elected coordinator has none until it has read its predecessor's memo.
+    inner: Mutex<Option<Inner>>,
+    /// If there are memos: the serial that the jobs have come to, and the last that is safe.
+    serials: Option<[watch::Sender<u64>; 2]>,
+}
 
 struct Inner {
     machine: Jobs,
-    clock: Duration,
-    ticked: Instant,
+    clock: Clock,
     /// By member.
     waiters: HashMap<u64, Vec<oneshot::Sender<()>>>,
-    /// By server, once there is anything to deliver.
-    couriers: Vec<mpsc::UnboundedSender<Delivery>>,
+    /// By job. It closes when the last commit has been delivered.
+    deliveries: HashMap<u64, watch::Receiver<()>>,
 }
 
-impl Default for SharedJobs {
-    fn default() -> Self {
-        let (waiters, couriers) = (HashMap::new(), Vec::new());
-        Self(
-            Inner {
-                machine: Jobs::default(),
-                clock: Duration::ZERO,
-                ticked: Instant::now(),
-                waiters,
-                couriers,
-            }
-            .into(),
-        )
+impl Inner {
+    fn new((machine, now): (Jobs, Duration)) -> Self {
+        Self { machine, clock: Clock::at(now), waiters: HashMap::new(), deliveries: HashMap::new() }
     }
 }
 
-impl Node {
+impl SharedJobs {
+    pub(crate) fn new(elected: bool) -> Self {
+        let inner = (!elected).then(|| Inner::new(Default::default())).into();
+        Self { inner, serials: elected.then(|| [0, 0].map(watch::Sender::new)) }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Option<Inner>> {
+        self.inner.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn note_change(&self) {
+        self.serials.iter().for_each(|[serial, _]| serial.send_modify(|serial| *serial += 1));
+    }
+}
+
+impl SharedCoordinator {
     pub(crate) fn with_jobs<T>(
         self: &Arc<Self>,
+        node: &Arc<Node>,
         work: impl FnOnce(&mut Jobs, Duration) -> T,
     ) -> Result<T, Refusal> {
-        self.with_inner(|inner, now| work(&mut inner.machine, now))
+        self.with_inner(node, |inner, now| work(&mut inner.machine, now))
+    }
+
+    pub(crate) fn tick_jobs(self: &Arc<Self>, node: &Arc<Node>) {
+        let _ = self.with_inner(node, |inner, _| {
+            inner.machine.handle_tick(inner.clock.tick());
+            inner.deliveries.retain(|_, delivery| delivery.has_changed().is_ok());
+        });
     }
 
     /// Effects are begun under the lock, which keeps them in order.
     fn with_inner<T>(
         self: &Arc<Self>,
+        node: &Arc<Node>,
         work: impl FnOnce(&mut Inner, Duration) -> T,
     ) -> Result<T, Refusal> {
-        let coordinator = self.coordinator()?;
-        let mut inner = coordinator.jobs.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let now = inner.clock + inner.ticked.elapsed().min(LONGEST_TICK);
-        let result = work(&mut inner, now);
-        for effect in inner.machine.take_effects() {
+        let mut inner = self.jobs.lock();
+        let inner =
+            inner.as_mut().ok_or_else(|| Refusal::moved("the coordinator is taking over"))?;
+        let now = inner.clock.now();
+        let (result, effects) = (work(inner, now), inner.machine.take_effects());
+        if !effects.is_empty() {
+            self.jobs.note_change();
+        }
+        for effect in effects {
             match effect {
                 Effect::Wake(member) => drop(inner.waiters.remove(&member)),
                 Effect::Lost(why) => tracing::warn!("{why}"),
-                Effect::Apply { servers, apply, commit } => {
-                    if inner.couriers.is_empty() {
-                        for (index, server) in coordinator.state().servers.into_iter().enumerate() {
-                            let (sender, receiver) = mpsc::unbounded_channel();
-                            tokio::spawn(courier(self.clone(), index as u32, server, receiver));
-                            inner.couriers.push(sender);
+                Effect::Apply { job, apply, commit } => {
+                    let (earlier, (busy, done)) =
+                        (inner.deliveries.get(&job).cloned(), watch::channel(()));
+                    inner.deliveries.extend(commit.map(|_| (job, done)));
+                    let (coordinator, node) = (self.clone(), node.clone());
+                    tokio::spawn(async move {
+                        if let Some(mut earlier) = earlier {
+                            let _ = earlier.changed().await;
                         }
-                    }
-                    for server in
-                        servers.unwrap_or_else(|| (0..inner.couriers.len() as u32).collect())
-                    {
-                        inner
-                            .couriers
-                            .get(server as usize)
-                            .map(|it| it.send((apply.clone(), commit)));
-                    }
+                        if coordinator.remembered().await.is_ok() {
+                            let _ = coordinator
+                                .while_in_office(coordinator.carry(&node, job, apply, commit))
+                                .await;
+                        }
+                        drop(busy);
+                    });
                 }
             }
         }
         Ok(result)
     }
 
-    pub(crate) async fn act(self: &Arc<Self>, mut act: Act, payload: &[u8]) -> Outcome {
+    /// It never gives up on a step that is committed, but does not keep its ranks waiting for a
+    /// server that is dead.
+    async fn carry(
+        self: &Arc<Self>,
+        node: &Arc<Node>,
+        job: u64,
+        apply: Apply,
+        mut commit: Option<u64>,
+    ) {
+        let mut left = SlotSet::from_bytes(&apply.slots);
+        let call = |slots: SlotSet| Call::Apply(Apply { slots: slots.to_bytes(), ..apply.clone() });
+        if commit.is_none() {
+            return drop(timeout(STALL_TIMEOUT, self.deliver(node, &mut left, call, &[])).await);
+        }
+        loop {
+            let (result, is_over) = match self.deliver(node, &mut left, call, &[]).await {
+                Ok(_) => (Ok(()), true),
+                Err(Undelivered::Refused(refusal)) => (Err(refusal), true),
+                Err(Undelivered::Stranded(refusal)) => (Err(refusal), false),
+            };
+            commit.take().map(|commit| {
+                self.with_jobs(node, |jobs, now| jobs.handle_applied(job, commit, result, now))
+            });
+            if is_over {
+                return;
+            }
+            sleep(HEARTBEAT).await;
+        }
+    }
+
+    /// Waits until a successor would know all that has happened so far.
+    async fn remembered(&self) -> Result<(), Refusal> {
+        let Some([serial, safe]) = &self.jobs.serials else { return Ok(()) };
+        let (serial, mut safe) = (*serial.borrow(), safe.subscribe());
+        self.while_in_office(safe.wait_for(|&safe| safe >= serial)).await.map(drop)
+    }
+
+    /// Takes up the predecessor's jobs, and then leaves memos until a successor forbids it.
+    pub(crate) async fn keep_memos(self: &Arc<Self>, node: &Arc<Node>) -> Refusal {
+        let [serial, safe] = self.jobs.serials.as_ref().expect("it was elected");
+        let (term, mut serials) = (self.published.borrow().state.term, serial.subscribe());
+        let _ = self.published.subscribe().wait_for(|it| it.state.map.is_some()).await;
+        let (mut serial, mut memo) = (0, Vec::new());
+        loop {
+            let call = |_| Call::Memo(Memo { term, serial });
+            let found = match self.deliver(node, &mut SlotSet::from_iter([0]), call, &memo).await {
+                Ok(found) => found,
+                Err(Undelivered::Refused(refusal)) => return refusal,
+                // Jobs must go on, since they are how a script restores what was lost.
+                Err(Undelivered::Stranded(_)) => Default::default(),
+            };
+            self.jobs
+                .lock()
+                .get_or_insert_with(|| Inner::new(Jobs::from_memo(&found).unwrap_or_default()));
+            safe.send_replace(serial);
+            let _ = serials.wait_for(|&newer| newer > serial).await;
+            let inner = self.jobs.lock();
+            let inner = inner.as_ref().expect("inserted above");
+            (serial, memo) = (*serials.borrow(), inner.machine.memo(inner.clock.now()));
+        }
+    }
+
+    pub(crate) async fn enter(
+        self: &Arc<Self>,
+        node: &Arc<Node>,
+        enter: &Enter,
+    ) -> Result<Answer, Refusal> {
+        let verdict = self.with_jobs(node, |jobs, now| jobs.handle_enter(enter, now))??;
+        self.jobs.note_change();
+        self.remembered().await.map(|()| Answer::Verdict(verdict))
+    }
+
+    pub(crate) async fn act(
+        self: &Arc<Self>,
+        node: &Arc<Node>,
+        mut act: Act,
+        payload: &[u8],
+    ) -> Outcome {
         if let Some(Op::Step(step)) = &mut act.op {
-            self.coordinator()?.complete_step(step)?;
+            self.complete_step(step);
         }
         let again = Act { op: None, pace: None, ..act };
         let wait = Duration::from_millis(act.wait_millis.into()).min(HEARTBEAT);
-        let (mut reply, woken) = self.with_inner(|inner, now| {
+        let (mut reply, woken) = self.with_inner(node, |inner, now| {
             let reply = inner.machine.handle_act(act, payload, now);
             let woken = is_pending(&reply).then(|| {
                 let ((sender, receiver), waiters) =
@@ -115,7 +210,10 @@ impl Node {
         })?;
         if let Some(woken) = woken {
             let _ = timeout(wait, woken).await;
-            reply = self.with_jobs(|jobs, now| jobs.handle_act(again, &[], now))?;
+            reply = self.with_jobs(node, |jobs, now| jobs.handle_act(again, &[], now))?;
+        }
+        if !is_pending(&reply) {
+            self.remembered().await?;
         }
         let (verdict, payload) = reply?;
         Ok((Answer::Verdict(verdict), copy(payload.as_deref().unwrap_or_default())?))
@@ -126,56 +224,4 @@ fn is_pending(reply: &Reply) -> bool {
     reply
         .as_ref()
         .is_ok_and(|(verdict, _)| matches!(verdict.kind(), Kind::Pending | Kind::Applying))
-}
-
-pub(crate) async fn keep_time(node: Arc<Node>) {
-    let tick = |inner: &mut Inner, now| {
-        (inner.clock, inner.ticked) = (now, Instant::now());
-        inner.machine.handle_tick(now);
-    };
-    while node.with_inner(tick).is_ok() {
-        sleep(TICK).await;
-    }
-}
-
-/// Delivers to one server in order. It never gives up on a step that is committed, unless the
-/// server is gone for good, but it does not keep the step's ranks waiting for that.
-async fn courier(
-    node: Arc<Node>,
-    index: u32,
-    server: Member,
-    mut deliveries: mpsc::UnboundedReceiver<Delivery>,
-) {
-    let (name, server) = (format!("server {index} at {}", server.address), node.reachable(&server));
-    let mut peer = None;
-    while let Some((apply, mut commit)) = deliveries.recv().await {
-        let mut report = |result: Result<(), Refusal>| {
-            let result = result.map_err(|refusal| refusal.within(&name));
-            commit.take().map(|commit| {
-                node.with_jobs(|jobs, now| jobs.handle_applied(commit, index, result, now))
-            });
-        };
-        let start = Instant::now();
-        loop {
-            let delivered = async {
-                let mut link = match peer.take() {
-                    Some(link) => link,
-                    None => Peer::dial_member(&server, node.token()).await?,
-                };
-                link.ask(Call::Apply(apply.clone()), 0).await.map(|_| link)
-            };
-            match delivered.await {
-                Ok(link) => {
-                    peer = Some(link);
-                    break report(Ok(()));
-                }
-                Err(Trouble::Refused(refusal)) => break report(Err(refusal)),
-                Err(trouble) if start.elapsed() >= REFUSED_GRACE => {
-                    report(Err(Refusal::unavailable(format!("it cannot be reached ({trouble})"))));
-                }
-                Err(_) => {}
-            }
-            sleep(start.elapsed().min(HEARTBEAT)).await;
-        }
-    }
 }

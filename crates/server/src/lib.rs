@@ -4,12 +4,17 @@
 
 mod address;
 mod checkpoints;
+mod clock;
 mod connection;
 mod coordinator;
-mod follower;
+mod courier;
+mod election;
+mod etcd;
+mod feeder;
 mod framed;
 mod handle;
 mod jobs;
+mod member;
 mod memory;
 mod node;
 mod peer;
@@ -18,5 +23,6 @@ mod shard;
 mod tasks;
 
 pub use address::{bind, of_self};
+pub use etcd::EtcdConfig;
 pub use handle::{Config, Phase, Role, Server, StartError};
 pub use memory::{default_max_memory, parse_max_memory};

@@ -1,6 +1,7 @@
 //! Hands each call to the coordinator or to the shard.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use shardwell_checkpoint::Access;
 use shardwell_memory::Buffer;
@@ -12,7 +13,8 @@ use shardwell_wire::messages::{Empty, JobList, Member, Refusal, State};
 use tokio::sync::{Semaphore, SemaphorePermit, watch};
 
 use crate::coordinator::SharedCoordinator;
-use crate::relay::IdlePeers;
+use crate::etcd::Etcd;
+use crate::peer::IdlePeers;
 use crate::shard::{Shard, no_buffer};
 use crate::tasks::Tasks;
 use crate::{Config, Phase, checkpoints};
@@ -45,7 +47,11 @@ pub(crate) struct Node {
     /// Where it reaches itself.
     own_address: String,
     token: Option<String>,
-    coordinator: Option<SharedCoordinator>,
+    pub(crate) etcd: Option<Etcd>,
+    /// It is to hand its slots over, and stop.
+    pub(crate) leaving: watch::Sender<bool>,
+    in_touch: AtomicBool,
+    coordinator: watch::Sender<Option<Arc<SharedCoordinator>>>,
     shard: Option<Arc<Shard>>,
     room: Semaphore,
     room_bytes: usize,
@@ -57,7 +63,7 @@ impl Node {
         own_address: String,
         config: Config,
         room_bytes: usize,
-        coordinator: Option<SharedCoordinator>,
+        etcd: Option<Etcd>,
         shard: Option<Shard>,
     ) -> Self {
         Self {
@@ -68,17 +74,38 @@ impl Node {
             peers: IdlePeers::default(),
             own_address,
             token: config.token,
-            coordinator,
+            etcd,
+            leaving: watch::Sender::new(false),
+            in_touch: false.into(),
+            coordinator: watch::Sender::new(None),
             shard: shard.map(Arc::new),
             room: Semaphore::new(room_bytes),
             room_bytes,
         }
     }
 
-    /// The member, at an address that works from here.
-    pub(crate) fn reachable(&self, member: &Member) -> Member {
-        let own = member.node_id == self.member.node_id;
-        Member { address: if own { &self.own_address } else { &member.address }.clone(), ..*member }
+    /// One that works from here.
+    pub(crate) fn address_of<'a>(&'a self, member: &'a Member) -> &'a str {
+        if member.node_id == self.member.node_id { &self.own_address } else { &member.address }
+    }
+
+    pub(crate) fn appoint(&self, coordinator: Option<Arc<SharedCoordinator>>) {
+        self.coordinator.send_replace(coordinator);
+    }
+
+    /// Whether the cluster depends on this process.
+    pub(crate) fn has_own_coordinator(&self) -> bool {
+        self.etcd.is_none() && self.coordinator.borrow().is_some()
+    }
+
+    /// Whether its coordinator answers.
+    pub(crate) fn is_in_touch(&self) -> bool {
+        self.in_touch.load(Relaxed)
+    }
+
+    /// Gives what it was.
+    pub(crate) fn set_in_touch(&self, in_touch: bool) -> bool {
+        self.in_touch.swap(in_touch, Relaxed)
     }
 
     pub(crate) fn token(&self) -> Option<&str> {
@@ -95,11 +122,17 @@ impl Node {
     }
 
     pub(crate) fn state(&self) -> State {
-        match (&self.coordinator, &self.shard) {
-            (Some(coordinator), _) => coordinator.state(),
-            (None, Some(shard)) => shard.view().state.clone(),
-            (None, None) => unreachable!("every role has one or the other"),
-        }
+        self.state_after(0).unwrap_or_default()
+    }
+
+    fn state_after(&self, known: u64) -> Option<State> {
+        let published = self.coordinator.borrow().as_ref().map(|it| it.published.borrow().clone());
+        let view = self.shard.as_ref().map(|shard| shard.view());
+        let states = published.iter().map(|it| &it.state).chain(view.iter().map(|it| &it.state));
+        states
+            .max_by_key(|state| state.version)
+            .filter(|state| known == 0 || state.version > known)
+            .cloned()
     }
 
     /// Waits until the node may hold this many more bytes of arrays. A request that is larger than
@@ -119,22 +152,31 @@ impl Node {
     ) -> Outcome {
         let answer = match call {
             Call::Hello(_) | Call::Proof(_) => Err(Refusal::invalid("the handshake is over")),
-            Call::Describe(_) => Ok(Answer::State(self.state())),
-            Call::Stop(_) => Ok(DONE),
-            Call::Join(member) => self.coordinator()?.join(member),
+            Call::Describe(describe) => {
+                Ok(self.state_after(describe.known).map_or(DONE, Answer::State))
+            }
+            Call::Stop(_) => {
+                if let Some(etcd) = &self.etcd
+                    && let Err(error) = etcd.forget().await
+                {
+                    tracing::warn!("the cluster's keys stay behind: {error}");
+                }
+                Ok(DONE)
+            }
+            Call::Join(join) => self.coordinator()?.join(join).await,
             Call::Watch(watch) => self.coordinator()?.watch(watch).await,
+            Call::Drain(drain) => self.coordinator()?.drain(drain.node_id).await,
             Call::Open(open) => self.coordinator()?.open(open).await,
             Call::DropTable(table) => self.coordinator()?.drop_table(table.id).await,
-            Call::Enter(enter) => {
-                self.with_jobs(|jobs, now| jobs.handle_enter(&enter, now))?.map(Answer::Verdict)
-            }
-            Call::Beat(beat) => {
-                self.with_jobs(|jobs, now| jobs.handle_beat(&beat, now))?.map(Answer::Verdict)
-            }
-            Call::Act(act) => return self.act(act, &payload).await,
-            Call::ListJobs(list) => {
-                self.with_jobs(|jobs, _| Answer::JobList(JobList { jobs: jobs.list(list.member) }))
-            }
+            Call::Enter(enter) => self.coordinator()?.enter(self, &enter).await,
+            Call::Beat(beat) => self
+                .coordinator()?
+                .with_jobs(self, |jobs, now| jobs.handle_beat(&beat, now))?
+                .map(Answer::Verdict),
+            Call::Act(act) => return self.coordinator()?.act(self, act, &payload).await,
+            Call::ListJobs(list) => self.coordinator()?.with_jobs(self, |jobs, _| {
+                Answer::JobList(JobList { jobs: jobs.list(list.member) })
+            }),
             Call::GraphRead(read) if read.relay => {
                 return self.relay(read, state_version, payload).await;
             }
@@ -157,12 +199,12 @@ impl Node {
         Ok((answer?, Buffer::default()))
     }
 
-    pub(crate) fn coordinator(&self) -> Result<&SharedCoordinator, Refusal> {
-        self.coordinator.as_ref().ok_or_else(|| {
+    pub(crate) fn coordinator(&self) -> Result<Arc<SharedCoordinator>, Refusal> {
+        let coordinator = self.coordinator.borrow().clone();
+        coordinator.ok_or_else(|| {
             let coordinator = self.state().coordinator.unwrap_or_default().address;
-            Refusal::invalid(format!(
-                "this server is not the coordinator, which is at {coordinator}"
-            ))
+            let why = format!("this server is not the coordinator, which is at {coordinator}");
+            if self.etcd.is_some() { Refusal::moved(why) } else { Refusal::invalid(why) }
         })
     }
 

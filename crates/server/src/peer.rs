@@ -1,5 +1,9 @@
 //! A connection that one node makes to another.
 
+use std::collections::HashMap;
+use std::sync::{Mutex, PoisonError};
+
+use shardwell_memory::Buffer;
 use shardwell_wire::frame::Lengths;
 use shardwell_wire::handshake::Dialler;
 use shardwell_wire::limits::HANDSHAKE_TIMEOUT;
@@ -9,6 +13,7 @@ use shardwell_wire::messages::{Member, Refusal, Reply, Request};
 use tokio::net::TcpStream;
 
 use crate::framed::{Framed, LinkError};
+use crate::node::{Node, copy};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Trouble {
@@ -32,25 +37,26 @@ impl From<Refusal> for Trouble {
 
 pub(crate) struct Peer {
     link: Framed,
-    pub(crate) node_id: u64,
+    node_id: u64,
 }
 
 impl Peer {
-    pub(crate) async fn dial(address: &str, token: Option<&str>) -> Result<Self, Trouble> {
+    pub(crate) async fn dial(address: &str, node: &Node) -> Result<Self, Trouble> {
         let connect = tokio::time::timeout(HANDSHAKE_TIMEOUT, TcpStream::connect(address));
         let link = Framed::new(connect.await.map_err(std::io::Error::from)??)?;
         let mut peer = Self { link, node_id: 0 };
-        let (mut dialler, hello) = Dialler::start(token);
+        let (mut dialler, hello) = Dialler::start(node.token());
         let proof = dialler.handle_challenge(peer.ask(hello, 0).await?.0)?;
         peer.node_id = dialler.handle_welcome(peer.ask(proof, 0).await?.0)?;
         Ok(peer)
     }
 
     /// Makes sure that it is the same process.
-    pub(crate) async fn dial_member(member: &Member, token: Option<&str>) -> Result<Self, Trouble> {
-        let peer = Self::dial(&member.address, token).await?;
+    pub(crate) async fn dial_member(member: &Member, node: &Node) -> Result<Self, Trouble> {
+        let peer = Self::dial(node.address_of(member), node).await?;
         if peer.node_id != member.node_id {
-            return Err(Refusal::unavailable("it was restarted, and what it held is gone").into());
+            let why = "it was restarted, and what it held is gone";
+            return Err(std::io::Error::new(std::io::ErrorKind::ConnectionRefused, why).into());
         }
         Ok(peer)
     }
@@ -68,7 +74,7 @@ impl Peer {
         &mut self,
         call: Call,
         state_version: u64,
-        payload: &[u8],
+        payload: &[&[u8]],
     ) -> Result<(Answer, Vec<u8>), Trouble> {
         self.link.write(&Request { state_version, call: Some(call) }, payload).await?;
         let (reply, payload_bytes) = self.link.read_header::<Reply>(Lengths::MOST).await?;
@@ -77,6 +83,58 @@ impl Peer {
         match reply.answer.ok_or_else(|| Refusal::invalid("the answer is of no known kind"))? {
             Answer::Refusal(refusal) => Err(refusal.into()),
             answer => Ok((answer, payload)),
+        }
+    }
+}
+
+const MOST_IDLE_PEERS: usize = 8;
+
+/// By node id.
+#[derive(Default)]
+pub(crate) struct IdlePeers(Mutex<HashMap<u64, Vec<Peer>>>);
+
+impl IdlePeers {
+    fn of<T>(&self, server: &Member, work: impl FnOnce(&mut Vec<Peer>) -> T) -> T {
+        work(
+            self.0
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .entry(server.node_id)
+                .or_default(),
+        )
+    }
+}
+
+impl Node {
+    /// Asks a server, which may be this one, on a connection that is kept for the next time.
+    pub(crate) async fn forward(
+        &self,
+        server: &Member,
+        call: Call,
+        version: u64,
+        payload: Buffer<u8>,
+    ) -> Result<(Answer, Buffer<u8>), Trouble> {
+        if server.node_id == self.member.node_id {
+            return Ok(self.shard()?.answer(call, version, payload).await?);
+        }
+        loop {
+            let idle = self.peers.of(server, Vec::pop);
+            let fresh = idle.is_none();
+            let mut peer = match idle {
+                Some(peer) => peer,
+                None => Peer::dial_member(server, self).await?,
+            };
+            match peer.ask_with(call.clone(), version, &[&payload]).await {
+                Ok((answer, payload)) => {
+                    self.peers.of(server, |idle| {
+                        idle.extend((idle.len() < MOST_IDLE_PEERS).then_some(peer))
+                    });
+                    return Ok((answer, copy(&payload)?));
+                }
+                // It may have been closed while it was idle.
+                Err(Trouble::Link(_)) if !fresh => {}
+                Err(trouble) => return Err(trouble),
+            }
         }
     }
 }

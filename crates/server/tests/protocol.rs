@@ -12,9 +12,7 @@ use shardwell_wire::handshake::Dialler;
 use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{
-    Contains, Cursor, Empty, Open, Part, Pull, Reply, Request, Scan, Write,
-};
+use shardwell_wire::messages::{Contains, Measure, Open, Part, Pull, Reply, Request, Scan, Write};
 use shardwell_wire::settings::{Constant, Sgd, SparseSettings};
 
 struct Peer(TcpStream);
@@ -41,14 +39,14 @@ impl Peer {
         (frame::decode::<Reply>(&header, lengths).unwrap().answer.unwrap(), payload)
     }
 
-    fn push(&mut self, map_version: u64, sequence: u64, ids: &[i64]) -> Option<Reason> {
+    fn push(&mut self, sequence: u64, ids: &[i64]) -> Option<Reason> {
         let parts = vec![part(ids.len())];
-        let write = Write { map_version, parts, session: 7, sequence, ..Write::default() };
+        let write = Write { parts, session: 7, sequence, ..Write::default() };
         reason(&self.ask(Call::Write(write), &payload(ids, &vec![1.0; ids.len()])).0)
     }
 
     fn pull(&mut self, ids: &[i64]) -> Vec<f32> {
-        let pull = Pull { map_version: 1, parts: vec![part(ids.len())] };
+        let pull = Pull { parts: vec![part(ids.len())] };
         let (_, rows) = self.ask(Call::Pull(pull), &payload(ids, &[]));
         rows.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect()
     }
@@ -87,17 +85,16 @@ fn a_resend_that_is_split_otherwise_applies_once() {
     let (_server, mut peer) = start();
     let ids = [0, i64::MIN, 1, 2];
     for sent in [&ids[1..3], &ids, &ids] {
-        assert_eq!(peer.push(1, 1, sent), None);
+        assert_eq!(peer.push(1, sent), None);
     }
     assert_eq!(peer.pull(&ids), [-1.0; 4]);
 }
 
 #[test]
-fn another_map_or_order_changes_nothing() {
+fn another_order_changes_nothing() {
     let (_server, mut peer) = start();
-    assert_eq!(peer.push(2, 1, &[0, 1]), Some(Reason::WrongMap));
-    assert_eq!(peer.push(1, 2, &[2, 1, 0]), Some(Reason::InvalidInput));
-    assert_eq!(peer.push(1, 0, &[0]), Some(Reason::InvalidInput));
+    assert_eq!(peer.push(2, &[2, 1, 0]), Some(Reason::InvalidInput));
+    assert_eq!(peer.push(0, &[0]), Some(Reason::InvalidInput));
     assert_eq!(peer.pull(&[0, 1, 2]), [0.0; 3]);
 }
 
@@ -123,19 +120,26 @@ fn any_call() -> impl Strategy<Value = (Call, Vec<u8>)> {
         });
     let arrays =
         (prop::collection::vec(-3..3i64, 0..3), prop::collection::vec(prop::num::f32::ANY, 0..3));
-    (0..4, prop::collection::vec(part, 0..3), 0..7, size(), arrays).prop_map(
+    (0..5, prop::collection::vec(part, 0..3), 0..7, size(), arrays).prop_map(
         |(kind, parts, action, number, (ids, values))| {
-            let (map_version, sequence) = (1, number.into());
+            let (sequence, slots) = (number.into(), number.to_le_bytes().to_vec());
+            let write = Write {
+                parts: parts.clone(),
+                action,
+                sequence,
+                slots: slots.clone(),
+                ..Write::default()
+            };
             let call = match kind {
-                0 => Call::Pull(Pull { map_version, parts }),
-                1 => Call::Contains(Contains { map_version, parts }),
-                2 => {
-                    Call::Write(Write { map_version, parts, action, sequence, ..Write::default() })
-                }
-                _ => {
-                    let cursor = Some(Cursor { stripe: number, position: sequence << 40 });
-                    Call::Scan(Scan { part: parts.into_iter().next(), cursor })
-                }
+                0 => Call::Pull(Pull { parts }),
+                1 => Call::Contains(Contains { parts }),
+                2 => Call::Write(write),
+                3 => Call::Write(Write { attempt: Some(Default::default()), ..write }),
+                _ => Call::Scan(Scan {
+                    part: parts.into_iter().next(),
+                    slots,
+                    position: sequence << 40,
+                }),
             };
             (call, payload(&ids, &values))
         },
@@ -157,5 +161,5 @@ fn no_request_panics() {
         Ok(())
     });
     answered.unwrap();
-    assert!(matches!(peer.ask(Call::Measure(Empty {}), &[]).0, Answer::Usage(_)));
+    assert!(matches!(peer.ask(Call::Measure(Measure::default()), &[]).0, Answer::Usage(_)));
 }

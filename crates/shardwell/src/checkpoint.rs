@@ -94,10 +94,10 @@ impl Cluster {
                 extra.len()
             )));
         }
-        let ((url, needs_witness), task) = (absolute(url)?, Task::new(self.client(), "save")?);
+        let (url, needs_witness) = absolute(url)?;
         let (tables, extra_bytes) = (names(tables)?, extra.len() as u64);
         let save = Save {
-            task: task.id,
+            task: 0,
             url,
             tables,
             incremental,
@@ -107,7 +107,9 @@ impl Cluster {
             exact: !steps.is_empty(),
             steps,
         };
-        task.run(request::Call::Save(save), extra, progress)
+        Task::carry_out(self.client(), "save", |task| {
+            task.run(request::Call::Save(Save { task: task.id, ..save.clone() }), extra, progress)
+        })
     }
 
     /// Creates or replaces the tables that a checkpoint holds: all of them, or after an error none.
@@ -123,16 +125,22 @@ impl Cluster {
         options: RestoreOptions<'_>,
     ) -> Result<(messages::Checkpoint, Vec<u8>)> {
         let RestoreOptions { tables, number, missing_ok, progress } = options;
-        let ((url, _), task) = (absolute(url)?, Task::new(self.client(), "restore")?);
-        let restore = Restore { task: task.id, url, tables: names(tables)?, number, missing_ok };
-        let summary = task.run(request::Call::Restore(restore), &[], progress)?;
-        if summary.number == 0 {
-            return Ok((summary, Vec::new()));
-        }
-        // From here on, requests wait for a server that has yet to hear of the new tables.
-        let described = task.client.describe(&task.coordinator, &task.patience);
-        let extra = described.and_then(|_| task.fetch(summary.extra_bytes as usize));
-        Ok((summary, extra.map_err(|error| task.in_doubt(error))?))
+        let restore =
+            Restore { task: 0, url: absolute(url)?.0, tables: names(tables)?, number, missing_ok };
+        Task::carry_out(self.client(), "restore", |task| {
+            let summary = task.run(
+                request::Call::Restore(Restore { task: task.id, ..restore.clone() }),
+                &[],
+                progress,
+            )?;
+            if summary.number == 0 {
+                return Ok((summary, Vec::new()));
+            }
+            // From here on, requests wait for a server that has yet to hear of the new tables.
+            let described = task.client.describe(task.coordinator, task.patience);
+            let extra = described.and_then(|_| task.fetch(summary.extra_bytes as usize));
+            Ok((summary, extra.map_err(|error| task.in_doubt(error))?))
+        })
     }
 }
 
@@ -173,14 +181,21 @@ struct Task<'a> {
     client: &'a Client,
     what: &'static str,
     id: u64,
-    coordinator: Endpoint,
-    patience: Patience,
+    coordinator: &'a Endpoint,
+    patience: &'a Patience,
 }
 
-impl<'a> Task<'a> {
-    fn new(client: &'a Client, what: &'static str) -> Result<Self> {
-        let (patience, coordinator) = (client.begin()?, client.topology()?.coordinator.clone());
-        Ok(Self { client, what, id: shardwell_wire::random_u64(), coordinator, patience })
+impl Task<'_> {
+    /// A task dies with its coordinator, so it is begun again under a new one.
+    fn carry_out<T>(
+        client: &Client,
+        what: &'static str,
+        work: impl Fn(&Task<'_>) -> Result<T>,
+    ) -> Result<T> {
+        client.routed(&client.begin()?, |topology, patience| {
+            let coordinator = &topology.coordinator;
+            work(&Task { client, what, id: shardwell_wire::random_u64(), coordinator, patience })
+        })
     }
 
     fn run(
@@ -189,18 +204,15 @@ impl<'a> Task<'a> {
         extra: &[u8],
         report: Option<&dyn Fn(u64, u64)>,
     ) -> Result<messages::Checkpoint> {
-        let started =
-            match self.client.ask(&self.coordinator, start, Purpose::Write, &self.patience) {
-                Err(error)
-                    if !matches!(
-                        error.kind(),
-                        ErrorKind::OutcomeUnknown | ErrorKind::Interrupted
-                    ) =>
-                {
-                    return Err(error);
-                }
-                started => started,
-            };
+        let started = match self.client.ask(self.coordinator, start, Purpose::Write, self.patience)
+        {
+            Err(error)
+                if !matches!(error.kind(), ErrorKind::OutcomeUnknown | ErrorKind::Interrupted) =>
+            {
+                return Err(error);
+            }
+            started => started,
+        };
         let end = match started.and_then(|_| self.send(extra)).and_then(|()| self.watch(report)) {
             Ok(end) => end,
             Err(error) => {
@@ -229,10 +241,9 @@ impl<'a> Task<'a> {
 
     fn in_doubt(&self, error: Error) -> Error {
         match error.kind() {
-            ErrorKind::Unavailable => Error::new(
-                ErrorKind::OutcomeUnknown,
-                format!("{error}; the {} may have succeeded", self.what),
-            ),
+            ErrorKind::Unavailable => error
+                .and(format_args!("the {} may have succeeded", self.what))
+                .of_kind(ErrorKind::OutcomeUnknown),
             _ => error,
         }
     }
@@ -240,7 +251,7 @@ impl<'a> Task<'a> {
     fn watch(&self, report: Option<&dyn Fn(u64, u64)>) -> Result<End> {
         let (mut pulse, mut since, mut witnessed) = (0, Instant::now(), false);
         loop {
-            let progress = self.poll(Poll { witnessed, ..Poll::default() }, &self.patience)?;
+            let progress = self.poll(Poll { witnessed, ..Poll::default() }, self.patience)?;
             if let Some(end) = progress.end {
                 return Ok(end);
             }
@@ -269,7 +280,7 @@ impl<'a> Task<'a> {
 
     fn poll(&self, poll: Poll, patience: &Patience) -> Result<Progress> {
         let call = request::Call::Poll(Poll { task: self.id, ..poll });
-        match self.client.ask(&self.coordinator, call, Purpose::Read, patience)?.take_answer()? {
+        match self.client.ask(self.coordinator, call, Purpose::Read, patience)?.take_answer()? {
             Answer::Progress(progress) => Ok(progress),
             _ => Err(Error::unexpected("progress")),
         }
@@ -288,10 +299,9 @@ impl<'a> Task<'a> {
     }
 
     fn exchange(&self, calls: Vec<Call<'_>>) -> Result<()> {
-        let conversation = (!calls.is_empty()).then(|| Conversation::new(&self.coordinator, calls));
-        self.client
-            .exchange(Purpose::Read, &self.patience, conversation.into_iter().collect())
-            .map(drop)
+        let mut conversation =
+            (!calls.is_empty()).then(|| Conversation::new(self.coordinator, calls));
+        self.client.exchange(Purpose::Read, self.patience, conversation.as_mut_slice())
     }
 
     fn send(&self, extra: &[u8]) -> Result<()> {

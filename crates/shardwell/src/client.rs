@@ -1,12 +1,14 @@
 //! One process's connection to a cluster: what it knows of it, and its lanes.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
+use shardwell_wire::SlotSet;
 use shardwell_wire::messages::reply::Answer;
-use shardwell_wire::messages::{Changed, Empty, State, request};
+use shardwell_wire::messages::{Changed, Describe, State, request};
 
+use crate::atlas::Atlas;
 use crate::backlog::Backlog;
 use crate::job::Geo;
 use crate::net::{Call, Conversation, Endpoint, Lane, Patience, Purpose};
@@ -20,15 +22,9 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 pub(crate) struct Client {
-    /// The addresses that the user gave.
-    pub(crate) entrance: Endpoint,
+    pub(crate) atlas: Arc<Atlas>,
     pub(crate) options: Options,
     pub(crate) backlog: Backlog,
-    /// The only cluster that will do, for a handle that was made in another process.
-    cluster_id: Option<u64>,
-    topology: Mutex<Option<Arc<Topology>>>,
-    /// The newest version of the state that this client has seen.
-    state_version: AtomicU64,
     idle: Mutex<Vec<Lane>>,
     /// The local copies of the geo job that runs on this connection.
     pub(crate) geo: Mutex<Weak<Geo>>,
@@ -47,21 +43,13 @@ impl Client {
         if options.timeout.is_zero() {
             return Err(Error::invalid("the timeout must be above zero"));
         }
-        Ok(Self::at(Endpoint { name, addresses, node_id: None }, options, cluster_id))
+        let entrance = Endpoint { name, addresses, node_id: None, duty: None };
+        Ok(Self::with(Atlas::new(entrance, options.clone(), cluster_id), options))
     }
 
-    fn at(entrance: Endpoint, options: Options, cluster_id: Option<u64>) -> Self {
-        Self {
-            entrance,
-            options,
-            backlog: Backlog::default(),
-            cluster_id,
-            topology: Mutex::default(),
-            state_version: AtomicU64::new(0),
-            idle: Mutex::default(),
-            geo: Mutex::default(),
-            closed: AtomicBool::new(false),
-        }
+    fn with(atlas: Atlas, options: Options) -> Self {
+        let (backlog, idle, geo, closed) = Default::default();
+        Self { atlas: Arc::new(atlas), options, backlog, idle, geo, closed }
     }
 
     /// A client for a forked child: the same knowledge, but sessions and sockets of its own.
@@ -69,12 +57,9 @@ impl Client {
         if let Ok(mut inherited) = self.idle.try_lock() {
             inherited.clear();
         }
-        let topology = self.topology.try_lock().ok().and_then(|topology| topology.clone());
         Self {
-            topology: Mutex::new(topology),
-            state_version: self.state_version().into(),
             closed: self.closed.load(Ordering::Relaxed).into(),
-            ..Self::at(self.entrance.clone(), self.options.clone(), self.cluster_id)
+            ..Self::with(self.atlas.after_fork(), self.options.clone())
         }
     }
 
@@ -87,7 +72,7 @@ impl Client {
     }
 
     pub(crate) fn state_version(&self) -> u64 {
-        self.state_version.load(Ordering::Relaxed)
+        self.atlas.state_version()
     }
 
     /// Begins a call: waits for the pushes made with `wait=false`, and gives their first error.
@@ -100,7 +85,9 @@ impl Client {
 
     pub(crate) fn check_open(&self) -> Result<()> {
         match self.closed.load(Ordering::Relaxed) {
-            true => Err(Error::invalid(format!("the handle to {} is closed", self.entrance.name))),
+            true => {
+                Err(Error::invalid(format!("the handle to {} is closed", self.atlas.entrance.name)))
+            }
             false => Ok(()),
         }
     }
@@ -117,21 +104,17 @@ impl Client {
 
     /// Waits, the first time, until the cluster has all its servers.
     pub(crate) fn topology(&self) -> Result<Arc<Topology>> {
-        if let Some(topology) = &*lock(&self.topology) {
-            return Ok(topology.clone());
+        if let Some(topology) = self.atlas.known() {
+            return Ok(topology);
         }
         self.check_open()?;
-        let (patience, mut via) = (self.patience(), self.entrance.clone());
+        let (patience, mut via) = (self.patience(), self.atlas.entrance.clone());
         let (mut joined, mut since) = (0, Instant::now());
         loop {
             let state;
             (state, via) = self.describe(&via, &patience)?;
-            if let Some(topology) = Topology::new(&state, &via)? {
-                if self.cluster_id.is_some_and(|id| id != topology.cluster_id) {
-                    let why = "was restarted since this handle was made, and what it held is gone";
-                    return Err(Error::unavailable(format!("{} {why}", self.entrance.name)));
-                }
-                return Ok(lock(&self.topology).get_or_insert(Arc::new(topology)).clone());
+            if let Some(topology) = self.atlas.known() {
+                return Ok(topology);
             }
             if state.servers.len() > joined {
                 (joined, since) = (state.servers.len(), Instant::now());
@@ -143,7 +126,7 @@ impl Client {
     }
 
     pub(crate) fn unformed(&self, state: &State) -> Error {
-        let (name, joined) = (&self.entrance.name, state.servers.len());
+        let (name, joined) = (&self.atlas.entrance.name, state.servers.len());
         Error::unavailable(match state.expected_servers {
             0 => format!("{name} is not ready: that server has not reached its coordinator"),
             expected => {
@@ -159,28 +142,90 @@ impl Client {
         patience: &Patience,
     ) -> Result<(State, Endpoint)> {
         let mut conversation =
-            self.ask(node, request::Call::Describe(Empty {}), Purpose::Read, patience)?;
+            self.ask(node, request::Call::Describe(Describe::default()), Purpose::Read, patience)?;
         let Answer::State(state) = conversation.take_answer()? else {
             return Err(Error::unexpected("the cluster's state"));
         };
-        if self.cluster_id.is_none_or(|id| id == state.cluster_id) {
-            self.state_version.fetch_max(state.version, Ordering::Relaxed);
-        }
-        Ok((state, conversation.reached.unwrap_or_else(|| node.clone())))
+        let via = conversation.reached.unwrap_or_else(|| node.clone());
+        self.atlas.adopt(&state, &via)?;
+        Ok((state, via))
     }
 
-    /// Asks the coordinator about a table. Later requests carry the version that it answers with.
+    /// Does `work` again if the map changes under it. See [`Atlas::routed`].
+    pub(crate) fn routed<T>(
+        &self,
+        patience: &Patience,
+        work: impl FnMut(&Topology, &Patience) -> Result<T>,
+    ) -> Result<T> {
+        self.atlas.routed(self.topology()?, patience, work)
+    }
+
+    /// The state as the coordinator knows it.
+    pub(crate) fn state(&self, patience: &Patience) -> Result<State> {
+        self.routed(patience, |topology, patience| {
+            Ok(self.describe(&topology.coordinator, patience)?.0)
+        })
+    }
+
+    pub(crate) fn ask_coordinator(
+        &self,
+        call: request::Call,
+        purpose: Purpose,
+        patience: &Patience,
+    ) -> Result<Answer> {
+        self.routed(patience, |topology, patience| {
+            self.ask(&topology.coordinator, call.clone(), purpose, patience)?.take_answer()
+        })
+    }
+
+    /// Asks the coordinator for a change. Later requests carry the version that it answers with.
     pub(crate) fn coordinate(
         &self,
         call: request::Call,
         purpose: Purpose,
         patience: &Patience,
     ) -> Result<Changed> {
-        let topology = self.topology()?;
-        let answer = self.ask(&topology.coordinator, call, purpose, patience)?.take_answer()?;
+        let answer = self.ask_coordinator(call, purpose, patience)?;
         let Answer::Changed(changed) = answer else { return Err(Error::unexpected("a change")) };
-        self.state_version.fetch_max(changed.state_version, Ordering::Relaxed);
+        self.atlas.note_version(changed.state_version);
         Ok(changed)
+    }
+
+    /// Asks about each of some slots once, wherever it is. Gives the answers with their servers' ids.
+    pub(crate) fn ask_slots(
+        &self,
+        mut left: SlotSet,
+        call: impl Fn(Vec<u8>) -> request::Call,
+        purpose: Purpose,
+        patience: &Patience,
+    ) -> Result<Vec<(Option<u64>, Answer)>> {
+        let mut answers = Vec::new();
+        self.routed(patience, |topology, patience| {
+            let ask = |(server, slots): (usize, SlotSet)| {
+                let call = Call::new(call(slots.to_bytes()), self.state_version());
+                (slots, Conversation::new(&topology.servers[server], vec![call]))
+            };
+            let (shares, mut asked): (Vec<_>, Vec<_>) = topology.split(left).map(ask).unzip();
+            let result = self.exchange(purpose, patience, &mut asked);
+            let result = result
+                .and_then(|()| asked.iter().find_map(Conversation::error).map_or(Ok(()), Err));
+            for (slots, mut asked) in shares.into_iter().zip(asked) {
+                if let Some(answer) =
+                    asked.calls[0].answer.take().filter(|it| !matches!(it, Answer::Refusal(_)))
+                {
+                    left = left.difference(&slots);
+                    answers.push((asked.endpoint.node_id, answer));
+                }
+            }
+            result.map_err(|error| {
+                if purpose == Purpose::Write && !answers.is_empty() {
+                    error.in_doubt()
+                } else {
+                    error
+                }
+            })
+        })?;
+        Ok(answers)
     }
 
     /// One call to one node.
@@ -205,19 +250,19 @@ impl Client {
     ) -> Result<Vec<Conversation<'a>>> {
         let ask =
             |node| Conversation::new(node, vec![Call::new(call.clone(), self.state_version())]);
-        self.exchange(purpose, patience, nodes.into_iter().map(ask).collect())
+        let mut conversations: Vec<_> = nodes.into_iter().map(ask).collect();
+        self.exchange(purpose, patience, &mut conversations).map(|()| conversations)
     }
 
     /// Carries out the conversations, on an idle lane or a new one.
-    pub(crate) fn exchange<'a>(
+    pub(crate) fn exchange(
         &self,
         purpose: Purpose,
         patience: &Patience,
-        mut conversations: Vec<Conversation<'a>>,
-    ) -> Result<Vec<Conversation<'a>>> {
+        conversations: &mut [Conversation<'_>],
+    ) -> Result<()> {
         let token = self.options.token.as_deref();
-        self.with_lane(|lane| lane.exchange(&mut conversations, purpose, token, patience))?;
-        Ok(conversations)
+        self.with_lane(|lane| lane.exchange(conversations, purpose, token, patience))
     }
 
     pub(crate) fn with_lane<T>(&self, work: impl FnOnce(&mut Lane) -> T) -> T {

@@ -39,7 +39,7 @@ impl Cluster {
     /// waits until the cluster has all its servers.
     pub fn connect(address: &str, options: Options) -> Result<Self> {
         let client = Client::new(address, options, None)?;
-        Ok(Self::new(client.topology()?.cluster_id, client))
+        Ok(Self::new(client.topology()?.state.cluster_id, client))
     }
 
     fn new(id: u64, client: Client) -> Self {
@@ -72,7 +72,7 @@ impl Cluster {
     /// The tables' names, in ascending order.
     pub fn tables(&self) -> Result<Vec<String>> {
         let client = self.client();
-        let (state, _) = client.describe(&client.topology()?.coordinator, &client.begin()?)?;
+        let state = client.state(&client.begin()?)?;
         Ok(state
             .tables
             .into_iter()
@@ -134,7 +134,9 @@ impl Cluster {
         client.begin()?;
         let topology = client.topology()?;
         // Servers keep a copy of the state, and outlive their coordinator.
-        let nodes = std::iter::once(&topology.coordinator).chain(&topology.servers);
+        let nodes = std::iter::once(&topology.coordinator)
+            .chain(&topology.servers)
+            .chain([&client.atlas.entrance]);
         status::survey(client, nodes)
     }
 
@@ -188,7 +190,7 @@ impl Cluster {
 
 impl fmt::Debug for Cluster {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_tuple("Cluster").field(&self.client().entrance.addresses).finish()
+        formatter.debug_tuple("Cluster").field(&self.client().atlas.entrance.addresses).finish()
     }
 }
 
@@ -201,6 +203,8 @@ pub trait Internal: Sized {
     fn status_at(address: &str, options: Options) -> Result<Status>;
     /// Stops every node of a cluster, and gives an error for each that could not be reached.
     fn stop_at(address: &str, options: Options) -> Result<Vec<Error>>;
+    /// Returns once the server with this number or address has handed over its slots and left.
+    fn drain(&self, server: &str) -> Result<()>;
     fn id(&self) -> u64;
     /// What another process needs to use a table. A dense one is given as its blocks.
     fn describe_table(table: &SparseTable) -> Vec<u8>;
@@ -217,11 +221,15 @@ impl Internal for Cluster {
 
     fn status_at(address: &str, options: Options) -> Result<Status> {
         let client = Client::new(address, options, None)?;
-        status::survey(&client, [&client.entrance])
+        status::survey(&client, [&client.atlas.entrance])
     }
 
     fn stop_at(address: &str, options: Options) -> Result<Vec<Error>> {
         status::stop(&Client::new(address, options, None)?)
+    }
+
+    fn drain(&self, server: &str) -> Result<()> {
+        crate::drain::drain(self.client(), server)
     }
 
     fn id(&self) -> u64 {

@@ -15,6 +15,24 @@ pub struct Error {
     message: String,
     refused: Vec<(String, Vec<i64>)>,
     ranks: Vec<u32>,
+    pub(crate) detour: Option<Detour>,
+}
+
+/// Why the same call might do better under a newer map.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Detour {
+    Moved,
+    /// Nothing, or another process, is at its address.
+    Absent(Duty),
+    /// The whole timeout has passed.
+    Silent(Duty),
+}
+
+/// What a node was wanted for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Duty {
+    Coordinator,
+    Server { node_id: u64 },
 }
 
 /// What a failure means for the caller.
@@ -76,7 +94,7 @@ impl Error {
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), refused: Vec::new(), ranks: Vec::new() }
+        Self { kind, message: message.into(), refused: Vec::new(), ranks: Vec::new(), detour: None }
     }
 
     pub(crate) fn add_refused(&mut self, table: &str, ids: &[i64]) {
@@ -103,11 +121,17 @@ impl Error {
     pub(crate) fn in_doubt(self) -> Self {
         match self.kind {
             ErrorKind::OutcomeUnknown | ErrorKind::Interrupted => self,
-            _ => Self::new(
-                ErrorKind::OutcomeUnknown,
-                format!("{self}; the write may have been applied"),
-            ),
+            _ => self.and("the write may have been applied").of_kind(ErrorKind::OutcomeUnknown),
         }
+    }
+
+    pub(crate) fn of_kind(self, kind: ErrorKind) -> Self {
+        Self { kind, ..self }
+    }
+
+    /// The same error, with `more` after its message.
+    pub(crate) fn and(self, more: impl std::fmt::Display) -> Self {
+        Self { message: format!("{}; {more}", self.message), ..self }
     }
 
     /// The same error, with `context` before its message.
@@ -128,12 +152,13 @@ impl From<Refusal> for Error {
             Reason::Corrupt => ErrorKind::CorruptCheckpoint,
             Reason::OutcomeUnknown => ErrorKind::OutcomeUnknown,
             Reason::Unavailable
-            | Reason::WrongMap
+            | Reason::Moved
             | Reason::Internal
             | Reason::Stale
             | Reason::Overtaken => ErrorKind::Unavailable,
         };
-        Self { ranks: refusal.ranks, ..Self::new(kind, refusal.message) }
+        let detour = (refusal.reason() == Reason::Moved).then_some(Detour::Moved);
+        Self { ranks: refusal.ranks, detour, ..Self::new(kind, refusal.message) }
     }
 }
 

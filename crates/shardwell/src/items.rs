@@ -1,8 +1,9 @@
 //! Pages through a table.
 
+use shardwell_wire::SlotSet;
 use shardwell_wire::limits::BLOCK_BYTES;
 use shardwell_wire::messages::reply::Answer;
-use shardwell_wire::messages::{Cursor, Scan, request};
+use shardwell_wire::messages::{Scan, request};
 
 use crate::net::Purpose;
 use crate::{Error, Result, SparseTable};
@@ -12,8 +13,8 @@ use crate::{Error, Result, SparseTable};
 pub struct Items {
     table: SparseTable,
     batch: usize,
-    /// The server and the place in it, until the end.
-    next: Option<(usize, Cursor)>,
+    /// Slots that are not done, and how far they have come.
+    left: Vec<(SlotSet, u64)>,
 }
 
 impl Items {
@@ -21,20 +22,31 @@ impl Items {
         if batch == 0 {
             return Err(Error::invalid("batch must be at least 1"));
         }
-        Ok(Self { table, batch, next: Some((0, Cursor::default())) })
+        Ok(Self { table, batch, left: vec![(SlotSet::all(), 0)] })
     }
 
     fn fill(&mut self, ids: &mut Vec<i64>, rows: &mut Vec<f32>) -> Result<()> {
         let client = self.table.cluster().client();
-        let (patience, topology) = (client.begin()?, client.topology()?);
+        let patience = client.begin()?;
         let bytes_per_id = size_of::<i64>() + self.table.dim() * size_of::<f32>();
-        while let Some((server, cursor)) = self.next.filter(|_| ids.len() < self.batch) {
+        while let Some((slots, position)) = self.left.pop_if(|_| ids.len() < self.batch) {
             let wanted = (self.batch - ids.len()).min(BLOCK_BYTES / bytes_per_id);
-            let scan = Scan { part: Some(self.table.about().part(wanted)), cursor: Some(cursor) };
-            let call = request::Call::Scan(scan);
-            let mut reply =
-                client.ask(&topology.servers[server], call, Purpose::Read, &patience)?;
-            let (answer, arrays) = (reply.take_answer()?, &reply.calls[0].arrays);
+            let (answer, arrays) = client.routed(&patience, |topology, patience| {
+                let (server, slots) =
+                    topology.split(slots).next().expect("every slot has a server");
+                let scan = Scan {
+                    part: Some(self.table.about().part(wanted)),
+                    slots: slots.to_bytes(),
+                    position,
+                };
+                let mut reply = client.ask(
+                    &topology.servers[server],
+                    request::Call::Scan(scan),
+                    Purpose::Read,
+                    patience,
+                )?;
+                Ok((reply.take_answer()?, std::mem::take(&mut reply.calls[0].arrays)))
+            })?;
             let page = match answer {
                 Answer::Page(page) if page.count as usize * bytes_per_id == arrays.len() => page,
                 _ => return Err(Error::unexpected("a page of rows")),
@@ -42,12 +54,10 @@ impl Items {
             let (new_ids, new_rows) = arrays.split_at(page.count as usize * size_of::<i64>());
             ids.extend_from_slice(bytemuck::cast_slice(new_ids));
             rows.extend_from_slice(bytemuck::cast_slice(new_rows));
-            self.next = match page.next {
-                Some(cursor) => Some((server, cursor)),
-                None => {
-                    (server + 1 < topology.servers.len()).then(|| (server + 1, Cursor::default()))
-                }
-            };
+            let paged = SlotSet::from_bytes(&page.slots);
+            let rest =
+                [Some((slots.difference(&paged), position)), page.next.map(|next| (paged, next))];
+            self.left.extend(rest.into_iter().flatten().filter(|(slots, _)| !slots.is_empty()));
         }
         Ok(())
     }
@@ -57,10 +67,10 @@ impl Iterator for Items {
     type Item = Result<(Vec<i64>, Vec<f32>)>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.next?;
+        self.left.last()?;
         let (mut ids, mut rows) = (Vec::new(), Vec::new());
         if let Err(error) = self.fill(&mut ids, &mut rows) {
-            self.next = None;
+            self.left.clear();
             return Some(Err(error));
         }
         (!ids.is_empty()).then_some(Ok((ids, rows)))

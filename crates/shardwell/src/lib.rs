@@ -17,12 +17,15 @@
 #![warn(missing_docs)]
 
 mod about;
+mod atlas;
+mod attempts;
 mod backlog;
 mod batch;
 mod checkpoint;
 mod client;
 mod cluster;
 mod dense;
+mod drain;
 mod error;
 mod graph;
 mod items;
@@ -51,7 +54,9 @@ pub use crate::graph::{
 pub use crate::items::Items;
 pub use crate::job::{Job, JobOptions, Mode, OnLost, Step};
 pub use crate::options::Options;
-pub use crate::status::{JobStatus, ServerStatus, Standing, Status, TableStatus, WorkerStatus};
+pub use crate::status::{
+    JobStatus, Role, ServerStatus, Standing, Status, TableStatus, WorkerStatus,
+};
 pub use crate::table::{Missing, Pull, Push, SparseTable};
 
 /// The id of a name: XXH3-64 of its UTF-8 bytes, with seed 0.

@@ -4,7 +4,9 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use shardwell_wire::messages::reply::Answer;
-use shardwell_wire::messages::{Empty, JobUsage, ListJobs, State, Usage, job_usage, request};
+use shardwell_wire::messages::{
+    Empty, JobUsage, ListJobs, Measure, Member, Slot, State, Usage, job_usage, request,
+};
 use shardwell_wire::settings::{kind_of, name_of};
 
 use crate::client::Client;
@@ -19,7 +21,7 @@ const SURVEY_TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Status {
-    /// Whether every expected server has joined and answers.
+    /// Whether every expected server has joined, every server answers, and no table has lost slots.
     pub ready: bool,
     /// The coordinator's address.
     pub coordinator: String,
@@ -27,6 +29,12 @@ pub struct Status {
     pub map_version: u64,
     /// How many servers the cluster was started for.
     pub expected_servers: u32,
+    /// The copies that each slot should have.
+    pub replicas: u32,
+    /// The copies that are missing, over all slots.
+    pub missing_copies: usize,
+    /// The slots that are being copied or handed over.
+    pub moving_slots: usize,
     /// The servers that have joined.
     pub servers: Vec<ServerStatus>,
     /// The tables, by name.
@@ -95,6 +103,19 @@ impl JobStatus {
     }
 }
 
+/// What a server does beside holding slots.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Role {
+    /// Nothing more.
+    Server,
+    /// It coordinates the cluster.
+    Coordinator,
+    /// It is handing its slots over, and will leave.
+    Draining,
+}
+
 /// One server. Its counts are 0 if it did not answer.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -105,11 +126,17 @@ pub struct ServerStatus {
     pub pid: u32,
     /// Why it did not answer, if it did not.
     pub error: Option<String>,
-    /// How many of the 1,024 slots it holds.
+    /// What else it does.
+    pub role: Role,
+    /// How many of the 1,024 slots it is the primary of.
     pub slots: usize,
-    /// Its rows, over all tables.
+    /// How many it is a backup of.
+    pub backup_slots: usize,
+    /// The copies that are missing of the slots of which it is the primary.
+    pub missing_copies: usize,
+    /// Its rows as a primary, over all tables.
     pub rows: u64,
-    /// The memory of its rows and their indexes.
+    /// The memory of its rows and their indexes, backups included.
     pub bytes: u64,
     /// The most memory that it may use, for rows and all else.
     pub max_memory: u64,
@@ -147,6 +174,8 @@ pub struct TableStatus {
     pub evicted: u64,
     /// The rows that `ttl` has removed.
     pub expired: u64,
+    /// Its slots whose last copy is gone. With any, it must be restored or dropped.
+    pub lost_slots: u32,
 }
 
 fn impatience(client: &Client) -> Patience {
@@ -179,7 +208,7 @@ pub(crate) fn survey<'a>(
 ) -> Result<Status> {
     let (state, via) = describe(client, nodes)?;
     let (coordinator, servers) = endpoints(&state, &via);
-    let measure = request::Call::Measure(Empty {});
+    let measure = request::Call::Measure(Measure::default());
     let answers = client.ask_all(&servers, &measure, Purpose::Survey, &impatience(client))?;
     let usages = answers.into_iter().map(|mut server| match server.take_answer()? {
         Answer::Usage(usage) => Ok(usage),
@@ -195,8 +224,7 @@ pub(crate) fn survey<'a>(
 }
 
 fn summarize(state: State, usages: Vec<Result<Usage>>) -> Status {
-    let map = state.map.unwrap_or_default();
-    let tables = state.tables.into_iter().map(|table| {
+    let tables = state.tables.iter().cloned().map(|table| {
         let settings = table.settings.unwrap_or_default();
         let optimizer = settings.optimizer.map(|optimizer| kind_of(Some(&optimizer)).into());
         TableStatus {
@@ -205,14 +233,31 @@ fn summarize(state: State, usages: Vec<Result<Usage>>) -> Status {
             edges: table.schema.map(|_| 0),
             shape: table.shape.map(|shape| shape.sizes),
             optimizer,
+            lost_slots: table.lost,
             dtype: name_of(settings.dtype()),
             ..TableStatus::default()
         }
     });
     let mut tables: Vec<_> = tables.collect();
     let mut servers = Vec::new();
-    for (index, (member, usage)) in state.servers.into_iter().zip(usages).enumerate() {
-        let error = usage.as_ref().err().map(Error::to_string);
+    let answering: Vec<_> = state
+        .servers
+        .iter()
+        .zip(&usages)
+        .filter(|(_, it)| it.is_ok())
+        .map(|(it, _)| it.node_id)
+        .collect();
+    let missing = |slot: &Slot| {
+        (state.replicas as usize)
+            .saturating_sub(slot.holders().filter(|it| answering.contains(it)).count())
+    };
+    let coordinator = state.coordinator.clone().unwrap_or_default();
+    for (member @ &Member { node_id, .. }, usage) in state.servers.iter().zip(usages) {
+        let error = usage.as_ref().err().map(|error| match state.describe_loss(node_id) {
+            Some(loss) => format!("{error}; {loss}"),
+            None => error.to_string(),
+        });
+        let led = state.slots().iter().filter(|slot| slot.primary == node_id);
         let usage = usage.unwrap_or_default();
         for share in &usage.tables {
             if let Ok(at) = tables.binary_search_by(|table| table.name.cmp(&share.name)) {
@@ -226,10 +271,19 @@ fn summarize(state: State, usages: Vec<Result<Usage>>) -> Status {
             }
         }
         servers.push(ServerStatus {
-            address: member.address,
+            address: member.address.clone(),
             pid: member.pid,
             error,
-            slots: map.owners.iter().filter(|&&owner| owner as usize == index).count(),
+            role: match member.draining {
+                1.. => Role::Draining,
+                0 if node_id == coordinator.node_id => Role::Coordinator,
+                0 => Role::Server,
+            },
+            slots: led.clone().count(),
+            backup_slots: state
+                .slots_where(|slot| slot.backups.iter().any(|it| it.node_id == node_id))
+                .len(),
+            missing_copies: led.map(missing).sum(),
             rows: usage.tables.iter().map(|share| share.rows).sum(),
             bytes: usage.tables.iter().map(|share| share.bytes).sum(),
             max_memory: usage.max_memory,
@@ -238,9 +292,14 @@ fn summarize(state: State, usages: Vec<Result<Usage>>) -> Status {
         });
     }
     Status {
-        ready: map.version > 0 && servers.iter().all(|server| server.error.is_none()),
-        coordinator: state.coordinator.unwrap_or_default().address,
-        map_version: map.version,
+        ready: state.map.is_some()
+            && answering.len() == servers.len()
+            && tables.iter().all(|it| it.lost_slots == 0),
+        coordinator: coordinator.address,
+        map_version: state.map_version(),
+        replicas: state.replicas,
+        missing_copies: servers.iter().map(|server| server.missing_copies).sum(),
+        moving_slots: state.slots_where(Slot::is_moving).len(),
         expected_servers: state.expected_servers,
         servers,
         tables,
@@ -250,7 +309,7 @@ fn summarize(state: State, usages: Vec<Result<Usage>>) -> Status {
 
 /// Returns once the nodes that were told to stop no longer answer.
 pub(crate) fn stop(client: &Client) -> Result<Vec<Error>> {
-    let (state, via) = describe(client, [&client.entrance])?;
+    let (state, via) = describe(client, [&client.atlas.entrance])?;
     let (coordinator, mut nodes) = endpoints(&state, &via);
     if nodes.iter().all(|server| server.node_id != coordinator.node_id) {
         nodes.push(coordinator);

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use shardwell_wire::SlotSet;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::write::Action;
-use shardwell_wire::messages::{self, Empty, Refusal, request};
+use shardwell_wire::messages::{self, Measure, Refusal, request};
 
 use crate::about::About;
 use crate::batch::{self, Order, Reading};
@@ -167,15 +168,18 @@ impl SparseTable {
     #[allow(clippy::len_without_is_empty, reason = "it is a request, not a field")]
     pub fn len(&self) -> Result<u64> {
         let client = self.cluster.client();
-        let (patience, topology) = (client.begin()?, client.topology()?);
-        let measure = request::Call::Measure(Empty {});
+        let measure = |slots| request::Call::Measure(Measure { slots });
         let mut rows = 0;
-        for mut server in client.ask_all(&topology.servers, &measure, Purpose::Read, &patience)? {
-            let Answer::Usage(usage) = server.take_answer()? else {
-                return Err(Error::unexpected("a count"));
-            };
+        for (_, answer) in
+            client.ask_slots(SlotSet::all(), measure, Purpose::Read, &client.begin()?)?
+        {
+            let Answer::Usage(usage) = answer else { return Err(Error::unexpected("a count")) };
             let table = usage.tables.iter().find(|table| table.name == self.name());
-            rows += table.ok_or_else(|| Refusal::no_table(self.name()))?.rows;
+            let table = table.ok_or_else(|| Refusal::no_table(self.name()))?;
+            if table.lost > 0 {
+                return Err(Refusal::lost(self.name(), table.lost).into());
+            }
+            rows += table.rows;
         }
         Ok(rows)
     }

@@ -31,6 +31,11 @@ impl Recency {
         self.links.get(self.oldest as usize).copied()
     }
 
+    /// The oldest first.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = Link> {
+        std::iter::successors(self.oldest(), |link| self.links.get(link.newer as usize).copied())
+    }
+
     /// Adds a row that is not in the list, as the newest.
     pub(crate) fn append(&mut self, row: u32, id: i64, micros: u64) {
         self.links[row as usize] = Link { id, micros, older: NO_ROW, newer: NO_ROW };

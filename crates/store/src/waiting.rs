@@ -9,7 +9,7 @@ use hashbrown::HashTable;
 use shardwell_memory::{Budget, Charge, OutOfMemory};
 use shardwell_wire::limits::MAX_ADMIT_AFTER;
 use shardwell_wire::settings::SparseSettings;
-use shardwell_wire::{SLOTS, mix, slot_of};
+use shardwell_wire::{SLOTS, SlotSet, mix, slot_of};
 
 use crate::changes::Epoch;
 
@@ -51,6 +51,14 @@ impl Waiting {
 
     pub(crate) fn len(&self) -> usize {
         self.slots.values().map(|slot| slot.entries.len()).sum()
+    }
+
+    pub(crate) fn len_in(&self, slots: &SlotSet) -> usize {
+        self.slots
+            .iter()
+            .filter(|(slot, _)| slots.contains(**slot))
+            .map(|(_, slot)| slot.entries.len())
+            .sum()
     }
 
     pub(crate) fn bytes(&self) -> usize {

@@ -68,14 +68,14 @@ proptest! {
                     waiting.retain(|id| !ids.contains(id));
                 }
                 1 => {
-                    evict(&mut [&mut rows], len as usize);
+                    evict(&mut [&mut rows], &shardwell_wire::SlotSet::all(), len as usize);
                     let mut times: Vec<u64> = model.values().map(|row| row.1).collect();
                     times.sort_unstable();
                     times.truncate(times.len().saturating_sub(len as usize));
                     model.retain(|_, row| times.binary_search(&row.1).is_err());
                 }
                 2 => {
-                    rows.expire(clock / 2, usize::MAX);
+                    rows.expire(clock / 2, usize::MAX, &SlotSet::all());
                     model.retain(|_, row| row.1 >= clock / 2);
                 }
                 3 => {

@@ -6,7 +6,7 @@
 
 use prost::Message;
 
-use crate::limits::{MAX_HANDSHAKE_BYTES, MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES};
+use crate::limits::{MAX_FEED_BYTES, MAX_HANDSHAKE_BYTES, MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES};
 
 const MAGIC: [u8; 4] = *b"SHWL";
 pub const PREFIX_BYTES: usize = 12;
@@ -66,7 +66,7 @@ impl Lengths {
 
 /// The prefix and header of a frame whose payload the caller writes next.
 pub fn encode(header: &impl Message, payload_bytes: usize) -> Vec<u8> {
-    assert!(payload_bytes <= MAX_PAYLOAD_BYTES, "senders split what is larger");
+    assert!(payload_bytes <= MAX_FEED_BYTES, "senders split what is larger");
     let header_bytes = header.encoded_len();
     let mut bytes = Vec::with_capacity(PREFIX_BYTES + header_bytes + ALIGNMENT);
     bytes.extend(MAGIC);
@@ -91,19 +91,13 @@ mod tests {
     #[test]
     fn a_push_has_these_bytes() {
         let part = Part { table: "t".into(), dim: 2, count: 1, ..Part::default() };
-        let write = Write {
-            map_version: 1,
-            parts: vec![part],
-            session: 9,
-            sequence: 3,
-            ..Write::default()
-        };
+        let write = Write { parts: vec![part], session: 9, sequence: 3, ..Write::default() };
         let request = Request { state_version: 5, call: Some(Call::Write(write)) };
-        let golden = b"SHWL\x1b\0\0\0\x10\0\0\0\x08\x05\xb2\x01\x16\x08\x01\
+        let golden = b"SHWL\x19\0\0\0\x10\0\0\0\x08\x05\xb2\x01\x14\
             \x12\x07\x0a\x01t\x10\x02\x18\x01\x21\x09\0\0\0\0\0\0\0\x28\x03";
-        assert_eq!(encode(&request, 16), [&golden[..], &[0; 25]].concat());
+        assert_eq!(encode(&request, 16), [&golden[..], &[0; 27]].concat());
         let lengths = Lengths::parse(*golden.first_chunk().unwrap(), Lengths::MOST).unwrap();
-        assert_eq!(lengths, Lengths { header_bytes: 27, payload_bytes: 16 });
+        assert_eq!(lengths, Lengths { header_bytes: 25, payload_bytes: 16 });
         assert_eq!(decode::<Request>(&golden[PREFIX_BYTES..], lengths).unwrap(), request);
     }
 

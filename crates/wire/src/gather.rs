@@ -157,6 +157,15 @@ impl<T: Pod + Default> Gather<T> {
         Ok(())
     }
 
+    /// As they were given, to begin again under another map.
+    pub fn into_inputs(mut self) -> Vec<Input> {
+        if let [only] = &mut self.shares[..] {
+            return std::mem::take(&mut only.inputs);
+        }
+        let mut shares: Vec<_> = self.shares.into_iter().map(|it| it.inputs.into_iter()).collect();
+        self.servers.into_iter().filter_map(|server| shares[usize::from(server)].next()).collect()
+    }
+
     /// The items that have come so far.
     pub fn items(&self) -> usize {
         self.shares.iter().map(|share| share.found.items.len()).sum()

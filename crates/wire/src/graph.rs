@@ -7,7 +7,7 @@ use crate::messages::edit::Action;
 use crate::messages::list_key::Kind;
 use crate::messages::refusal::Reason;
 use crate::messages::{EdgeSet, EdgeType, Edit, Feature, ListKey, Refusal, Schema};
-use crate::{SLOTS, slot_of};
+use crate::{SLOTS, SlotSet, slot_of};
 
 pub const DEFAULT_NODE_TYPE: &str = "node";
 
@@ -267,6 +267,31 @@ impl Edit {
         let words = if self.is_broadcast() { 0 } else { records.words.len() };
         bounds.resize(SLOTS + 1, (words as u32, bytes as u32));
         Ok(bounds)
+    }
+
+    /// The edit that has only the records in `slots`, and the stretches of `payload` for it.
+    pub fn select<'a>(
+        &self,
+        payload: &'a [u8],
+        bounds: &[Bound],
+        slots: &SlotSet,
+    ) -> (Self, Vec<&'a [u8]>) {
+        if self.is_broadcast() {
+            return (self.clone(), vec![payload]);
+        }
+        let values = 8 * bounds[SLOTS].0 as usize;
+        let ends = || {
+            slots
+                .iter()
+                .map(|slot| (bounds[slot], bounds[slot + 1]))
+                .filter(|(from, to)| from != to)
+        };
+        let words = ends().map(|(from, to)| &payload[8 * from.0 as usize..8 * to.0 as usize]);
+        let count = ends().map(|(from, to)| to.0 - from.0).sum::<u32>() / self.stride() as u32;
+        let valued = ends().filter(|(from, to)| from.1 != to.1);
+        let values =
+            valued.map(|(from, to)| &payload[values + from.1 as usize..values + to.1 as usize]);
+        (Self { count, ..self.clone() }, words.chain(values).collect())
     }
 }
 

@@ -10,6 +10,8 @@ pub const MAX_NAME_BYTES: usize = 255;
 pub const MAX_TABLES: usize = 4096;
 /// Servers in a cluster: each needs a slot.
 pub const MAX_SERVERS: usize = crate::SLOTS;
+/// Copies of a slot.
+pub const MAX_REPLICAS: u32 = 3;
 /// Ids for one table in one call, since positions among them take 32 bits.
 pub const MAX_IDS_PER_CALL: usize = 1 << 31;
 /// Occurrences that admission can ask for: a count takes 24 bits.
@@ -32,6 +34,8 @@ pub const MAX_RANKS: u32 = 16_384;
 pub const MAX_JOBS: usize = 256;
 /// What a job's ranks have published and not yet fetched, which the coordinator holds in memory.
 pub const MAX_PUBLISHED_BYTES: usize = 2 << 30;
+/// Of that, what one job may have for it to outlive an elected coordinator.
+pub const MAX_KEPT_BYTES: usize = 8 << 20;
 
 /// A header before the token is proven.
 pub const MAX_HANDSHAKE_BYTES: usize = 1024;
@@ -39,6 +43,8 @@ pub const MAX_HANDSHAKE_BYTES: usize = 1024;
 pub const MAX_HEADER_BYTES: usize = 4 << 20;
 /// The arrays of one frame.
 pub const MAX_PAYLOAD_BYTES: usize = 64 << 20;
+/// The arrays of one frame from a primary to a follower, which takes a slot's step whole.
+pub const MAX_FEED_BYTES: usize = 2 << 30;
 /// The client cuts a larger call into requests of about this size.
 pub const BLOCK_BYTES: usize = 16 << 20;
 /// Arrays that a server holds for all requests together. Further requests wait their turn.
@@ -55,6 +61,20 @@ pub const JOIN_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a server holds a request for a state that it has not seen.
 pub const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
 /// How often a server and its coordinator hear from each other.
+pub const SERVER_HEARTBEAT: Duration = Duration::from_millis(500);
+/// A server that has been silent this long is replaced by its backups.
+pub const FAILURE_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long after a heartbeat a server may answer reads without asking its backups.
+pub const READ_LEASE: Duration = Duration::from_secs(2);
+/// How long a primary tries to feed a follower before it asks to have it dropped.
+pub const FEED_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a follower that was dropped for that gets no new copies.
+pub const FOLLOWER_BAN: Duration = Duration::from_secs(30);
+/// How long a drain or a new server is waited for while no slot moves.
+pub const MOVE_TIMEOUT: Duration = Duration::from_secs(10 * 60);
+/// How long an elected coordinator keeps its office without reaching etcd.
+pub const ELECTION_LEASE: Duration = Duration::from_secs(3);
+/// The longest that a rank and its coordinator go without hearing from each other.
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
 /// How long a client keeps trying an address where nothing listens.
 pub const REFUSED_GRACE: Duration = Duration::from_secs(2);

@@ -1,9 +1,11 @@
 //! The types of `proto/messages.proto`, and a few shorthands for them.
 #![allow(clippy::large_enum_variant, reason = "headers are short-lived")]
 
+use std::collections::HashMap;
 use std::fmt;
 
 use self::refusal::Reason;
+use crate::{SLOTS, SlotSet};
 
 include!(concat!(env!("OUT_DIR"), "/messages.rs"));
 
@@ -18,6 +20,17 @@ impl Refusal {
 
     pub fn unavailable(message: impl Into<String>) -> Self {
         Self::new(Reason::Unavailable, message)
+    }
+
+    pub fn moved(message: impl Into<String>) -> Self {
+        Self::new(Reason::Moved, message)
+    }
+
+    pub fn lost(table: &str, slots: u32) -> Self {
+        Self::unavailable(format!(
+            "table {table:?} lost {slots} of its {SLOTS} slots with their last copy; restore it \
+             from a checkpoint with cluster.restore(url), or drop it"
+        ))
     }
 
     pub fn cancelled() -> Self {
@@ -54,6 +67,85 @@ impl Refusal {
 impl fmt::Display for Refusal {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&self.message)
+    }
+}
+
+impl Slot {
+    /// In the order in which they are fed.
+    pub fn followers(&self) -> impl Iterator<Item = &Follower> + Clone {
+        self.backups.iter().chain(&self.learner)
+    }
+
+    pub fn is_moving(&self) -> bool {
+        self.learner.is_some() || self.leaving != 0 || self.yielding != 0
+    }
+
+    /// Those with a whole copy, the primary first.
+    pub fn holders(&self) -> impl Iterator<Item = u64> + Clone {
+        std::iter::once(self.primary).chain(self.backups.iter().map(|it| it.node_id))
+    }
+}
+
+impl Member {
+    pub fn is_up(&self) -> bool {
+        self.health() == member::Health::Up
+    }
+}
+
+impl State {
+    /// Empty until every expected server has joined.
+    pub fn slots(&self) -> &[Slot] {
+        self.map.as_ref().map_or(&[], |map| &map.slots)
+    }
+
+    pub fn position(&self, node_id: u64) -> Option<usize> {
+        self.servers.iter().position(|server| server.node_id == node_id)
+    }
+
+    pub fn member(&self, node_id: u64) -> Option<&Member> {
+        self.servers.iter().find(|server| server.node_id == node_id)
+    }
+
+    /// For each slot, its primary's position among the servers, unless the map is not whole.
+    pub fn owners(&self) -> Option<Vec<u32>> {
+        let positions: HashMap<_, _> = self.servers.iter().map(|it| it.node_id).zip(0..).collect();
+        let owners = self.slots().iter().map(|slot| positions.get(&slot.primary).copied());
+        owners.collect::<Option<Vec<_>>>().filter(|owners| owners.len() == SLOTS)
+    }
+
+    /// For each server, the slots of which it is the primary.
+    pub fn shares(&self) -> Vec<SlotSet> {
+        let mut shares = vec![SlotSet::default(); self.servers.len()];
+        let owners = self.owners().unwrap_or_default().into_iter().enumerate();
+        owners.for_each(|(slot, owner)| shares[owner as usize].insert(slot));
+        shares
+    }
+
+    pub fn map_version(&self) -> u64 {
+        self.map.as_ref().map_or(0, |map| map.version)
+    }
+
+    pub fn slots_where(&self, test: impl Fn(&Slot) -> bool) -> SlotSet {
+        let slots = self.slots().iter().take(SLOTS).enumerate();
+        slots.filter(|(_, slot)| test(slot)).map(|(number, _)| number).collect()
+    }
+
+    /// A server's slots of which no other that is up has a copy.
+    pub fn only_on(&self, node_id: u64) -> SlotSet {
+        let is_up = |it: &Follower| self.member(it.node_id).is_some_and(Member::is_up);
+        self.slots_where(|slot| slot.primary == node_id && !slot.backups.iter().any(is_up))
+    }
+
+    /// What it means that this server cannot be reached, unless others can take its place.
+    pub fn describe_loss(&self, node_id: u64) -> Option<String> {
+        let (index, count) = (self.position(node_id)?, self.only_on(node_id).len());
+        (count > 0).then(|| {
+            format!(
+                "it has the only copy of {count} of every table's {SLOTS} slots. If it is gone for \
+                 good they are lost: run `shardwell drain {index}`, and restore a checkpoint with \
+                 cluster.restore(url)"
+            )
+        })
     }
 }
 

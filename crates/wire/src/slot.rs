@@ -40,6 +40,44 @@ impl SlotSet {
         Self([u64::MAX; SLOTS / 64])
     }
 
+    pub fn range(range: std::ops::Range<usize>) -> Self {
+        let below =
+            |end: usize, word: usize| ((1u128 << end.saturating_sub(64 * word).min(64)) - 1) as u64;
+        Self(std::array::from_fn(|word| below(range.end, word) & !below(range.start, word)))
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.iter().map(|word| word.count_ones() as usize).sum()
+    }
+
+    /// From its lowest slot to its highest.
+    pub fn span(&self) -> std::ops::Range<usize> {
+        let last = self.0.iter().rposition(|&word| word != 0);
+        let end = last.map_or(0, |at| 64 * (at + 1) - self.0[at].leading_zeros() as usize);
+        self.iter().next().unwrap_or(0)..end
+    }
+
+    /// As messages carry it.
+    pub fn to_bytes(self) -> Vec<u8> {
+        bytemuck::cast_slice(&self.0)[..self.span().end.div_ceil(8)].to_vec()
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Self {
+        let (mut set, count) = (Self::default(), bytes.len().min(SLOTS / 8));
+        bytemuck::cast_slice_mut(&mut set.0)[..count].copy_from_slice(&bytes[..count]);
+        set
+    }
+
+    pub fn meets(&self, other: &Self) -> bool {
+        !self.intersection(other).is_empty()
+    }
+
+    /// In parts of at most `size` slots.
+    pub fn chunks(&self, size: usize) -> Vec<Self> {
+        let slots: Vec<_> = self.iter().collect();
+        slots.chunks(size.max(1)).map(|slots| slots.iter().copied().collect()).collect()
+    }
+
     pub fn union(&self, other: &Self) -> Self {
         Self(std::array::from_fn(|at| self.0[at] | other.0[at]))
     }
@@ -120,6 +158,10 @@ mod tests {
     fn a_set_gives_back_its_slots() {
         let set: SlotSet = [1023, 0, 64, 63].into_iter().collect();
         assert_eq!(set.iter().collect::<Vec<_>>(), [0, 63, 64, 1023]);
+        assert_eq!(
+            (SlotSet::from_bytes(&set.to_bytes()), set.span(), set.len()),
+            (set, 0..1024, 4)
+        );
         assert!(SlotSet::from_iter([64]).is_subset(&set));
         assert!(!SlotSet::from_iter([65]).is_subset(&set));
     }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use shardwell_wire::messages::act::Op;
 use shardwell_wire::messages::job_usage::{Standing, Worker};
 use shardwell_wire::messages::verdict::Kind;
@@ -14,6 +15,7 @@ use shardwell_wire::messages::{
 use super::mailbox::{Mailbox, Value};
 use super::{Effect, Reply};
 
+#[derive(Serialize, Deserialize)]
 pub(super) enum Wait {
     For(Op),
     /// Its step is committed.
@@ -22,12 +24,13 @@ pub(super) enum Wait {
     Fetchers(String, u64),
 }
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Pending {
     pub(super) caller: u64,
     pub(super) wait: Wait,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Rank {
     pub(super) standing: Standing,
     pub(super) member: u64,
@@ -63,11 +66,13 @@ pub(super) struct Rank {
 }
 
 /// A step that the servers are applying.
+#[derive(Serialize, Deserialize)]
 pub(super) struct Commit {
     pub(super) number: u64,
-    pub(super) servers: Vec<u32>,
+    pub(super) apply: Apply,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Job {
     pub(super) id: u64,
     pub(super) settings: JobSettings,
@@ -91,6 +96,7 @@ pub(super) struct Job {
     /// What was saved or restored after all had finished, and how it went.
     pub(super) finals: Vec<(Op, Vec<u8>)>,
     pub(super) mailbox: Mailbox,
+    #[serde(skip)]
     pub(super) effects: Vec<Effect>,
 }
 
@@ -163,13 +169,14 @@ impl Job {
         state.active = now;
         self.effects.push(Effect::Wake(state.member));
         if let Wait::For(Op::Step(step)) = wait
-            && !step.servers.is_empty()
+            && !step.slots.is_empty()
         {
             let apply = Apply {
                 attempts: vec![Attempt { caller, number: step.attempt }],
+                slots: step.slots,
                 ..Apply::default()
             };
-            self.effects.push(Effect::Apply { servers: Some(step.servers), apply, commit: None });
+            self.effects.push(Effect::Apply { job: self.id, apply, commit: None });
         }
     }
 

@@ -6,7 +6,7 @@ use shardwell_wire::limits::RECONNECT_GRACE;
 use shardwell_wire::messages::job_usage::Standing;
 use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::verdict::Kind;
-use shardwell_wire::messages::{Apply, Beat, JobSettings, Pace, Refusal, Verdict};
+use shardwell_wire::messages::{Beat, JobSettings, Pace, Refusal, Verdict};
 
 use super::Effect;
 use super::job::{Job, Pending, Rank, Wait};
@@ -182,8 +182,7 @@ impl Job {
         let (steps, state) = (self.steps_of(rank), &mut self.ranks[rank]);
         if std::mem::replace(&mut state.standing, standing) == Standing::Running {
             state.pace.steps = steps;
-            let apply = Apply { gone: Some(state.member), ..Apply::default() };
-            self.effects.push(Effect::Apply { servers: None, apply, commit: None });
+            self.effects.push(Effect::farewell(self.id, state.member));
         }
         (state.active, state.download) = (now, None);
         self.mailbox.release(std::mem::take(&mut state.upload));
@@ -227,7 +226,7 @@ impl Job {
         }
     }
 
-    fn heartbeat_timeout(&self) -> Duration {
+    pub(super) fn heartbeat_timeout(&self) -> Duration {
         Duration::from_micros(self.settings.heartbeat_micros)
     }
 }

@@ -4,6 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use shardwell_wire::limits::MAX_PUBLISHED_BYTES;
 use shardwell_wire::messages::act::{Op, Publish};
 use shardwell_wire::messages::job_usage::Standing;
@@ -22,7 +23,7 @@ pub(super) type Value = Vec<Arc<[u8]>>;
 /// A publisher and a name.
 type Key = (usize, String);
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct Queue {
     /// The position of `values[0]`.
     first: u64,
@@ -31,10 +32,10 @@ struct Queue {
     cursors: HashMap<usize, u64>,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Mailbox {
     queues: HashMap<Key, Queue>,
-    bytes: usize,
+    pub(super) bytes: usize,
 }
 
 impl Mailbox {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use shardwell_wire::SlotSet;
 use shardwell_wire::messages::act::{Conclusion, Op};
 use shardwell_wire::messages::job_usage::Standing;
 use shardwell_wire::messages::refusal::Reason;
@@ -105,7 +106,7 @@ impl Job {
     }
 
     fn step(&mut self, ranks: &[usize], now: Duration) {
-        let (mut attempts, mut servers, mut skip) = (Vec::new(), Vec::new(), false);
+        let (mut attempts, mut slots, mut skip) = (Vec::new(), SlotSet::default(), false);
         let (mut rates, mut clash) = (HashMap::new(), None);
         for &rank in ranks {
             let Some(Pending { caller, wait: Wait::For(Op::Step(step)) }) =
@@ -114,10 +115,10 @@ impl Job {
                 unreachable!("all agree")
             };
             attempts.extend(
-                (!step.servers.is_empty())
+                (!step.slots.is_empty())
                     .then_some(Attempt { caller: *caller, number: step.attempt }),
             );
-            servers.extend(&step.servers);
+            slots = slots.union(&SlotSet::from_bytes(&step.slots));
             skip |= step.skip;
             for rate in &step.rates {
                 let (first, lr) = *rates.entry(&rate.table).or_insert((rank, rate.lr()));
@@ -135,39 +136,26 @@ impl Job {
         for &rank in ranks {
             self.ranks[rank].pending.iter_mut().for_each(|pending| pending.wait = Wait::Applying);
         }
-        if servers.is_empty() {
+        if slots.is_empty() {
             return self.end_step(Ok(()), now);
         }
-        servers.sort_unstable();
-        servers.dedup();
         self.commits += 1;
-        self.commit = Some(Commit { number: self.commits, servers: servers.clone() });
-        let apply = Apply { attempts, ranks: ranks.len() as u32, gone: None };
-        self.effects.push(Effect::Apply {
-            servers: Some(servers),
-            apply,
-            commit: Some((self.id, self.commits)),
-        });
+        let apply = Apply {
+            attempts,
+            ranks: ranks.len() as u32,
+            slots: slots.to_bytes(),
+            ..Apply::default()
+        };
+        self.commit = Some(Commit { number: self.commits, apply: apply.clone() });
+        self.effects.push(Effect::Apply { job: self.id, apply, commit: Some(self.commits) });
     }
 
-    pub(super) fn applied(
-        &mut self,
-        number: u64,
-        server: u32,
-        result: Result<(), Refusal>,
-        now: Duration,
-    ) {
-        let Some(commit) = self.commit.as_mut().filter(|commit| commit.number == number) else {
-            return;
-        };
-        commit.servers.retain(|&it| it != server);
-        if commit.servers.is_empty() || result.is_err() {
-            self.commit = None;
+    pub(super) fn applied(&mut self, number: u64, result: Result<(), Refusal>, now: Duration) {
+        if self.commit.take_if(|commit| commit.number == number).is_some() {
             let doubt = |why| {
-                Refusal::new(
-                    Reason::OutcomeUnknown,
-                    format!("{why}; the step is committed, but may not have been applied there"),
-                )
+                let why =
+                    format!("{why}; the step is committed, but may not have been applied there");
+                Refusal::new(Reason::OutcomeUnknown, why)
             };
             self.end_step(result.map_err(doubt), now);
             self.meet(now);

@@ -7,11 +7,13 @@ mod job;
 mod liveness;
 mod mailbox;
 mod meetings;
+mod memo;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
+use shardwell_wire::SlotSet;
 use shardwell_wire::limits::{MAX_JOBS, MAX_RANKS, SESSION_LIFETIME};
 use shardwell_wire::messages::job_usage::Standing;
 use shardwell_wire::messages::refusal::Reason;
@@ -29,14 +31,22 @@ pub type Reply = Result<(Verdict, Option<Arc<[u8]>>), Refusal>;
 pub enum Effect {
     /// This member's act has its reply.
     Wake(u64),
-    /// Each server must get its applies in order, however long that takes. Without `servers` it is
-    /// for all. With a `commit`, [`Jobs::handle_applied`] is to be told of each server.
+    /// A job's commits must reach their slots in order, however long that takes, and before what
+    /// follows them. With a `commit`, [`Jobs::handle_applied`] is to be told.
     Apply {
-        servers: Option<Vec<u32>>,
+        job: u64,
         apply: Apply,
-        commit: Option<(u64, u64)>,
+        commit: Option<u64>,
     },
     Lost(String),
+}
+
+impl Effect {
+    fn farewell(job: u64, member: u64) -> Self {
+        let apply =
+            Apply { gone: Some(member), slots: SlotSet::all().to_bytes(), ..Apply::default() };
+        Self::Apply { job, apply, commit: None }
+    }
 }
 
 #[derive(Default)]
@@ -94,16 +104,16 @@ impl Jobs {
         self.with(act.member, |job, rank| job.act(rank, act, payload, now))?
     }
 
-    /// A server has applied a commit, or there is no telling when it will.
+    /// A commit has been applied, or there is no telling when it will be.
     pub fn handle_applied(
         &mut self,
-        (job, commit): (u64, u64),
-        server: u32,
+        job: u64,
+        commit: u64,
         result: Result<(), Refusal>,
         now: Duration,
     ) {
         if let Some(job) = self.jobs.get_mut(&job) {
-            job.applied(commit, server, result, now);
+            job.applied(commit, result, now);
             self.effects.append(&mut job.effects);
         }
     }

@@ -1,38 +1,75 @@
-//! Runs the jobs' and the stages' state machines among simulated ranks, servers and faults.
+//! Runs the state machines among simulated processes and faults.
 //!
 //! `SEED=n cargo test -p shardwell-control --test simulation` replays one run, and `SEEDS=n` makes
 //! more of them.
 
+mod jobs;
 mod network;
-mod world;
+mod replicas;
 
-use world::World;
+use std::collections::BTreeSet;
+
+use replicas::Flaw;
+
+/// What happened, and when.
+type Trace = Vec<(u64, &'static str)>;
 
 fn variable(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|text| text.parse().expect("a number"))
 }
 
+/// The faults must also reach the paths that they are there for.
+fn explore(run: impl Fn(u64) -> Trace, expected: &[&str]) {
+    let seeds = variable("SEED").map_or(0..variable("SEEDS").unwrap_or(400), |seed| seed..seed + 1);
+    let mut seen = BTreeSet::new();
+    for seed in seeds.clone() {
+        let trace = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| run(seed)));
+        let trace = trace.unwrap_or_else(|_| panic!("replay this with SEED={seed}"));
+        seen.extend(trace.into_iter().map(|it| it.1));
+    }
+    for what in expected {
+        assert!(seen.contains(what) || seeds.end - seeds.start < 100, "nobody ever {what}");
+    }
+}
+
 #[test]
 fn steps_are_whole_and_nobody_waits_for_ever() {
-    let seeds = variable("SEED").map_or(0..variable("SEEDS").unwrap_or(400), |seed| seed..seed + 1);
-    let mut seen = std::collections::BTreeSet::new();
-    for seed in seeds.clone() {
-        let run = std::panic::catch_unwind(|| World::new(seed).run());
-        seen.extend(
-            run.unwrap_or_else(|_| panic!("replay this with SEED={seed}"))
-                .into_iter()
-                .map(|it| it.1),
-        );
-    }
-    // The faults must reach the paths that they are there for.
-    for what in
-        ["stepped", "passed", "told of a loss", "rejoined", "withdrew", "killed", "finished"]
+    let expected =
+        ["stepped", "passed", "told of a loss", "rejoined", "withdrew", "killed", "finished"];
+    explore(|seed| jobs::World::new(seed).run(), &expected);
+}
+
+#[test]
+fn no_write_is_lost_or_doubled_and_copies_are_made_again() {
+    let expected = [
+        "crashed",
+        "paused",
+        "was cut off",
+        "joined",
+        "drained",
+        "came back",
+        "was elected",
+        "refused an epoch",
+        "read without a lease",
+    ];
+    explore(|seed| replicas::World::new(seed, None).run().unwrap(), &expected);
+}
+
+#[test]
+fn it_finds_a_safeguard_that_is_taken_out() {
+    for (flaw, symptom) in
+        [(Flaw::NoDeduplication, "doubled"), (Flaw::NoEpochs, "lost"), (Flaw::NoLeases, "lost")]
     {
-        assert!(seen.contains(what) || seeds.end - seeds.start < 100, "no rank ever {what}");
+        let mut faults =
+            (0..400).filter_map(|seed| replicas::World::new(seed, Some(flaw)).run().err());
+        assert!(faults.any(|fault| fault.contains(symptom)), "{flaw:?} went unnoticed");
     }
 }
 
 #[test]
 fn a_seed_replays() {
-    (0..20).for_each(|seed| assert_eq!(World::new(seed).run(), World::new(seed).run()));
+    for seed in 0..10 {
+        assert_eq!(jobs::World::new(seed).run(), jobs::World::new(seed).run());
+        assert_eq!(replicas::World::new(seed, None).run(), replicas::World::new(seed, None).run());
+    }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
-use shardwell_server::{Role, Server};
+use shardwell_server::{Config, Role, Server};
 use socket2::SockRef;
 
 use super::board::Board;
@@ -46,6 +46,13 @@ fn tell<'a>(tasks: impl IntoIterator<Item = &'a Task>, order: Order) {
     tasks.into_iter().for_each(|task| _ = task.link.send(&envelope));
 }
 
+/// Whether the cluster has formed, and can do without this task's server.
+fn is_spare(card: &Card, coordinator: Option<&Server>) -> bool {
+    let state = coordinator.map(Server::state).unwrap_or_default();
+    let mut its = state.servers.iter().filter(|it| it.pid == card.pid);
+    state.map.is_some() && its.all(|it| state.only_on(it.node_id).is_empty())
+}
+
 impl Leader {
     /// Returns once every task has been told to exit.
     pub(super) fn lead(self) -> Ending {
@@ -61,7 +68,7 @@ impl Leader {
         let tasks: Vec<_> = present.into_iter().flatten().collect();
         let begun = mustered.and_then(|()| Ok(self.begin(&tasks, port)?));
         let ending = match &begun {
-            Ok((posts, _coordinator)) => self.watch(&tasks, posts, &news),
+            Ok((posts, coordinator)) => self.watch(&tasks, posts, coordinator.as_ref(), &news),
             Err(ending) => ending.clone(),
         };
         tell(&tasks, Order::Exit(Ending { code: ending.code, why: String::new() }));
@@ -138,6 +145,7 @@ impl Leader {
         };
         let servers = posts.iter().filter(|post| post.rank.is_none()).count();
         let config = own.config(Role::Coordinator { servers }, 0, self.token.as_deref());
+        let config = Config { replicas: Some(posts[0].replicas), ..config };
         let coordinator =
             (!self.coordinates_in_server).then(|| Server::start(config)).transpose()?;
         let port = coordinator.as_ref().map_or(port, |it| it.address().port());
@@ -153,7 +161,13 @@ impl Leader {
     }
 
     /// Until the workers have ended. Gives the first failure.
-    fn watch(&self, tasks: &[Task], posts: &[Post], news: &Receiver<News>) -> Ending {
+    fn watch(
+        &self,
+        tasks: &[Task],
+        posts: &[Post],
+        coordinator: Option<&Server>,
+        news: &Receiver<News>,
+    ) -> Ending {
         let mut working: Vec<_> = posts.iter().map(|post| post.rank.is_some()).collect();
         let (mut failure, mut deadline) = (None, None);
         while working.contains(&true) {
@@ -176,6 +190,13 @@ impl Leader {
                 |report| report.ending,
             );
             working[task] &= ending.is_none();
+            if let Some(ending) = &ending
+                && posts[task].rank.is_none()
+                && is_spare(&tasks[task].card, coordinator)
+            {
+                tracing::warn!("{}; the other servers go on", ending.why);
+                continue;
+            }
             if ending.as_ref().is_some_and(|ending| ending.code == 0) {
                 continue;
             }

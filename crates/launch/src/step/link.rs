@@ -42,6 +42,10 @@ pub(super) struct Card {
     /// Why it cannot take part.
     #[prost(message, optional, tag = "9")]
     pub(super) failure: Option<Ending>,
+    #[prost(uint32, optional, tag = "10")]
+    pub(super) replicas: Option<u32>,
+    #[prost(uint32, tag = "11")]
+    pub(super) pid: u32,
 }
 
 /// A task's later messages.
@@ -67,6 +71,8 @@ pub(crate) struct Post {
     pub(super) ip: String,
     #[prost(message, required, tag = "5")]
     pub(super) team: Team,
+    #[prost(uint32, tag = "6")]
+    pub(super) replicas: u32,
 }
 
 #[derive(Clone, PartialEq, prost::Oneof)]

@@ -63,6 +63,8 @@ pub(crate) fn take_part(
         has_command: !command_line.is_empty(),
         servers: plan.servers,
         workers: plan.workers,
+        replicas: plan.replicas,
+        pid: std::process::id(),
         failure,
     };
     link.send(&card).map_err(cannot("reach task 0"))?;
@@ -165,6 +167,7 @@ impl Task<'_> {
         };
         let mut config =
             place.config(role, meeting.serve_at.map_or(0, |it| it.port()), self.token.as_deref());
+        config.replicas = Some(post.replicas);
         let given = std::env::var("SHARDWELL_MAX_MEMORY").ok().filter(|it| !it.is_empty());
         let given =
             given.map(|it| parse_max_memory(&it)).transpose().map_err(LaunchError::Invalid)?;

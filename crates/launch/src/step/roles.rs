@@ -15,7 +15,8 @@ pub(super) fn deal(cards: &[Card]) -> Result<Vec<Post>, LaunchError> {
     };
     let nodes: Vec<_> = cards.iter().map(&mut node_of).collect();
     tracing::debug!("the tasks' process mapping is {}", pmix::process_mapping(&nodes));
-    let serves = choose_servers(cards, &nodes)?;
+    let replicas = agreed(cards, "--replicas", |card| card.replicas)?.unwrap_or(1);
+    let serves = choose_servers(cards, &nodes, replicas as usize)?;
 
     // For each node, its workers and its servers.
     let (mut counts, mut workers) = (vec![[0; 2]; hosts.len()], 0);
@@ -27,7 +28,7 @@ pub(super) fn deal(cards: &[Card]) -> Result<Vec<Post>, LaunchError> {
     }
     for (post, &node) in posts.iter_mut().zip(&nodes) {
         [post.team.local_workers, post.local_servers] = counts[node];
-        post.team.workers = workers;
+        (post.team.workers, post.replicas) = (workers, replicas);
     }
     match agreed(cards, "--workers", |card| card.workers)? {
         Some(wanted) if wanted != workers => Err(LaunchError::Invalid(format!(
@@ -55,10 +56,14 @@ fn agreed(
 
 /// Those without a command, if there are any. Otherwise each node's first task, then each one's
 /// second, and so on.
-fn choose_servers(cards: &[Card], nodes: &[usize]) -> Result<Vec<bool>, LaunchError> {
+fn choose_servers(
+    cards: &[Card],
+    nodes: &[usize],
+    replicas: usize,
+) -> Result<Vec<bool>, LaunchError> {
     let (tasks, idle) = (cards.len(), cards.iter().filter(|card| !card.has_command).count());
-    let servers =
-        agreed(cards, "--servers", |card| card.servers)?.map_or(idle.max(1), |it| it as usize);
+    let servers = agreed(cards, "--servers", |card| card.servers)?
+        .map_or(if idle > 0 { idle } else { replicas }, |it| it as usize);
     let why = if idle == tasks {
         "there is nothing to run".into()
     } else if servers >= tasks {

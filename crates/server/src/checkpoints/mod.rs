@@ -1,6 +1,7 @@
 //! Saves and restores. The coordinator leads them, one at a time, and every server does its share.
 
 mod shares;
+mod steady;
 
 use std::sync::Arc;
 
@@ -16,6 +17,7 @@ use shardwell_wire::{SlotSet, random_u64, wall_micros};
 
 use self::shares::on_servers;
 pub(crate) use self::shares::{load_share, save_share};
+use self::steady::Turn;
 use crate::node::Node;
 use crate::tasks::{Task, blocking};
 
@@ -42,12 +44,17 @@ pub(crate) async fn save(node: Arc<Node>, task: Arc<Task>, call: Save) -> Result
     }
     let storage = open(&node, &task, &call.url).await.map_err(of_coordinator(&node))?;
     let extra = Arc::new(task.receive(call.extra_bytes).await?);
-    let _turn = node.coordinator()?.turn.lock().await;
-    let manifest = match attempt(&node, &task, &storage, &call, &extra, call.incremental).await {
-        Err(refusal) if refusal.reason() == Reason::Overtaken => {
-            attempt(&node, &task, &storage, &call, &extra, false).await
+    let coordinator = node.coordinator()?;
+    let (mut turn, mut incremental) = (Turn::take(&coordinator).await, call.incremental);
+    let manifest = loop {
+        let state = turn.steady().await;
+        match attempt(&node, &state, &task, &storage, &call, &extra, incremental).await {
+            Err(refusal) if refusal.reason() == Reason::Overtaken && incremental => {
+                incremental = false
+            }
+            Err(refusal) if turn.retries(&state, &refusal).await => {}
+            saved => break saved,
         }
-        saved => saved,
     };
     let summary =
         manifest.inspect_err(|refusal| tracing::info!("a save failed: {refusal}"))?.summary();
@@ -69,15 +76,18 @@ fn chosen(state: &State, call: &Save) -> Result<Vec<Table>, Refusal> {
 }
 
 async fn attempt(
-    node: &Node,
+    node: &Arc<Node>,
+    state: &State,
     task: &Arc<Task>,
     storage: &Storage,
     call: &Save,
     extra: &Arc<Vec<u8>>,
     incremental: bool,
 ) -> Result<Manifest, Refusal> {
-    let (state, storage_for_draft) = (node.coordinator()?.state(), storage.clone());
-    let tables = chosen(&state, call)?;
+    let (tables, storage_for_draft) = (chosen(state, call)?, storage.clone());
+    if let Some(table) = tables.iter().find(|table| table.lost > 0) {
+        return Err(Refusal::lost(&table.name, table.lost));
+    }
     task.meter.advance(0)?;
     let draft = blocking(move || Draft::begin(&storage_for_draft, incremental)).await?;
     let saved = async {
@@ -93,7 +103,7 @@ async fn attempt(
             parent_id: draft.parent.as_ref().map(|parent| parent.stamp.id),
             tables: tables.clone(),
         });
-        let (reports, mut tables) = (on_servers(node, task, &state, id, share).await?, tables);
+        let (reports, mut tables) = (on_servers(node, task, state, id, share).await?, tables);
         // What was saved of a graph may be of types that it has gained meanwhile.
         for newer in node.coordinator()?.state().tables.into_iter().filter(|it| it.schema.is_some())
         {
@@ -148,7 +158,7 @@ pub(crate) async fn restore(
 ) -> Result<End, Refusal> {
     let storage = open(&node, &task, &call.url).await.map_err(of_coordinator(&node))?;
     let coordinator = node.coordinator()?;
-    let _turn = coordinator.turn.lock().await;
+    let mut turn = Turn::take(&coordinator).await;
     let (url, offered) = (call.url.clone(), task.clone());
     let found = blocking(move || {
         let manifest = match shardwell_checkpoint::find(&storage, call.number) {
@@ -175,31 +185,48 @@ pub(crate) async fn restore(
         offered.offer(chain.head().read_extra(&storage)?);
         Ok(Some((chain.head().clone(), tables)))
     });
-    let Some((manifest, tables)) = found.await? else {
+    let Some((manifest, tables)): Option<(_, Vec<_>)> = found.await? else {
         return Ok(End::Checkpoint(Checkpoint::default()));
     };
     if tables.is_empty() {
         return Ok(End::Checkpoint(manifest.summary()));
     }
 
-    coordinator.change(|machine| machine.handle_stage(tables, wall_micros()));
-    let (state, id, stamp) = (coordinator.state(), random_u64(), manifest.stamp);
-    let load = LoadShare {
-        task: id,
-        url,
-        number: stamp.number,
-        checkpoint_id: stamp.id,
-        tables: state.staged.clone(),
-    };
-    let restored =
-        on_servers(&node, &task, &state, id, Call::LoadShare(load)).await.and_then(|_| {
-            task.commit()
-                .and_then(|()| coordinator.change(|machine| machine.handle_restored(wall_micros())))
+    let stamp = manifest.stamp;
+    let restored = loop {
+        coordinator.change(|machine, now| {
+            machine.handle_give_up();
+            machine.handle_tick(now);
+            machine.handle_stage(tables.clone(), wall_micros());
         });
+        let stored = coordinator.stored().await;
+        let (state, id) = (turn.steady().await, random_u64());
+        let (number, checkpoint_id, tables) = (stamp.number, stamp.id, state.staged.clone());
+        let load = Call::LoadShare(LoadShare {
+            task: id,
+            url: url.clone(),
+            number,
+            checkpoint_id,
+            tables,
+        });
+        let loaded = match stored {
+            Ok(_) => on_servers(&node, &task, &state, id, load).await,
+            Err(refusal) => Err(Refusal::unavailable(refusal.message)),
+        };
+        match loaded {
+            Ok(_) => {
+                break task.commit().and_then(|()| {
+                    coordinator.change(|machine, _| machine.handle_restored(wall_micros()))
+                });
+            }
+            Err(refusal) if turn.retries(&state, &refusal).await => {}
+            Err(refusal) => break Err(refusal),
+        }
+    };
     if restored.is_err() {
-        coordinator.change(|machine| machine.handle_stage(Vec::new(), 0));
+        coordinator.change(|machine, _| machine.handle_stage(Vec::new(), 0));
     }
-    coordinator.settled(None).await;
-    restored.inspect(|()| tracing::info!("restored checkpoint {}", stamp.number))?;
+    let settled = coordinator.settled(None).await;
+    restored.and(settled).inspect(|_| tracing::info!("restored checkpoint {}", stamp.number))?;
     Ok(End::Checkpoint(manifest.summary()))
 }

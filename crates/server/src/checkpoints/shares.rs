@@ -16,6 +16,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::open;
+use super::steady::same_holders;
 use crate::framed::LinkError;
 use crate::node::{Node, bug};
 use crate::peer::{Peer, Trouble};
@@ -63,7 +64,7 @@ struct Errand {
     id: u64,
     call: Call,
     state_version: u64,
-    token: Option<String>,
+    node: Arc<Node>,
     stop: AtomicBool,
     task: Arc<Task>,
     /// By server.
@@ -73,7 +74,7 @@ struct Errand {
 /// Has every server carry out `call`, which starts the task `id`, and gives their reports. The
 /// first failure calls the others off.
 pub(super) async fn on_servers(
-    node: &Node,
+    node: &Arc<Node>,
     task: &Arc<Task>,
     state: &State,
     id: u64,
@@ -86,7 +87,7 @@ pub(super) async fn on_servers(
         id,
         call,
         state_version: state.version,
-        token: node.token().map(String::from),
+        node: node.clone(),
         stop: false.into(),
         task: task.clone(),
         progress: vec![Progress::default(); state.servers.len()].into(),
@@ -94,13 +95,20 @@ pub(super) async fn on_servers(
     let mut running = JoinSet::new();
     for (index, server) in state.servers.iter().enumerate() {
         let (errand, name) = (errand.clone(), format!("server {index} at {}", server.address));
-        let server = node.reachable(server);
-        running
-            .spawn(async move { errand.run(index, &server).await.map_err(|it| it.within(name)) });
+        let (server, loss) = (server.clone(), state.describe_loss(server.node_id));
+        running.spawn(async move {
+            errand.run(index, &server, loss).await.map_err(|it| it.within(name))
+        });
     }
     let mut reports = Vec::new();
     let refusal = loop {
         match timeout(TICK, running.join_next()).await {
+            _ if !node
+                .coordinator()
+                .is_ok_and(|it| same_holders(state, &it.published.borrow().state)) =>
+            {
+                break Refusal::moved("slots moved to other servers meanwhile");
+            }
             Ok(None) => return Ok(reports),
             Ok(Some(ended)) => match ended.unwrap_or_else(|_| Err(bug())) {
                 Ok(report) => reports.push(report),
@@ -116,7 +124,12 @@ pub(super) async fn on_servers(
 }
 
 impl Errand {
-    async fn run(&self, index: usize, server: &Member) -> Result<Vec<u8>, Refusal> {
+    async fn run(
+        &self,
+        index: usize,
+        server: &Member,
+        loss: Option<String>,
+    ) -> Result<Vec<u8>, Refusal> {
         let mut failing_since = None;
         loop {
             match self.converse(index, server, &mut failing_since).await {
@@ -128,7 +141,10 @@ impl Errand {
                     sleep(TICK).await;
                 }
                 Err(trouble) => {
-                    return Err(Refusal::unavailable(format!("it cannot be reached ({trouble})")));
+                    let loss = loss.map_or(String::new(), |loss| format!("; {loss}"));
+                    return Err(Refusal::unavailable(format!(
+                        "it cannot be reached ({trouble}){loss}"
+                    )));
                 }
             }
         }
@@ -140,7 +156,7 @@ impl Errand {
         server: &Member,
         failing_since: &mut Option<Instant>,
     ) -> Result<Vec<u8>, Trouble> {
-        let mut peer = Peer::dial_member(server, self.token.as_deref()).await?;
+        let mut peer = Peer::dial_member(server, &self.node).await?;
         peer.ask(self.call.clone(), self.state_version).await?;
         loop {
             let poll = Poll { task: self.id, cancel: self.stop.load(Relaxed), witnessed: false };

@@ -1,7 +1,6 @@
 //! Checks a request's arrays, and cuts them into each stripe's share.
 
 use shardwell_wire::limits::MAX_TABLES;
-use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::{Part, Refusal};
 use shardwell_wire::{SlotSet, frame, slot_of};
 
@@ -90,17 +89,21 @@ impl Shard {
     pub(super) fn place<T>(&self, view: &View, share: &mut Share<'_, T>) -> Result<(), Refusal> {
         // Bytes, because setting bits in one word makes each id wait for the one before.
         let mut seen = [false; shardwell_wire::SLOTS];
+        let mut descends = false;
         for piece in &share.pieces {
-            piece.ids.iter().for_each(|&id| seen[slot_of(id)] = true);
+            piece.ids.iter().map(|&id| slot_of(id)).fold(0, |last, slot| {
+                (seen[slot], descends) = (true, descends | (slot < last));
+                slot
+            });
         }
         let range = slots_of_stripe(share.stripe, self.stripes.len());
         share.slots = range.clone().filter(|&slot| seen[slot]).collect();
         seen[range].fill(false);
-        if seen != [false; shardwell_wire::SLOTS] {
+        if descends || seen != [false; shardwell_wire::SLOTS] {
             return Err(Refusal::invalid("the ids are not in ascending order of slot"));
         }
-        if !share.slots.is_subset(&view.slots) {
-            return Err(Refusal::new(Reason::WrongMap, "some ids belong to another server"));
+        if !share.slots.is_subset(&view.roles.led) {
+            return Err(super::moved());
         }
         Ok(())
     }

@@ -7,7 +7,6 @@ use shardwell_wire::SLOTS;
 use shardwell_wire::gather::{Input, REPLY_BYTES, Ragged};
 use shardwell_wire::limits::{MAX_DRAWS, MAX_GRAPH_TYPES};
 use shardwell_wire::messages::graph_read::{Op, Plain};
-use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{Found, GraphRead, Refusal};
 
@@ -56,7 +55,6 @@ pub(crate) fn found<T: Pod>(mut header: Found, mut parts: Vec<Ragged<T>>) -> Out
 
 impl Shard {
     pub(super) fn read_graph(&self, view: &View, read: &GraphRead, payload: &[u8]) -> Outcome {
-        view.check_map(read.map_version)?;
         let (id, schema) = view.graph(&read.graph)?;
         let keys =
             read.lists.iter().take(MAX_GRAPH_TYPES).map(|key| schema.resolve(&read.graph, key));
@@ -71,9 +69,9 @@ impl Shard {
         if !inputs
             .iter()
             .map(|&input| read.slot_of(input))
-            .all(|slot| slot < SLOTS && view.slots.contains(slot))
+            .all(|slot| slot < SLOTS && view.roles.led.contains(slot))
         {
-            return Err(Refusal::new(Reason::WrongMap, "some ids belong to another server"));
+            return Err(super::moved());
         }
         let (mut page, mut out) = (
             Page { skip: read.skip as usize, most: REPLY_BYTES / 8, unfinished: false },

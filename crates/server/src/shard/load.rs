@@ -28,6 +28,8 @@ impl Shard {
         chain: &Chain,
         tables: &[messages::Table],
     ) -> Result<(), Refusal> {
+        // Or a sweep that is under way would take the new rows with the old.
+        self.sweep();
         let mut targets = Vec::new();
         for table in tables {
             if table.schema.is_some() {
@@ -42,7 +44,7 @@ impl Shard {
                     table.name
                 )));
             }
-            storage.meter().expect(chain.bytes(&table.name, &view.slots)?);
+            storage.meter().expect(chain.bytes(&table.name, &view.roles.held)?);
             targets.extend((0..self.stripes.len()).map(|stripe| Target {
                 shard: self,
                 name: &table.name,
@@ -51,7 +53,7 @@ impl Shard {
             }));
         }
         let load = |mut target: Target<'_>| {
-            chain.read(target.name, &self.slots(view, target.stripe), &mut target)?;
+            chain.read(target.name, &self.within(target.stripe, &view.roles.held), &mut target)?;
             target.with_rows(|rows| {
                 rows.end_import(chain.head().stamp.id);
                 Ok(())
@@ -74,11 +76,11 @@ impl Shard {
     ) -> Result<(), Refusal> {
         let staged = view.state.staged.iter().any(|it| it.id == table.id);
         let graph = self.graph(table.id).filter(|_| staged).ok_or_else(Refusal::cancelled)?;
-        storage.meter().expect(chain.bytes(&table.name, &view.slots)?);
+        storage.meter().expect(chain.bytes(&table.name, &view.roles.held)?);
         let load = |stripe| {
             chain.read(
                 &table.name,
-                &self.slots(view, stripe),
+                &self.within(stripe, &view.roles.held),
                 &mut GraphTarget(self, &table.name, &graph),
             )
         };

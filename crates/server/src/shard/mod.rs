@@ -1,31 +1,35 @@
 //! A server's share of every table: stripes of rows, and the threads that work on them.
 
+mod adopt;
 mod batch;
+mod copy;
+mod follow;
 mod graph_read;
 mod graph_write;
 mod limits;
 mod load;
+mod log;
 mod read;
 mod save;
+mod staging;
 mod steps;
 mod view;
 mod write;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::time::Instant;
 
 use rayon::prelude::*;
-use shardwell_control::{Sessions, Stages};
+use shardwell_control::{Log, Roles, Sessions, Stages};
 use shardwell_memory::{Budget, Buffer, OutOfMemory};
 use shardwell_store::{Graph, Rows};
 use shardwell_wire::limits::CATCH_UP_TIMEOUT;
 use shardwell_wire::messages::refusal::Reason;
-use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{Refusal, State, Write, Written};
+use shardwell_wire::messages::{Memo, Refusal, Write};
 use shardwell_wire::{SLOTS, SlotSet};
 use tokio::sync::{oneshot, watch};
 
@@ -38,13 +42,31 @@ use crate::node::{DONE, Outcome, bug};
 
 /// A request this small is done sooner than another thread could be woken for it.
 const INLINE_BYTES: usize = 64 << 10;
-const EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
 
-/// A range of slots under one lock.
+/// A range of slots under one lock. Their graphs, stages and log change only under it too.
 struct Stripe {
     /// By table id.
     tables: HashMap<u64, Rows>,
     sessions: Sessions<write::Effect>,
+    roles: Arc<Roles>,
+    /// Slots that still have rows which are to go.
+    unswept: SlotSet,
+    /// Part of slot 0.
+    memo: (Memo, Vec<u8>),
+}
+
+impl Stripe {
+    fn check_leads(&self, slots: &SlotSet) -> Result<(), Refusal> {
+        if slots.is_subset(&self.roles.led) { Ok(()) } else { Err(moved()) }
+    }
+}
+
+pub(crate) fn moved() -> Refusal {
+    Refusal::moved("some slots are moving to another server")
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 struct SharedGraph(RwLock<Graph>);
@@ -61,7 +83,7 @@ impl SharedGraph {
 
 pub(crate) struct Shard {
     node_id: u64,
-    view: watch::Sender<Arc<View>>,
+    pub(crate) view: watch::Sender<Arc<View>>,
     stripes: Vec<RwLock<Stripe>>,
     /// By table id. Each has one lock, which a change holds for one slot at a time.
     graphs: RwLock<HashMap<u64, Arc<SharedGraph>>>,
@@ -72,9 +94,23 @@ pub(crate) struct Shard {
     allowance: Allowance,
     /// The time of the last write.
     clock: AtomicU64,
-    stages: Mutex<Stages<steps::Staged>>,
+    stages: Mutex<Stages<staging::Waiting>>,
     /// By caller, so that a repeated `Apply` is not answered while the first is at work.
-    applying: [tokio::sync::Mutex<()>; 32],
+    applying: [Arc<tokio::sync::Mutex<()>>; 32],
+    log: Mutex<Log<log::Record>>,
+    /// Signalled when a follower may have more to get, and when a write may have its outcome.
+    pub(crate) stirred: watch::Sender<()>,
+    acknowledged: watch::Sender<()>,
+    /// Signalled when the coordinator should hear something at once.
+    pub(crate) news: watch::Sender<()>,
+    /// Set when a change could not be passed on or taken over, so this server must not go on.
+    pub(crate) fatal: watch::Sender<bool>,
+    /// With this version in effect and until then, no backup takes over.
+    lease: Mutex<(u64, Instant)>,
+    /// By slot: the learner that has its copy, and since when it learns.
+    copied: Mutex<HashMap<usize, (u64, u64)>>,
+    failing: Mutex<BTreeSet<u64>>,
+    sweeping: Mutex<()>,
 }
 
 impl Shard {
@@ -95,7 +131,8 @@ impl Shard {
         let count = (2 * cores).next_power_of_two().clamp(4, 64);
         let stripe = |index| {
             let sessions = Sessions::new(slots_of_stripe(index, count));
-            RwLock::new(Stripe { tables: HashMap::new(), sessions })
+            let (tables, roles, unswept, memo) = Default::default();
+            RwLock::new(Stripe { tables, sessions, roles, unswept, memo })
         };
         let (view, stripes) = (watch::Sender::default(), (0..count).map(stripe).collect());
         let budget = Budget::new(allowance.tables);
@@ -111,56 +148,20 @@ impl Shard {
             clock: 0.into(),
             stages: Mutex::default(),
             applying: Default::default(),
+            log: Mutex::default(),
+            stirred: watch::Sender::default(),
+            acknowledged: watch::Sender::default(),
+            news: watch::Sender::default(),
+            fatal: watch::Sender::default(),
+            lease: Mutex::new((u64::MAX, Instant::now())),
+            copied: Mutex::default(),
+            failing: Mutex::default(),
+            sweeping: Mutex::default(),
         })
     }
 
     pub(crate) fn view(&self) -> Arc<View> {
         self.view.borrow().clone()
-    }
-
-    /// Puts a newer state into effect.
-    pub(crate) async fn adopt(self: &Arc<Self>, state: State) -> Result<(), Refusal> {
-        let view = Arc::new(View::new(state, self.node_id)?);
-        self.in_pool(move |shard| {
-            // Rows exist before a request can name their table, and go only after none can.
-            for index in 0..shard.stripes.len() {
-                let mut stripe = shard.stripe_mut(index);
-                let staged = view.staged.iter().map(|entry| (entry, shard.allowance.overdraft));
-                for (entry, overdraft) in view.tables().map(|entry| (entry, 0)).chain(staged) {
-                    let budget = shard.budget.with_overdraft(overdraft);
-                    let empty = || Rows::new(&entry.table, shardwell_wire::random_u64(), &budget);
-                    let rows = stripe.tables.entry(entry.id).or_insert_with(empty);
-                    if rows.configure(&entry.table, entry.clock(shard.tick())).is_err() {
-                        tracing::error!("no memory for a table's new settings");
-                    }
-                }
-            }
-            let all = view.state.tables.iter().chain(&view.state.staged);
-            let graph = |id| {
-                shard
-                    .graph(id)
-                    .unwrap_or_else(|| Arc::new(SharedGraph(Graph::new(&shard.budget).into())))
-            };
-            let graphs: HashMap<_, _> =
-                all.filter(|it| it.schema.is_some()).map(|it| (it.id, graph(it.id))).collect();
-            let lock = || shard.graphs.write().unwrap_or_else(PoisonError::into_inner);
-            lock().extend(graphs.clone());
-            shard.view.send_replace(view.clone());
-            let old = std::mem::replace(&mut *lock(), graphs);
-            drop(old);
-            let live: HashSet<_> = view.tables().chain(&view.staged).map(|it| it.id).collect();
-            for index in 0..shard.stripes.len() {
-                let mut stripe = shard.stripe_mut(index);
-                let dropped: Vec<_> =
-                    stripe.tables.extract_if(|id, _| !live.contains(id)).collect();
-                // Returning gigabytes to the system takes a while, so unlock first.
-                drop(stripe);
-                drop(dropped);
-            }
-            view.tables().for_each(|entry| shard.evict(entry));
-            Ok(())
-        })
-        .await
     }
 
     pub(crate) async fn answer(
@@ -169,40 +170,43 @@ impl Shard {
         state_version: u64,
         payload: Buffer<u8>,
     ) -> Outcome {
-        let view = self.view_at(state_version).await?;
+        let (view, ticket) = (self.view_at(state_version).await?, lock(&self.log).ticket());
         let bytes = payload.len() + reply_bytes(&call)?;
-        if let Call::Apply(apply) = call {
-            let added = self.commit(view, apply).await?;
-            return Ok((
-                Answer::Written(Written { added, ..Written::default() }),
-                Buffer::default(),
-            ));
-        }
-        let bytes =
-            if let Call::GraphRead(read) = &call { graph_read::work(read, bytes) } else { bytes };
-        // Calls without ids are those that may visit every row or session.
-        if (1..=INLINE_BYTES).contains(&bytes) {
-            return self.execute(&view, &call, payload);
-        }
-        self.in_pool(move |shard| shard.execute(&view, &call, payload)).await
-    }
-
-    pub(crate) async fn expire_sessions(self: Arc<Self>) {
-        loop {
-            tokio::time::sleep(EXPIRY_INTERVAL).await;
-            self.stages().handle_tick(Instant::now());
-            for index in 0..self.stripes.len() {
-                self.stripe_mut(index).sessions.handle_tick(Instant::now());
+        let is_write =
+            matches!(call, Call::Write(_) | Call::GraphWrite(_) | Call::Apply(_) | Call::Memo(_));
+        let bytes = match &call {
+            Call::GraphRead(read) => graph_read::work(read, bytes),
+            Call::Memo(_) => 1,
+            _ => bytes,
+        };
+        let outcome = match call {
+            Call::Feed(feed) => {
+                return self.in_pool(move |shard| shard.follow(&view, feed, payload)).await;
             }
+            Call::Measure(measure) if measure.slots.is_empty() => {
+                return self.in_pool(move |shard| shard.measure(&view, &measure)).await;
+            }
+            Call::Apply(apply) => self.commit(view.clone(), apply).await,
+            // Calls without ids are those that may visit every row or session.
+            call if (1..=INLINE_BYTES).contains(&bytes) => self.execute(&view, &call, payload),
+            call => {
+                let view = view.clone();
+                self.in_pool(move |shard| shard.execute(&view, &call, payload)).await
+            }
+        };
+        match is_write {
+            true => self.flush(ticket).await?,
+            false => self.confirm(&view, ticket).await?,
         }
+        outcome
     }
 
     fn execute(&self, view: &View, call: &Call, payload: Buffer<u8>) -> Outcome {
-        if let Call::Write(write @ Write { attempt: Some(attempt), .. }) = call {
-            return self.stage(view, write, *attempt, payload);
+        if let Call::Write(write @ Write { attempt: Some(_), .. }) = call {
+            return self.stage(view, write, payload);
         }
         if let Call::GraphWrite(write) = call {
-            return self.stage_edit(view, write, payload);
+            return self.stage_edit(write, payload);
         }
         match self.execute_once(view, call, &payload) {
             Err(refusal) if refusal.reason() == Reason::Overtaken => {
@@ -218,12 +222,9 @@ impl Shard {
             Call::Contains(contains) => self.contains(view, contains, payload),
             Call::Scan(scan) => self.scan(view, scan.clone()),
             Call::GraphRead(read) => self.read_graph(view, read, payload),
-            Call::Measure(_) => Ok(self.measure(view)),
+            Call::Measure(measure) => self.measure(view, measure),
             Call::Write(write) => self.write(view, write, payload),
-            Call::Discard(attempt) => {
-                self.stages().handle_discard(*attempt);
-                Ok((DONE, Buffer::default()))
-            }
+            Call::Memo(memo) => self.keep_memo(*memo, payload),
             Call::EndSession(end) => {
                 for index in 0..self.stripes.len() {
                     self.stripe_mut(index).sessions.handle_end(end.session);
@@ -239,7 +240,7 @@ impl Shard {
         let caught_up = views.wait_for(|view| view.state.version >= version);
         match tokio::time::timeout(CATCH_UP_TIMEOUT, caught_up).await {
             Ok(Ok(view)) => Ok(view.clone()),
-            _ => Err(Refusal::unavailable("the server has lost touch with its coordinator")),
+            _ => Err(Refusal::moved("the server has lost touch with its coordinator")),
         }
     }
 
@@ -268,11 +269,15 @@ impl Shard {
         self.graphs.read().unwrap_or_else(PoisonError::into_inner).get(&id).cloned()
     }
 
-    /// This server's slots in a stripe.
-    fn slots(&self, view: &View, stripe: usize) -> SlotSet {
-        slots_of_stripe(stripe, self.stripes.len())
-            .filter(|&slot| view.slots.contains(slot))
-            .collect()
+    /// Those of `slots` that are in a stripe.
+    fn within(&self, stripe: usize, slots: &SlotSet) -> SlotSet {
+        SlotSet::range(slots_of_stripe(stripe, self.stripes.len())).intersection(slots)
+    }
+
+    /// The stripes that have any of `slots`, each with those.
+    fn by_stripe(&self, slots: &SlotSet) -> Vec<(usize, SlotSet)> {
+        let all = (0..self.stripes.len()).map(|stripe| (stripe, self.within(stripe, slots)));
+        all.filter(|(_, slots)| !slots.is_empty()).collect()
     }
 
     fn stripe(&self, index: usize) -> RwLockReadGuard<'_, Stripe> {

@@ -9,12 +9,14 @@ use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::{
-    Contains, Cursor, Missing, Page, Part, Pull, Refusal, Scan, TableUsage, Usage,
+    Contains, Measure, Missing, Page, Part, Pull, Refusal, Scan, Table, TableUsage, Usage,
 };
+
+use shardwell_wire::{SlotSet, slot_of};
 
 use super::batch::{Piece, arrays, total};
 use super::view::{Entry, View};
-use super::{Shard, no_buffer};
+use super::{Shard, lock, moved, no_buffer};
 use crate::node::{DONE, Outcome};
 
 fn row_bytes(part: &Part) -> usize {
@@ -42,9 +44,15 @@ pub(super) fn overtaken() -> Refusal {
     Refusal::new(Reason::Overtaken, "a table keeps being replaced")
 }
 
+/// The slots that a request names, which must all be this server's.
+pub(super) fn led(view: &View, slots: &[u8]) -> Result<SlotSet, Refusal> {
+    Some(SlotSet::from_bytes(slots))
+        .filter(|slots| slots.is_subset(&view.roles.led))
+        .ok_or_else(moved)
+}
+
 impl Shard {
     pub(super) fn pull(&self, view: &View, pull: &Pull, payload: &[u8]) -> Outcome {
-        view.check_map(pull.map_version)?;
         self.read(view, &pull.parts, payload, row_bytes, |rows, piece| {
             let missing = piece.part.missing();
             let absent = if missing == Missing::Init { Absent::Initial } else { Absent::Zeros };
@@ -64,7 +72,6 @@ impl Shard {
     }
 
     pub(super) fn contains(&self, view: &View, contains: &Contains, payload: &[u8]) -> Outcome {
-        view.check_map(contains.map_version)?;
         let look = |rows: &Rows, piece: Piece<'_, &mut [u8]>| {
             rows.contains(piece.ids, piece.data);
             Ok(())
@@ -101,37 +108,36 @@ impl Shard {
     pub(super) fn scan(&self, view: &View, scan: Scan) -> Outcome {
         let part = scan.part.unwrap_or_default();
         let Entry { id, table, .. } = view.table(&part)?;
-        let cursor = scan.cursor.unwrap_or_default();
-        let index = cursor.stripe as usize;
-        if index >= self.stripes.len() {
-            return Err(Refusal::invalid(format!("the server has no stripe {index}")));
-        }
+        let first = self.by_stripe(&led(view, &scan.slots)?).into_iter().next();
+        let (index, slots) = first.ok_or_else(|| Refusal::invalid("the scan names no slot"))?;
         let stripe = self.stripe(index);
         let rows = stripe.tables.get(id).ok_or_else(overtaken)?;
-        let (ids, position) = rows.scan(cursor.position, part.count as usize);
+        let (mut ids, next) = rows.scan(scan.position, part.count as usize);
+        ids.retain(|&id| slots.contains(slot_of(id)));
         let id_bytes = size_of_val(&*ids);
         let mut reply =
             Buffer::dirty(id_bytes + ids.len() * row_bytes(&part)).map_err(no_buffer)?;
         reply[..id_bytes].copy_from_slice(bytemuck::cast_slice(&ids));
         rows.read(table, &ids, Absent::Zeros, bytemuck::cast_slice_mut(&mut reply[id_bytes..]));
-        let next = match position {
-            Some(position) => Some(Cursor { position, ..cursor }),
-            None if index + 1 == self.stripes.len() => None,
-            None => Some(Cursor { stripe: cursor.stripe + 1, position: 0 }),
-        };
-        Ok((Answer::Page(Page { count: ids.len() as u32, next }), reply))
+        Ok((Answer::Page(Page { count: ids.len() as u32, slots: slots.to_bytes(), next }), reply))
     }
 
-    pub(super) fn measure(&self, view: &View) -> (Answer, Buffer<u8>) {
-        let empty = |name: &String| TableUsage { name: name.clone(), ..TableUsage::default() };
-        let mut tables: Vec<_> = view.state.tables.iter().map(|table| empty(&table.name)).collect();
+    pub(super) fn measure(&self, view: &View, measure: &Measure) -> Outcome {
+        let slots =
+            if measure.slots.is_empty() { view.roles.owned } else { led(view, &measure.slots)? };
+        let empty = |it: &Table| TableUsage {
+            name: it.name.clone(),
+            lost: it.lost,
+            ..TableUsage::default()
+        };
+        let mut tables: Vec<_> = view.state.tables.iter().map(empty).collect();
         for (usage, graph) in tables
             .iter_mut()
             .zip(&view.state.tables)
             .filter_map(|(usage, it)| Some((usage, self.graph(it.id)?)))
         {
             let graph = graph.read();
-            let (nodes, edges) = graph.counts();
+            let (nodes, edges) = graph.counts(&slots);
             (usage.rows, usage.edges, usage.bytes) =
                 (nodes as u64, edges as u64, graph.bytes() as u64);
         }
@@ -141,23 +147,23 @@ impl Shard {
             sessions.extend(stripe.sessions.ids());
             for (usage, table) in tables.iter_mut().zip(&view.state.tables) {
                 if let Some(rows) = stripe.tables.get(&table.id) {
-                    usage.rows += rows.count() as u64;
+                    usage.rows += rows.count_in(&slots) as u64;
                     usage.bytes += rows.bytes() as u64;
-                    usage.waiting += rows.waiting() as u64;
+                    usage.waiting += rows.waiting_count(&slots) as u64;
                     usage.dropped += rows.losses.dropped;
                     usage.evicted += rows.losses.evicted;
                     usage.expired += rows.losses.expired;
                 }
             }
         }
-        (
+        Ok((
             Answer::Usage(Usage {
                 tables,
                 sessions: sessions.len() as u64,
                 max_memory: self.allowance.total,
-                steps: self.stages().waiting() as u64,
+                steps: lock(&self.stages).waiting() as u64,
             }),
             Buffer::default(),
-        )
+        ))
     }
 }

@@ -84,11 +84,13 @@ impl Shard {
         about: &messages::Table,
     ) -> Result<Share, Refusal> {
         let graph = self.graph(about.id).ok_or_else(|| dropped(about))?;
-        let slots =
-            graph.write().begin_epoch(call.checkpoint_id, call.parent_id).intersection(&view.slots);
+        let slots = graph
+            .write()
+            .begin_epoch(call.checkpoint_id, call.parent_id)
+            .intersection(&view.roles.owned);
         storage.meter().expect(
-            (graph.read().bytes() * 3 / 2 * slots.iter().count() / view.slots.iter().count().max(1))
-                as u64,
+            (graph.read().bytes() * 3 / 2 * slots.iter().count()
+                / view.roles.owned.iter().count().max(1)) as u64,
         );
         let mut writer =
             TableWriter::new(storage, Stamp { number: call.number, id: call.checkpoint_id });
@@ -111,13 +113,16 @@ impl Shard {
             .map_err(Refusal::invalid)?;
         let mut locked = self.stripe_mut(stripe);
         let rows = locked.tables.get_mut(&about.id).ok_or_else(|| dropped(about))?;
-        let (cut, count) = (rows.begin_epoch(call.checkpoint_id, call.parent_id), rows.count());
+        let (cut, count) = (
+            rows.begin_epoch(call.checkpoint_id, call.parent_id),
+            rows.count_in(&view.roles.owned),
+        );
         Ok(Source {
             shard: self,
             about,
             table,
             stripe,
-            slots: self.slots(view, stripe),
+            slots: self.within(stripe, &view.roles.owned),
             cut,
             count,
         })

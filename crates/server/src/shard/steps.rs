@@ -2,117 +2,73 @@
 //! once the step is committed. Applying cannot fail.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
-use std::sync::{Arc, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Instant;
 
-use bytemuck::cast_slice;
-use shardwell_control::Stages;
-use shardwell_memory::{Buffer, Charge};
-use shardwell_store::{Batch, Rows};
+use shardwell_control::Staged;
+use shardwell_memory::Buffer;
+use shardwell_store::{Batch, Rows, stretch_of};
+use shardwell_wire::messages::change::Event;
 use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::write::Action;
-use shardwell_wire::messages::{Apply, Attempt, Part, Refusal, Write, Written};
+use shardwell_wire::messages::{Apply, Part, Refusal, Write, Written};
+use shardwell_wire::{SlotSet, slot_of};
 
-use super::batch::Share;
-use super::graph_write::StagedEdit;
+use super::batch::{Share, arrays, total};
+use super::log::{Touched, event};
+use super::staging::{Header, Waiting};
 use super::view::View;
-use super::{INLINE_BYTES, Shard};
+use super::{INLINE_BYTES, Shard, Stripe, lock};
 use crate::node::Outcome;
 
-/// One write that waits.
-pub(super) enum Staged {
-    Push(StagedPush),
-    Edit(StagedEdit),
+/// Each part's arrays in a push.
+pub(super) fn batches<'a>(parts: &[Part], payload: &'a [u8]) -> Result<Vec<Batch<'a>>, Refusal> {
+    let (dim, tallied) =
+        (|part: &Part| part.dim as usize, |part: &Part| 2 * usize::from(part.tallied));
+    let (mut ids, numbers) = arrays(parts, payload, |part| dim(part) + tallied(part))?;
+    let (mut values, mut tallies) = numbers.split_at(total(parts, dim));
+    let batch = |part: &Part| {
+        let count = part.count as usize;
+        Some(Batch {
+            ids: ids.split_off(..count)?,
+            values: values.split_off(..count * dim(part))?,
+            tallies: tallies.split_off(..count * tallied(part))?.as_chunks().0,
+            micros: 0,
+        })
+    };
+    Ok(parts.iter().map_while(batch).collect())
 }
 
-pub(super) struct StagedPush {
-    payload: Buffer<u8>,
-    parts: Vec<Part>,
-    stretches: Vec<Stretch>,
-    /// For itself, and for the rows that it will create.
-    _charges: [Charge; 2],
-}
-
-/// Where in the payload one part's ids, values and tallies for one stripe are.
-struct Stretch {
-    stripe: usize,
-    part: usize,
-    arrays: [Range<usize>; 3],
+/// The stretches of a batch that are in `slots`.
+pub(super) fn pick<'a>(batch: Batch<'a>, slots: &SlotSet) -> Vec<Batch<'a>> {
+    let (width, mut runs) = (batch.values.len() / batch.ids.len().max(1), Vec::new());
+    let mut rest = stretch_of(batch.ids, slots);
+    while !rest.is_empty() {
+        let is_in = |at: &usize| slots.contains(slot_of(batch.ids[*at]));
+        let start = rest.clone().find(is_in).unwrap_or(rest.end);
+        rest.start = (start..rest.end).find(|at| !is_in(at)).unwrap_or(rest.end);
+        let (ids, values) =
+            (&batch.ids[start..rest.start], &batch.values[start * width..rest.start * width]);
+        runs.push(Batch {
+            ids,
+            values,
+            tallies: batch.tallies.get(start..rest.start).unwrap_or_default(),
+            ..batch
+        });
+    }
+    runs
 }
 
 impl Shard {
-    pub(super) fn stages(&self) -> MutexGuard<'_, Stages<Staged>> {
-        self.stages.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub(super) fn stage(
-        &self,
-        view: &View,
-        write: &Write,
-        attempt: Attempt,
-        payload: Buffer<u8>,
-    ) -> Outcome {
+    pub(super) fn stage(&self, view: &View, write: &Write, payload: Buffer<u8>) -> Outcome {
         let shares = self.check(view, write, &payload)?;
         if write.action() != Action::Push {
             return Err(Refusal::invalid("a step is made of pushes"));
         }
-        let charges = self.reserve(self.room_for(&shares), payload.len(), "step")?;
-
-        let place = |array: &[u8]| match array.len() {
-            0 => 0..0,
-            bytes => {
-                array.as_ptr().addr() - payload.as_ptr().addr()
-                    ..array.as_ptr().addr() - payload.as_ptr().addr() + bytes
-            }
-        };
-        let mut stretches = Vec::new();
-        for share in &shares {
-            stretches.extend(share.pieces.iter().map(|it| {
-                Stretch {
-                    stripe: share.stripe,
-                    part: it.position,
-                    arrays: [
-                        cast_slice(it.ids),
-                        cast_slice(it.data.values),
-                        cast_slice(it.data.tallies),
-                    ]
-                    .map(place),
-                }
-            }));
-        }
-        let staged = Staged::Push(StagedPush {
-            payload,
-            parts: write.parts.clone(),
-            stretches,
-            _charges: charges,
-        });
-        let id = (write.session, write.sequence);
-        self.stages().handle_stage(write.member, attempt, id, staged, Instant::now())?;
-        Ok((Answer::Written(Written::default()), Buffer::default()))
-    }
-
-    /// For what a write will add, and for the write itself while it waits.
-    pub(super) fn reserve(
-        &self,
-        growth: usize,
-        payload: usize,
-        what: &str,
-    ) -> Result<[Charge; 2], Refusal> {
-        let full = |_| {
-            Refusal::new(
-                Reason::MemoryFull,
-                format!("there is no memory for the {what}, so all of it was discarded"),
-            )
-        };
-        let mut charges = [self.budget.charge(), self.budget.charge()];
-        charges[0].set(growth).map_err(full)?;
-        if charges[1].set(payload).is_err() {
-            charges[1] = self.spare.charge();
-            charges[1].set(payload).map_err(full)?;
-        }
-        Ok(charges)
+        let slots = shares.iter().fold(SlotSet::default(), |all, share| all.union(&share.slots));
+        let growth = self.room_for(&shares);
+        self.keep(Waiting::of_push(write, payload)?, &slots, growth, "step")
     }
 
     /// The memory to reserve for new rows. Ids are looked up only when memory is short.
@@ -135,73 +91,109 @@ impl Shard {
         needed.sum()
     }
 
-    /// Gives the number of nodes that were new.
-    pub(super) async fn commit(
-        self: &Arc<Self>,
-        view: Arc<View>,
-        apply: Apply,
-    ) -> Result<u64, Refusal> {
-        let caller = apply.attempts.first().map_or(0, |attempt| attempt.caller as usize);
-        let _turn = self.applying[caller % self.applying.len()].lock().await;
-        let staged = {
-            let mut stages = self.stages();
-            if apply.ranks > 0 && !apply.attempts.iter().any(|&attempt| stages.knows(attempt)) {
-                return Err(Refusal::new(
-                    Reason::OutcomeUnknown,
-                    "the step's gradients are no longer here",
-                ));
-            }
-            stages.handle_apply(&apply, Instant::now())
-        };
-        let (mut pushes, mut edits) = (Vec::new(), Vec::new());
-        staged.into_iter().for_each(|staged| match staged {
-            Staged::Push(push) => pushes.push(push),
-            Staged::Edit(edit) => edits.push(edit),
-        });
-        let inline = edits.is_empty()
-            && pushes.iter().map(|it| it.payload.len()).sum::<usize>() <= INLINE_BYTES;
+    /// Applies attempts or drops them, and tells the number of nodes that were new.
+    pub(super) async fn commit(self: &Arc<Self>, view: Arc<View>, apply: Apply) -> Outcome {
+        let (first, slots) = (
+            apply.attempts.first().copied().unwrap_or_default(),
+            SlotSet::from_bytes(&apply.slots),
+        );
+        let turn =
+            self.applying[first.caller as usize % self.applying.len()].clone().lock_owned().await;
+        let mut waiting = Vec::new();
+        if apply.ranks > 0 {
+            let stages = lock(&self.stages);
+            stages
+                .check(u64::MAX, first)
+                .map_err(|it| Refusal::new(Reason::OutcomeUnknown, it.message))?;
+            waiting = stages.waiting_in(Some(&apply.attempts), &slots);
+        }
+        let has_edits = waiting.iter().any(|it| matches!(it.write.0.header, Header::Edit(..)));
+        let bytes: usize = waiting.into_iter().map(|it| it.write.payload().len()).sum();
         let work = move |shard: &Self| {
-            shard.push_means(&view, &pushes, apply.ranks);
-            Ok((!edits.is_empty()).then(|| shard.apply_edits(edits)))
+            let _turn = turn;
+            let added = match has_edits {
+                true => shard.commit_edits(&apply, &slots, bytes)?,
+                false => shard.commit_pushes(&view, &apply, &slots).map(|()| 0)?,
+            };
+            let added = lock(&shard.stages).handle_outcome(first, added);
+            Ok((Answer::Written(Written { added, ..Written::default() }), Buffer::default()))
         };
-        let added = if inline { work(self) } else { self.in_pool(work).await }?;
-        Ok(self.stages().handle_outcome(caller as u64, added))
+        if bytes <= INLINE_BYTES && !has_edits { work(self) } else { self.in_pool(work).await }
     }
 
-    fn push_means(&self, view: &View, staged: &[StagedPush], ranks: u32) {
-        let (micros, mut entries) = (self.tick(), BTreeMap::new());
-        let mut stripes: Vec<_> =
-            (0..self.stripes.len()).map(|stripe| (stripe, BTreeMap::new())).collect();
-        for write in staged {
-            for Stretch { stripe, part, arrays } in &write.stretches {
-                let part = &write.parts[*part];
+    fn commit_pushes(&self, view: &View, apply: &Apply, slots: &SlotSet) -> Result<(), Refusal> {
+        let micros = self.tick();
+        let committed = self.spread(self.by_stripe(slots), |(index, slots)| {
+            let mut stripe = self.stripe_mut(index);
+            stripe.check_leads(&slots)?;
+            let (writes, ended) = lock(&self.stages).handle_apply(apply, &slots, Instant::now());
+            // The writes go once the lock is free.
+            Ok(ended.then(|| {
+                (self.push_means(view, &mut stripe, apply, &writes, &slots, micros), writes)
+            }))
+        });
+        let committed = committed.into_iter().collect::<Result<Vec<_>, Refusal>>()?;
+        let mut tables: Vec<_> =
+            committed.into_iter().flatten().flat_map(|(tables, _)| tables).collect();
+        tables.sort_unstable();
+        tables.dedup();
+        tables
+            .into_iter()
+            .filter_map(|id| view.with_id(id))
+            .for_each(|entry| self.evict(view, entry));
+        Ok(())
+    }
+
+    /// Gives the tables' ids.
+    fn push_means(
+        &self,
+        view: &View,
+        stripe: &mut Stripe,
+        apply: &Apply,
+        writes: &[Staged<Waiting>],
+        slots: &SlotSet,
+        micros: u64,
+    ) -> Vec<u64> {
+        let (payloads, mut tables): (Vec<_>, _) =
+            (writes.iter().map(|it| it.write.payload()).collect(), BTreeMap::new());
+        for (staged, payload) in writes.iter().zip(&payloads) {
+            let Header::Push(write) = &staged.write.0.header else { continue };
+            for (part, batch) in
+                write.parts.iter().zip(batches(&write.parts, payload).expect("examined"))
+            {
                 // A table that was dropped meanwhile took its share of the step with it.
-                let Some(entry) = view.table_with_id(&part.table, part.table_id) else { continue };
-                let [ids, values, tallies] = arrays.clone().map(|range| &write.payload[range]);
-                let batch = Batch {
-                    ids: cast_slice(ids),
-                    values: cast_slice(values),
-                    tallies: cast_slice(tallies),
-                    micros: entry.clock(micros),
+                let entry =
+                    view.with_id(part.table_id).filter(|it| it.table.dim() == part.dim as usize);
+                let Some(entry) = entry.filter(|it| it.table.settings.optimizer.is_some()) else {
+                    continue;
                 };
-                entries.insert(entry.id, entry);
-                stripes[*stripe]
-                    .1
-                    .entry(entry.id)
-                    .or_insert((entry, part.lr, Vec::new()))
-                    .2
-                    .push(batch);
+                let runs = pick(Batch { micros: entry.clock(micros), ..batch }, &staged.slots);
+                tables.entry(entry.id).or_insert((entry, part.lr, Vec::new())).2.extend(runs);
             }
         }
-        stripes.retain(|(_, tables)| !tables.is_empty());
-        self.spread(stripes, |(stripe, tables)| {
-            let mut stripe = self.stripe_mut(stripe);
-            for (entry, lr, batches) in tables.into_values() {
-                if let Some(rows) = stripe.tables.get_mut(&entry.id) {
-                    rows.push_mean(&entry.table, lr, &batches, ranks);
-                }
+        tables.retain(|_, (.., batches)| !batches.is_empty());
+        for (entry, lr, batches) in tables.values() {
+            if let Some(rows) = stripe.tables.get_mut(&entry.id) {
+                rows.push_mean(&entry.table, *lr, batches, apply.ranks);
             }
-        });
-        entries.into_values().for_each(|entry| self.evict(entry));
+        }
+        if !stripe.roles.teams.is_empty() {
+            let distinct = |batches: &Vec<Batch<'_>>| {
+                let mut ids: Vec<_> =
+                    batches.iter().flat_map(|it| it.ids).map(|&id| (slot_of(id), id)).collect();
+                ids.sort_unstable();
+                ids.dedup();
+                ids.into_iter().map(|(_, id)| id).collect::<Vec<_>>()
+            };
+            let ids: Vec<_> =
+                tables.values().map(|(entry, _, batches)| (*entry, distinct(batches))).collect();
+            let touched: Vec<_> =
+                ids.iter().map(|(entry, ids)| Touched { entry, ids, removed: false }).collect();
+            let record = |slots: &SlotSet| {
+                stripe.record(event(Event::Apply(apply.clone())), &touched, slots)
+            };
+            self.emit(stripe, slots, Touched::bytes(&touched), record);
+        }
+        tables.into_keys().collect()
     }
 }

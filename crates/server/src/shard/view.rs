@@ -1,10 +1,10 @@
 //! One version of the cluster's state, arranged for answering requests.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
-use shardwell_control::{quota_of_server, slots_of_server};
+use shardwell_control::{Roles, quota_of_server};
 use shardwell_store::Table;
-use shardwell_wire::SlotSet;
 use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::{self, Part, Refusal, Schema, State};
 
@@ -17,6 +17,7 @@ pub(super) struct Entry {
     /// Of a dense table.
     pub(super) size: Option<u64>,
     paused_micros: i64,
+    lost: u32,
 }
 
 impl Entry {
@@ -29,18 +30,19 @@ impl Entry {
 #[derive(Default)]
 pub(crate) struct View {
     pub(crate) state: State,
-    /// This server's slots.
-    pub(super) slots: SlotSet,
+    pub(crate) roles: Arc<Roles>,
+    /// All that was written under earlier views is in the log up to here.
+    pub(super) log_index: u64,
     pub(super) staged: Vec<Entry>,
-    /// By name.
-    tables: HashMap<String, Entry>,
+    /// By id, and their ids by name.
+    tables: HashMap<u64, Entry>,
+    ids: HashMap<String, u64>,
 }
 
 impl View {
     pub(super) fn new(state: State, node_id: u64) -> Result<Self, Refusal> {
-        let index = state.servers.iter().position(|server| server.node_id == node_id);
-        let placed = state.map.as_ref().zip(index);
-        let slots = placed.map(|(map, index)| slots_of_server(map, index));
+        let (roles, owners) = (Arc::new(Roles::new(&state, node_id)), state.owners());
+        let placed = owners.as_deref().zip(state.position(node_id));
         let entry = |it: &messages::Table| {
             let table =
                 Table::new(&it.name, &it.settings.unwrap_or_default()).map_err(Refusal::invalid)?;
@@ -52,15 +54,16 @@ impl View {
                 most_rows,
                 size: it.shape.as_ref().map(|shape| shape.sizes.iter().product()),
                 paused_micros: it.paused_micros,
+                lost: it.lost,
             })
         };
         let is_table = |it: &&messages::Table| it.schema.is_none();
-        let tables =
-            state.tables.iter().filter(is_table).map(|it| Ok((it.name.clone(), entry(it)?)));
+        let tables = state.tables.iter().filter(is_table).map(|it| Ok((it.id, entry(it)?)));
         let tables = tables.collect::<Result<_, Refusal>>()?;
         let staged =
             state.staged.iter().filter(is_table).map(entry).collect::<Result<_, Refusal>>()?;
-        Ok(Self { state, slots: slots.unwrap_or_default(), staged, tables })
+        let ids = state.tables.iter().map(|it| (it.name.clone(), it.id)).collect();
+        Ok(Self { state, roles, log_index: 0, staged, tables, ids })
     }
 
     pub(super) fn tables(&self) -> impl Iterator<Item = &Entry> {
@@ -69,21 +72,30 @@ impl View {
 
     pub(super) fn graph(&self, name: &str) -> Result<(u64, &Schema), Refusal> {
         let at = self.state.tables.binary_search_by(|table| table.name.as_str().cmp(name)).ok();
+        if let Some(lost @ 1..) = at.map(|at| self.state.tables[at].lost) {
+            return Err(Refusal::lost(name, lost));
+        }
         let found = at.and_then(|at| {
             Some((self.state.tables[at].id, self.state.tables[at].schema.as_ref()?))
         });
         found.ok_or_else(|| Refusal::new(Reason::NotFound, format!("there is no graph {name:?}")))
     }
 
-    pub(super) fn table_with_id(&self, name: &str, id: u64) -> Option<&Entry> {
-        self.tables.get(name).filter(|entry| entry.id == id)
+    pub(super) fn with_id(&self, id: u64) -> Option<&Entry> {
+        self.tables.get(&id)
     }
 
     pub(super) fn table(&self, part: &Part) -> Result<&Entry, Refusal> {
         let name = &part.table;
         shardwell_wire::settings::check_name(name).map_err(Refusal::invalid)?;
-        let entry @ Entry { table, .. } =
-            self.tables.get(name).ok_or_else(|| Refusal::no_table(name))?;
+        let entry @ Entry { table, .. } = self
+            .ids
+            .get(name)
+            .and_then(|&id| self.with_id(id))
+            .ok_or_else(|| Refusal::no_table(name))?;
+        if entry.lost > 0 {
+            return Err(Refusal::lost(name, entry.lost));
+        }
         if table.dim() != part.dim as usize {
             let (now, then) = (table.dim(), part.dim);
             let why =
@@ -96,15 +108,5 @@ impl View {
             )));
         }
         Ok(entry)
-    }
-
-    pub(crate) fn check_map(&self, version: u64) -> Result<(), Refusal> {
-        match self.state.map.as_ref().map_or(0, |map| map.version) {
-            ours if ours == version && ours > 0 => Ok(()),
-            ours => {
-                let why = format!("the request follows map {version}, and the server map {ours}");
-                Err(Refusal::new(Reason::WrongMap, why))
-            }
-        }
     }
 }

@@ -4,24 +4,27 @@ use std::time::Instant;
 
 use shardwell_memory::{Buffer, first_beyond};
 use shardwell_store::{Batch, Change, Rows};
+use shardwell_wire::messages::change::{Event, Mark};
 use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::write::Action;
-use shardwell_wire::messages::{Part, Refusal, Write, Written};
+use shardwell_wire::messages::{self, Part, Refusal, Write, Written};
 use shardwell_wire::settings::{check_rate, check_shrink, needs_tallies};
 use shardwell_wire::{SlotSet, slot_of};
 
 use super::batch::{Piece, Share, arrays, total};
+use super::log::Touched;
+use super::read::led;
 use super::view::View;
-use super::{Shard, no_buffer};
+use super::{Shard, Stripe, no_buffer};
 use crate::node::Outcome;
 
 /// What a write has to tell of one stripe.
 #[derive(Clone, Default)]
 pub(super) struct Effect {
     /// The position of a part, and its ids that found no memory.
-    refused: Vec<(usize, Vec<i64>)>,
-    removed: u64,
+    pub(super) refused: Vec<(usize, Vec<i64>)>,
+    pub(super) removed: u64,
 }
 
 type Stretch<'a> = Piece<'a, Batch<'a>>;
@@ -38,7 +41,6 @@ impl Shard {
         write: &'a Write,
         payload: &'a [u8],
     ) -> Result<Vec<Share<'a, Batch<'a>>>, Refusal> {
-        view.check_map(write.map_version)?;
         let action = Action::try_from(write.action)
             .map_err(|_| Refusal::invalid("the write is of no known kind"))?;
         if write.sequence == 0 {
@@ -53,7 +55,7 @@ impl Shard {
             arrays(&write.parts, payload, |it| values_per_id(it) + tallies_per_id(it))?;
         let (mut values, mut tallies) = numbers.split_at(total(&write.parts, values_per_id));
         let shares = if action.is_whole_table() {
-            self.whole_stripes(view, &write.parts)?
+            self.whole_stripes(view, &write.parts, &led(view, &write.slots)?)?
         } else {
             let shares = self.shares(view, &write.parts, ids, |part, count| {
                 let values =
@@ -76,16 +78,18 @@ impl Shard {
         let micros = self.tick();
         let effects = self.spread(shares, |share| self.apply(write, action, micros, &share));
         for part in write.parts.iter().filter(|part| part.count > 0) {
-            self.evict(view.table(part)?);
+            self.evict(view, view.table(part)?);
         }
+        let effects = effects.into_iter().collect::<Result<Vec<_>, _>>()?;
         answer(write.parts.len(), effects.into_iter().flatten().collect())
     }
 
-    /// Shares that cover every slot of this server, with no ids.
+    /// Shares that cover some slots, with no ids.
     fn whole_stripes<'a>(
         &self,
         view: &'a View,
         parts: &'a [Part],
+        slots: &SlotSet,
     ) -> Result<Vec<Share<'a, Batch<'a>>>, Refusal> {
         let piece = |(position, part)| {
             view.table(part).map(|entry| Piece {
@@ -96,11 +100,11 @@ impl Shard {
                 data: Batch::default(),
             })
         };
-        let share = |stripe| {
+        let share = |(stripe, slots)| {
             let pieces = parts.iter().enumerate().map(piece).collect::<Result<_, _>>()?;
-            Ok(Share { stripe, slots: self.slots(view, stripe), pieces })
+            Ok(Share { stripe, slots, pieces })
         };
-        (0..self.stripes.len()).map(share).collect()
+        self.by_stripe(slots).into_iter().map(share).collect()
     }
 
     /// Applies what is new of a share, and tells what all of it has come to.
@@ -110,9 +114,10 @@ impl Shard {
         action: Action,
         micros: u64,
         share: &Share<'_, Batch<'_>>,
-    ) -> Vec<Effect> {
+    ) -> Result<Vec<Effect>, Refusal> {
         let &Write { session, sequence, first_unanswered, .. } = write;
         let mut stripe = self.stripe_mut(share.stripe);
+        stripe.check_leads(&share.slots)?;
         let fresh = stripe.sessions.handle_write(session, sequence, &share.slots, Instant::now());
         let mut effect = Effect::default();
         for piece in share.pieces.iter().filter(|_| !fresh.is_empty()) {
@@ -124,17 +129,55 @@ impl Shard {
                     effect.removed += rows.shrink(&fresh, write.decay, write.min_score) as u64;
                     continue;
                 }
+                Action::Clear => {
+                    rows.clear_slots(&fresh);
+                    continue;
+                }
                 _ if fresh == share.slots => change(rows, action, piece, batch),
                 _ => change_only(rows, action, piece, batch, &fresh),
             };
             effect.refused.extend((!refused.is_empty()).then_some((piece.position, refused)));
         }
+        if !stripe.roles.teams.is_empty() {
+            self.pass_on(&stripe, write, share, &fresh, &effect);
+        }
         let effect = (effect.removed > 0 || !effect.refused.is_empty()).then_some(effect);
-        stripe
+        let mut effects: Vec<_> = stripe
             .sessions
             .handle_outcome(session, sequence, first_unanswered, effect)
             .cloned()
-            .collect()
+            .collect();
+        for (_, ids) in effects.iter_mut().flat_map(|effect| &mut effect.refused) {
+            ids.retain(|&id| share.slots.contains(slot_of(id)));
+        }
+        Ok(effects)
+    }
+
+    fn pass_on(
+        &self,
+        stripe: &Stripe,
+        write: &Write,
+        share: &Share<'_, Batch<'_>>,
+        fresh: &SlotSet,
+        effect: &Effect,
+    ) {
+        let (&Write { session, sequence, first_unanswered, .. }, removed) =
+            (write, write.action() == Action::Remove);
+        let parts =
+            share.pieces.iter().filter(|_| !effect.refused.is_empty()).map(|it| it.position as u32);
+        let change = messages::Change {
+            mark: Some(Mark { session, sequence, first_unanswered, parts: parts.collect() }),
+            event: write.action().is_whole_table().then(|| Event::Write(write.clone())),
+            ..Default::default()
+        };
+        let touched: Vec<_> = share
+            .pieces
+            .iter()
+            .map(|it| Touched { entry: it.entry, ids: it.ids, removed })
+            .collect();
+        self.emit(stripe, fresh, Touched::bytes(&touched), |slots| {
+            stripe.record(change.clone(), &touched, slots)
+        });
     }
 }
 
@@ -208,8 +251,7 @@ fn change(rows: &mut Rows, action: Action, piece: &Stretch<'_>, batch: Batch<'_>
         Action::Assign => return rows.write(table, Change::Assign, batch),
         Action::Add => return rows.write(table, Change::Add, batch),
         Action::Remove => rows.remove(batch.ids),
-        Action::Clear => rows.clear(),
-        Action::Shrink => unreachable!("it goes by slots, not ids"),
+        Action::Clear | Action::Shrink => unreachable!("it goes by slots, not ids"),
     }
     Vec::new()
 }
@@ -222,10 +264,6 @@ fn change_only(
     batch: Batch<'_>,
     fresh: &SlotSet,
 ) -> Vec<i64> {
-    if action == Action::Clear {
-        rows.clear_slots(fresh);
-        return Vec::new();
-    }
     let width = action.values_per_id(piece.entry.table.dim());
     let kept = || (0..batch.ids.len()).filter(|&at| fresh.contains(slot_of(batch.ids[at])));
     let ids: &Vec<_> = &kept().map(|at| batch.ids[at]).collect();

@@ -1,11 +1,12 @@
 //! Deduplication. About a third of a typical batch is distinct, and only that third travels.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use shardwell_memory::{Buffer, prefetch};
 use shardwell_wire::dense::Blocks;
 use shardwell_wire::limits::MAX_IDS_PER_CALL;
-use shardwell_wire::{SLOTS, slot_of};
+use shardwell_wire::{SLOTS, SlotSet, slot_of};
 
 use crate::topology::Routes;
 use crate::{Error, Result};
@@ -22,11 +23,13 @@ pub struct Distinct {
     pub(super) positions: Buffer<u32>,
     /// Server `i` holds the ids from `bounds[i]` to `bounds[i + 1]`.
     bounds: Vec<usize>,
+    /// What they were sorted by, which may no longer hold.
+    pub(super) routes: Arc<Routes>,
 }
 
 impl Distinct {
     /// Leaves out `padding`, if it is among the ids.
-    pub(crate) fn new(batch: &[i64], padding: Option<i64>, routes: &Routes) -> Result<Self> {
+    pub(crate) fn new(batch: &[i64], padding: Option<i64>, routes: &Arc<Routes>) -> Result<Self> {
         if batch.len() > MAX_IDS_PER_CALL {
             let why = format!("a call takes at most {MAX_IDS_PER_CALL} ids, not {}", batch.len());
             return Err(Error::invalid(why));
@@ -67,10 +70,10 @@ impl Distinct {
             *next += 1;
         }
         positions.iter_mut().for_each(|position| *position = moves[*position as usize]);
-        Ok(Self { ids, positions, bounds })
+        Ok(Self { ids, positions, bounds, routes: routes.clone() })
     }
 
-    pub(crate) fn of_blocks(blocks: &Blocks, routes: &Routes) -> Result<Self> {
+    pub(crate) fn of_blocks(blocks: &Blocks, routes: &Arc<Routes>) -> Result<Self> {
         Self::new(
             &(0..blocks.count()).map(|block| blocks.id(block)).collect::<Vec<_>>(),
             None,
@@ -88,8 +91,15 @@ impl Distinct {
         &self.positions
     }
 
-    pub(crate) fn of_server(&self, server: usize) -> Range<usize> {
-        self.bounds[server]..self.bounds[server + 1]
+    pub(super) fn of_server(&self, server: usize) -> Range<usize> {
+        self.bounds.get(server..server + 2).map_or(0..0, |bounds| bounds[0]..bounds[1])
+    }
+
+    /// Slots among which are all of its own.
+    pub(crate) fn reach(&self) -> SlotSet {
+        let shares =
+            self.routes.shares.iter().enumerate().filter(|(at, _)| !self.of_server(*at).is_empty());
+        shares.fold(SlotSet::default(), |all, (_, share)| all.union(share))
     }
 }
 
@@ -147,7 +157,7 @@ mod tests {
             servers in 1..5u32,
         ) {
             let owners: Vec<u32> = (0..SLOTS as u32).map(|slot| slot % servers).collect();
-            let routes = Routes::new(1, &owners, servers as usize).unwrap();
+            let routes = Arc::new(Routes::new(owners.clone(), servers as usize));
             let distinct = Distinct::new(&batch, padding, &routes).unwrap();
 
             let wanted = |&id: &i64| Some(id).filter(|_| Some(id) != padding);

@@ -1,11 +1,17 @@
 //! Reads for distinct ids, straight into the caller's arrays.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use bytemuck::cast_slice_mut;
+use shardwell_wire::dense::Blocks;
 use shardwell_wire::messages::{self, Part, request};
 
 use super::Distinct;
-use super::blocks::{blocks, check_count};
+use super::blocks::{blocks, check_count, count};
+use crate::about::About;
 use crate::client::Client;
-use crate::net::{Call, Conversation, Purpose};
+use crate::net::{Call, Purpose};
 use crate::{Missing, Result, SparseTable};
 
 /// One table's share of a read.
@@ -30,9 +36,7 @@ pub(crate) fn pull(client: &Client, mut readings: Vec<Reading<'_, f32>>) -> Resu
 }
 
 pub(crate) fn pull_remote(client: &Client, readings: Vec<Reading<'_, f32>>) -> Result<()> {
-    read(client, readings, SparseTable::dim, |map_version, parts| {
-        request::Call::Pull(messages::Pull { map_version, parts })
-    })
+    read(client, readings, SparseTable::dim, |parts| request::Call::Pull(messages::Pull { parts }))
 }
 
 pub(crate) fn contains(client: &Client, reading: Reading<'_, u8>) -> Result<()> {
@@ -40,61 +44,81 @@ pub(crate) fn contains(client: &Client, reading: Reading<'_, u8>) -> Result<()> 
         client,
         vec![reading],
         |_| 1,
-        |map_version, parts| request::Call::Contains(messages::Contains { map_version, parts }),
+        |parts| request::Call::Contains(messages::Contains { parts }),
     )
+}
+
+/// Where one reading's results go.
+enum Places<'a, T> {
+    /// By the position of each run's first id.
+    Runs(BTreeMap<usize, &'a mut [T]>),
+    /// A dense table's blocks go straight to their places, and its padding nowhere.
+    Blocks(&'a Blocks, Vec<&'a mut [T]>, &'a mut [T]),
+}
+
+impl<'a, T: bytemuck::Pod> Places<'a, T> {
+    fn take(&mut self, run: &Range<usize>, ids: &[i64], out: &mut Vec<&'a mut [u8]>) {
+        match self {
+            Self::Runs(runs) => out.extend(runs.remove(&run.start).map(cast_slice_mut)),
+            Self::Blocks(blocks, places, padding) => {
+                for block in ids.iter().map(|&id| blocks.block(id)) {
+                    out.push(cast_slice_mut(std::mem::take(&mut places[block])));
+                    out.extend(
+                        (block + 1 == blocks.count())
+                            .then(|| cast_slice_mut(std::mem::take(padding))),
+                    );
+                }
+            }
+        }
+    }
 }
 
 fn read<T: bytemuck::Pod>(
     client: &Client,
     mut readings: Vec<Reading<'_, T>>,
     width: fn(&SparseTable) -> usize,
-    call: fn(u64, Vec<Part>) -> request::Call,
+    call: fn(Vec<Part>) -> request::Call,
 ) -> Result<()> {
     check_count(readings.len())?;
-    let (patience, topology) = (client.begin()?, client.topology()?);
     let tables: Vec<_> = readings.iter().map(|it| (it.distinct, &**it.table.about())).collect();
-    // A dense table's blocks go straight to their places, and its padding nowhere.
-    let padding = |it: &Reading<'_, T>| {
-        it.table.about().blocks().map_or(0, |it| it.count() * it.dim - it.size)
-    };
-    let mut paddings: Vec<_> = readings.iter().map(|it| vec![T::zeroed(); padding(it)]).collect();
-    let mut paddings: Vec<_> = paddings.iter_mut().map(|it| &mut it[..]).collect();
-    let mut places = Vec::new();
-    for reading in &mut readings {
-        let blocks = reading.table.about().blocks();
-        places.push(blocks.map_or(Vec::new(), |it| {
-            std::mem::take(&mut reading.out).chunks_mut(it.dim).collect()
-        }));
-    }
-    let mut conversations = Vec::new();
-    // Blocks come in the order of the distinct ids, so each takes the next stretch of `out`.
-    for (index, server) in topology.servers.iter().enumerate() {
-        let mut calls = Vec::new();
-        for block in blocks(&tables, index) {
+    let missing: Vec<i32> = readings.iter().map(|it| it.missing.on_wire().into()).collect();
+    let padding =
+        |it: &About| vec![T::zeroed(); it.blocks().map_or(0, |it| it.count() * it.dim - it.size)];
+    let (blocks, mut paddings) =
+        (blocks(&tables), Vec::from_iter(tables.iter().map(|it| padding(it.1))));
+    client.routed(&client.begin()?, |topology, patience| {
+        let requests: Vec<_> =
+            blocks.iter().flat_map(|it| it.route(&tables, &topology.routes)).collect();
+        let mut places = Vec::new();
+        for (at, (reading, padding)) in readings.iter_mut().zip(&mut paddings).enumerate() {
+            let (mut rest, width) = (&mut *reading.out, width(reading.table));
+            let runs =
+                requests.iter().flat_map(|(_, runs)| &runs[at]).filter(|run| !run.is_empty());
+            let lengths: BTreeMap<_, _> = runs.map(|run| (run.start, run.len() * width)).collect();
+            places.push(match tables[at].1.blocks() {
+                Some(blocks) => {
+                    Places::Blocks(blocks, rest.chunks_mut(blocks.dim).collect(), padding)
+                }
+                None => {
+                    let stretch = |(start, length)| {
+                        (start, rest.split_off_mut(..length).expect("room for every distinct id"))
+                    };
+                    Places::Runs(lengths.into_iter().map(stretch).collect())
+                }
+            });
+        }
+        let calls = requests.iter().map(|(server, runs)| {
             let (mut parts, mut ids, mut out) = (Vec::new(), Vec::new(), Vec::new());
-            for (at, (reading, range)) in readings.iter_mut().zip(block).enumerate() {
-                let missing = reading.missing.on_wire().into();
-                parts.push(Part { missing, ..reading.table.about().part(range.len()) });
-                let wanted = &reading.distinct.ids()[range];
-                ids.push(bytemuck::cast_slice(wanted));
-                let Some(blocks) = reading.table.about().blocks() else {
-                    let stretch = reading.out.split_off_mut(..wanted.len() * width(reading.table));
-                    out.push(bytemuck::cast_slice_mut(
-                        stretch.expect("room for every distinct id"),
-                    ));
-                    continue;
-                };
-                for block in wanted.iter().map(|&id| blocks.block(id)) {
-                    out.push(bytemuck::cast_slice_mut(std::mem::take(&mut places[at][block])));
-                    if block + 1 == blocks.count() {
-                        out.push(bytemuck::cast_slice_mut(std::mem::take(&mut paddings[at])));
-                    }
+            for (at, (runs, (distinct, about))) in runs.iter().zip(&tables).enumerate() {
+                parts.push(Part { missing: missing[at], ..about.part(count(runs)) });
+                for run in runs.iter().filter(|run| !run.is_empty()) {
+                    let wanted = &distinct.ids()[run.clone()];
+                    ids.push(bytemuck::cast_slice(wanted));
+                    places[at].take(run, wanted, &mut out);
                 }
             }
-            let call = call(topology.routes.map_version, parts);
-            calls.push(Call::with_arrays(call, client.state_version(), ids, Vec::new(), out));
-        }
-        conversations.extend((!calls.is_empty()).then(|| Conversation::new(server, calls)));
-    }
-    client.exchange(Purpose::Read, &patience, conversations).map(drop)
+            (*server, Call::with_arrays(call(parts), client.state_version(), ids, Vec::new(), out))
+        });
+        client.exchange(Purpose::Read, patience, &mut topology.conversations(calls))
+    })
 }

@@ -1,14 +1,17 @@
-//! Sends a checked write, and again if its tables turn out to have changed.
+//! Sends a checked write, and again if its tables or the map turn out to have changed.
 
 use bytemuck::cast_slice;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::write::Action;
-use shardwell_wire::messages::{Part, Write, request};
+use shardwell_wire::messages::{Part, Write, Written, request};
 
-use super::blocks::{Block, blocks};
+use super::Distinct;
+use super::blocks::{Block, Runs, blocks, count};
 use super::write::{Order, Writing, check};
+use crate::about::About;
 use crate::client::Client;
-use crate::net::{Call, Conversation, Patience, Purpose};
+use crate::net::{Call, Conversation, Lane, Patience, Purpose};
+use crate::topology::Topology;
 use crate::{Error, ErrorKind, Result};
 
 const MOST_ATTEMPTS: usize = 4;
@@ -21,31 +24,39 @@ pub(crate) fn send(
     writings: &[Writing<'_>],
 ) -> Result<u64> {
     check_clicks(client, patience, order, writings)?;
-    let topology = client.topology()?;
     let tables: Vec<_> = writings.iter().map(|it| (it.distinct, it.table)).collect();
-    let of_server = |index| match order.action.is_whole_table() {
-        true => vec![vec![0..0; writings.len()]],
-        false => blocks(&tables, index),
+    let blocks = match order.action.is_whole_table() {
+        true => vec![Block::without_ids(writings.len())],
+        false => blocks(&tables),
     };
-    let plan: Vec<_> = (0..topology.servers.len()).map(of_server).collect();
     client.with_lane(|lane| {
-        // Every attempt has the same sequences, so a server that took an earlier one skips it.
-        let (session, first) = lane.reserve(plan.iter().map(Vec::len).sum());
+        // A block keeps its sequence however it is split later, so a slot that took it skips it.
+        let (session, first) = lane.reserve(blocks.len());
         let template = Write {
-            map_version: topology.routes.map_version,
-            parts: Vec::new(),
             action: order.action.into(),
             session,
-            sequence: 0,
             first_unanswered: first,
             decay: order.decay,
             min_score: order.min_score,
             attempt: order.attempt.map(|(_, attempt)| attempt),
             member: order.attempt.map_or(0, |(member, _)| member),
+            ..Write::default()
         };
         // What is staged changes nothing yet, so it fails like a read.
         let purpose = if order.attempt.is_some() { Purpose::Read } else { Purpose::Write };
-        let (mut attempts, mut begun) = (1, false);
+        let mut sending = Sending {
+            client,
+            lane,
+            tables: &tables,
+            template,
+            purpose,
+            blocks,
+            begun: false,
+            stale: false,
+            removed: 0,
+            full: None,
+        };
+        let mut attempts = 1;
         loop {
             // Another thread may refresh a table, and all requests must agree about it.
             let ids: Vec<_> = writings.iter().map(|it| it.table.id()).collect();
@@ -61,34 +72,103 @@ pub(crate) fn send(
                 tallies: counted.as_deref().or(it.tallies.filter(|_| tallied(it))),
                 ..*it
             });
-            let (with_counts, mut sequences): (Vec<_>, _) = (with_counts.collect(), first..);
-            let mut conversations = Vec::new();
-            for (server, blocks) in topology.servers.iter().zip(&plan).filter(|it| !it.1.is_empty())
+            let with_counts: Vec<_> = with_counts.collect();
+            let retried = match client
+                .routed(patience, |map, patience| sending.offer(map, patience, &with_counts, &ids))
             {
-                let calls = blocks.iter().zip(&mut sequences).map(|(block, sequence)| {
-                    call(client, Write { sequence, ..template.clone() }, &with_counts, &ids, block)
-                });
-                conversations.push(Conversation::new(server, calls.collect()));
-            }
-            let token = client.options.token.as_deref();
-            let Err(error) = lane.exchange(&mut conversations, purpose, token, patience) else {
-                return outcome(writings, &conversations);
+                Ok(()) => return sending.full.map_or(Ok(sending.removed), Err),
+                Err(error)
+                    if sending.stale
+                        && attempts < MOST_ATTEMPTS
+                        && error.kind() != ErrorKind::Interrupted =>
+                {
+                    refresh(client, patience, order, writings, &ids, sending.begun)
+                }
+                Err(error) => Err(error),
             };
-            let stale = conversations.iter().all(Conversation::is_done_or_stale);
-            let retried =
-                match stale && attempts < MOST_ATTEMPTS && error.kind() != ErrorKind::Interrupted {
-                    true => {
-                        begun |= conversations.iter().any(Conversation::may_have_written);
-                        refresh(client, patience, order, writings, &ids, begun)
-                    }
-                    false => Err(error),
-                };
             retried.map_err(|error| {
-                if begun && purpose == Purpose::Write { error.in_doubt() } else { error }
+                if sending.begun && purpose == Purpose::Write { error.in_doubt() } else { error }
             })?;
             attempts += 1;
         }
     })
+}
+
+/// A write on its way, through any number of tries.
+struct Sending<'a> {
+    client: &'a Client,
+    lane: &'a mut Lane,
+    tables: &'a [(&'a Distinct, &'a About)],
+    template: Write,
+    purpose: Purpose,
+    blocks: Vec<Block>,
+    /// Some server may have applied some of it.
+    begun: bool,
+    /// The last try failed only because a table has changed.
+    stale: bool,
+    removed: u64,
+    full: Option<Error>,
+}
+
+impl Sending<'_> {
+    /// Sends what is left.
+    fn offer(
+        &mut self,
+        topology: &Topology,
+        patience: &Patience,
+        writings: &[Writing<'_>],
+        table_ids: &[u64],
+    ) -> Result<()> {
+        let (mut calls, mut origins) = (Vec::new(), Vec::new());
+        for (number, block) in self.blocks.iter().enumerate() {
+            for (server, runs) in block.route(self.tables, &topology.routes) {
+                let mut write = Write {
+                    sequence: self.template.first_unanswered + number as u64,
+                    ..self.template.clone()
+                };
+                if write.action().is_whole_table() {
+                    write.slots =
+                        topology.routes.shares[server].intersection(&block.left).to_bytes();
+                }
+                calls.push((server, call(self.client, write, writings, table_ids, &runs)));
+                origins.push((server, number));
+            }
+        }
+        origins.sort_unstable();
+        let (mut conversations, token) =
+            (topology.conversations(calls), self.client.options.token.as_deref());
+        let result = self.lane.exchange(&mut conversations, self.purpose, token, patience);
+        self.begun |= conversations.iter().any(Conversation::may_have_written);
+        self.stale = conversations.iter().all(Conversation::is_done_or_stale);
+        for (call, (server, number)) in conversations.iter().flat_map(|it| &it.calls).zip(origins) {
+            match &call.answer {
+                Some(Answer::Written(written)) => {
+                    let left = &mut self.blocks[number].left;
+                    *left = left.difference(&topology.routes.shares[server]);
+                    self.note(written, &call.arrays, &topology.servers[server].name);
+                }
+                Some(Answer::Refusal(_)) | None => {}
+                Some(_) => return Err(Error::unexpected("a receipt")),
+            }
+        }
+        result
+    }
+
+    fn note(&mut self, written: &Written, arrays: &[u8], server: &str) {
+        self.removed += written.removed;
+        let mut ids: &[i64] = bytemuck::try_cast_slice(arrays).unwrap_or_default();
+        for ((_, About { name, .. }), &count) in self.tables.iter().zip(&written.refused) {
+            let Some(ids @ [id, ..]) = ids.split_off(..count as usize) else { continue };
+            let why = || {
+                format!(
+                    "{server} has no memory for new rows of table {name:?}, such as id {id}; every other row was written"
+                )
+            };
+            self.full
+                .get_or_insert_with(|| Error::new(ErrorKind::MemoryFull, why()))
+                .add_refused(name, ids);
+        }
+    }
 }
 
 fn call<'a>(
@@ -96,29 +176,27 @@ fn call<'a>(
     mut write: Write,
     writings: &[Writing<'a>],
     table_ids: &[u64],
-    block: &Block,
+    runs: &Runs,
 ) -> Call<'a> {
     let (mut ids, mut values, mut tallies) = (Vec::new(), Vec::new(), Vec::new());
-    for ((writing, &table_id), range) in writings.iter().zip(table_ids).zip(block) {
+    for ((writing, &table_id), runs) in writings.iter().zip(table_ids).zip(runs) {
         let (width, tallied) =
             (write.action().values_per_id(writing.table.dim()), writing.tallies.is_some());
         write.parts.push(Part {
             lr: writing.lr,
             table_id,
             tallied,
-            ..writing.table.part(range.len())
+            ..writing.table.part(count(runs))
         });
-        ids.push(cast_slice(&writing.distinct.ids()[range.clone()]));
-        let stretches = writing.table.stretches(
-            writing.values,
-            &writing.distinct.ids()[range.clone()],
-            range.start,
-            width,
-        );
-        values.extend(stretches.into_iter().map(cast_slice::<_, u8>));
-        tallies.extend(
-            writing.tallies.map(|it| cast_slice::<_, u8>(&it[2 * range.start..2 * range.end])),
-        );
+        for run in runs {
+            let theirs = &writing.distinct.ids()[run.clone()];
+            ids.push(cast_slice(theirs));
+            let stretches = writing.table.stretches(writing.values, theirs, run.start, width);
+            values.extend(stretches.into_iter().map(cast_slice::<_, u8>));
+            tallies.extend(
+                writing.tallies.map(|it| cast_slice::<_, u8>(&it[2 * run.start..2 * run.end])),
+            );
+        }
     }
     values.extend(tallies);
     Call::with_arrays(request::Call::Write(write), client.state_version(), ids, values, Vec::new())
@@ -165,29 +243,4 @@ fn check_clicks(
         }
     }
     Ok(())
-}
-
-fn outcome(writings: &[Writing<'_>], conversations: &[Conversation<'_>]) -> Result<u64> {
-    let (mut removed, mut full) = (0, None);
-    for conversation in conversations {
-        for call in &conversation.calls {
-            let Some(Answer::Written(written)) = &call.answer else {
-                return Err(Error::unexpected("a receipt").in_doubt());
-            };
-            removed += written.removed;
-            let mut ids: &[i64] = bytemuck::try_cast_slice(&call.arrays).unwrap_or_default();
-            for (writing, &count) in writings.iter().zip(&written.refused) {
-                let Some(ids @ [id, ..]) = ids.split_off(..count as usize) else { continue };
-                let (server, name) = (&conversation.endpoint.name, &writing.table.name);
-                let why = || {
-                    format!(
-                        "{server} has no memory for new rows of table {name:?}, such as id {id}; every other row was written"
-                    )
-                };
-                full.get_or_insert_with(|| Error::new(ErrorKind::MemoryFull, why()))
-                    .add_refused(name, ids);
-            }
-        }
-    }
-    full.map_or(Ok(removed), Err)
 }

@@ -3,6 +3,7 @@
 mod edits;
 mod load;
 mod sample;
+mod staging;
 mod walk;
 mod write;
 
@@ -16,7 +17,8 @@ use shardwell_wire::messages::{GraphRead, ListKey, Open, request};
 pub use self::load::{EdgeFiles, NodeFiles};
 pub use self::sample::{Neighbors, Sampling, Subgraph};
 pub use self::walk::Walking;
-use crate::net::{Call, Conversation, Purpose};
+use crate::client::Client;
+use crate::net::{Call, Conversation, Endpoint, Patience, Purpose};
 use crate::{Cluster, EdgeType, Error, Feature, Result, Schema};
 
 /// Nodes and edges of any types, with weights and features, spread over the servers.
@@ -204,60 +206,77 @@ impl Graph {
         &self,
         lists: Vec<ListKey>,
         op: Op,
-        inputs: Vec<Input>,
+        mut inputs: Vec<Input>,
         via: Option<usize>,
     ) -> Result<(Ragged<T>, Vec<Feature>)> {
         let client = self.cluster.client();
-        let (patience, topology) = (client.begin()?, client.topology()?);
-        let (all, map_version) = (&topology.servers, topology.routes.map_version);
-        let servers = via.map_or(Some(&all[..]), |at| all.get(at..=at));
-        let servers = servers.ok_or_else(|| {
-            Error::invalid(format!("via must be below the number of servers, {}", all.len()))
-        })?;
         let read = GraphRead {
-            map_version,
             graph: self.name.clone(),
             lists,
             op: Some(op),
             skip: 0,
             relay: via.is_some(),
         };
-        // Even without inputs, a type that does not exist is an error.
-        let mut check = inputs.is_empty().then(|| read.clone());
-        let mut gather =
-            Gather::new(read, inputs, |slot| topology.routes.owners[slot] as usize, servers.len());
-        loop {
-            let (mut asked, mut conversations) = (Vec::new(), Vec::new());
-            for (index, server) in servers.iter().enumerate() {
-                let Some((read, inputs)) =
-                    gather.request(index).or_else(|| Some((check.take()?, &[][..])))
-                else {
-                    continue;
-                };
-                let call = Call::with_arrays(
-                    request::Call::GraphRead(read),
-                    client.state_version(),
-                    Vec::new(),
-                    vec![inputs],
-                    Vec::new(),
-                );
-                conversations.push(Conversation::new(server, vec![call]));
-                asked.push(index);
+        client.routed(&client.begin()?, |topology, patience| {
+            let all = &topology.servers;
+            let servers = via.map_or(Some(&all[..]), |at| all.get(at..=at));
+            let servers = servers.ok_or_else(|| {
+                Error::invalid(format!("via must be below the number of servers, {}", all.len()))
+            })?;
+            // Even without inputs, a type that does not exist is an error.
+            let check = inputs.is_empty().then(|| read.clone());
+            let owner = |slot: usize| topology.routes.owners[slot] as usize;
+            let mut gather =
+                Gather::new(read.clone(), std::mem::take(&mut inputs), owner, servers.len());
+            if let Err(error) = collect(client, patience, servers, &mut gather, check) {
+                inputs = gather.into_inputs();
+                return Err(error);
             }
-            if asked.is_empty() {
-                let features = std::mem::take(&mut gather.features);
-                return Ok((gather.finish(), features));
-            }
-            let answered = client.exchange(Purpose::Read, &patience, conversations)?.into_iter();
-            let answers: Vec<_> = answered
-                .map(|mut it| (it.take_answer(), std::mem::take(&mut it.calls[0].arrays)))
-                .collect();
-            for (index, (answer, payload)) in asked.into_iter().zip(answers) {
-                let Answer::Found(found) = answer? else {
-                    return Err(Error::unexpected("part of a graph"));
-                };
-                gather.accept(index, found, &payload)?;
-            }
+            let features = std::mem::take(&mut gather.features);
+            Ok((gather.finish(), features))
+        })
+    }
+}
+
+/// Asks until no server has more to say.
+fn collect<T: Pod + Default>(
+    client: &Client,
+    patience: &Patience,
+    servers: &[Endpoint],
+    gather: &mut Gather<T>,
+    mut check: Option<GraphRead>,
+) -> Result<()> {
+    loop {
+        let (mut asked, mut conversations) = (Vec::new(), Vec::new());
+        for (index, server) in servers.iter().enumerate() {
+            let Some((read, inputs)) =
+                gather.request(index).or_else(|| Some((check.take()?, &[][..])))
+            else {
+                continue;
+            };
+            let read = request::Call::GraphRead(read);
+            let call = Call::with_arrays(
+                read,
+                client.state_version(),
+                Vec::new(),
+                vec![inputs],
+                Vec::new(),
+            );
+            conversations.push(Conversation::new(server, vec![call]));
+            asked.push(index);
+        }
+        if asked.is_empty() {
+            return Ok(());
+        }
+        client.exchange(Purpose::Read, patience, &mut conversations)?;
+        let answer =
+            |mut it: Conversation<'_>| (it.take_answer(), std::mem::take(&mut it.calls[0].arrays));
+        let answers: Vec<_> = conversations.into_iter().map(answer).collect();
+        for (index, (answer, payload)) in asked.into_iter().zip(answers) {
+            let Answer::Found(found) = answer? else {
+                return Err(Error::unexpected("part of a graph"));
+            };
+            gather.accept(index, found, &payload)?;
         }
     }
 }

@@ -1,66 +1,12 @@
 //! Changes to a graph. Each waits on the servers until all of it is there, and is then applied.
 
-use std::collections::BTreeSet;
-use std::time::Instant;
-
-use shardwell_wire::limits::TASK_LIFETIME;
 use shardwell_wire::messages::edit::Action;
-use shardwell_wire::messages::reply::Answer;
-use shardwell_wire::messages::{Apply, Attempt, GraphWrite, ListKey, Open, request};
+use shardwell_wire::messages::{ListKey, Open};
 
-use super::edits::{EdgePlan, Edits, MOST_RECORDS, Named};
+use super::edits::{EdgePlan, MOST_RECORDS, Named};
+use super::staging::Staging;
 use super::{Graph, Values};
-use crate::client::Client;
-use crate::net::{Call, Conversation, Patience, Purpose};
-use crate::topology::{Routes, Topology};
 use crate::{EdgeSet, EdgeType, Error, Result, Schema};
-
-/// One write under way.
-pub(super) struct Staging<'a> {
-    client: &'a Client,
-    topology: &'a Topology,
-    pub(super) patience: Patience,
-    pub(super) schema: &'a Schema,
-    template: GraphWrite,
-    /// Those that may hold some of it, and when all of them last heard from it.
-    servers: BTreeSet<usize>,
-    heard: Instant,
-}
-
-impl<'a> Staging<'a> {
-    pub(super) fn routes(&self) -> &'a Routes {
-        &self.topology.routes
-    }
-
-    pub(super) fn send(&mut self, edits: Edits<'_>) -> Result<()> {
-        let mut calls: Vec<Vec<_>> = self.topology.servers.iter().map(|_| Vec::new()).collect();
-        let mut call = |edit, payload| {
-            self.template.sequence += 1;
-            let write = request::Call::GraphWrite(GraphWrite { edit, ..self.template.clone() });
-            Call::with_arrays(write, self.client.state_version(), Vec::new(), payload, Vec::new())
-        };
-        if self.heard.elapsed() > TASK_LIFETIME / 4 {
-            self.heard = Instant::now();
-            self.servers.iter().for_each(|&server| calls[server].push(call(None, Vec::new())));
-        }
-        for (server, edit, payload) in &edits.list {
-            self.servers.insert(*server);
-            calls[*server].push(call(Some(edit.clone()), vec![payload]));
-        }
-        let asked = self.topology.servers.iter().zip(calls).filter(|(_, calls)| !calls.is_empty());
-        self.client.exchange(
-            Purpose::Read,
-            &self.patience,
-            asked.map(|(server, calls)| Conversation::new(server, calls)).collect(),
-        )?;
-        self.patience.check_interrupt()
-    }
-
-    pub(super) fn build(&mut self, work: impl FnOnce(&mut Edits<'_>) -> Result<()>) -> Result<()> {
-        let mut edits = Edits::new(self.routes());
-        work(&mut edits).and_then(|()| self.send(edits))
-    }
-}
 
 pub(super) fn with_edges(edge_type: &EdgeType, undirected: bool) -> Schema {
     Schema {
@@ -246,62 +192,15 @@ impl Graph {
         let extended = schema
             .extended(&types)
             .map_err(|why| Error::invalid(format!("graph {:?}: {why}", self.name)))?;
-        let topology = client.topology()?;
-        // The lane is held only so that no other write has its session meanwhile.
+        let routes = client.topology()?.routes.clone();
         client.with_lane(|lane| {
-            let (caller, number) = lane.reserve(1);
-            let (attempt, map_version) = (Attempt { caller, number }, topology.routes.map_version);
-            let template = GraphWrite {
-                map_version,
-                graph_id,
-                attempt: Some(attempt),
-                sequence: 0,
-                edit: None,
-            };
-            let mut staging = Staging {
-                client,
-                topology: &topology,
-                patience: client.patience(),
-                schema: &schema,
-                template,
-                servers: BTreeSet::new(),
-                heard: Instant::now(),
-            };
-            let declare = || {
-                self.cluster.open(Open {
-                    name: self.name.clone(),
-                    schema: Some(types),
-                    graph_id: Some(graph_id),
-                    ..Open::default()
-                })
-            };
-            let staged =
-                work(&mut staging).and_then(|()| (extended != schema).then(declare).transpose());
-            let servers = staging.servers.iter().map(|&server| &topology.servers[server]);
-            if let Err(error) = staged {
-                let _ = client.ask_all(
-                    servers,
-                    &request::Call::Discard(attempt),
-                    Purpose::Survey,
-                    &Patience::brief(&client.options),
-                );
-                return Err(error);
+            let mut staging = Staging::new(client, lane, &routes, graph_id, &schema);
+            work(&mut staging)?;
+            if extended != schema {
+                let (name, schema, graph_id) = (self.name.clone(), Some(types), Some(graph_id));
+                self.cluster.open(Open { name, schema, graph_id, ..Open::default() })?;
             }
-            let apply =
-                request::Call::Apply(Apply { attempts: vec![attempt], ranks: 1, gone: None });
-            // A server says nothing until it has sorted all of it, at some millions of edges a second.
-            let mut patience = client.patience();
-            patience.timeout = patience
-                .timeout
-                .saturating_add(std::time::Duration::from_millis(200 * staging.template.sequence));
-            let added = |mut it: Conversation<'_>| {
-                if let Ok(Answer::Written(written)) = it.take_answer() { written.added } else { 0 }
-            };
-            Ok(client
-                .ask_all(servers, &apply, Purpose::Write, &patience)?
-                .into_iter()
-                .map(added)
-                .sum())
+            staging.apply()
         })
     }
 }

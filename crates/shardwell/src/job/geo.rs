@@ -250,7 +250,11 @@ impl Geo {
                 copy.base.1.clear();
                 if copy.handle.about().dense.is_none() {
                     let most = KEPT_BYTES / Rows::bytes_for(&copy.local.0, 1);
-                    shardwell_store::evict(&mut [&mut copy.local.1], most);
+                    shardwell_store::evict(
+                        &mut [&mut copy.local.1],
+                        &shardwell_wire::SlotSet::all(),
+                        most,
+                    );
                 }
             }
         }

@@ -10,8 +10,9 @@ use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::verdict::Kind;
 use shardwell_wire::messages::{Beat, Pace, request};
 
-use crate::net::{Call, Conversation, Endpoint, Lane, Patience, Purpose};
-use crate::{Error, ErrorKind, Options, Result};
+use crate::client::Client;
+use crate::net::{Call, Conversation, Lane, Patience, Purpose};
+use crate::{Error, ErrorKind, Result};
 
 /// What a job's handle and its heartbeat tell each other.
 #[derive(Default)]
@@ -36,23 +37,30 @@ impl Vitals {
 
 /// It beats until the result is dropped.
 pub(super) fn start(
-    coordinator: Endpoint,
-    options: Options,
+    client: Arc<Client>,
     member: u64,
     timeout: Duration,
     vitals: Arc<Vitals>,
 ) -> Result<Sender<()>> {
     let (sender, receiver) = channel();
     let beat = move || {
-        let (mut lane, mut patience) = (Lane::new(), Patience::uninterrupted(&options));
+        let (mut lane, mut patience) = (Lane::new(), Patience::uninterrupted(&client.options));
         // A connection that has gone quiet is replaced while there is still time.
         patience.timeout = (timeout / 3).max(HEARTBEAT);
         for number in 1.. {
             let call = request::Call::Beat(Beat { member, number, pace: Some(vitals.pace()) });
-            let mut asked = [Conversation::new(&coordinator, vec![Call::new(call, 0)])];
-            let answer =
-                lane.exchange(&mut asked, Purpose::Read, options.token.as_deref(), &patience);
-            match answer.and_then(|()| asked[0].take_answer()) {
+            let answer = client.routed(&patience, |topology, patience| {
+                let mut asked =
+                    [Conversation::new(&topology.coordinator, vec![Call::new(call.clone(), 0)])];
+                lane.exchange(
+                    &mut asked,
+                    Purpose::Read,
+                    client.options.token.as_deref(),
+                    patience,
+                )?;
+                asked[0].take_answer()
+            });
+            match answer {
                 Ok(Answer::Verdict(verdict)) if verdict.kind() == Kind::Done => {}
                 Err(error) if error.kind() == ErrorKind::Unavailable => {}
                 _ => vitals.troubled.store(true, SeqCst),

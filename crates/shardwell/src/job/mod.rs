@@ -76,17 +76,14 @@ impl Cluster {
     /// Joins the job of this name, which its first rank creates.
     pub fn job(&self, name: &str, options: JobOptions) -> Result<Job> {
         let (client, (settings, rank)) = (self.client(), options.resolve(name)?);
-        let (patience, topology) = (client.begin()?, client.topology()?);
+        let patience = client.begin()?;
         let geo = (settings.mode() == JobMode::Geo).then(|| Geo::attach(client)).transpose()?;
         let (member, restarted) = (random_u64(), options::is_restarted());
         let enter = Enter { settings: Some(settings.clone()), rank, member, restarted };
         // It ends, since whoever holds the rank either beats or is lost.
         let verdict = loop {
             let call = request::Call::Enter(enter.clone());
-            match client
-                .ask(&topology.coordinator, call, Purpose::Read, &patience)?
-                .take_answer()?
-            {
+            match client.ask_coordinator(call, Purpose::Read, &patience)? {
                 Answer::Verdict(verdict) if verdict.kind() == Kind::Pending => {
                     patience.pause(TICK)?
                 }
@@ -99,14 +96,9 @@ impl Cluster {
             activity: 0.into(),
             troubled: (verdict.kind() == Kind::Troubled).into(),
         };
-        let (vitals, coordinator) = (Arc::new(vitals), topology.coordinator.clone());
-        let heartbeat = heartbeat::start(
-            coordinator,
-            client.options.clone(),
-            member,
-            options.heartbeat_timeout,
-            vitals.clone(),
-        )?;
+        let vitals = Arc::new(vitals);
+        let heartbeat =
+            heartbeat::start(client.clone(), member, options.heartbeat_timeout, vitals.clone())?;
         let caller = PerProcess::new(Caller::new(Some(heartbeat), geo));
         Ok(Job(Arc::new(Shared { cluster: self.clone(), enter, settings, vitals, caller })))
     }
@@ -166,14 +158,8 @@ impl Job {
     pub fn workers(&self) -> Result<Vec<WorkerStatus>> {
         let client = self.0.cluster.client();
         client.check_open()?;
-        let (call, topology) = (
-            request::Call::ListJobs(ListJobs { member: Some(self.0.enter.member) }),
-            client.topology()?,
-        );
-        match client
-            .ask(&topology.coordinator, call, Purpose::Read, &client.patience())?
-            .take_answer()?
-        {
+        let call = request::Call::ListJobs(ListJobs { member: Some(self.0.enter.member) });
+        match client.ask_coordinator(call, Purpose::Read, &client.patience())? {
             Answer::JobList(mut list) if list.jobs.len() == 1 => {
                 Ok(JobStatus::new(list.jobs.remove(0)).workers)
             }
@@ -237,13 +223,17 @@ impl Job {
         };
         *acts += 1;
         let (mut op, mut payload, mut applying) = (Some(op), payload, None);
+        // A successor may not know of an act that was pending.
+        let repeats = client.topology()?.is_elected();
         let error = loop {
-            let (verdict, bytes) =
-                match self.ask(*acts, op.take(), std::mem::take(&mut payload), &patience) {
-                    Ok(answered) => answered,
-                    Err(error) if error.kind() == ErrorKind::Interrupted => break error,
-                    Err(error) => return Err(error),
-                };
+            let (verdict, bytes) = match self.ask(*acts, op.clone(), payload, &patience) {
+                Ok(answered) => answered,
+                Err(error) if error.kind() == ErrorKind::Interrupted => break error,
+                Err(error) => return Err(error),
+            };
+            if !repeats {
+                (op, payload) = (None, &[]);
+            }
             match verdict.kind() {
                 Kind::Pending => {}
                 Kind::Applying
@@ -294,21 +284,25 @@ impl Job {
         let pace = caller.heartbeat.is_some().then(|| self.0.vitals.pace());
         let act =
             Act { member: self.0.enter.member, caller: caller.id, number, wait_millis, pace, op };
-        let (call, topology) = (
-            Call::with_arrays(request::Call::Act(act), 0, Vec::new(), vec![payload], Vec::new()),
-            client.topology()?,
-        );
-        let mut asked = client.exchange(
-            Purpose::Read,
-            patience,
-            vec![Conversation::new(&topology.coordinator, vec![call])],
-        )?;
-        match asked[0].take_answer()? {
-            Answer::Verdict(verdict) => {
-                Ok((verdict, std::mem::take(&mut asked[0].calls[0].arrays)))
+        let mut patience = patience.clone();
+        patience.quiet += Duration::from_millis(wait_millis.into());
+        client.routed(&patience, |topology, patience| {
+            let call = Call::with_arrays(
+                request::Call::Act(act.clone()),
+                0,
+                Vec::new(),
+                vec![payload],
+                Vec::new(),
+            );
+            let mut asked = [Conversation::new(&topology.coordinator, vec![call])];
+            client.exchange(Purpose::Read, patience, &mut asked)?;
+            match asked[0].take_answer()? {
+                Answer::Verdict(verdict) => {
+                    Ok((verdict, std::mem::take(&mut asked[0].calls[0].arrays)))
+                }
+                _ => Err(Error::unexpected("a verdict")),
             }
-            _ => Err(Error::unexpected("a verdict")),
-        }
+        })
     }
 }
 

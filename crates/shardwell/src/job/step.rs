@@ -1,17 +1,17 @@
 //! A step's gradients wait on the servers until all of them are there, and are then applied.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::SeqCst;
 
+use shardwell_wire::SlotSet;
 use shardwell_wire::limits::MAX_TABLES;
 use shardwell_wire::messages::act::{self, Op, Plain};
 use shardwell_wire::messages::verdict::Kind;
 use shardwell_wire::messages::write::Action;
-use shardwell_wire::messages::{Apply, Attempt, JobMode, Rate, request};
+use shardwell_wire::messages::{Attempt, JobMode, Rate};
 
 use super::Job;
 use crate::batch::{self, Order, Prepared, Writing};
-use crate::net::{Patience, Purpose};
 use crate::{DenseTable, Error, ErrorKind, Push, Result};
 
 /// A dense gradient of this many numbers is sent at once, which saves copying it.
@@ -26,7 +26,7 @@ pub struct Step {
     /// What has yet to be sent.
     held: Vec<Prepared>,
     /// Those that may hold some of it.
-    servers: BTreeSet<u32>,
+    slots: SlotSet,
     rates: BTreeMap<String, Option<f64>>,
     failure: Option<Error>,
 }
@@ -41,7 +41,7 @@ impl Job {
             job: self.clone(),
             attempt,
             held: Vec::new(),
-            servers: BTreeSet::new(),
+            slots: SlotSet::default(),
             rates: BTreeMap::new(),
             failure: None,
         }
@@ -158,10 +158,7 @@ impl Step {
     fn stage(&mut self, writings: &[Writing<'_>]) -> Result<()> {
         self.note(writings)?;
         let client = self.job.0.cluster.client();
-        let holds =
-            |&server: &usize| writings.iter().any(|it| !it.distinct.of_server(server).is_empty());
-        self.servers
-            .extend((0..client.topology()?.servers.len()).filter(holds).map(|it| it as u32));
+        self.slots = writings.iter().fold(self.slots, |all, it| all.union(&it.distinct.reach()));
         client.begin()?;
         let staged = writings
             .chunks(MAX_TABLES)
@@ -180,14 +177,14 @@ impl Step {
 
     fn arrive(&mut self, skip: bool) -> Result<bool> {
         // From here on the coordinator decides what becomes of the gradients.
-        let servers: Vec<_> = std::mem::take(&mut self.servers).into_iter().collect();
+        let slots = std::mem::take(&mut self.slots).to_bytes();
         let rates = std::mem::take(&mut self.rates)
             .into_iter()
             .map(|(table, lr)| Rate { table, lr })
             .collect();
         let arrived = self
             .job
-            .act(Op::Step(act::Step { attempt: self.attempt.number, servers, rates, skip }), &[]);
+            .act(Op::Step(act::Step { attempt: self.attempt.number, slots, rates, skip }), &[]);
         match arrived {
             Ok((verdict, _)) => Ok(verdict.kind() == Kind::Done),
             Err(error) if error.kind() == ErrorKind::Unavailable => Err(error.in_doubt()),
@@ -197,27 +194,13 @@ impl Step {
 
     fn apply(&mut self) -> Result<()> {
         let client = self.job.0.cluster.client();
-        let (topology, servers) = (client.topology()?, std::mem::take(&mut self.servers));
-        let call =
-            request::Call::Apply(Apply { attempts: vec![self.attempt], ranks: 1, gone: None });
-        let servers = servers.iter().map(|&server| &topology.servers[server as usize]);
-        client.ask_all(servers, &call, Purpose::Write, &client.patience()).map(drop)
+        client.apply(self.attempt, std::mem::take(&mut self.slots), &client.patience()).map(drop)
     }
 }
 
 impl Drop for Step {
-    /// What this fails to free goes with the next step, or with the rank.
+    /// What this fails to free goes with the rank.
     fn drop(&mut self) {
-        let client = self.job.0.cluster.client();
-        if let (false, Ok(topology)) = (self.servers.is_empty(), client.topology()) {
-            let patience = Patience::brief(&client.options);
-            let servers = self.servers.iter().map(|&server| &topology.servers[server as usize]);
-            let _ = client.ask_all(
-                servers,
-                &request::Call::Discard(self.attempt),
-                Purpose::Survey,
-                &patience,
-            );
-        }
+        self.job.0.cluster.client().discard(self.attempt, self.slots);
     }
 }

@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use shardwell_wire::handshake::Dialler;
 use shardwell_wire::messages::reply::Answer;
-use shardwell_wire::messages::request;
+use shardwell_wire::messages::{Refusal, request};
 use socket2::{Domain, Socket, Type};
 
 use super::link::{Broken, Call, Link, Progress};
 use super::patience::{Patience, TICK, poll};
+use crate::error::{Detour, Duty};
 use crate::{Error, Result};
 
 /// A node, or several of which any will do.
@@ -22,16 +23,22 @@ pub(crate) struct Endpoint {
     pub(crate) addresses: Vec<String>,
     /// The process that must answer, if it matters.
     pub(crate) node_id: Option<u64>,
+    /// If another could take its place.
+    pub(crate) duty: Option<Duty>,
 }
 
 impl Endpoint {
     pub(crate) fn of_node(role: &str, address: &str, node_id: u64) -> Self {
         let name = format!("{role} at {address}");
-        Self { name, addresses: vec![address.into()], node_id: Some(node_id) }
+        Self { name, addresses: vec![address.into()], node_id: Some(node_id), duty: None }
     }
 
     pub(super) fn unavailable(&self, why: impl std::fmt::Display) -> Error {
         Error::unavailable(format!("{} is unavailable: {why}", self.name))
+    }
+
+    pub(super) fn replaced(&self) -> Error {
+        Error::from(Refusal::moved("another has taken its place")).within(&self.name)
     }
 }
 
@@ -52,6 +59,9 @@ impl Retry {
         patience: &Patience,
     ) -> Result<()> {
         let failing = self.failing_since.get_or_insert_with(Instant::now).elapsed();
+        let is_silent = matches!(failure, Failure::Silent);
+        // A connection that breaks once is simply made again.
+        let is_suspect = !matches!(failure, Failure::Cut(_)) || self.failures > 1;
         let (why, hopeless) = match failure {
             Failure::Final(error) => return Err(error),
             Failure::Nonsense(why) => (why, true),
@@ -65,8 +75,14 @@ impl Retry {
                 (error.to_string(), false)
             }
         };
-        if hopeless || failing >= patience.timeout {
-            return Err(endpoint.unavailable(why));
+        if is_suspect && patience.is_replaced(endpoint.duty, true) {
+            return Err(endpoint.replaced());
+        }
+        let is_late = is_silent || failing >= patience.timeout;
+        if hopeless || is_late {
+            let mut error = endpoint.unavailable(why);
+            error.detour = endpoint.duty.map(if is_late { Detour::Silent } else { Detour::Absent });
+            return Err(error);
         }
         self.failures += 1;
         patience.pause(Duration::from_micros(50 << self.failures.min(10)))
@@ -103,8 +119,8 @@ pub(super) fn dial(
     loop {
         let mut last = Failure::Silent;
         for address in &endpoint.addresses {
-            let attempt = Attempt { patience, start: Instant::now(), timeout };
-            match attempt.open(endpoint, address, token) {
+            let attempt = Attempt { endpoint, patience, start: Instant::now(), timeout };
+            match attempt.open(address, token) {
                 Ok((link, node_id)) => {
                     return Ok((link, Endpoint::of_node("the node", address, node_id)));
                 }
@@ -117,18 +133,15 @@ pub(super) fn dial(
 }
 
 struct Attempt<'a> {
+    endpoint: &'a Endpoint,
     patience: &'a Patience,
     start: Instant,
     timeout: Duration,
 }
 
 impl Attempt<'_> {
-    fn open(
-        &self,
-        endpoint: &Endpoint,
-        address: &str,
-        token: Option<&str>,
-    ) -> Result<(Link, u64), Failure> {
+    fn open(&self, address: &str, token: Option<&str>) -> Result<(Link, u64), Failure> {
+        let endpoint = self.endpoint;
         let mut socket = Err(Failure::Absent(io::Error::other("the name has no address")));
         for address in address.to_socket_addrs().map_err(Failure::Absent)? {
             socket = self.connect(address);
@@ -195,6 +208,11 @@ impl Attempt<'_> {
             self.patience.check_interrupt().map_err(Failure::Final)?;
             if ready {
                 return Ok(());
+            }
+            if self.start.elapsed() > self.patience.quiet
+                && self.patience.is_replaced(self.endpoint.duty, false)
+            {
+                return Err(Failure::Final(self.endpoint.replaced()));
             }
         }
     }

@@ -35,6 +35,8 @@ pub(crate) struct Conversation<'a> {
     pub(super) failure: Option<Error>,
     /// Whether a broken link may still deliver a copy of some call.
     pub(super) resent: bool,
+    /// A call was for another node. Later ones must wait until that has it.
+    has_moved: bool,
     progress: Progress,
     retry: Retry,
     last_progress: Instant,
@@ -49,6 +51,7 @@ impl<'a> Conversation<'a> {
             reached: None,
             failure: None,
             resent: false,
+            has_moved: false,
             progress: Progress::default(),
             retry: Retry::default(),
             last_progress: Instant::now(),
@@ -73,15 +76,15 @@ impl<'a> Conversation<'a> {
 
     /// The link, if it is fit for other calls.
     pub(super) fn take_idle_link(&mut self) -> Option<Link> {
-        let answered = self.progress.answered == self.calls.len();
+        let answered = self.progress.answered == self.calls.len() && !self.has_moved;
         self.link.take().filter(|link| answered && link.is_drained(&self.calls, &self.progress))
     }
 
     fn is_active(&self) -> bool {
-        self.failure.is_none() && self.progress.answered < self.calls.len()
+        self.failure.is_none() && !self.has_moved && self.progress.answered < self.calls.len()
     }
 
-    fn error(&self) -> Option<Error> {
+    pub(crate) fn error(&self) -> Option<Error> {
         let refusal = self.calls.iter().find_map(|call| match &call.answer {
             Some(Answer::Refusal(refusal)) => Some(Error::from(refusal.clone())),
             _ => None,
@@ -99,7 +102,7 @@ impl<'a> Conversation<'a> {
         self.calls.iter().any(|call| match &call.answer {
             Some(Answer::Refusal(refusal)) => match refusal.reason() {
                 Reason::InvalidInput | Reason::NotFound | Reason::Unauthorized => false,
-                Reason::Internal | Reason::OutcomeUnknown => true,
+                Reason::Internal | Reason::OutcomeUnknown | Reason::Moved => true,
                 _ => self.resent,
             },
             _ => call.age().is_some(),
@@ -145,11 +148,27 @@ impl<'a> Conversation<'a> {
         // Only an answer renews the hope, or links that always break midway would never end.
         if self.progress.answered > answered {
             self.retry = Retry::default();
+            let moved = |it: &Call<'_>| matches!(&it.answer, Some(Answer::Refusal(it)) if it.reason() == Reason::Moved);
+            self.has_moved |= self.calls[answered..self.progress.answered].iter().any(moved);
         }
         received?;
         link.send(&mut self.calls, &mut self.progress).map_err(Failure::Cut)?;
         self.last_progress = Instant::now();
         Ok(())
+    }
+
+    fn bear_silence(&mut self, patience: &Patience) -> Result<()> {
+        match self.last_progress.elapsed() {
+            silence if silence >= patience.timeout => {
+                self.retry.after(Failure::Silent, self.endpoint, patience)
+            }
+            silence
+                if silence > patience.quiet && patience.is_replaced(self.endpoint.duty, false) =>
+            {
+                Err(self.endpoint.replaced())
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Keeps a failure to this conversation, unless it ends them all.
@@ -188,8 +207,7 @@ pub(super) fn run(
         for (conversation, ready) in active.iter_mut().zip(ready) {
             let result = match ready {
                 true => conversation.advance(true, token, patience),
-                false if conversation.last_progress.elapsed() < patience.timeout => Ok(()),
-                false => conversation.retry.after(Failure::Silent, conversation.endpoint, patience),
+                false => conversation.bear_silence(patience),
             };
             conversation.note(result, purpose)?;
         }

@@ -53,11 +53,16 @@ impl Lane {
             conversation.link = link.filter(|link| purpose != Purpose::Write || link.is_sound());
         }
         let result = exchange::run(conversations, purpose, token, patience);
+        let opened = conversations.iter().any(|it| it.reached.is_some());
         for conversation in conversations {
             let link = conversation.take_idle_link();
-            self.strays |= purpose == Purpose::Write && (conversation.resent || link.is_none());
+            self.strays |= conversation.resent || link.is_none();
             let node_id = conversation.reached.as_ref().unwrap_or(conversation.endpoint).node_id;
             self.links.extend(node_id.zip(link));
+        }
+        if opened {
+            // Links to servers that have left would otherwise pile up.
+            self.links.retain(|_, link| link.is_sound());
         }
         result
     }

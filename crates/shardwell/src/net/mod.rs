@@ -10,4 +10,4 @@ pub(crate) use dial::Endpoint;
 pub(crate) use exchange::{Conversation, Purpose};
 pub(crate) use lane::Lane;
 pub(crate) use link::Call;
-pub(crate) use patience::{Patience, TICK};
+pub(crate) use patience::{Lookout, Patience, TICK};

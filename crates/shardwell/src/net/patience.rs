@@ -1,22 +1,34 @@
 //! Waiting that ends: at a timeout, or when the caller is interrupted.
 
 use std::cell::Cell;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, Timespec};
-use shardwell_wire::limits::REFUSED_GRACE;
+use shardwell_wire::limits::{REFUSED_GRACE, SERVER_HEARTBEAT};
 
+use crate::error::Duty;
 use crate::{Error, ErrorKind, Options, Result};
 
 /// The longest that any wait lasts before its caller looks at the clock and for interrupts.
 pub(crate) const TICK: Duration = Duration::from_millis(50);
 
+/// Finds out whether a node that does not answer has been replaced.
+pub(crate) trait Lookout: Send + Sync {
+    /// `has_failed` is false if it is only slow.
+    fn is_replaced(&self, duty: Duty, has_failed: bool) -> bool;
+}
+
 /// How long one call is willing to wait.
+#[derive(Clone)]
 pub(crate) struct Patience {
     /// For a node that makes no progress.
     pub(crate) timeout: Duration,
     /// For an address where nothing listens.
     pub(crate) grace: Duration,
+    /// Before it asks the lookout about a node that is silent.
+    pub(crate) quiet: Duration,
+    pub(crate) lookout: Option<Arc<dyn Lookout>>,
     interrupted: fn() -> bool,
     asked: Cell<Instant>,
 }
@@ -27,6 +39,8 @@ impl Patience {
         Self {
             timeout,
             grace: timeout.min(REFUSED_GRACE),
+            quiet: SERVER_HEARTBEAT,
+            lookout: None,
             interrupted,
             asked: Instant::now().into(),
         }
@@ -54,6 +68,15 @@ impl Patience {
         } else {
             Ok(())
         }
+    }
+
+    pub(super) fn is_replaced(&self, duty: Option<Duty>, has_failed: bool) -> bool {
+        self.lookout.as_ref().zip(duty).is_some_and(|(it, duty)| it.is_replaced(duty, has_failed))
+    }
+
+    /// Takes note of how long ago `other` asked about interrupts.
+    pub(crate) fn resume_after(&self, other: &Self) {
+        self.asked.set(other.asked.get());
     }
 
     pub(crate) fn pause(&self, duration: Duration) -> Result<()> {

@@ -13,7 +13,7 @@ use shardwell_memory::{Budget, Charge};
 use shardwell_wire::graph::Records;
 use shardwell_wire::messages::ListKey;
 use shardwell_wire::messages::list_key::Kind;
-use shardwell_wire::{SLOTS, mix, slot_of};
+use shardwell_wire::{SLOTS, SlotSet, mix, slot_of};
 
 use self::adjacency::{Adjacency, Edge, ONE};
 pub use self::read::Page;
@@ -123,12 +123,12 @@ impl Graph {
         self.charge.bytes()
     }
 
-    /// Its nodes and its edges.
-    pub fn counts(&self) -> (usize, usize) {
+    /// The nodes and the edges in some slots.
+    pub fn counts(&self, slots: &SlotSet) -> (usize, usize) {
         let outgoing = self.edges.iter().filter(|(key, _)| key.kind() == Kind::Out);
         (
-            self.nodes.values().flatten().map(Vec::len).sum(),
-            outgoing.flat_map(|(_, slots)| slots).map(|it| it.slab.count).sum(),
+            self.nodes.values().flat_map(|list| slots.iter().map(|slot| list[slot].len())).sum(),
+            outgoing.flat_map(|(_, list)| slots.iter().map(|slot| list[slot].slab.count)).sum(),
         )
     }
 
@@ -233,26 +233,28 @@ impl Graph {
         }
     }
 
-    /// Empties one list, all that concerns a node type, or everything.
-    pub fn clear(&mut self, what: Option<&ListKey>) {
-        let kept = |key: &ListKey| match what {
+    /// Empties one slot of one list, of all that concerns a node type, or of everything.
+    pub fn clear(&mut self, what: Option<&ListKey>, slot: usize) {
+        let doomed = |key: &ListKey| match what {
             Some(it) if it.kind() == Kind::Nodes => {
-                key.node_type != it.node_type && key.far_type != it.node_type
+                key.node_type == it.node_type || key.far_type == it.node_type
             }
-            it => it.is_some_and(|it| it != key),
+            it => it.is_none_or(|it| it == key),
         };
-        self.nodes.retain(|key, _| kept(key));
-        self.edges.retain(|key, _| kept(key));
-        self.values.retain(|key, _| kept(key));
-        fn total<T>(lists: &Lists<T>, bytes: fn(&T) -> usize) -> usize {
-            lists.values().flatten().map(|it| size_of::<T>() + bytes(it)).sum()
+        fn free<T: Default>(
+            lists: &mut Lists<T>,
+            doomed: impl Fn(&ListKey) -> bool,
+            slot: usize,
+            bytes: fn(&T) -> usize,
+        ) -> usize {
+            let lists = lists.iter_mut().filter(|(key, _)| doomed(key));
+            lists.map(|(_, list)| bytes(&std::mem::take(&mut list[slot]))).sum()
         }
-        self.charge.force(
-            total(&self.nodes, node_bytes)
-                + total(&self.edges, Adjacency::bytes)
-                + total(&self.values, Slab::bytes),
-        );
-        self.changed.fill(self.epoch);
+        let freed = free(&mut self.nodes, doomed, slot, node_bytes)
+            + free(&mut self.edges, doomed, slot, Adjacency::bytes)
+            + free(&mut self.values, doomed, slot, Slab::bytes);
+        self.charge.force(self.charge.bytes() - freed);
+        self.changed[slot] = self.epoch;
     }
 }
 

@@ -1,4 +1,4 @@
-//! A slot on its way to a checkpoint: the edits that would make it again.
+//! A slot on its way to a checkpoint or a follower: the edits that would make it again.
 
 use bytemuck::cast_slice;
 use shardwell_wire::SlotSet;
@@ -22,6 +22,11 @@ impl Graph {
         (0..self.changed.len())
             .filter(|&slot| base.is_none_or(|(_, epoch)| self.changed[slot] >= epoch))
             .collect()
+    }
+
+    /// For when this server has come to lead slots whose changes it has not followed.
+    pub fn forget_checkpoints(&mut self) {
+        self.marks.clear();
     }
 
     /// Each edit with its payload.

@@ -1,13 +1,16 @@
 //! The rows of one table in one stripe.
 
 mod mean;
+mod parcel;
 mod read;
 mod removal;
 mod transfer;
 mod write;
 
 use shardwell_memory::{Budget, Column, OutOfMemory};
+use shardwell_wire::{SLOTS, SlotSet, slot_of};
 
+pub use self::parcel::{Parcel, stretch_of};
 pub use self::read::Absent;
 pub use self::removal::evict;
 pub use self::write::{Batch, Change};
@@ -34,11 +37,13 @@ pub struct Rows {
     scores: Option<Column<Tally>>,
     waiting: Waiting,
     changes: Changes,
+    /// The rows in each slot, once there are any.
+    counts: Vec<u32>,
     pub losses: Losses,
 }
 
 impl Rows {
-    /// No rows, and next to no memory. `seed` should be secret.
+    /// No rows, and next to no memory. `seed` should be secret, and orders scans.
     pub fn new(table: &Table, seed: u64, budget: &Budget) -> Self {
         Self {
             index: Index::new(seed, budget),
@@ -47,6 +52,7 @@ impl Rows {
             scores: table.settings.track_scores.then(|| Column::new(budget)),
             waiting: Waiting::new(seed, budget),
             changes: Changes::new(budget),
+            counts: Vec::new(),
             losses: Losses::default(),
         }
     }
@@ -81,6 +87,15 @@ impl Rows {
         self.index.len()
     }
 
+    pub fn count_in(&self, slots: &SlotSet) -> usize {
+        slots.iter().filter_map(|slot| self.counts.get(slot)).map(|&count| count as usize).sum()
+    }
+
+    /// The ids in these slots that have been seen but not admitted.
+    pub fn waiting_count(&self, slots: &SlotSet) -> usize {
+        self.waiting.len_in(slots)
+    }
+
     /// The ids that have been seen but not admitted.
     pub fn waiting(&self) -> usize {
         self.waiting.len()
@@ -110,6 +125,8 @@ impl Rows {
         }
         let row = self.arena.allocate()?;
         self.index.insert(id, row).inspect_err(|_| self.arena.release(row))?;
+        self.counts.resize(SLOTS, 0);
+        self.counts[slot_of(id)] += 1;
         if let Some(recency) = &mut self.recency {
             recency.append(row, id, micros);
         }

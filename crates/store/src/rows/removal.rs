@@ -20,6 +20,7 @@ impl Rows {
     /// Removes everything, and returns the memory to the system.
     pub fn clear(&mut self) {
         self.index.clear();
+        self.counts = Vec::new();
         let budget = self.index.budget();
         self.arena = Arena::new(self.arena.width(), budget);
         self.recency = self.recency.take().map(|_| Recency::new(budget));
@@ -31,6 +32,9 @@ impl Rows {
 
     /// Removes everything in these slots.
     pub fn clear_slots(&mut self, slots: &SlotSet) {
+        if (self.count_in(slots), self.waiting_count(slots)) == (self.count(), self.waiting()) {
+            return self.clear();
+        }
         let rows = self.index.entries().map(|(id, _)| id).filter(|&id| slots.contains(slot_of(id)));
         let waiting = slots.iter().flat_map(|slot| self.waiting.changed(slot, 0).0);
         let ids: Vec<i64> = rows.chain(waiting.map(|(id, _)| id)).collect();
@@ -64,28 +68,24 @@ impl Rows {
         Some(self.recency.as_ref()?.oldest()?.micros)
     }
 
-    /// Removes at most `limit` rows that were last written before `micros`.
-    pub fn expire(&mut self, micros: u64, limit: usize) {
-        self.losses.expired += self.remove_older(micros, limit) as u64;
+    /// Removes at most `limit` rows that were last written before `micros`, and counts those in `own`.
+    pub fn expire(&mut self, micros: u64, limit: usize, own: &SlotSet) {
+        for _ in 0..limit {
+            let oldest = self.recency.as_ref().and_then(Recency::oldest);
+            let Some(id) = oldest.filter(|it| it.micros < micros).map(|it| it.id) else { break };
+            self.remove_one(id);
+            self.losses.expired += u64::from(own.contains(slot_of(id)));
+        }
         if self.oldest_micros().is_none_or(|oldest| oldest >= micros) {
             self.pack();
         }
     }
 
-    fn remove_older(&mut self, micros: u64, limit: usize) -> usize {
-        for removed in 0..limit {
-            match self.recency.as_ref().and_then(Recency::oldest) {
-                Some(oldest) if oldest.micros < micros => self.remove_one(oldest.id),
-                _ => return removed,
-            }
-        }
-        limit
-    }
-
-    fn remove_one(&mut self, id: i64) {
+    pub(super) fn remove_one(&mut self, id: i64) {
         let row = self.index.remove(id);
         if let Some(row) = row {
             self.arena.release(row);
+            self.counts[slot_of(id)] -= 1;
             self.recency.iter_mut().for_each(|recency| recency.remove(row));
         }
         if self.waiting.remove(id) || row.is_some() {
@@ -126,18 +126,27 @@ impl Rows {
     }
 }
 
-/// Removes the least recently written rows of a table's stripes, until they hold `most` together.
-pub fn evict(stripes: &mut [&mut Rows], most: usize) {
-    let mut excess = stripes.iter().map(|rows| rows.count()).sum::<usize>().saturating_sub(most);
-    while excess > 0 {
-        let Some(oldest) = stripes.iter().filter_map(|rows| rows.oldest_micros()).min() else {
-            break;
-        };
-        for rows in &mut *stripes {
-            let removed = rows.remove_older(oldest.saturating_add(1), excess);
-            rows.losses.evicted += removed as u64;
-            excess -= removed;
-        }
+/// Removes the least recently written rows in `slots` of a table's stripes, until they hold `most`
+/// of those together. Gives each stripe's ids that went.
+pub fn evict(stripes: &mut [&mut Rows], slots: &SlotSet, most: usize) -> Vec<Vec<i64>> {
+    let excess =
+        stripes.iter().map(|rows| rows.count_in(slots)).sum::<usize>().saturating_sub(most);
+    let mut evicted = vec![Vec::new(); stripes.len()];
+    let aged = stripes.iter().map(|rows| {
+        let links = rows.recency.iter().flat_map(Recency::iter);
+        links.filter(|link| slots.contains(slot_of(link.id))).peekable()
+    });
+    let mut aged: Vec<_> = aged.collect();
+    for _ in 0..excess {
+        let heads =
+            aged.iter_mut().enumerate().filter_map(|(at, it)| Some((it.peek()?.micros, at)));
+        let Some((_, at)) = heads.min() else { break };
+        evicted[at].extend(aged[at].next().map(|link| link.id));
     }
-    stripes.iter_mut().for_each(|rows| rows.pack());
+    drop(aged);
+    for (rows, ids) in stripes.iter_mut().zip(&evicted) {
+        rows.remove(ids);
+        rows.losses.evicted += ids.len() as u64;
+    }
+    evicted
 }

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
-use shardwell_control::{Effect, Jobs, Reply, Stages};
+use shardwell_control::{Effect, Jobs, Reply, Sessions, Staged, Stages};
+use shardwell_wire::SlotSet;
 use shardwell_wire::messages::act::{Op, Plain, Step};
 use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::verdict::Kind;
@@ -11,6 +12,7 @@ use shardwell_wire::messages::{Act, Apply, Attempt, Beat, Enter, JobMode, JobSet
 
 use crate::network::Network;
 
+const SERVERS: usize = 3;
 const TICK: u64 = 10;
 const HEARTBEAT_TIMEOUT: u64 = 6_000;
 const STALL_TIMEOUT: u64 = 20_000;
@@ -51,13 +53,25 @@ struct Process {
     stuck: bool,
 }
 
-#[derive(Default)]
+/// It holds one slot, whose number is its position.
 struct Server {
+    sessions: Sessions<()>,
     stages: Stages<(usize, u64)>,
     applied: Vec<(usize, u64)>,
     /// What the coordinator has yet to deliver, and how much it has.
     queue: VecDeque<(Apply, Option<(u64, u64)>)>,
     delivered: u64,
+}
+
+impl Server {
+    fn new() -> Self {
+        let (stages, applied, queue, delivered) = Default::default();
+        Self { sessions: Sessions::new(0..SERVERS), stages, applied, queue, delivered }
+    }
+}
+
+fn servers_of(slots: &[u8]) -> impl Iterator<Item = u32> + use<> {
+    SlotSet::from_bytes(slots).iter().map(|slot| slot as u32)
 }
 
 pub(crate) struct World {
@@ -92,7 +106,7 @@ impl World {
             jobs: Jobs::default(),
             settings,
             faulty: !network.one_in(4),
-            servers: (0..=network.below(3)).map(|_| Server::default()).collect(),
+            servers: (0..=network.below(SERVERS as u64)).map(|_| Server::new()).collect(),
             processes: Vec::new(),
             left: (0..size).map(|_| 5 + network.below(10)).collect(),
             restarts: (0..size).map(|_| network.below(3)).collect(),
@@ -240,7 +254,7 @@ impl World {
 
     fn carry_effects(&mut self) {
         for effect in self.jobs.take_effects() {
-            let Effect::Apply { servers, apply, commit } = effect else { continue };
+            let Effect::Apply { job, apply, commit } = effect else { continue };
             if commit.is_some() {
                 let ranks: Vec<_> = apply
                     .attempts
@@ -254,9 +268,18 @@ impl World {
                 let unfinished = self.left.iter().filter(|&&left| left > 0).count();
                 assert!(self.faulty || apply.ranks as usize == unfinished, "a rank was left out");
             }
-            for server in servers.unwrap_or_else(|| (0..self.servers.len() as u32).collect()) {
+            let commit = commit.map(|commit| (job, commit));
+            for server in servers_of(&apply.slots).take(self.servers.len()) {
                 self.servers[server as usize].queue.push_back((apply.clone(), commit));
             }
+            self.confirm(commit);
+        }
+    }
+
+    fn confirm(&mut self, commit: Option<(u64, u64)>) {
+        let awaited = self.servers.iter().flat_map(|it| &it.queue).any(|it| it.1 == commit);
+        if let Some((job, commit)) = commit.filter(|_| !awaited) {
+            self.jobs.handle_applied(job, commit, Ok(()), self.now());
         }
     }
 
@@ -296,17 +319,25 @@ impl World {
             Message::Disconnect(beat) => self.jobs.handle_disconnect(&beat, now),
             Message::Reply(at, number, reply) => self.hear(at, number, reply),
             Message::Stage(at, number, server) => {
-                let (stages, attempt) = (
-                    &mut self.servers[server as usize].stages,
-                    Attempt { caller: at as u64, number },
-                );
-                let staged = stages.handle_stage(
-                    at as u64,
-                    attempt,
-                    (0, number),
-                    (at, number),
-                    Instant::now(),
-                );
+                let Server { stages, sessions, .. } = &mut self.servers[server as usize];
+                let (member, now) = (at as u64, Instant::now());
+                let attempt = Attempt { caller: member, number };
+                let staged = stages.check(member, attempt).map(|()| {
+                    let slots = sessions.handle_write(
+                        member,
+                        number,
+                        &SlotSet::from_iter([server as usize]),
+                        now,
+                    );
+                    let staged = Staged {
+                        member,
+                        attempt,
+                        id: (member, number),
+                        slots,
+                        write: (at, number),
+                    };
+                    (!slots.is_empty()).then(|| stages.handle_stage(staged, now))
+                });
                 self.network.send(Message::Staged(at, number, server, staged.is_ok()));
             }
             Message::Staged(at, number, server, accepted) => match &mut self.processes[at].state {
@@ -319,14 +350,15 @@ impl World {
             },
             Message::Apply(index, turn, apply) => {
                 let server = &mut self.servers[index as usize];
-                server.applied.extend(server.stages.handle_apply(&apply, Instant::now()));
+                let (writes, _) =
+                    server.stages.handle_apply(&apply, &SlotSet::all(), Instant::now());
+                server.applied.extend(writes.into_iter().map(|it| it.write));
                 self.network.send(Message::Applied(index, turn));
             }
             Message::Applied(index, turn) if turn == self.servers[index as usize].delivered => {
                 self.servers[index as usize].delivered += 1;
-                if let Some((_, Some(commit))) = self.servers[index as usize].queue.pop_front() {
-                    self.jobs.handle_applied(commit, index, Ok(()), now);
-                }
+                let delivered = self.servers[index as usize].queue.pop_front();
+                self.confirm(delivered.and_then(|it| it.1));
             }
             Message::Applied(..) => {}
         }
@@ -374,7 +406,7 @@ impl World {
             State::Acting(Op::Step(step)) => {
                 let attempt = (at, step.attempt);
                 assert!(
-                    step.servers.iter().all(|&it| self.times_applied(it, attempt) == 1),
+                    servers_of(&step.slots).all(|it| self.times_applied(it, attempt) == 1),
                     "told too soon"
                 );
                 self.attempts.get_mut(&attempt).unwrap().1 = Some(true);
@@ -414,7 +446,11 @@ impl World {
             (0..self.servers.len() as u32).filter(|_| !self.network.one_in(3)).collect();
         self.attempts.insert((at, process.attempts), (servers.clone(), None));
         process.state = State::Staging(
-            Step { attempt: process.attempts, servers: servers.clone(), ..Step::default() },
+            Step {
+                attempt: process.attempts,
+                slots: SlotSet::from_iter(servers.iter().map(|&it| it as usize)).to_bytes(),
+                ..Step::default()
+            },
             servers,
         );
         self.arrive(at);

@@ -1,0 +1,68 @@
+//! The jobs as bytes, from which the next coordinator goes on.
+//!
+//! No reply and no effect may leave before a memo that follows it is safe. What only waits need not
+//! be in one, since its rank keeps asking.
+
+use std::time::Duration;
+
+use shardwell_wire::limits::MAX_KEPT_BYTES;
+use shardwell_wire::messages::Apply;
+use shardwell_wire::messages::job_usage::Standing;
+
+use super::job::Job;
+use super::{Effect, Jobs};
+
+/// A rolling upgrade hands a memo to a newer release.
+const FORMAT: u8 = 1;
+
+type Memo<J> = (u8, Duration, u64, Vec<J>, Vec<(u64, Apply)>);
+
+impl Job {
+    fn is_too_large(&self) -> bool {
+        let replies = self.ranks.iter().flat_map(|it| it.replies.values());
+        let replied = replies.filter_map(|(_, reply)| reply.as_ref()?.as_ref().ok()?.1.as_ref());
+        let fetched = self.ranks.iter().flat_map(|it| it.download.iter().flatten());
+        self.mailbox.bytes + replied.chain(fetched).map(|part| part.len()).sum::<usize>()
+            > MAX_KEPT_BYTES
+    }
+}
+
+impl Jobs {
+    /// Of a job that holds too many values, only a step that it has committed is kept.
+    pub fn memo(&self, now: Duration) -> Vec<u8> {
+        let (large, kept): (Vec<_>, Vec<_>) =
+            self.jobs.values().partition(|job| job.is_too_large());
+        let commit = |job: &Job| Some((job.id, job.commit.as_ref()?.apply.clone()));
+        let memo: Memo<&Job> =
+            (FORMAT, now, self.last_id, kept, large.into_iter().filter_map(commit).collect());
+        postcard::to_stdvec(&memo).expect("plain data")
+    }
+
+    /// The jobs and their time. Each rank has a whole timeout to find this coordinator.
+    pub fn from_memo(memo: &[u8]) -> Option<(Self, Duration)> {
+        let (_, now, last_id, jobs, orphans) =
+            postcard::from_bytes::<Memo<Job>>(memo).ok().filter(|it| it.0 == FORMAT)?;
+        let commit = |(job, apply)| Effect::Apply { job, apply, commit: Some(0) };
+        let mut all =
+            Self { last_id, effects: orphans.into_iter().map(commit).collect(), ..Self::default() };
+        for mut job in jobs {
+            let (id, deadline) = (job.id, now + job.heartbeat_timeout());
+            all.effects.extend(job.commit.iter().map(|it| Effect::Apply {
+                job: id,
+                apply: it.apply.clone(),
+                commit: Some(it.number),
+            }));
+            for (at, rank) in
+                job.ranks.iter_mut().enumerate().filter(|(_, it)| it.standing != Standing::Waiting)
+            {
+                all.members.insert(rank.member, (id, at));
+                (rank.deadline, rank.active, rank.disconnected) = (deadline, now, false);
+                all.effects.extend(
+                    (rank.standing == Standing::Lost).then(|| Effect::farewell(id, rank.member)),
+                );
+            }
+            all.jobs.insert(id, job);
+        }
+        Some((all, now))
+    }
+}

@@ -1,0 +1,187 @@
+//! A server's changes on their way to its followers, and its place in the history of each slot.
+//!
+//! A change goes to a slot's followers one after another, so each has all that the later ones
+//! have. The first can therefore take over, and mends the others by sending them its last few
+//! changes again. Calls that concern a slot must be made under the lock of its rows.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use shardwell_wire::messages::Refusal;
+use shardwell_wire::{SLOTS, SlotSet};
+
+use crate::Roles;
+
+#[derive(Clone, Debug)]
+pub struct Entry<R> {
+    /// Among all that this primary sends.
+    pub index: u64,
+    /// The state's version when it was made, which is its epoch, and its first index.
+    pub stamp: (u64, u64),
+    pub slots: SlotSet,
+    pub record: R,
+}
+
+/// Taken before a request's slots are checked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ticket(u64);
+
+/// An entry, and the followers that must have it first.
+type Queued<R> = (Entry<R>, Vec<u64>);
+
+pub struct Log<R> {
+    index: u64,
+    /// By follower.
+    queues: BTreeMap<u64, VecDeque<Queued<R>>>,
+    /// Each slot's last stamp.
+    stamps: Vec<(u64, u64)>,
+    /// What a later follower may yet lack, with the primary that sent it.
+    tail: Vec<(u64, Entry<R>)>,
+    /// How often slots were taken from this server.
+    losses: u64,
+}
+
+impl<R> Default for Log<R> {
+    fn default() -> Self {
+        Self {
+            index: 0,
+            queues: BTreeMap::new(),
+            stamps: vec![(0, 0); SLOTS],
+            tail: Vec::new(),
+            losses: 0,
+        }
+    }
+}
+
+impl<R: Clone> Log<R> {
+    pub fn index(&self) -> u64 {
+        self.index
+    }
+
+    /// Every entry up to this index has reached the followers that it is still meant for.
+    pub fn stable(&self) -> u64 {
+        self.queues
+            .values()
+            .filter_map(|queue| Some(queue.front()?.0.index - 1))
+            .min()
+            .unwrap_or(self.index)
+    }
+
+    pub fn ticket(&self) -> Ticket {
+        Ticket(self.losses)
+    }
+
+    /// How a request ends that was done when the log had this index, once that is known.
+    pub fn outcome(&self, ticket: Ticket, index: u64) -> Option<Result<(), Refusal>> {
+        match ticket == self.ticket() {
+            true => (self.stable() >= index).then_some(Ok(())),
+            false => Some(Err(Refusal::moved("some slots have another primary now"))),
+        }
+    }
+
+    pub fn append(&mut self, roles: &Roles, team: &[u64], slots: SlotSet, record: R) {
+        let stamp = (roles.version, self.index + 1);
+        slots.iter().for_each(|slot| self.stamps[slot] = stamp);
+        self.enqueue(team, Entry { index: 0, stamp, slots, record });
+    }
+
+    fn enqueue(&mut self, team: &[u64], entry: Entry<R>) {
+        self.index += 1;
+        for (turn, &follower) in team.iter().enumerate() {
+            let entry = Entry { index: self.index, ..entry.clone() };
+            self.queues.entry(follower).or_default().push_back((entry, team[..turn].into()));
+        }
+    }
+
+    /// What to send a follower now. Any first part of it will do, any number of times.
+    pub fn ready(&self, follower: u64) -> impl Iterator<Item = &Entry<R>> {
+        let has = |other: &u64, index| {
+            self.queues.get(other).and_then(VecDeque::front).is_none_or(|(it, _)| it.index > index)
+        };
+        let queue = self.queues.get(&follower).into_iter().flatten();
+        queue.map_while(move |(entry, before)| {
+            before.iter().all(|it| has(it, entry.index)).then_some(entry)
+        })
+    }
+
+    pub fn handle_ack(&mut self, follower: u64, index: u64) {
+        if let Some(queue) = self.queues.get_mut(&follower) {
+            queue.drain(..queue.partition_point(|(entry, _)| entry.index <= index));
+        }
+    }
+
+    /// As a follower: gives those of the entry's slots `within` that must now apply it.
+    pub fn handle_entry(
+        &mut self,
+        roles: &Roles,
+        primary: u64,
+        entry: &Entry<R>,
+        within: &SlotSet,
+    ) -> Result<SlotSet, Refusal> {
+        let (mut fresh, mut kept) = (SlotSet::default(), SlotSet::default());
+        for number in entry.slots.intersection(within).iter() {
+            let slot = roles.slots.get(number).filter(|slot| slot.primary == primary);
+            let mut later = slot.into_iter().flat_map(|slot| slot.followers());
+            if later
+                .find(|it| it.node_id == roles.node_id)
+                .is_none_or(|it| it.since > entry.stamp.0)
+            {
+                return Err(Refusal::moved("the change is of an earlier epoch"));
+            }
+            if entry.stamp > self.stamps[number] {
+                fresh.insert(number);
+                later.next().inspect(|_| kept.insert(number));
+            }
+        }
+        fresh.iter().for_each(|slot| self.stamps[slot] = entry.stamp);
+        if !kept.is_empty() {
+            self.tail.push((primary, Entry { slots: kept, ..entry.clone() }));
+        }
+        Ok(fresh)
+    }
+
+    pub fn handle_stable(&mut self, primary: u64, stable: u64) {
+        let mut settled = SlotSet::default();
+        for (sender, entry) in self.tail.iter_mut().rev() {
+            if *sender == primary && entry.index <= stable {
+                settled = settled.union(&entry.slots);
+            }
+            entry.slots = entry.slots.difference(&settled);
+        }
+        self.tail.retain(|(_, entry)| !entry.slots.is_empty());
+    }
+
+    /// Follows a change of roles in the slots `within`.
+    pub fn handle_roles(&mut self, old: &Roles, new: &Roles, within: &SlotSet) {
+        let (before, void) =
+            (old.owned.intersection(within), new.void_since(old).intersection(within));
+        self.losses += u64::from(!before.is_subset(&new.owned));
+        for (&follower, queue) in &mut self.queues {
+            let place = |roles: &Roles, slot: usize| {
+                roles.slots[slot].followers().find(|it| it.node_id == follower).copied()
+            };
+            let stays =
+                |&slot: &usize| new.owned.contains(slot) && place(new, slot) == place(old, slot);
+            let ended = before.difference(&before.iter().filter(stays).collect());
+            queue.retain_mut(|(entry, _)| {
+                entry.slots = entry.slots.difference(&ended);
+                !entry.slots.is_empty()
+            });
+        }
+        self.queues.retain(|_, queue| !queue.is_empty());
+        void.iter().for_each(|slot| self.stamps[slot] = (0, 0));
+
+        let promoted = new.owned.intersection(within).difference(&old.owned);
+        for (sender, mut entry) in std::mem::take(&mut self.tail) {
+            let mut teams = BTreeMap::<Vec<_>, SlotSet>::new();
+            for slot in entry.slots.intersection(&promoted).iter() {
+                let lacking = new.slots[slot].backups.iter().filter(|it| it.since <= entry.stamp.0);
+                teams.entry(lacking.map(|it| it.node_id).collect()).or_default().insert(slot);
+            }
+            teams
+                .into_iter()
+                .for_each(|(team, slots)| self.enqueue(&team, Entry { slots, ..entry.clone() }));
+            entry.slots = entry.slots.difference(&promoted).difference(&void);
+            self.tail.extend((!entry.slots.is_empty()).then_some((sender, entry)));
+        }
+    }
+}

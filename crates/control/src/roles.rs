@@ -1,0 +1,61 @@
+//! What one version of the state makes of one server.
+
+use std::collections::BTreeMap;
+
+use shardwell_wire::SlotSet;
+use shardwell_wire::messages::{Slot, State};
+
+#[derive(Default)]
+pub struct Roles {
+    pub version: u64,
+    pub(crate) node_id: u64,
+    pub(crate) slots: Vec<Slot>,
+    /// It is their primary.
+    pub owned: SlotSet,
+    /// Of those, the ones that it answers for: it is not handing them over.
+    pub led: SlotSet,
+    /// It has their rows, in any role.
+    pub held: SlotSet,
+    pub learning: SlotSet,
+    /// The owned slots that have followers, by those.
+    pub teams: Vec<(Vec<u64>, SlotSet)>,
+}
+
+impl Roles {
+    pub fn new(state: &State, node_id: u64) -> Self {
+        let owned = state.slots_where(|slot| slot.primary == node_id);
+        let mut teams = BTreeMap::<Vec<_>, SlotSet>::new();
+        for number in owned.iter() {
+            let team = state.slots()[number].followers().map(|it| it.node_id).collect();
+            teams.entry(team).or_default().insert(number);
+        }
+        teams.remove(&Vec::new());
+        let followed = state.slots_where(|slot| slot.followers().any(|it| it.node_id == node_id));
+        Self {
+            version: state.version,
+            node_id,
+            slots: state.slots().into(),
+            owned,
+            led: owned.intersection(&state.slots_where(|slot| slot.yielding == 0)),
+            held: owned.union(&followed),
+            learning: state
+                .slots_where(|slot| slot.learner.is_some_and(|it| it.node_id == node_id)),
+            teams: teams.into_iter().collect(),
+        }
+    }
+
+    /// The slots whose rows must go: it no longer holds them, or begins a new copy of them.
+    pub fn void_since(&self, old: &Self) -> SlotSet {
+        let anew =
+            |&slot: &usize| self.slots[slot].learner.is_some_and(|it| it.since > old.version);
+        let kept = self.held.difference(&self.learning.iter().filter(anew).collect());
+        old.held.difference(&kept)
+    }
+
+    /// For each owned slot that has a learner: the slot, the learner, and since when.
+    pub fn learners(&self) -> impl Iterator<Item = (usize, u64, u64)> {
+        self.owned
+            .iter()
+            .filter_map(|slot| self.slots[slot].learner.map(|it| (slot, it.node_id, it.since)))
+    }
+}

@@ -1,0 +1,262 @@
+//! A cluster's two keys in etcd: who coordinates it, and its state.
+//!
+//! It uses etcd's JSON gateway, which takes no gRPC stack and no `protoc` to build.
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use prost::Message;
+use serde_json::{Value, json};
+use shardwell_wire::limits::ELECTION_LEASE;
+use shardwell_wire::messages::{Member, State};
+
+/// The first byte of both values.
+const FORMAT: u8 = 1;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Default)]
+pub struct EtcdConfig {
+    /// Such as `https://a:2379,https://b:2379/prefix`.
+    pub url: String,
+    pub ca: Option<PathBuf>,
+    /// A certificate and its key.
+    pub identity: Option<(PathBuf, PathBuf)>,
+    /// A user and a password.
+    pub login: Option<(String, String)>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum EtcdError {
+    #[error("etcd cannot be reached: {0}")]
+    Absent(String),
+    /// Trying again would not help.
+    #[error("etcd: {0}")]
+    Refused(String),
+}
+
+/// What winning an election gives.
+pub(crate) struct Office {
+    pub(crate) lease: i64,
+    pub(crate) state: Option<State>,
+    /// Of the state's key.
+    revision: i64,
+}
+
+pub(crate) struct Etcd {
+    client: reqwest::Client,
+    endpoints: Vec<String>,
+    /// The one to try first.
+    current: AtomicUsize,
+    leader_key: String,
+    state_key: String,
+    login: Option<(String, String)>,
+    session: Mutex<Option<String>>,
+}
+
+/// The gateway writes 64-bit numbers as text, and leaves zeros out.
+fn number(value: &Value) -> i64 {
+    value.as_str().and_then(|text| text.parse().ok()).unwrap_or(0)
+}
+
+fn encode(message: &impl Message) -> String {
+    BASE64_STANDARD.encode([&[FORMAT], &message.encode_to_vec()[..]].concat())
+}
+
+fn decode<M: Message + Default>(pair: &Value) -> Result<Option<M>, EtcdError> {
+    let Some(text) = pair["value"].as_str() else { return Ok(None) };
+    let message = match BASE64_STANDARD.decode(text).as_deref() {
+        Ok([FORMAT, rest @ ..]) => M::decode(rest).ok(),
+        _ => None,
+    };
+    let why = "a key under the URL's prefix is of a newer release, or of another program";
+    message.map(Some).ok_or_else(|| EtcdError::Refused(why.into()))
+}
+
+impl Etcd {
+    pub(crate) fn new(config: &EtcdConfig) -> Result<Self, String> {
+        let (mut endpoints, mut prefix) = (Vec::new(), "/shardwell".to_owned());
+        for text in config.url.split(',') {
+            let url = reqwest::Url::parse(text.trim()).ok();
+            let url =
+                url.filter(|it| matches!(it.scheme(), "http" | "https") && it.password().is_none());
+            let url = url
+                .ok_or("an etcd URL is http://HOST:PORT or https://HOST:PORT, with no password")?;
+            if url.scheme() == "http" && (config.ca.is_some() || config.identity.is_some()) {
+                return Err("etcd's certificates need an https:// URL".into());
+            }
+            endpoints.push(url.origin().ascii_serialization());
+            if url.path() != "/" {
+                prefix = url.path().trim_end_matches('/').into();
+            }
+        }
+        #[allow(deprecated, reason = "ring builds in a fraction of the time of aws-lc")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let read =
+            |path: &PathBuf| std::fs::read(path).map_err(|error| format!("{path:?}: {error}"));
+        let mut client = reqwest::Client::builder().no_proxy().timeout(REQUEST_TIMEOUT);
+        if let Some(path) = &config.ca {
+            let found = reqwest::Certificate::from_pem_bundle(&read(path)?)
+                .ok()
+                .filter(|it| !it.is_empty());
+            client = client
+                .tls_certs_only(found.ok_or_else(|| format!("{path:?} holds no certificate"))?);
+        } else if endpoints.iter().all(|it| it.starts_with("http:")) {
+            // A container may have no certificates to load.
+            client = client.tls_certs_only([]);
+        }
+        if let Some((certificate, key)) = &config.identity {
+            let pem = [read(certificate)?, b"\n".into(), read(key)?].concat();
+            let wrong =
+                |_| format!("{certificate:?} and {key:?} are not a certificate and its key");
+            client = client.identity(reqwest::Identity::from_pem(&pem).map_err(wrong)?);
+        }
+        Ok(Self {
+            client: client.build().map_err(|error| explain(&error))?,
+            endpoints,
+            current: 0.into(),
+            leader_key: BASE64_STANDARD.encode(format!("{prefix}/coordinator")),
+            state_key: BASE64_STANDARD.encode(format!("{prefix}/state")),
+            login: config.login.clone(),
+            session: None.into(),
+        })
+    }
+
+    /// The coordinator and its lease.
+    pub(crate) async fn leader(&self) -> Result<Option<(Member, i64)>, EtcdError> {
+        let found = self.call("kv/range", json!({ "key": self.leader_key })).await?;
+        Ok(decode(&found["kvs"][0])?.map(|member| (member, number(&found["kvs"][0]["lease"]))))
+    }
+
+    pub(crate) async fn campaign(&self, member: &Member) -> Result<Option<Office>, EtcdError> {
+        let lease = number(
+            &self.call("lease/grant", json!({ "TTL": ELECTION_LEASE.as_secs() })).await?["ID"],
+        );
+        let request = json!({
+            "compare": [{ "key": self.leader_key, "target": "CREATE", "create_revision": "0" }],
+            "success": [
+                { "request_put": { "key": self.leader_key, "value": encode(member), "lease": lease.to_string() } },
+                { "request_range": { "key": self.state_key } },
+            ],
+        });
+        let done = self.call("kv/txn", request).await?;
+        let pair = &done["responses"][1]["response_range"]["kvs"][0];
+        let office =
+            Office { lease, state: decode(pair)?, revision: number(&pair["mod_revision"]) };
+        Ok((done["succeeded"] == true).then_some(office))
+    }
+
+    /// Says whether the lease still exists.
+    pub(crate) async fn renew(&self, lease: i64) -> Result<bool, EtcdError> {
+        let renewed = self.call("lease/keepalive", json!({ "ID": lease.to_string() })).await?;
+        match renewed.get("result") {
+            Some(result) => Ok(number(&result["TTL"]) > 0),
+            None => Err(EtcdError::Absent(renewed["error"]["message"].to_string())),
+        }
+    }
+
+    pub(crate) async fn revoke(&self, lease: i64) {
+        let _ = self.call("lease/revoke", json!({ "ID": lease.to_string() })).await;
+    }
+
+    /// Says whether the office is still held. A request that timed out may yet arrive, so each
+    /// names the revision that it replaces.
+    pub(crate) async fn store(
+        &self,
+        office: &mut Office,
+        state: &State,
+    ) -> Result<bool, EtcdError> {
+        loop {
+            let request = json!({
+                "compare": [
+                    { "key": self.leader_key, "target": "LEASE", "lease": office.lease.to_string() },
+                    { "key": self.state_key, "target": "MOD", "mod_revision": office.revision.to_string() },
+                ],
+                "success": [{ "request_put": { "key": self.state_key, "value": encode(state) } }],
+                "failure": [
+                    { "request_range": { "key": self.leader_key } },
+                    { "request_range": { "key": self.state_key, "keys_only": true } },
+                ],
+            });
+            let done = self.call("kv/txn", request).await?;
+            if done["succeeded"] == true {
+                office.revision = number(&done["header"]["revision"]);
+                return Ok(true);
+            }
+            let [leader, stored] =
+                [0, 1].map(|at| &done["responses"][at]["response_range"]["kvs"][0]);
+            if number(&leader["lease"]) != office.lease {
+                return Ok(false);
+            }
+            office.revision = number(&stored["mod_revision"]);
+        }
+    }
+
+    pub(crate) async fn forget(&self) -> Result<(), EtcdError> {
+        let deletions = [&self.leader_key, &self.state_key]
+            .map(|key| json!({ "request_delete_range": { "key": key } }));
+        self.call("kv/txn", json!({ "success": deletions })).await.map(drop)
+    }
+
+    /// A session expires when it is idle, and with its etcd.
+    async fn call(&self, path: &str, body: Value) -> Result<Value, EtcdError> {
+        let session = || self.session.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some((name, password)) = &self.login else { return self.post(path, &body, None).await };
+        let known = session().clone();
+        if let Some(token) = known {
+            match self.post(path, &body, Some(&token)).await {
+                Err(EtcdError::Refused(_)) => {}
+                answered => return answered,
+            }
+        }
+        let entered = self
+            .post("auth/authenticate", &json!({ "name": name, "password": password }), None)
+            .await?;
+        let token = entered["token"].as_str().unwrap_or_default();
+        *session() = Some(token.into());
+        self.post(path, &body, Some(token)).await
+    }
+
+    async fn post(
+        &self,
+        path: &str,
+        body: &Value,
+        token: Option<&str>,
+    ) -> Result<Value, EtcdError> {
+        let at = self.current.load(Relaxed);
+        let mut request =
+            self.client.post(format!("{}/v3/{path}", self.endpoints[at])).body(body.to_string());
+        if let Some(token) = token {
+            request = request.header("authorization", token);
+        }
+        let answered = async {
+            let response = request.send().await?;
+            Ok((response.status(), response.bytes().await?))
+        };
+        let why = match answered.await.map_err(|error| explain(&error)) {
+            Ok((status, bytes)) => {
+                let answer: Value = serde_json::from_slice(&bytes).unwrap_or_default();
+                if status.is_success() && answer.is_object() {
+                    return Ok(answer);
+                }
+                let text = String::from_utf8_lossy(&bytes[..bytes.len().min(200)]);
+                let why = format!("{:?} ({status})", answer["message"].as_str().unwrap_or(&text));
+                if matches!(status.as_u16(), 400 | 401 | 403) {
+                    return Err(EtcdError::Refused(why));
+                }
+                why
+            }
+            Err(why) if why.contains("ertificate") => return Err(EtcdError::Refused(why)),
+            Err(why) => why,
+        };
+        self.current.store((at + 1) % self.endpoints.len(), Relaxed);
+        Err(EtcdError::Absent(why))
+    }
+}
+
+fn explain(error: &reqwest::Error) -> String {
+    let causes = std::iter::successors(Some(error as &dyn std::error::Error), |it| it.source());
+    causes.map(|cause| cause.to_string()).collect::<Vec<_>>().join(": ")
+}
