@@ -5,13 +5,13 @@ export PATH := $(BIN):$(PATH)
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo test lint format soak bench build services
+.PHONY: demo test lint format soak fuzz bench build services
 
 demo: build
 	$(BIN)/shardwell run --servers 2 examples/movielens.py
 
 test: build .venv/dev
-	cargo test --locked --workspace --exclude shardwell-python
+	cargo test --locked --workspace --exclude shardwell-python --exclude shardwell-fuzz
 	$(BIN)/pytest
 
 lint: .venv/dev
@@ -29,6 +29,18 @@ format: .venv/dev
 soak: build .venv/dev
 	SEEDS=100000 cargo test --locked --release -p shardwell-control --test simulation
 	$(BIN)/python tests/soak.py
+
+# It needs nightly Rust and cargo-fuzz. The targets' files go to memory, where a sync costs nothing.
+FUZZ_SECONDS ?= 600
+FUZZ := CARGO_PROFILE_RELEASE_OPT_LEVEL=1 cargo +nightly fuzz run --features link --sanitizer none \
+	--debug-assertions --codegen-units 16
+fuzz: .venv/dev
+	$(BIN)/python fuzz/seed.py
+	scratch=$$(mktemp -d -p /dev/shm || mktemp -d) && trap 'rm -rf $$scratch' EXIT && \
+	for target in $(or $(ONLY),$(basename $(notdir $(wildcard fuzz/targets/*.rs)))); do \
+		TMPDIR=$$scratch $(FUZZ) $$target -- -max_total_time=$(FUZZ_SECONDS) -max_len=8192 \
+			-timeout=10 -entropic_scale_per_exec_time=1 || exit; \
+	done
 
 bench: build .venv/dev $(foreach peer,torch paddle dgl deepgnn,.venvs/$(peer)/done)
 	$(BIN)/python -m bench $(ONLY)
@@ -51,10 +63,13 @@ build: .venv/demo
 	touch $@
 
 # Programs that some tests run against, and skip without. It needs Debian, root and micromamba.
-DEBIAN := etcd-client etcd-server iproute2 libopenmpi-dev libpmix-dev munge openmpi-bin openssl \
-	pkg-config slurm-client slurmctld slurmd
+DEBIAN := chromium etcd-client etcd-server iproute2 libopenmpi-dev libpmix-dev munge openmpi-bin \
+	openssl pkg-config slurm-client slurmctld slurmd
 CONDA := kubernetes-client kubernetes-server minio-server
 services:
 	dpkg --status $(DEBIAN) >/dev/null 2>&1 || { apt-get update -qq && \
 		DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $(DEBIAN); }
 	micromamba create --yes --quiet --prefix $(CURDIR)/.venvs/services --channel conda-forge $(CONDA)
+	@# promtool alone, since installing its package would start a server.
+	cd .venvs/services && apt-get download -qq prometheus && dpkg-deb --fsys-tarfile prometheus_*.deb | \
+		tar x --strip-components 2 ./usr/bin/promtool && rm prometheus_*.deb

@@ -3,7 +3,17 @@
 import importlib
 import sys
 
-BENCHMARKS = ("sparse", "growth", "checkpoints", "jobs", "graph", "launch", "replicas")
+BENCHMARKS = (
+    "sparse",
+    "growth",
+    "checkpoints",
+    "jobs",
+    "graph",
+    "launch",
+    "replicas",
+    "production",
+    "endurance",
+)
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
     raise SystemExit(f"no benchmark {', '.join(unknown)}; there are {', '.join(BENCHMARKS)}")

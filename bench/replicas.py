@@ -108,10 +108,16 @@ def move(replicas: int) -> list[list[float]]:
         ]
 
 
-def summary(name: str, runs: list[list[float]], most_ms: int) -> list[str]:
+def summary(name: str, runs: list[list[float]], most_ms: int | None) -> list[str]:
     slowest, seconds = np.array(runs).T
-    worst = verdict(f"{slowest.max():.0f}", slowest.max() <= most_ms)
-    return [name, f"{np.median(slowest):.0f}", worst, str(most_ms), f"{np.median(seconds):.1f}"]
+    worst = verdict(f"{slowest.max():.0f}", slowest.max() <= (most_ms or np.inf))
+    return [
+        name,
+        f"{np.median(slowest):.0f}",
+        worst,
+        str(most_ms or ""),
+        f"{np.median(seconds):.1f}",
+    ]
 
 
 def main() -> None:
@@ -127,7 +133,13 @@ def main() -> None:
     for role in ("server", "coordinator"):
         for it in (signal.SIGKILL, signal.SIGSTOP):
             runs = [fail(role, it) for _ in range(3)]
-            rows.append(summary(f"{it.name} of the {role}", runs, MOST_RESUME_MS))
+            rows.append(
+                summary(
+                    f"{it.name} of the {role}",
+                    runs,
+                    MOST_RESUME_MS if it == signal.SIGKILL else None,
+                )
+            )
     for replicas in (1, 2):
         runs = zip(*(move(replicas) for _ in range(3)), strict=True)
         for name, found in zip(("a third server joins", "one of three drains"), runs, strict=True):

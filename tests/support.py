@@ -9,6 +9,8 @@ import subprocess
 import sys
 import textwrap
 import time
+import urllib.error
+import urllib.request
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -156,6 +158,18 @@ def certificates(folder, names="IP:127.0.0.1"):
     return ca, cert, key
 
 
+def fetch(url, context=None, method="GET", **headers):
+    """The status and the text."""
+    handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
+    request = urllib.request.Request(url, headers=headers, method=method)
+    try:
+        response = urllib.request.build_opener(*handlers).open(request, timeout=PATIENCE)
+    except urllib.error.HTTPError as error:
+        response = error
+    with response:
+        return response.status, response.read().decode()
+
+
 def shared(path):
     found = ROOT.parent / "shared" / path
     return found if found.exists() else pytest.skip(f"../shared/{path} is absent")
@@ -210,6 +224,8 @@ class Standing:
         line = self.process.stdout.readline()
         assert line.startswith("listening on "), log.read_text()
         self.address, self.pid = line.split()[-1], self.process.pid
+        if "--http" in arguments:
+            self.page = self.process.stdout.readline().split()[-1]
 
     def kill(self):
         self.process.kill()

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import xxhash
 from proxy import Proxy
 from support import (
     background,
@@ -48,6 +49,19 @@ def chain(cluster, make, tmp_path):
 
 def flipped(data, at):
     return data[:at] + bytes([data[at] ^ 0x10]) + data[at + 1 :]
+
+
+def test_a_manifest_that_lists_a_file_twice_is_refused(single, tmp_path):
+    fill(counter(single), 10)
+    single.save(tmp_path)
+    [path] = tmp_path.glob("*.json")
+    checkpoint = json.loads(path.read_text())["checkpoint"]
+    checkpoint["tables"].append({**checkpoint["tables"][0], "name": "other"})
+    text = json.dumps(checkpoint)
+    checksum = xxhash.xxh3_64_hexdigest(text.encode())
+    path.write_text(f'{{"format":1,"checksum":"{checksum}","checkpoint":{text}}}')
+    with pytest.raises(sw.CorruptCheckpointError, match="twice"):
+        single.restore(tmp_path)
 
 
 def test_any_damage_is_named(cluster, chain, tmp_path):

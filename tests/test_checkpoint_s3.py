@@ -1,8 +1,10 @@
 """Checkpoints in a MinIO server on loopback."""
 
 import contextlib
+import http.server
 import json
 import subprocess
+import threading
 import urllib.request
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -128,6 +130,19 @@ def test_a_wrong_key_and_a_prefix_outside_the_storage(url, serve):
             cluster.save(f"{url}/a")
         with pytest.raises(sw.UnauthorizedError, match="not under its --storage"):
             cluster.save(f"{url}0")
+
+
+def test_a_stray_404_does_not_mean_that_there_is_no_checkpoint(url, monkeypatch):
+    class Stray(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(404)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Stray) as stray:
+        threading.Thread(target=stray.serve_forever, daemon=True).start()
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{stray.server_port}")
+        with sw.connect() as cluster, pytest.raises(sw.UnavailableError, match="404"):
+            cluster.restore(url, missing_ok=True)
+        stray.shutdown()
 
 
 @pytest.mark.parametrize("fault", ["short outage", "long outage", "dead server"])

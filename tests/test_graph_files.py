@@ -182,3 +182,8 @@ def test_public_files(cluster):
         )
         assert sum(weight == 0 for *_, weight in edges_of(shop, ("u", name, "i"))) == zeros
     assert len({it[:2] for it in edges_of(shop, ("u", "buy", "i"))}) == 790 - 12
+
+
+def test_a_great_many_blank_lines_may_come_first(graph, tmp_path):
+    (tmp_path / "edges").write_text("\n" * 6_000_000 + "1 2\n")
+    assert graph.load_edges(tmp_path / "edges") == 1

@@ -146,3 +146,9 @@ def test_other_mistakes(tmp_path, line, flags, why):
     folder = parts(tmp_path / "000", *([line] if line else []))
     assert why in import_paddle(folder, tmp_path / "out", "sgd", 1, *flags).stderr
     assert not list(tmp_path.glob("out/*"))
+
+
+def test_a_state_that_overflows_in_the_conversion_is_refused(tmp_path):
+    folder = parts(tmp_path / "000", "1 0 0 0 1 0 1 3e38\n")
+    done = import_paddle(folder, tmp_path / "out", "adagrad", 1, "--initial-g2sum", 3e38)
+    assert ":1: its optimizer's state is beyond float32" in done.stderr

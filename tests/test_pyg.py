@@ -48,6 +48,17 @@ def test_a_directed_graph_gives_what_pyg_does_on_all_of_it(graph, directed):
     assert (batches[-1].num_nodes, batches[-1].edge_index.shape) == (10, (2, 0))
 
 
+def test_a_transform_may_give_anything(graph, directed):
+    loader = NeighborLoader(graph, [0], batch_size=60, features={}, transform=lambda it: (it, 7))
+    assert [(batch.num_nodes, more) for batch, more in loader] == [(60, 7)]
+
+
+def test_the_feature_store_takes_slices_and_updates(graph, directed):
+    store, where = FeatureStore(graph, {"z": "y"}), {"group_name": None, "attr_name": "z"}
+    store.update_tensor(torch.tensor([9]), **where, index=torch.tensor([BIG + 2]))
+    assert store.get_tensor(**where, index=slice(1, 4)).tolist() == [1, 9, 3]
+
+
 def test_a_bipartite_graph_does_too(graph, bipartite):
     layers = [HeteroConv({it: SAGEConv(4, 4) for it in (BUYS, SOLD)}) for _ in "12"]
 

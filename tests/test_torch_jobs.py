@@ -77,9 +77,14 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(local, cluster):
             scaler.scale(model(tensor([7])).sum() * factor).backward()
             scaler.step(optimizer)
             scaler.update()
-        return job.steps, model[0].table.pull([7]).item(), model[1].bias.item() - start
+        return (
+            job.steps,
+            model[0].table.pull([7]).item(),
+            model[1].bias.item() - start,
+            scaler.get_scale(),
+        )
 
-    assert as_ranks(local, 2, work) == [(2, -2, -2)] * 2
+    assert as_ranks(local, 2, work) == [(2, -2, -2, 2**15)] * 2
 
 
 def test_all_ranks_clip_by_the_largest_norm(local, cluster):

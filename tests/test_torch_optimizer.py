@@ -167,6 +167,53 @@ def test_a_step_that_reached_no_server_can_be_tried_again():
         assert model.table.pull([7]) == -1
 
 
+def test_a_scaled_step_that_is_tried_again_is_unscaled_once():
+    with sw.local_cluster() as local, local.connect(timeout=1) as cluster:
+        model = Embedding(counter(cluster))
+        optimizer, scaler = Optimizer(model), torch.amp.GradScaler("cpu")
+        for expected in (-1, -2):
+            scaler.scale(model(tensor([7])).sum()).backward()
+            with stopped(local.pids[0]):
+                for call in (lambda: model(tensor([7])), lambda: scaler.step(optimizer)):
+                    with pytest.raises(sw.UnavailableError):
+                        call()
+            scaler.step(optimizer)
+            scaler.update()
+            assert model.table.pull([7]) == expected
+
+
+def test_a_step_that_failed_in_its_dense_part_is_not_sent_twice(single):
+    model = nn.Sequential(nn.Linear(1, 1, bias=False), Embedding(counter(single)))
+    optimizer, start = Optimizer(model, sw.SGD(lr=1)), model[0].weight.item()
+    model[0](tensor([1.0])).backward()
+
+    def fail(*arguments):
+        hook.remove()
+        raise sw.UnavailableError("the pull failed")
+
+    hook = optimizer._dense.register_step_pre_hook(fail)
+    with pytest.raises(sw.UnavailableError):
+        optimizer.step()
+    optimizer.step()
+    assert model[0].weight.item() == pytest.approx(start - 1)
+
+
+def test_hooks_fire_and_the_dense_optimizer_can_load_by_itself(single):
+    model, seen = nn.Sequential(Embedding(counter(single)), nn.Linear(1, 1)), []
+    dense = torch.optim.SGD(model.parameters())
+    optimizer = Optimizer(model, dense)
+    dense.load_state_dict(dense.state_dict())
+    assert optimizer.param_groups[1] is dense.param_groups[0]
+    optimizer.register_state_dict_pre_hook(lambda _: seen.append("saving"))
+    optimizer.register_state_dict_post_hook(lambda _, state: {"wrapped": state})
+    optimizer.register_load_state_dict_pre_hook(lambda _, state: state["wrapped"])
+    optimizer.register_load_state_dict_post_hook(lambda _: seen.append("loaded"))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert seen == ["saving", "loaded"]
+    with pytest.raises(sw.InvalidInputError, match="LBFGS"):
+        Optimizer(model, torch.optim.LBFGS(model.parameters()))
+
+
 def test_the_state_carries_rates_to_a_new_optimizer(cluster):
     model = nn.Sequential(Embedding(counter(cluster)), nn.Linear(1, 1))
     first, second = (Optimizer(model, torch.optim.Adam(model.parameters())) for _ in range(2))

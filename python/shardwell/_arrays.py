@@ -50,6 +50,8 @@ def as_id(name: str, value: Any) -> int:
 def as_ids(ids: ArrayLike, what: str = "ids") -> Ids:
     """An int64 array of the same shape and the same 64 bits."""
     array = as_array(what, ids)
+    if array.size > _native.MAX_IDS_PER_CALL:
+        raise InvalidInputError(f"one call takes {_native.MAX_IDS_PER_CALL} ids, not {array.size}")
     if array.dtype == np.uint64:
         array = array.view(np.int64)
     if array.dtype.kind in "iu" or array.size == 0:

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import os
 from typing import Any, Literal, get_args
 
 from ._errors import InvalidInputError
@@ -53,3 +54,7 @@ def choice(name: str, value: Any, choices: Any) -> None:
     """Checks `value` against a `Literal` type."""
     if not isinstance(value, str) or value not in get_args(choices):
         raise InvalidInputError(f"{name} must be one of {get_args(choices)}, not {value!r}")
+
+
+def path(what: str, value: object) -> str:
+    return text(what, os.fspath(value) if isinstance(value, os.PathLike) else value)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 from weakref import WeakSet
@@ -31,9 +31,16 @@ class Cluster:
     A pickle holds the token.
     """
 
-    def __init__(self, address: str, token: str, timeout: float, id: int | None = None) -> None:
-        self._native = _native.Cluster(address, token, timeout, id)
-        self._arguments = (address, token, timeout, self._native.id)
+    def __init__(
+        self,
+        address: str,
+        token: str,
+        timeout: float,
+        tls: Sequence[str | None],
+        id: int | None = None,
+    ) -> None:
+        self._native = _native.Cluster(address, token, timeout, tls, id)
+        self._arguments = (address, token, timeout, tls, self._native.id)
         self._private_server: _native.PrivateServer | None = None
         # The local cluster that this came from, whose servers end when it is collected.
         self._origin: object = None
@@ -225,6 +232,18 @@ class Cluster:
         """The servers and tables, as `shardwell status --json` prints them."""
         status: dict[str, Any] = json.loads(self._native.status())
         return status
+
+    @contextmanager
+    def profile(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """Records every server's requests during a `with` block, from all clients.
+
+        It then writes them to `path` as a Chrome trace, which Perfetto opens.
+        """
+        profile = self._native.profile(_checks.path("path", path))
+        try:
+            yield
+        finally:
+            profile.finish()
 
     def close(self) -> None:
         """Finishes its jobs, flushes and disconnects. A private server made here stops."""

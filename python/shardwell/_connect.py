@@ -6,6 +6,8 @@ from . import _checks, _native
 from ._cluster import Cluster
 from ._errors import InvalidInputError
 
+File = str | os.PathLike[str]
+
 # Where launchers put the number of ranks. A Slurm batch script has SLURM_NTASKS but is only one.
 _SIZES = (
     "WORLD_SIZE",
@@ -17,12 +19,23 @@ _SIZES = (
 
 
 def connect(
-    address: str | None = None, *, token: str | None = None, timeout: float = 60.0
+    address: str | None = None,
+    *,
+    token: str | None = None,
+    tls_ca: File | None = None,
+    tls_cert: File | None = None,
+    tls_key: File | None = None,
+    timeout: float = 60.0,
 ) -> Cluster:
     """Connects to a cluster, or starts a private server inside this process.
 
     `address` is `"host:port"`, or several with commas. It and `token` default to
-    `SHARDWELL_ADDRESS` and `SHARDWELL_TOKEN`; with no address at all, the server is private.
+    `SHARDWELL_ADDRESS`, and to `SHARDWELL_TOKEN` or the file in `SHARDWELL_TOKEN_FILE`. With no
+    address at all, the server is private.
+
+    `tls_ca` turns TLS on, and is a PEM file of certificates to trust. `tls_cert` and `tls_key` are
+    for servers that ask for one. They default to `SHARDWELL_TLS_CA`, `_CERT` and `_KEY`.
+
     `timeout` is how many seconds any call waits for a server that makes no progress.
     """
     timeout = _checks.seconds("timeout", timeout)
@@ -31,8 +44,13 @@ def connect(
     if address is None:
         address = os.environ.get("SHARDWELL_ADDRESS") or None
     if address is not None:
-        token = os.environ.get("SHARDWELL_TOKEN", "") if token is None else token
-        return Cluster(_checks.text("address", address), token, timeout)
+        token = _native.find_token() or "" if token is None else token
+        tls = _file("tls_ca", tls_ca), _file("tls_cert", tls_cert), _file("tls_key", tls_key)
+        if (tls[1] is None) != (tls[2] is None):
+            raise InvalidInputError("tls_cert and tls_key go together")
+        return Cluster(_checks.text("address", address), token, timeout, tls)
+    if tls_ca or tls_cert or tls_key:
+        raise InvalidInputError("TLS needs an address: a private server does not use it")
 
     if sign := _sign_of_other_ranks():
         raise InvalidInputError(
@@ -41,9 +59,15 @@ def connect(
             "start `shardwell serve` and set SHARDWELL_ADDRESS"
         )
     server = _native.PrivateServer(token or None)
-    cluster = Cluster(server.address, server.token, timeout)
+    cluster = Cluster(server.address, server.token, timeout, (None, None, None))
     cluster._private_server = server
     return cluster
+
+
+def _file(name: str, path: File | None) -> str | None:
+    """An absolute path, so that a pickled handle finds it from any folder. An empty one is none."""
+    given = os.environ.get(f"SHARDWELL_{name.upper()}", "") if path is None else path
+    return os.path.abspath(_checks.path(name, given)) if given else None
 
 
 def _sign_of_other_ranks() -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from . import _checks, _native
@@ -9,6 +10,8 @@ from ._cluster import Cluster
 from ._command import PROGRAM
 from ._connect import connect
 from ._errors import InvalidInputError
+
+_NO_TLS = {"tls_ca": "", "tls_cert": "", "tls_key": ""}
 
 
 class LocalCluster:
@@ -36,11 +39,13 @@ class LocalCluster:
     @property
     def env(self) -> dict[str, str]:
         """The variables that make `connect()` in a child process reach this cluster."""
-        return {"SHARDWELL_ADDRESS": self._address, "SHARDWELL_TOKEN": self._token}
+        foreign = os.environ.keys() & {f"SHARDWELL_{name.upper()}" for name in _NO_TLS}
+        own = {"SHARDWELL_ADDRESS": self._address, "SHARDWELL_TOKEN": self._token}
+        return {**dict.fromkeys(foreign, ""), **own}
 
     def connect(self, **options: Any) -> Cluster:
         """Connects, with the options of `shardwell.connect`."""
-        cluster = connect(self._address, **{"token": self._token, **options})
+        cluster = connect(self._address, **{"token": self._token, **_NO_TLS, **options})
         cluster._origin = self
         return cluster
 

@@ -1,5 +1,7 @@
 //! The file whose existence makes a checkpoint, and which says what it is made of.
 
+use std::collections::HashSet;
+
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use shardwell_wire::SlotSet;
@@ -189,6 +191,10 @@ impl Manifest {
                 return Err("it contradicts itself".into());
             }
         }
+        let mut seen = HashSet::new();
+        if let Some((name, _)) = self.files().find(|(name, _)| !seen.insert(name.clone())) {
+            return Err(format!("it lists the file {name} twice"));
+        }
         let sound = self.tables.is_sorted_by(|left, right| left.name < right.name)
             && self.tables.len() <= MAX_TABLES
             && self.extra_bytes() <= MAX_EXTRA_BYTES as u64
@@ -239,7 +245,7 @@ impl Manifest {
     /// Checks, in one listing, that its files are there at their sizes.
     pub(crate) fn check_files(&self, storage: &Storage) -> Result<()> {
         let listed = storage.list(&self.stamp.folder())?.unwrap_or_default().files;
-        let listed: std::collections::HashSet<_> = listed.into_iter().collect();
+        let listed: HashSet<_> = listed.into_iter().collect();
         let mut doubtful = self.files().filter(|file| !listed.contains(file));
         doubtful.try_for_each(|(name, bytes)| storage.check_size(&self.stamp.path(&name), bytes))
     }

@@ -12,7 +12,9 @@ use shardwell_wire::limits::{MAX_REPLICAS, MAX_SERVERS};
 /// A parameter server for PyTorch.
 #[derive(Parser)]
 #[command(name = "shardwell", version)]
-#[command(after_help = "A cluster's token is read from SHARDWELL_TOKEN, never from a flag.")]
+#[command(after_help = "Examples:\n  shardwell run --servers 2 --workers 4 train.py\n  \
+    shardwell serve --http 127.0.0.1:7471\n  shardwell status\n\n\
+    A cluster's token is read from SHARDWELL_TOKEN or from a file, never from a flag.")]
 pub(crate) struct Arguments {
     #[command(subcommand)]
     pub(crate) command: Command,
@@ -32,6 +34,7 @@ pub(crate) enum Command {
         shardwell serve --listen 0.0.0.0:7470 --join first-machine:7470")]
     Serve(Box<Serve>),
     /// Show a cluster's servers and tables
+    #[command(after_help = "Example:\n  shardwell status --address first-machine:7470")]
     Status {
         #[command(flatten)]
         target: Target,
@@ -40,6 +43,7 @@ pub(crate) enum Command {
         json: bool,
     },
     /// Stop every server of a cluster, which discards its tables
+    #[command(after_help = "Example:\n  shardwell stop --address first-machine:7470")]
     Stop {
         #[command(flatten)]
         target: Target,
@@ -52,11 +56,33 @@ pub(crate) enum Command {
         /// Its number or its address, as `status` shows them
         server: String,
     },
+    /// Record every server's requests, and write a trace that Perfetto opens
+    #[command(after_help = "Example:\n  shardwell profile --seconds 5 --out trace.json")]
+    Profile {
+        #[command(flatten)]
+        target: Target,
+        /// How long to record. Ctrl-C ends it sooner
+        #[arg(long, value_name = "N", default_value = "10", value_parser = seconds)]
+        seconds: Duration,
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+    },
+    /// Print a script that completes this command's words in a shell
+    #[command(after_help = "Example:\n  source <(shardwell completions bash)")]
+    Completions { shell: clap_complete::Shell },
     /// Work with checkpoints, without a cluster
-    #[command(subcommand, after_help = "A URL is a folder, or an s3://, gs:// or az:// prefix.")]
+    #[command(
+        subcommand,
+        after_help = "A URL is a folder, or an s3://, gs:// or az:// prefix.\n\nExamples:\n  \
+        shardwell checkpoint list s3://bucket/run-7\n  \
+        shardwell checkpoint export run-7 --table ids --out ids.safetensors"
+    )]
     Checkpoint(Checkpoint),
     /// Work with a cluster's graphs
-    #[command(subcommand)]
+    #[command(
+        subcommand,
+        after_help = "Example:\n  shardwell graph load follows edges/*.csv --undirected"
+    )]
     Graph(Graph),
 }
 
@@ -161,6 +187,28 @@ pub(crate) struct Target {
     /// Any server of the cluster, or several with commas
     #[arg(long, value_name = "HOST:PORT", env = "SHARDWELL_ADDRESS", default_value = DEFAULT_ADDRESS)]
     pub(crate) address: String,
+    /// A file with the token [default: SHARDWELL_TOKEN, or the file in SHARDWELL_TOKEN_FILE]
+    #[arg(long, value_name = "FILE")]
+    pub(crate) token_file: Option<PathBuf>,
+    /// Use TLS, and trust these certificates [default: SHARDWELL_TLS_CA]
+    #[arg(long, value_name = "FILE")]
+    pub(crate) tls_ca: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub(crate) struct Watching {
+    /// Serve metrics and a status page here. Any address but loopback needs a token
+    #[arg(long, value_name = "HOST:PORT", env = "SHARDWELL_HTTP")]
+    pub(crate) http: Option<String>,
+    /// The form of the log on standard error, whose level is SHARDWELL_LOG
+    #[arg(long, env = "SHARDWELL_LOG_FORMAT", default_value = "text")]
+    pub(crate) log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub(crate) enum LogFormat {
+    Text,
+    Json,
 }
 
 #[derive(Args)]
@@ -195,6 +243,8 @@ pub(crate) struct Run {
     /// A folder that all nodes see, where srun's tasks meet without PMIx
     #[arg(long, value_name = "FOLDER", default_value = ".")]
     pub(crate) meet_in: PathBuf,
+    #[command(flatten)]
+    pub(crate) watching: Watching,
     /// Makes this process the supervisor under the guard with this pid
     #[arg(long, hide = true)]
     pub(crate) guard: Option<u32>,
@@ -244,6 +294,26 @@ pub(crate) struct Serve {
     /// Such as 8GiB [default: 90% of the cgroup's limit, or of the machine's memory]
     #[arg(long, value_name = "SIZE", env = "SHARDWELL_MAX_MEMORY", value_parser = parse_max_memory)]
     pub(crate) max_memory: Option<u64>,
+    /// A file with the token [default: SHARDWELL_TOKEN, or the file in SHARDWELL_TOKEN_FILE]
+    #[arg(long, value_name = "FILE")]
+    pub(crate) token_file: Option<PathBuf>,
+    /// Use TLS, with this PEM certificate
+    #[arg(long, value_name = "FILE", env = "SHARDWELL_TLS_CERT", requires = "tls_key")]
+    pub(crate) tls_cert: Option<PathBuf>,
+    /// That certificate's key
+    #[arg(long, value_name = "FILE", env = "SHARDWELL_TLS_KEY", requires = "tls_cert")]
+    pub(crate) tls_key: Option<PathBuf>,
+    /// What to trust in the other servers [default: what is in --tls-cert]
+    #[arg(long, value_name = "FILE", env = "SHARDWELL_TLS_CA", requires = "tls_cert")]
+    pub(crate) tls_ca: Option<PathBuf>,
+    /// Admit only clients and servers with a certificate of this authority
+    #[arg(long, value_name = "FILE", env = "SHARDWELL_TLS_CLIENT_CA", requires = "tls_cert")]
+    pub(crate) tls_client_ca: Option<PathBuf>,
+    /// Close a connection after this long without a request [default: 600]
+    #[arg(long, value_name = "SECONDS", env = "SHARDWELL_IDLE_TIMEOUT", value_parser = value_parser!(u32).range(2..))]
+    pub(crate) idle_timeout: Option<u32>,
+    #[command(flatten)]
+    pub(crate) watching: Watching,
     /// Ends the server when the parent with this pid is gone
     #[arg(long, hide = true)]
     pub(crate) parent: Option<u32>,

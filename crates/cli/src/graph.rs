@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use shardwell::{Cluster, Column, EdgeFiles, EdgeType, Options};
+use shardwell::{Column, EdgeFiles, EdgeType};
 use shardwell_checkpoint::Bar;
 
 use crate::arguments::Load;
@@ -14,8 +14,7 @@ pub(crate) fn load(load: Load) -> Result<(), Failure> {
             "--edge-type is three names with commas, such as user,buys,item",
         ));
     };
-    let graph = Cluster::connect(&load.target.address, Options::from_env())?
-        .graph(&load.name, load.in_edges)?;
+    let graph = load.target.connect()?.graph(&load.name, load.in_edges)?;
     let (bar, mut options) = (RefCell::new(Bar::new("loading")), EdgeFiles::default());
     let report = |done, total| bar.borrow_mut().show(done, total);
     options.progress = Some(&report);

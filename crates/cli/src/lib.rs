@@ -2,6 +2,7 @@
 
 mod arguments;
 mod checkpoint;
+mod control;
 mod failure;
 mod graph;
 mod layout;
@@ -13,9 +14,7 @@ mod status;
 use std::ffi::OsString;
 use std::io::Write;
 
-use clap::Parser;
-use shardwell::internal::Internal;
-use shardwell::{Cluster, Options};
+use clap::{CommandFactory, Parser};
 use shardwell_launch::Program;
 
 use crate::arguments::{Arguments, Command};
@@ -34,27 +33,21 @@ pub fn main(program: &Program, arguments: Vec<OsString>) -> u8 {
     let result = match command {
         Command::Run(run) => run::run(program, run, &arguments),
         Command::Serve(serve) => serve::serve(*serve),
-        Command::Status { target, json } => status::status(&target.address, json),
-        Command::Stop { target } => stop(&target.address),
-        Command::Drain { target, server } => drain(&target.address, &server),
+        Command::Status { target, json } => status::status(&target, json),
+        Command::Stop { target } => control::stop(&target),
+        Command::Drain { target, server } => control::drain(&target, &server),
+        Command::Profile { target, seconds, out } => control::profile(&target, seconds, &out),
+        Command::Completions { shell } => completions(shell),
         Command::Graph(arguments::Graph::Load(load)) => graph::load(load),
         Command::Checkpoint(command) => checkpoint::checkpoint(command),
     };
     result.map_or_else(Failure::report, |()| 0)
 }
 
-fn drain(address: &str, server: &str) -> Result<(), Failure> {
-    Ok(Cluster::connect(address, Options::from_env())?.drain(server)?)
-}
-
-fn stop(address: &str) -> Result<(), Failure> {
-    match &Cluster::stop_at(address, Options::from_env())?[..] {
-        [] => Ok(()),
-        errors => {
-            let lines: Vec<_> = errors.iter().map(ToString::to_string).collect();
-            Err(Failure::new(format!("stopped all but these:\n{}", lines.join("\n"))))
-        }
-    }
+fn completions(shell: clap_complete::Shell) -> Result<(), Failure> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "shardwell", &mut script);
+    print(&String::from_utf8_lossy(&script))
 }
 
 /// Prints a result. A reader that has left, as `head` does, is no failure.

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 
 use shardwell_launch::{Ending, Plan, Program, Reach};
+use shardwell_server::HttpConfig;
 use tracing::level_filters::LevelFilter;
 
 use crate::arguments::Run;
@@ -11,11 +12,16 @@ use crate::failure::Failure;
 pub(crate) fn run(program: &Program, run: Run, arguments: &[OsString]) -> Result<(), Failure> {
     let Ending { code, why } = match run.guard {
         Some(guard) => {
-            crate::logging::start(LevelFilter::WARN)?;
-            shardwell_launch::supervise(program, &plan(run), guard)?
+            crate::logging::start(LevelFilter::WARN, run.watching.log_format)?;
+            crate::serve::allow_open_files();
+            shardwell_launch::supervise(program, &plan(run)?, guard)?
         }
         None => {
             let (mut supervisor, pid) = (program.command(), std::process::id().to_string());
+            supervisor.env(
+                "SHARDWELL_LOG_FORMAT",
+                format!("{:?}", run.watching.log_format).to_lowercase(),
+            );
             supervisor.args(["run", "--guard", &pid]).args(&arguments[1..]);
             shardwell_launch::guard(supervisor)?
         }
@@ -24,9 +30,13 @@ pub(crate) fn run(program: &Program, run: Run, arguments: &[OsString]) -> Result
     if code == 0 { Ok(()) } else { Err(Failure { code: code as u8, why }) }
 }
 
-fn plan(run: Run) -> Plan {
+fn plan(run: Run) -> Result<Plan, Failure> {
+    // The cluster's own token is random, so the page takes the user's.
+    let page = |listen| shardwell_wire::find_token(None).map(|token| HttpConfig { listen, token });
+    let http = run.watching.http.map(page).transpose().map_err(Failure::wrong_call)?;
     let reach = run.interface.map(Reach::Interface).or(run.advertise.map(Reach::Advertised));
-    Plan {
+    Ok(Plan {
+        http,
         servers: run.servers.map(u32::from),
         workers: run.workers.map(u32::from),
         replicas: run.replicas,
@@ -37,5 +47,5 @@ fn plan(run: Run) -> Plan {
         start_timeout: run.start_timeout,
         meet_in: run.meet_in,
         command: run.command,
-    }
+    })
 }

@@ -4,8 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use shardwell_checkpoint::{Access, Location};
-use shardwell_server::{Config, EtcdConfig, Phase, Role, Server};
+use shardwell_server::{Config, EtcdConfig, HttpConfig, Phase, Role, Server, TlsConfig};
+use shardwell_wire::limits::IDLE_TIMEOUT;
+use shardwell_wire::{find_token, variable};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use tracing::level_filters::LevelFilter;
 
@@ -16,22 +19,77 @@ const TICK: Duration = Duration::from_millis(50);
 
 pub(crate) fn serve(serve: Serve) -> Result<(), Failure> {
     // A launched server shares its terminal with the workers, and says only what is wrong.
-    crate::logging::start(if serve.parent.is_some() {
-        LevelFilter::WARN
-    } else {
-        LevelFilter::INFO
-    })?;
-    let [stopping, leaving] = [(); 2].map(|()| Arc::new(AtomicBool::new(false)));
+    let (parent, stay) = (serve.parent, serve.stay);
+    crate::logging::start(
+        if parent.is_some() { LevelFilter::WARN } else { LevelFilter::INFO },
+        serve.watching.log_format,
+    )?;
+    let [stopping, terminated] = [(); 2].map(|()| Arc::new(AtomicBool::new(false)));
     signal_hook::flag::register(SIGINT, stopping.clone()).map_err(Failure::new)?;
-    signal_hook::flag::register(SIGTERM, leaving.clone()).map_err(Failure::new)?;
-    let (role, token) = (role(&serve)?, variable("SHARDWELL_TOKEN")?);
+    signal_hook::flag::register(SIGTERM, terminated.clone()).map_err(Failure::new)?;
+    allow_open_files();
+    let server = Server::start(config(serve)?)?;
+
+    let (mut known, mut is_leaving) = (Phase::Joining, false);
+    let must_stop =
+        || stopping.load(Ordering::Relaxed) || parent.is_some_and(shardwell_launch::is_orphaned);
+    while !must_stop() {
+        if !stay && !is_leaving && terminated.load(Ordering::Relaxed) {
+            is_leaving = true;
+            server.leave();
+        }
+        match server.wait(&known, TICK) {
+            phase if phase == known => {}
+            Phase::Failed(why) => return Err(Failure::new(why)),
+            Phase::Stopped => break,
+            phase => {
+                let page =
+                    server.page().map_or(String::new(), |url| format!("\nstatus page at {url}"));
+                crate::print(&format!("listening on {}{page}", server.address()))?;
+                known = phase;
+            }
+        }
+    }
+    tracing::info!("stopping");
+    if is_leaving {
+        server.finish(must_stop);
+    }
+    Ok(())
+}
+
+/// The usual 1,024 are too few for a large job's connections.
+pub(crate) fn allow_open_files() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+fn config(serve: Serve) -> Result<Config, Failure> {
+    let (role, token) =
+        (role(&serve)?, find_token(serve.token_file.as_deref()).map_err(Failure::wrong_call)?);
     let storage = match serve.storage {
         Some(root) => Access::Under(Location::parse(&root)?),
         None if serve.parent.is_some() => Access::Anywhere,
         None => Access::Nowhere,
     };
-    let Serve { listen, advertise, max_memory, replicas, machine, .. } = serve;
-    let server = Server::start(Config {
+    let Serve {
+        listen,
+        advertise,
+        max_memory,
+        replicas,
+        machine,
+        tls_ca: ca,
+        tls_client_ca: client_ca,
+        ..
+    } = serve;
+    let tls = serve.tls_cert.zip(serve.tls_key).map(|(certificate, key)| TlsConfig {
+        certificate,
+        key,
+        ca,
+        client_ca,
+    });
+    let http = serve.watching.http.map(|listen| HttpConfig { listen, token: token.clone() });
+    let idle_timeout = serve.idle_timeout.map_or(IDLE_TIMEOUT, |it| Duration::from_secs(it.into()));
+    Ok(Config {
         role,
         listen,
         advertise,
@@ -40,27 +98,10 @@ pub(crate) fn serve(serve: Serve) -> Result<(), Failure> {
         max_memory,
         replicas,
         machine,
-    })?;
-
-    let mut known = Phase::Joining;
-    while !stopping.load(Ordering::Relaxed)
-        && !serve.parent.is_some_and(shardwell_launch::is_orphaned)
-    {
-        if leaving.swap(false, Ordering::Relaxed) && !serve.stay {
-            server.leave();
-        }
-        match server.wait(&known, TICK) {
-            phase if phase == known => {}
-            Phase::Failed(why) => return Err(Failure::new(why)),
-            Phase::Stopped => break,
-            phase => {
-                crate::print(&format!("listening on {}", server.address()))?;
-                known = phase;
-            }
-        }
-    }
-    tracing::info!("stopping");
-    Ok(())
+        tls,
+        http,
+        idle_timeout,
+    })
 }
 
 fn role(serve: &Serve) -> Result<Role, Failure> {
@@ -71,7 +112,10 @@ fn role(serve: &Serve) -> Result<Role, Failure> {
             .clone()
             .map_or(Role::First { servers }, |coordinator| Role::Join { coordinator }));
     };
-    let login = match (serve.etcd_user.clone(), variable("SHARDWELL_ETCD_PASSWORD")?) {
+    let login = match (
+        serve.etcd_user.clone(),
+        variable("SHARDWELL_ETCD_PASSWORD").map_err(Failure::wrong_call)?,
+    ) {
         (Some(_), None) | (None, Some(_)) => {
             return Err(Failure::wrong_call("--etcd-user and SHARDWELL_ETCD_PASSWORD go together"));
         }
@@ -80,10 +124,4 @@ fn role(serve: &Serve) -> Result<Role, Failure> {
     let (ca, identity) =
         (serve.etcd_ca.clone(), serve.etcd_cert.clone().zip(serve.etcd_key.clone()));
     Ok(Role::Elected { etcd: EtcdConfig { url, ca, identity, login }, servers })
-}
-
-/// An empty variable counts as unset.
-pub(crate) fn variable(name: &str) -> Result<Option<String>, Failure> {
-    let value = std::env::var_os(name).filter(|value| !value.is_empty()).map(|it| it.into_string());
-    value.transpose().map_err(|_| Failure::wrong_call(format!("{name} is not UTF-8")))
 }

@@ -1,14 +1,15 @@
 //! `shardwell status`.
 
 use shardwell::internal::Internal;
-use shardwell::{Cluster, Options, Status};
+use shardwell::{Cluster, Status};
 use shardwell_wire::messages::Refusal;
 
+use crate::arguments::Target;
 use crate::failure::Failure;
 use crate::layout::{columns, size};
 
-pub(crate) fn status(address: &str, json: bool) -> Result<(), Failure> {
-    let status = Cluster::status_at(address, Options::from_env())?;
+pub(crate) fn status(target: &Target, json: bool) -> Result<(), Failure> {
+    let status = Cluster::status_at(&target.address, target.options()?)?;
     crate::print(&match json {
         true => serde_json::to_string_pretty(&status).map_err(Failure::new)?,
         false => describe(&status),
@@ -77,16 +78,50 @@ fn describe(status: &Status) -> String {
                     (format!("{:?}", shape.as_deref().unwrap_or_default()), "dense".into())
                 }
             };
-            [it.name.clone(), dim, optimizer, rows, size(it.bytes)]
+            let [waiting, evicted, expired, dropped] =
+                [it.waiting, it.evicted, it.expired, it.dropped].map(|count| count.to_string());
+            let dtype = if it.edges.is_some() { "none".into() } else { it.dtype.clone() };
+            [
+                it.name.clone(),
+                dim,
+                optimizer,
+                rows,
+                size(it.bytes),
+                dtype,
+                waiting,
+                evicted,
+                expired,
+                dropped,
+            ]
         });
-        paragraphs.push(columns(["TABLE", "DIM", "OPTIMIZER", "ROWS", "MEMORY"], tables));
+        paragraphs.push(columns(
+            [
+                "TABLE",
+                "DIM",
+                "OPTIMIZER",
+                "ROWS",
+                "MEMORY",
+                "DTYPE",
+                "WAITING",
+                "EVICTED",
+                "EXPIRED",
+                "DROPPED",
+            ],
+            tables,
+        ));
     }
     for job in &status.jobs {
         let workers = job.workers.iter().enumerate().map(|(rank, it)| {
             let state = format!("{:?}", it.state).to_lowercase();
-            [rank.to_string(), state, it.steps.to_string(), it.why.clone().unwrap_or_default()]
+            [
+                rank.to_string(),
+                state,
+                it.steps.to_string(),
+                format!("{:.1} s", it.waited_seconds),
+                it.why.clone().unwrap_or_default(),
+            ]
         });
-        let table = columns(["RANK", "STATE", "STEPS", ""], workers);
+        let table = columns(["RANK", "STATE", "STEPS", "WAITED", ""], workers);
         paragraphs.push(format!("job {:?}, {}:\n{table}", job.name, job.mode));
     }
     let short = status.tables.iter().filter(|table| table.dropped > 0);

@@ -186,6 +186,10 @@ impl Coordinator {
         }
     }
 
+    pub fn handle_saved(&mut self, micros: u64) {
+        (self.state.saved_micros, self.state.version) = (micros, self.state.version + 1);
+    }
+
     /// Replaces the tables that a restore is filling. Each comes with what its clock showed.
     pub fn handle_stage(&mut self, tables: Vec<(Table, u64)>, micros: u64) {
         let stage = |(table, clock): (Table, u64)| {

@@ -21,6 +21,7 @@ pub(crate) struct Report {
     version: u64,
     pub(crate) heard: Duration,
     banned_until: Duration,
+    unswept: SlotSet,
 }
 
 impl Coordinator {
@@ -63,6 +64,7 @@ impl Coordinator {
         // Others wait for a server that is late, and for the last word of one that drains.
         self.unplanned |= now - report.heard > LATE || self.state.servers[at].draining > 0;
         (report.version, report.heard) = (report.version.max(watch.version), now);
+        report.unswept = SlotSet::from_bytes(&watch.unswept);
         let copied = SlotSet::from_bytes(&watch.copied);
         let has_learnt = |number, slot: &Slot| {
             copied.contains(number) && slot.learner.is_some_and(|it| it.since <= watch.version)
@@ -174,7 +176,17 @@ impl Coordinator {
                 let (mut slots, banned) =
                     (it.state.slots().to_vec(), |id| it.reports[&id].banned_until > now);
                 Planner::new(&it.state, banned).plan(&mut slots);
-                it.slots().clone_from_slice(&slots);
+                // Writes would wait for a learner that has yet to remove the slot's old rows.
+                let is_early = |(number, slot): (usize, &Slot)| {
+                    slot.learner.is_some_and(|new| {
+                        new.since > it.state.version
+                            && it.reports[&new.node_id].unswept.contains(number)
+                    })
+                };
+                match slots.iter().enumerate().any(is_early) {
+                    true => it.unplanned = true,
+                    false => it.slots().clone_from_slice(&slots),
+                }
             }
             it.dismiss();
         });

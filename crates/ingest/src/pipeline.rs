@@ -141,8 +141,9 @@ fn feed<F: Format>(
         let Some((mut line, mut block)) = block else {
             return if any { Ok(()) } else { Err(empty()) };
         };
-        while !any && !block.is_empty() {
-            let mut lines = block.split_inclusive(|&byte| byte == b'\n');
+        let mut skipped = 0;
+        while !any && skipped < block.len() {
+            let mut lines = block[skipped..].split_inclusive(|&byte| byte == b'\n');
             let first = lines.next().expect("not empty");
             let content = |line| fields::content(line, format.reads_names());
             if let Some(text) = content(&first[..first.len() - 1]).map_err(at(path, line))? {
@@ -154,10 +155,11 @@ fn feed<F: Format>(
                 }
             }
             if !any {
-                block.drain(..first.len());
+                skipped += first.len();
                 line += 1;
             }
         }
+        block.drain(..skipped);
         known
             .clone()
             .filter(|_| any)

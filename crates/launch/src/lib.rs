@@ -12,6 +12,7 @@ mod step;
 mod worker;
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::process::Command;
 
 pub use family::is_orphaned;
@@ -53,6 +54,12 @@ impl From<shardwell_server::StartError> for LaunchError {
             shardwell_server::StartError::Invalid(why) => Self::Invalid(why),
             error => Self::Failed(error.to_string()),
         }
+    }
+}
+
+fn announce(server: &shardwell_server::Server) {
+    if let Some(url) = server.page() {
+        let _ = writeln!(std::io::stderr(), "shardwell: status page at {url}");
     }
 }
 

@@ -5,25 +5,16 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
-use shardwell_server::{Config, Role, Server, default_max_memory};
+use shardwell_server::{Config, HttpConfig, Role, Server, default_max_memory};
 use shardwell_wire::limits::{JOIN_TIMEOUT, MOVE_TIMEOUT};
 use shardwell_wire::messages::{Slot, State};
 
 use crate::reach::Place;
 use crate::{LaunchError, Program, Reach, cannot};
 
-/// Settings of a standing server, which must not reach one that is launched.
-const SERVE_VARIABLES: [&str; 9] = [
-    "SHARDWELL_SERVERS",
-    "SHARDWELL_ADVERTISE",
-    "SHARDWELL_STORAGE",
-    "SHARDWELL_REPLICAS",
-    "SHARDWELL_ETCD",
-    "SHARDWELL_ETCD_CA",
-    "SHARDWELL_ETCD_CERT",
-    "SHARDWELL_ETCD_KEY",
-    "SHARDWELL_ETCD_USER",
-];
+/// All other variables of Shardwell's are for a standing server, and must not reach one of these.
+const SHARED_VARIABLES: [&str; 3] =
+    ["SHARDWELL_LOG", "SHARDWELL_LOG_FORMAT", "SHARDWELL_MAX_MEMORY"];
 
 pub struct LocalOptions {
     pub servers: usize,
@@ -34,6 +25,7 @@ pub struct LocalOptions {
     pub max_memory: Option<u64>,
     /// Automatic means loopback.
     pub reach: Reach,
+    pub http: Option<HttpConfig>,
 }
 
 /// Dropping it ends the servers, unless this process is only a fork of its maker. They also end
@@ -53,13 +45,15 @@ impl LocalCluster {
     /// Returns once every server has joined, or `interrupted` says so.
     pub fn start(
         program: &Program,
-        &LocalOptions { servers, replicas, stay, max_memory, ref reach }: &LocalOptions,
+        &LocalOptions { servers, replicas, stay, max_memory, ref reach, ref http }: &LocalOptions,
         interrupted: impl FnMut() -> bool,
     ) -> Result<Self, LaunchError> {
         let token = shardwell_wire::random_token();
         let place = reach.place()?.unwrap_or(Place::LOOPBACK);
         let config = place.config(Role::Coordinator { servers }, 0, Some(&token));
-        let coordinator = Server::start(Config { replicas: Some(replicas), ..config })?;
+        let coordinator =
+            Server::start(Config { replicas: Some(replicas), http: http.clone(), ..config })?;
+        crate::announce(&coordinator);
         let inherited = std::env::var_os("SHARDWELL_MAX_MEMORY").is_some_and(|it| !it.is_empty());
         let max_memory = max_memory.or((!inherited).then(|| default_max_memory() / servers as u64));
         let (pid, program) = (std::process::id(), program.clone());
@@ -151,13 +145,17 @@ impl LocalCluster {
 
     fn spawn(&mut self) -> Result<u32, LaunchError> {
         let mut command = self.program.command();
+        for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
+            if name.starts_with("SHARDWELL_") && !SHARED_VARIABLES.contains(&&name[..]) {
+                command.env_remove(name);
+            }
+        }
         let listen = SocketAddr::new(self.place.listen, 0).to_string();
         command.args(["serve", "--listen", &listen, "--join", &self.address()]);
         command.args(["--advertise", &self.place.advertised.to_string()]);
         command.args(["--parent", &self.pid.to_string()]).env("SHARDWELL_TOKEN", &self.token);
         command.args(self.stay.then_some("--stay"));
         command.envs(self.max_memory.map(|bytes| ("SHARDWELL_MAX_MEMORY", bytes.to_string())));
-        SERVE_VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
         // In a group of its own, a server is still there for the script that handles Ctrl-C.
         let server = command.stdin(Stdio::null()).stdout(Stdio::null()).process_group(0).spawn();
         let server = server.map_err(cannot("start a server"))?;

@@ -25,6 +25,7 @@ pub struct Plan {
     pub restarts: u32,
     pub host_pmix: bool,
     pub reach: Reach,
+    pub http: Option<shardwell_server::HttpConfig>,
     /// How long workers have between being asked to end and being killed.
     pub grace: Duration,
     /// How long a launcher's tasks wait for one another.
@@ -99,6 +100,7 @@ fn run_here(program: &Program, plan: &Plan, events: &Events) -> Result<Ending, L
         servers: servers as usize,
         replicas,
         stay: true,
+        http: plan.http.clone(),
         max_memory: None,
         reach: plan.reach.clone(),
     };

@@ -100,6 +100,10 @@ impl Worker {
         for name in std::env::vars_os().map(|(name, _)| name).filter(of_launcher) {
             command.env_remove(name);
         }
+        // They would be for some other cluster.
+        ["SHARDWELL_TLS_CA", "SHARDWELL_TLS_CERT", "SHARDWELL_TLS_KEY"]
+            .iter()
+            .for_each(|it| _ = command.env_remove(it));
         command.args(&command_line[1..]).envs(variables).env("RANK", rank.to_string());
         command.env("SHARDWELL_RESTART_COUNT", restarts.to_string());
         command.stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });

@@ -1,5 +1,7 @@
 //! The calls that concern a whole cluster, or several of its tables.
 
+use std::path::PathBuf;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use numpy::PyReadwriteArray1;
@@ -17,6 +19,22 @@ use crate::table::Table;
 
 #[pyclass(frozen, module = "shardwell._native")]
 pub(crate) struct Cluster(pub(crate) shardwell::Cluster);
+
+#[pyclass(frozen, module = "shardwell._native")]
+pub(crate) struct Profile(Mutex<Option<shardwell::Profile>>);
+
+#[pymethods]
+impl Profile {
+    fn finish(&self, py: Python<'_>) -> PyResult<()> {
+        let profile = self.0.lock().ok().and_then(|mut it| it.take());
+        detached(py, || profile.map(shardwell::Profile::finish).transpose()).map(drop)
+    }
+}
+
+#[pyfunction]
+pub(crate) fn find_token() -> PyResult<Option<String>> {
+    shardwell_wire::find_token(None).map_err(invalid)
+}
 
 fn missing(name: &str) -> PyResult<Missing> {
     match name {
@@ -36,11 +54,18 @@ impl Cluster {
         address: &str,
         token: &str,
         timeout: f64,
+        tls: [Option<PathBuf>; 3],
         id: Option<u64>,
     ) -> PyResult<Self> {
         let timeout = Duration::try_from_secs_f64(timeout).map_err(invalid)?;
         let options =
             Options::default().with_token(token).with_timeout(timeout).with_interrupt(interrupted);
+        let [ca, certificate, key] = tls;
+        let options = ca.into_iter().fold(options, Options::with_tls_ca);
+        let options = certificate
+            .zip(key)
+            .into_iter()
+            .fold(options, |options, it| options.with_tls_identity(it.0, it.1));
         let connect = || match id {
             Some(id) => shardwell::Cluster::resume(address, options, id),
             None => shardwell::Cluster::connect(address, options),
@@ -60,6 +85,10 @@ impl Cluster {
             None => self.0.open_sparse_table(name),
         };
         detached(py, open).map(Table)
+    }
+
+    fn profile(&self, py: Python<'_>, path: PathBuf) -> PyResult<Profile> {
+        detached(py, || self.0.profile(path)).map(|profile| Profile(Some(profile).into()))
     }
 
     fn drain(&self, py: Python<'_>, server: &str) -> PyResult<()> {

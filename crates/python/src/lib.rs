@@ -19,7 +19,7 @@ mod _native {
     #[pymodule_export]
     use crate::checkpoints::{checkpoints, read_extra, restore, save};
     #[pymodule_export]
-    use crate::cluster::Cluster;
+    use crate::cluster::{Cluster, Profile, find_token};
     #[pymodule_export]
     use crate::dense::Dense;
     #[pymodule_export]
@@ -37,6 +37,8 @@ mod _native {
     const VERSION: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
     const MAX_DIM: u32 = shardwell_wire::limits::MAX_DIM;
+    #[pymodule_export]
+    const MAX_IDS_PER_CALL: usize = shardwell_wire::limits::MAX_IDS_PER_CALL;
     #[pymodule_export]
     const MAX_SERVERS: usize = shardwell_wire::limits::MAX_SERVERS;
     #[pymodule_export]

@@ -66,6 +66,7 @@ impl LocalCluster {
                 servers,
                 replicas,
                 stay: false,
+                http: None,
                 max_memory,
                 reach: Reach::Automatic,
             };

@@ -2,23 +2,29 @@
 
 use std::net::Shutdown;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use shardwell_memory::Buffer;
 use shardwell_wire::frame::Lengths;
 use shardwell_wire::handshake::Listener;
-use shardwell_wire::limits::{HANDSHAKE_TIMEOUT, MAX_FEED_BYTES, MAX_PAYLOAD_BYTES};
+use shardwell_wire::limits::{
+    HANDSHAKE_TIMEOUT, MAX_CONNECTIONS, MAX_FEED_BYTES, MAX_PAYLOAD_BYTES,
+};
 use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{Beat, Refusal, Reply, Request};
+use shardwell_wire::messages::{Beat, Refusal, Reply, Request, Work};
+use shardwell_wire::traffic::Span;
 use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream};
+use tokio::time::timeout;
 
-use crate::Phase;
-use crate::framed::{Framed, LinkError};
+use crate::framed::{Encryption, Framed, LinkError};
 use crate::node::Node;
+use crate::room::Counted;
 use crate::shard::reply_bytes;
+use crate::{Phase, profile};
 
 /// Why a connection ends early.
 enum Ending {
@@ -62,9 +68,29 @@ pub(crate) async fn accept(listener: std::net::TcpListener, node: Arc<Node>) {
         Ok(listener) => Listening(listener),
         Err(error) => return node.enter(Phase::Failed(format!("cannot listen: {error}"))),
     };
-    loop {
+    let files = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    let most = files.map_or(MAX_CONNECTIONS, |files| MAX_CONNECTIONS.min(files as usize / 4 * 3));
+    for number in 1.. {
         match listener.0.accept().await {
-            Ok((stream, peer)) => drop(tokio::spawn(attend(stream, peer, node.clone()))),
+            Ok((stream, peer)) => {
+                let open = node.counters.connections.load(Relaxed);
+                // A few more are let in, to be told why they cannot stay.
+                if open < most + most / 8 && !node.closing.load(Relaxed) {
+                    let visit = Visit {
+                        number,
+                        last_beat: None,
+                        has_moved: false,
+                        is_node: false,
+                        _counted: Counted::new(&node.counters.connections),
+                    };
+                    tokio::spawn(visit.attend(
+                        stream,
+                        peer,
+                        node.clone(),
+                        (open >= most).then_some(most),
+                    ));
+                }
+            }
             Err(error) => {
                 // Most likely out of descriptors, which a closing connection will mend.
                 tracing::warn!("cannot accept a connection: {error}");
@@ -74,81 +100,177 @@ pub(crate) async fn accept(listener: std::net::TcpListener, node: Arc<Node>) {
     }
 }
 
-async fn attend(stream: TcpStream, peer: std::net::SocketAddr, node: Arc<Node>) {
-    let Ok(mut link) = Framed::new(stream) else { return };
-    let mut last_beat = None;
-    let ending = converse(&mut link, &node, &mut last_beat).await;
-    if let (Some(beat), Ok(coordinator)) = (last_beat, node.coordinator()) {
-        let _ = coordinator.with_jobs(&node, |jobs, now| jobs.handle_disconnect(&beat, now));
-    }
-    match ending {
-        Ok(()) => {}
-        Err(Ending::Lost(error)) => tracing::debug!("lost {peer}: {error}"),
-        Err(Ending::Refused(refusal)) => {
-            tracing::warn!("refused {peer}: {refusal}");
-            let _ = send(&mut link, Answer::Refusal(refusal), &[]).await;
-        }
-    }
+/// What is remembered of one connection.
+struct Visit {
+    number: u64,
+    last_beat: Option<Beat>,
+    /// Once a later write of a session is applied, an earlier one's resend would be skipped.
+    has_moved: bool,
+    /// Such a one must not find its connection closed when it has news.
+    is_node: bool,
+    _counted: Counted,
 }
 
-async fn converse(
-    link: &mut Framed,
-    node: &Arc<Node>,
-    last_beat: &mut Option<Beat>,
-) -> Result<(), Ending> {
-    let handshake = tokio::time::timeout(HANDSHAKE_TIMEOUT, shake_hands(link, node));
-    handshake.await.map_err(std::io::Error::from)??;
-    let mut has_moved = false;
-    while link.has_more().await? {
+/// Gives a refusal too if the peer should have used TLS.
+async fn open(socket: TcpStream, node: &Node) -> std::io::Result<(Framed, Option<Refusal>)> {
+    let mut first = [0];
+    let is_tls = node.tls.is_some()
+        && socket.peek(&mut first).await? == 1
+        && first[0] == shardwell_tls::FIRST_BYTE;
+    let encryption = node
+        .tls
+        .as_ref()
+        .filter(|_| is_tls)
+        .map_or(Encryption::None, |tls| Encryption::Accept(&tls.acceptor));
+    let refusal = || Refusal::new(Reason::Unauthorized, "it uses TLS; set SHARDWELL_TLS_CA");
+    Ok((Framed::new(socket, encryption).await?, (node.tls.is_some() && !is_tls).then(refusal)))
+}
+
+impl Visit {
+    /// `limit` is that on connections, if this one is beyond it.
+    async fn attend(
+        mut self,
+        socket: TcpStream,
+        peer: std::net::SocketAddr,
+        node: Arc<Node>,
+        limit: Option<usize>,
+    ) {
+        let (mut link, refusal) = match timeout(HANDSHAKE_TIMEOUT, open(socket, &node)).await {
+            Ok(Ok(opened)) => opened,
+            Ok(Err(error)) => {
+                return shardwell_tls::explain(&error)
+                    .into_iter()
+                    .for_each(|why| tracing::warn!("refused {peer}: {why}"));
+            }
+            Err(_) => return,
+        };
+        let crowded = |most| {
+            Refusal::unavailable(format!(
+                "it is at its limit of {most} connections, which follows from `ulimit -n`"
+            ))
+        };
+        let ending = self.converse(&mut link, &node, refusal.or(limit.map(crowded))).await;
+        if let (Some(beat), Ok(coordinator)) = (self.last_beat, node.coordinator()) {
+            let _ = coordinator.with_jobs(&node, |jobs, now| jobs.handle_disconnect(&beat, now));
+        }
+        match ending {
+            Ok(()) => {}
+            Err(Ending::Lost(error)) => tracing::debug!("lost {peer}: {error}"),
+            Err(Ending::Refused(refusal)) => {
+                tracing::warn!("refused {peer}: {refusal}");
+                let _ = send(&mut link, Answer::Refusal(refusal), &[]).await;
+            }
+        }
+    }
+
+    async fn converse(
+        &mut self,
+        link: &mut Framed,
+        node: &Arc<Node>,
+        refusal: Option<Refusal>,
+    ) -> Result<(), Ending> {
+        timeout(HANDSHAKE_TIMEOUT, shake_hands(link, node, refusal))
+            .await
+            .map_err(std::io::Error::from)??;
+        loop {
+            let patience = match self.is_node {
+                true => Duration::MAX,
+                false if node.closing.load(Relaxed) => Duration::ZERO,
+                false => node.idle_timeout,
+            };
+            if !timeout(patience, link.has_more()).await.unwrap_or(Ok(false))? {
+                return Ok(());
+            }
+            self.serve(link, node).await?;
+        }
+    }
+
+    async fn serve(&mut self, link: &mut Framed, node: &Arc<Node>) -> Result<(), Ending> {
         let most = Lengths { payload_bytes: MAX_FEED_BYTES, ..Lengths::MOST };
         let (request, payload_bytes) = link.read_header::<Request>(most).await?;
         let call =
             request.call.ok_or_else(|| Refusal::invalid("the request is of no known kind"))?;
-        // Room for the request and its reply is taken together, so no holder waits for more.
-        // Calls without arrays, heartbeats among them, do not queue for it.
-        let bytes = payload_bytes + reply_bytes(&call)?;
-        let is_feed = matches!(call, Call::Feed(_));
-        if payload_bytes > MAX_PAYLOAD_BYTES && !is_feed {
+        if payload_bytes > MAX_PAYLOAD_BYTES && !matches!(call, Call::Feed(_)) {
             let why = format!(
                 "{payload_bytes} bytes of arrays are over the limit of {MAX_PAYLOAD_BYTES}"
             );
             return Err(Refusal::invalid(why).into());
         }
-        // Nor do relays and feeds, or two servers could each wait for room that the other holds.
-        let _room =
-            if bytes > 0 && !is_feed && !matches!(&call, Call::GraphRead(read) if read.relay) {
-                Some(node.reserve(bytes).await)
-            } else {
-                None
-            };
-        if let Call::Beat(beat) = call {
-            *last_beat = Some(beat);
+        match call {
+            Call::Beat(beat) => self.last_beat = Some(beat),
+            Call::Watch(_) | Call::Feed(_) => self.is_node = true,
+            _ => {}
         }
-        let mut payload = Buffer::dirty(payload_bytes).map_err(crate::shard::no_buffer)?;
+        let (work, is_profiled, start) = (Work::of(&call), node.profiler.is_on(), Instant::now());
+        let (_busy, mark) = (work.map(|_| Counted::new(&node.counters.in_flight)), || {
+            if is_profiled { Instant::now() } else { start }
+        });
+        // Room for the request and its reply is taken together, so no holder waits for more.
+        let bytes = payload_bytes + reply_bytes(&call)?;
+        let room = node.rooms.of(&call, bytes);
+        link.crowd = room.map(|room| room.crowd.clone());
+        let _room = match room {
+            Some(room) => Some(room.enter(bytes).await),
+            None => None,
+        };
+        let (admitted, mut payload) =
+            (mark(), Buffer::dirty(payload_bytes).map_err(crate::shard::no_buffer)?);
         link.read_exact(&mut payload).await?;
 
-        let stopping = matches!(call, Call::Stop(_));
+        let (received, is_stop) = (mark(), matches!(call, Call::Stop(_)));
         let is_numbered = matches!(call, Call::Write(_) | Call::GraphWrite(_));
-        // Once a later write of a session is applied, an earlier one's resend would be skipped.
-        let outcome = match is_numbered && has_moved {
-            true => Err(Refusal::moved("an earlier write on this connection must be sent again")),
-            false => node.answer(call, request.state_version, payload).await,
+        let answer = node.answer(call, request.state_version, payload);
+        let (outcome, working) = match is_numbered && self.has_moved {
+            true => (
+                Err(Refusal::moved("an earlier write on this connection must be sent again")),
+                None,
+            ),
+            false if is_profiled => profile::watch(Box::pin(answer)).await,
+            false => (answer.await, None),
         };
-        has_moved |= is_numbered && outcome.as_ref().is_err_and(|it| it.reason() == Reason::Moved);
-        let sent = match outcome {
-            Ok((answer, payload)) => send(link, answer, &payload).await,
-            Err(refusal) => send(link, Answer::Refusal(refusal), &[]).await,
+        let (answered, (answer, arrays)) =
+            (mark(), outcome.unwrap_or_else(|it| (Answer::Refusal(it), Buffer::default())));
+        let refused = match &answer {
+            Answer::Refusal(refusal) => Some(refusal.reason()),
+            Answer::Written(written) if !written.refused.is_empty() => Some(Reason::MemoryFull),
+            _ => None,
         };
-        if stopping {
+        self.has_moved |= is_numbered && refused == Some(Reason::Moved);
+        let sent = send(link, answer, &arrays).await;
+        link.crowd = None;
+        if let Some((work, ids)) = work {
+            let (end, sizes) = (Instant::now(), [ids, payload_bytes as u64, arrays.len() as u64]);
+            node.counters.count(work, end - start, sizes, refused);
+            if is_profiled {
+                let ([began, ended], bytes) =
+                    (working.unwrap_or([answered; 2]), sizes[1] + sizes[2]);
+                let span = Span {
+                    work: work as u32,
+                    connection: self.number as u32,
+                    ids,
+                    bytes,
+                    start_nanos: 0,
+                    laps: [0; 6],
+                };
+                node.profiler
+                    .record(span, [start, admitted, received, began, ended, answered, end]);
+            }
+        }
+        if is_stop {
             node.enter(Phase::Stopped);
         }
-        sent?;
+        Ok(sent?)
     }
-    Ok(())
 }
 
-async fn shake_hands(link: &mut Framed, node: &Node) -> Result<(), Ending> {
-    let (listener, challenge) = Listener::handle_hello(node.token(), greeting(link).await?)?;
+async fn shake_hands(
+    link: &mut Framed,
+    node: &Node,
+    refusal: Option<Refusal>,
+) -> Result<(), Ending> {
+    let hello = greeting(link).await?;
+    refusal.map_or(Ok(()), Err)?;
+    let (listener, challenge) = Listener::handle_hello(node.token(), hello)?;
     send(link, challenge, &[]).await?;
     let welcome = listener.handle_proof(greeting(link).await?, node.member.node_id)?;
     Ok(send(link, welcome, &[]).await?)

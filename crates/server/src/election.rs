@@ -114,7 +114,8 @@ impl Candidate {
                     (Ok(_), _) => return,
                     (Err(_), _) => {}
                 }
-                sleep(SERVER_HEARTBEAT).await;
+                // After a member of etcd has hung, the lease has no time for a pause.
+                sleep(SERVER_HEARTBEAT.saturating_sub(asked.elapsed())).await;
             }
         };
         let store = async {

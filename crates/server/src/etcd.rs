@@ -92,8 +92,7 @@ impl Etcd {
                 prefix = url.path().trim_end_matches('/').into();
             }
         }
-        #[allow(deprecated, reason = "ring builds in a fraction of the time of aws-lc")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        let _ = shardwell_tls::provider().install_default();
         let read =
             |path: &PathBuf| std::fs::read(path).map_err(|error| format!("{path:?}: {error}"));
         let mut client = reqwest::Client::builder().no_proxy().timeout(REQUEST_TIMEOUT);

@@ -1,15 +1,20 @@
-//! Frames on a tokio socket.
+//! Frames on a tokio socket, with or without TLS.
 
 use std::io::{self, IoSlice};
 use std::net::Shutdown;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use prost::Message;
 use shardwell_wire::frame::{self, FrameError, Lengths, PREFIX_BYTES};
-use shardwell_wire::limits::STALL_TIMEOUT;
+use shardwell_wire::limits::{CROWDED_STALL_TIMEOUT, STALL_TIMEOUT};
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{
+    AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader,
+};
 use tokio::net::TcpStream;
+use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum LinkError {
@@ -19,26 +24,81 @@ pub(crate) enum LinkError {
     Frame(#[from] FrameError),
 }
 
-pub(crate) struct Framed {
-    /// Small frames take one system call; large reads bypass the buffer.
-    stream: BufReader<TcpStream>,
+trait Stream: AsyncBufRead + AsyncWrite + Unpin + Send + Sync {
+    fn socket(&self) -> &TcpStream;
 }
 
-/// Waits for one read or write that must move some bytes.
-async fn progress(step: impl Future<Output = io::Result<usize>>) -> io::Result<usize> {
-    match tokio::time::timeout(STALL_TIMEOUT, step).await?? {
-        0 => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed")),
-        bytes => Ok(bytes),
+/// Small frames take one system call; large reads bypass the buffer.
+impl Stream for BufReader<TcpStream> {
+    fn socket(&self) -> &TcpStream {
+        self.get_ref()
+    }
+}
+
+impl Stream for TlsStream<BufReader<TcpStream>> {
+    fn socket(&self) -> &TcpStream {
+        self.get_ref().0.get_ref()
+    }
+}
+
+/// How a new socket is to be encrypted.
+pub(crate) enum Encryption<'a> {
+    None,
+    Accept(&'a TlsAcceptor),
+    /// With the address that was dialled.
+    Connect(&'a TlsConnector, &'a str),
+}
+
+pub(crate) struct Framed {
+    stream: Box<dyn Stream>,
+    /// Those who wait for what this connection holds.
+    pub(crate) crowd: Option<Arc<AtomicUsize>>,
+}
+
+async fn patiently<T>(
+    crowd: &Option<Arc<AtomicUsize>>,
+    step: impl Future<Output = io::Result<T>>,
+) -> io::Result<T> {
+    let (mut step, mut waited) = (std::pin::pin!(step), Duration::ZERO);
+    loop {
+        waited += CROWDED_STALL_TIMEOUT;
+        match tokio::time::timeout(CROWDED_STALL_TIMEOUT, &mut step).await {
+            Err(_)
+                if waited < STALL_TIMEOUT
+                    && crowd.as_ref().is_none_or(|it| it.load(Relaxed) == 0) => {}
+            done => return done?,
+        }
+    }
+}
+
+fn moved(bytes: usize) -> io::Result<usize> {
+    if bytes == 0 {
+        Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed"))
+    } else {
+        Ok(bytes)
     }
 }
 
 impl Framed {
-    pub(crate) fn new(stream: TcpStream) -> io::Result<Self> {
-        stream.set_nodelay(true)?;
+    pub(crate) async fn new(socket: TcpStream, encryption: Encryption<'_>) -> io::Result<Self> {
+        socket.set_nodelay(true)?;
         // Frees the connections of machines that vanished without a word.
-        let keepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
-        SockRef::from(&stream).set_tcp_keepalive(&keepalive)?;
-        Ok(Self { stream: BufReader::new(stream) })
+        let keepalive = TcpKeepalive::new()
+            .with_time(Duration::from_secs(30))
+            .with_interval(Duration::from_secs(5));
+        SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;
+        let buffered = |socket| BufReader::with_capacity(shardwell_tls::READ_BYTES, socket);
+        let stream: Box<dyn Stream> = match encryption {
+            Encryption::None => Box::new(BufReader::new(socket)),
+            Encryption::Accept(acceptor) => {
+                Box::new(TlsStream::from(acceptor.accept(buffered(socket)).await?))
+            }
+            Encryption::Connect(connector, address) => {
+                let name = shardwell_tls::name_of(address).map_err(io::Error::other)?;
+                Box::new(TlsStream::from(connector.connect(name, buffered(socket)).await?))
+            }
+        };
+        Ok(Self { stream, crowd: None })
     }
 
     /// Waits for as long as the peer is idle, and says whether it sent more or hung up.
@@ -61,7 +121,7 @@ impl Framed {
 
     pub(crate) async fn read_exact(&mut self, mut out: &mut [u8]) -> io::Result<()> {
         while !out.is_empty() {
-            let bytes = progress(self.stream.read(out)).await?;
+            let bytes = moved(patiently(&self.crowd, self.stream.read(out)).await?)?;
             out = &mut out[bytes..];
         }
         Ok(())
@@ -78,16 +138,16 @@ impl Framed {
             std::iter::once(&header[..]).chain(arrays).map(IoSlice::new).collect();
         let mut slices = &mut slices[..];
         while !slices.is_empty() {
-            let bytes = progress(self.stream.get_mut().write_vectored(slices)).await?;
+            let bytes = moved(patiently(&self.crowd, self.stream.write_vectored(slices)).await?)?;
             IoSlice::advance_slices(&mut slices, bytes);
         }
-        Ok(())
+        patiently(&self.crowd, self.stream.flush()).await
     }
 }
 
 impl Drop for Framed {
     fn drop(&mut self) {
         // Closing alone tells the peer nothing while a forked child holds the descriptor too.
-        let _ = SockRef::from(self.stream.get_ref()).shutdown(Shutdown::Both);
+        let _ = SockRef::from(self.stream.socket()).shutdown(Shutdown::Both);
     }
 }

@@ -3,20 +3,25 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use shardwell_checkpoint::Access;
 use shardwell_control::Coordinator;
-use shardwell_wire::limits::{MAX_REPLICAS, MAX_SERVERS};
+use shardwell_wire::limits::{
+    IDLE_TIMEOUT, MAX_REPLICAS, MAX_SERVERS, MOVE_TIMEOUT, STALL_TIMEOUT,
+};
 use shardwell_wire::messages::{Member, State};
 use tokio::runtime::Runtime;
 
 use crate::coordinator::{SharedCoordinator, govern};
 use crate::election::Candidate;
 use crate::etcd::{Etcd, EtcdConfig};
+use crate::http::{Http, HttpConfig};
 use crate::memory::{Allowance, default_max_memory};
 use crate::node::Node;
 use crate::shard::Shard;
+use crate::tls::{Tls, TlsConfig};
 use crate::{address, connection, member};
 
 /// What a node does.
@@ -47,6 +52,10 @@ pub struct Config {
     pub replicas: Option<u32>,
     /// Servers that share it can fail together. By default it is this running kernel.
     pub machine: Option<String>,
+    pub tls: Option<TlsConfig>,
+    pub http: Option<HttpConfig>,
+    /// A connection without a request for this long is closed.
+    pub idle_timeout: Duration,
 }
 
 impl Config {
@@ -61,6 +70,9 @@ impl Config {
             max_memory: None,
             replicas: None,
             machine: None,
+            tls: None,
+            http: None,
+            idle_timeout: IDLE_TIMEOUT,
         }
     }
 }
@@ -89,6 +101,7 @@ pub enum Phase {
 pub struct Server {
     running: Option<(Runtime, Arc<Node>)>,
     address: SocketAddr,
+    page: Option<String>,
     pid: u32,
 }
 
@@ -115,6 +128,21 @@ impl Server {
             Role::Elected { etcd, .. } => Some(Etcd::new(etcd).map_err(StartError::Invalid)?),
             _ => None,
         };
+        let entrances = if let Role::Join { coordinator } = &role {
+            std::slice::from_ref(coordinator)
+        } else {
+            &[]
+        };
+        let tls = config
+            .tls
+            .as_ref()
+            .map(|it| Tls::new(it, entrances))
+            .transpose()
+            .map_err(StartError::Invalid)?;
+        let http = config.http.clone().map(Http::bind).transpose()?;
+        let page = http
+            .as_ref()
+            .map(|it| format!("{}://{}", if tls.is_some() { "https" } else { "http" }, it.address));
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let allowance = Allowance::new(config.max_memory.unwrap_or_else(default_max_memory));
         let shard = (!matches!(role, Role::Coordinator { .. }))
@@ -133,6 +161,7 @@ impl Server {
             config,
             allowance.requests,
             etcd,
+            tls,
             shard,
         ));
         let replicas = given.unwrap_or(1);
@@ -148,6 +177,7 @@ impl Server {
             runtime.spawn(govern(node.clone(), coordinator));
         }
         runtime.spawn(connection::accept(listener, node.clone()));
+        http.map(|http| runtime.spawn(http.run(node.clone())));
         let leader = tokio::sync::watch::Sender::new(match &role {
             Role::First { .. } => Some(node.address_of(&node.member).into()),
             Role::Join { coordinator } => Some(coordinator.clone()),
@@ -162,7 +192,7 @@ impl Server {
                 Candidate { node: node.clone(), servers: servers as u32, replicas, leader }.run(),
             );
         }
-        Ok(Self { running: Some((runtime, node)), address, pid })
+        Ok(Self { running: Some((runtime, node)), address, page, pid })
     }
 
     /// Where the node listens.
@@ -177,6 +207,28 @@ impl Server {
         if node.has_own_coordinator() || *node.phase.borrow() == Phase::Joining {
             node.enter(Phase::Stopped);
         }
+    }
+
+    /// The URL of its status page.
+    pub fn page(&self) -> Option<&str> {
+        self.page.as_deref()
+    }
+
+    /// Waits for the saves and restores that run, and then for the requests in flight.
+    pub fn finish(&self, interrupted: impl Fn() -> bool) {
+        // Long enough for a caller to hear of an end, and for the next block of a write to begin.
+        const CALM: Duration = Duration::from_millis(50);
+        let node = &self.running().1;
+        let wait = |most: Duration, is_busy: &dyn Fn() -> bool| {
+            let (start, mut busy_at) = (Instant::now(), Instant::now());
+            while busy_at.elapsed() < CALM && start.elapsed() < most && !interrupted() {
+                std::thread::sleep(Duration::from_millis(1));
+                busy_at = if is_busy() { Instant::now() } else { busy_at };
+            }
+        };
+        wait(MOVE_TIMEOUT, &|| node.tasks.is_busy());
+        node.closing.store(true, Relaxed);
+        wait(STALL_TIMEOUT, &|| node.counters.in_flight.load(Relaxed) > 0);
     }
 
     /// The cluster as this node knows it.

@@ -209,8 +209,12 @@ impl SharedCoordinator {
             (reply, woken)
         })?;
         if let Some(woken) = woken {
+            let start = std::time::Instant::now();
             let _ = timeout(wait, woken).await;
-            reply = self.with_jobs(node, |jobs, now| jobs.handle_act(again, &[], now))?;
+            reply = self.with_jobs(node, |jobs, now| {
+                jobs.handle_waited(again.member, start.elapsed());
+                jobs.handle_act(again, &[], now)
+            })?;
         }
         if !is_pending(&reply) {
             self.remembered().await?;

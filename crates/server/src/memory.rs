@@ -44,6 +44,13 @@ pub fn default_max_memory() -> u64 {
     limit.unwrap_or(u64::MAX).min(machine_memory()) / 10 * 9
 }
 
+/// This process's bytes in memory, where there is a `/proc` to ask.
+pub(crate) fn resident() -> Option<u64> {
+    let pages: u64 =
+        std::fs::read_to_string("/proc/self/statm").ok()?.split(' ').nth(1)?.parse().ok()?;
+    Some(pages * rustix::param::page_size() as u64)
+}
+
 #[cfg(target_os = "linux")]
 fn machine_memory() -> u64 {
     let machine = rustix::system::sysinfo();

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use shardwell_checkpoint::Access;
 use shardwell_memory::Buffer;
@@ -10,13 +11,17 @@ use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::{Empty, JobList, Member, Refusal, State};
-use tokio::sync::{Semaphore, SemaphorePermit, watch};
+use tokio::sync::watch;
 
 use crate::coordinator::SharedCoordinator;
 use crate::etcd::Etcd;
 use crate::peer::IdlePeers;
+use crate::profile::Profiler;
+use crate::room::Rooms;
 use crate::shard::{Shard, no_buffer};
 use crate::tasks::Tasks;
+use crate::tls::Tls;
+use crate::traffic::Counters;
 use crate::{Config, Phase, checkpoints};
 
 /// A reply's header and payload, or why there is none.
@@ -53,8 +58,13 @@ pub(crate) struct Node {
     in_touch: AtomicBool,
     coordinator: watch::Sender<Option<Arc<SharedCoordinator>>>,
     shard: Option<Arc<Shard>>,
-    room: Semaphore,
-    room_bytes: usize,
+    pub(crate) rooms: Rooms,
+    pub(crate) tls: Option<Tls>,
+    pub(crate) counters: Counters,
+    pub(crate) profiler: Profiler,
+    pub(crate) idle_timeout: Duration,
+    /// It finishes the requests that have begun, and takes no more.
+    pub(crate) closing: AtomicBool,
 }
 
 impl Node {
@@ -64,6 +74,7 @@ impl Node {
         config: Config,
         room_bytes: usize,
         etcd: Option<Etcd>,
+        tls: Option<Tls>,
         shard: Option<Shard>,
     ) -> Self {
         Self {
@@ -79,8 +90,12 @@ impl Node {
             in_touch: false.into(),
             coordinator: watch::Sender::new(None),
             shard: shard.map(Arc::new),
-            room: Semaphore::new(room_bytes),
-            room_bytes,
+            rooms: Rooms::new(room_bytes),
+            tls,
+            counters: Counters::default(),
+            profiler: Profiler::default(),
+            idle_timeout: config.idle_timeout,
+            closing: false.into(),
         }
     }
 
@@ -135,13 +150,18 @@ impl Node {
             .cloned()
     }
 
-    /// Waits until the node may hold this many more bytes of arrays. A request that is larger than
-    /// all the room goes alone.
-    pub(crate) async fn reserve(&self, bytes: usize) -> SemaphorePermit<'_> {
-        self.room
-            .acquire_many(bytes.min(self.room_bytes) as u32)
-            .await
-            .expect("the semaphore is never closed")
+    pub(crate) async fn answer_for_shard(
+        &self,
+        call: Call,
+        state_version: u64,
+        payload: Buffer<u8>,
+    ) -> Outcome {
+        let is_survey = matches!(&call, Call::Measure(measure) if measure.slots.is_empty());
+        let mut outcome = self.shard()?.answer(call, state_version, payload).await;
+        if let (true, Ok((Answer::Usage(usage), _))) = (is_survey, &mut outcome) {
+            self.counters.add_to(usage);
+        }
+        outcome
     }
 
     pub(crate) async fn answer(
@@ -194,7 +214,8 @@ impl Node {
             Call::LoadShare(share) => Ok(self.tasks.start(share.task, |task| {
                 checkpoints::load_share(self.clone(), task, state_version, share)
             })),
-            call => return self.shard()?.answer(call, state_version, payload).await,
+            Call::Profile(profile) => return self.profiler.answer(profile),
+            call => return self.answer_for_shard(call, state_version, payload).await,
         };
         Ok((answer?, Buffer::default()))
     }

@@ -7,12 +7,13 @@ use shardwell_memory::Buffer;
 use shardwell_wire::frame::Lengths;
 use shardwell_wire::handshake::Dialler;
 use shardwell_wire::limits::HANDSHAKE_TIMEOUT;
+use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::{Member, Refusal, Reply, Request};
 use tokio::net::TcpStream;
 
-use crate::framed::{Framed, LinkError};
+use crate::framed::{Encryption, Framed, LinkError};
 use crate::node::{Node, copy};
 
 #[derive(Debug, thiserror::Error)]
@@ -42,8 +43,17 @@ pub(crate) struct Peer {
 
 impl Peer {
     pub(crate) async fn dial(address: &str, node: &Node) -> Result<Self, Trouble> {
-        let connect = tokio::time::timeout(HANDSHAKE_TIMEOUT, TcpStream::connect(address));
-        let link = Framed::new(connect.await.map_err(std::io::Error::from)??)?;
+        let encryption = node
+            .tls
+            .as_ref()
+            .map_or(Encryption::None, |tls| Encryption::Connect(&tls.connector, address));
+        let connect = async { Framed::new(TcpStream::connect(address).await?, encryption).await };
+        let connected =
+            tokio::time::timeout(HANDSHAKE_TIMEOUT, connect).await.map_err(std::io::Error::from)?;
+        let link = connected.map_err(|error| match shardwell_tls::explain(&error) {
+            Some(why) => Trouble::Refused(Refusal::new(Reason::Unauthorized, why)),
+            None => error.into(),
+        })?;
         let mut peer = Self { link, node_id: 0 };
         let (mut dialler, hello) = Dialler::start(node.token());
         let proof = dialler.handle_challenge(peer.ask(hello, 0).await?.0)?;
@@ -115,7 +125,7 @@ impl Node {
         payload: Buffer<u8>,
     ) -> Result<(Answer, Buffer<u8>), Trouble> {
         if server.node_id == self.member.node_id {
-            return Ok(self.shard()?.answer(call, version, payload).await?);
+            return Ok(self.answer_for_shard(call, version, payload).await?);
         }
         loop {
             let idle = self.peers.of(server, Vec::pop);

@@ -178,6 +178,15 @@ impl Tasks {
         Ok((DONE, copy(stretch.ok_or_else(|| Refusal::invalid("the task holds no such bytes"))?)?))
     }
 
+    /// Whether any runs, or has a caller that may have more to ask.
+    pub(crate) fn is_busy(&self) -> bool {
+        let is_busy = |task: &Arc<Task>| {
+            task.state.borrow().end.is_none()
+                || task.asked.lock().unwrap_or_else(PoisonError::into_inner).elapsed() < HEARTBEAT
+        };
+        self.tasks.lock().unwrap_or_else(PoisonError::into_inner).values().any(is_busy)
+    }
+
     pub(crate) fn cancel_all(&self) {
         self.tasks
             .lock()

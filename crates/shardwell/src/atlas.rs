@@ -12,7 +12,7 @@ use shardwell_wire::messages::{Describe, State, request};
 
 use crate::client::lock;
 use crate::error::{Detour, Duty};
-use crate::net::{Call, Conversation, Endpoint, Lane, Lookout, Patience, Purpose};
+use crate::net::{Call, Conversation, Credentials, Endpoint, Lane, Lookout, Patience, Purpose};
 use crate::topology::Topology;
 use crate::{Error, ErrorKind, Options, Result};
 
@@ -26,6 +26,7 @@ const MOST_ASKED: usize = 3;
 pub(crate) struct Atlas {
     /// The addresses that the user gave.
     pub(crate) entrance: Endpoint,
+    pub(crate) credentials: Credentials,
     options: Options,
     /// The only cluster that will do, for a handle that was made in another process.
     cluster_id: Option<u64>,
@@ -43,7 +44,12 @@ struct Scout {
 }
 
 impl Atlas {
-    pub(crate) fn new(entrance: Endpoint, options: Options, cluster_id: Option<u64>) -> Self {
+    pub(crate) fn new(
+        entrance: Endpoint,
+        credentials: Credentials,
+        options: Options,
+        cluster_id: Option<u64>,
+    ) -> Self {
         let scout = Scout {
             lane: Lane::new(),
             looked: Instant::now(),
@@ -51,6 +57,7 @@ impl Atlas {
         };
         Self {
             entrance,
+            credentials,
             options,
             cluster_id,
             topology: Mutex::default(),
@@ -67,7 +74,12 @@ impl Atlas {
         Self {
             topology: topology.into(),
             state_version: self.state_version().into(),
-            ..Self::new(self.entrance.clone(), self.options.clone(), self.cluster_id)
+            ..Self::new(
+                self.entrance.clone(),
+                self.credentials.clone(),
+                self.options.clone(),
+                self.cluster_id,
+            )
         }
     }
 
@@ -203,8 +215,7 @@ impl Atlas {
             node,
             vec![Call::new(request::Call::Describe(Describe { known }), 0)],
         )];
-        let answer =
-            lane.exchange(&mut asked, Purpose::Read, self.options.token.as_deref(), &patience);
+        let answer = lane.exchange(&mut asked, Purpose::Read, &self.credentials, &patience);
         match answer.and_then(|()| asked[0].take_answer()) {
             Ok(Answer::State(state)) => self.adopt(&state, node).is_ok(),
             Ok(_) => true,

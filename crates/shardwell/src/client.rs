@@ -11,7 +11,7 @@ use shardwell_wire::messages::{Changed, Describe, State, request};
 use crate::atlas::Atlas;
 use crate::backlog::Backlog;
 use crate::job::Geo;
-use crate::net::{Call, Conversation, Endpoint, Lane, Patience, Purpose};
+use crate::net::{Call, Conversation, Credentials, Endpoint, Lane, Patience, Purpose};
 use crate::topology::Topology;
 use crate::{Error, Options, Result};
 
@@ -43,8 +43,9 @@ impl Client {
         if options.timeout.is_zero() {
             return Err(Error::invalid("the timeout must be above zero"));
         }
+        let credentials = Credentials::new(&options, &addresses)?;
         let entrance = Endpoint { name, addresses, node_id: None, duty: None };
-        Ok(Self::with(Atlas::new(entrance, options.clone(), cluster_id), options))
+        Ok(Self::with(Atlas::new(entrance, credentials, options.clone(), cluster_id), options))
     }
 
     fn with(atlas: Atlas, options: Options) -> Self {
@@ -261,8 +262,9 @@ impl Client {
         patience: &Patience,
         conversations: &mut [Conversation<'_>],
     ) -> Result<()> {
-        let token = self.options.token.as_deref();
-        self.with_lane(|lane| lane.exchange(conversations, purpose, token, patience))
+        self.with_lane(|lane| {
+            lane.exchange(conversations, purpose, &self.atlas.credentials, patience)
+        })
     }
 
     pub(crate) fn with_lane<T>(&self, work: impl FnOnce(&mut Lane) -> T) -> T {

@@ -14,7 +14,7 @@ use crate::batch::{self, Distinct, Order, Prepared, Reading, Writing};
 use crate::client::Client;
 use crate::net::Purpose;
 use crate::per_process::PerProcess;
-use crate::{Error, Options, Pull, Push, Result, SparseSettings, SparseTable, Status, status};
+use crate::{Error, Options, Pull, Push, Result, SparseSettings, SparseTable, Status, survey};
 
 /// A connection to a cluster. Clones share it.
 ///
@@ -137,7 +137,7 @@ impl Cluster {
         let nodes = std::iter::once(&topology.coordinator)
             .chain(&topology.servers)
             .chain([&client.atlas.entrance]);
-        status::survey(client, nodes)
+        survey::survey(client, nodes)
     }
 
     /// Flushes, and closes the connection for all its handles in this process.
@@ -221,11 +221,11 @@ impl Internal for Cluster {
 
     fn status_at(address: &str, options: Options) -> Result<Status> {
         let client = Client::new(address, options, None)?;
-        status::survey(&client, [&client.atlas.entrance])
+        survey::survey(&client, [&client.atlas.entrance])
     }
 
     fn stop_at(address: &str, options: Options) -> Result<Vec<Error>> {
-        status::stop(&Client::new(address, options, None)?)
+        survey::stop(&Client::new(address, options, None)?)
     }
 
     fn drain(&self, server: &str) -> Result<()> {

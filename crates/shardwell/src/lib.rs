@@ -33,7 +33,8 @@ mod job;
 mod net;
 mod options;
 mod per_process;
-mod status;
+mod profile;
+mod survey;
 mod table;
 mod topology;
 
@@ -42,6 +43,9 @@ pub use shardwell_wire::messages::{EdgeSet, EdgeType, Feature, Schema};
 pub use shardwell_wire::settings::{
     Adagrad, Adam, AdamW, Constant, Dtype, Ftrl, Init, Normal, Optimizer, RowwiseAdagrad, Sgd,
     SparseSettings, Uniform,
+};
+pub use shardwell_wire::status::{
+    JobStatus, Role, ServerStatus, Standing, Status, TableStatus, WorkerStatus,
 };
 
 pub use crate::checkpoint::{Checkpoint, RestoreOptions, SaveOptions};
@@ -54,9 +58,7 @@ pub use crate::graph::{
 pub use crate::items::Items;
 pub use crate::job::{Job, JobOptions, Mode, OnLost, Step};
 pub use crate::options::Options;
-pub use crate::status::{
-    JobStatus, Role, ServerStatus, Standing, Status, TableStatus, WorkerStatus,
-};
+pub use crate::profile::Profile;
 pub use crate::table::{Missing, Pull, Push, SparseTable};
 
 /// The id of a name: XXH3-64 of its UTF-8 bytes, with seed 0.

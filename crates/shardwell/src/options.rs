@@ -1,32 +1,69 @@
 //! How to connect.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::time::Duration;
+
+use shardwell_tls::Identity;
 
 /// How to connect to a cluster.
 #[derive(Clone)]
 pub struct Options {
     pub(crate) token: Option<String>,
+    pub(crate) tls_ca: Option<PathBuf>,
+    pub(crate) identity: Option<Identity>,
+    /// What was wrong with the environment, which connecting reports.
+    pub(crate) mistake: Option<String>,
     pub(crate) timeout: Duration,
     pub(crate) interrupted: fn() -> bool,
 }
 
 impl Default for Options {
-    /// No token, and a timeout of a minute.
+    /// No token, no TLS, and a timeout of a minute.
     fn default() -> Self {
-        Self { token: None, timeout: Duration::from_secs(60), interrupted: || false }
+        Self {
+            token: None,
+            tls_ca: None,
+            identity: None,
+            mistake: None,
+            timeout: Duration::from_secs(60),
+            interrupted: || false,
+        }
     }
 }
 
 impl Options {
-    /// The defaults, with the token in `SHARDWELL_TOKEN` if there is one.
+    /// The defaults, with what is in `SHARDWELL_TOKEN` or `SHARDWELL_TOKEN_FILE`, and in
+    /// `SHARDWELL_TLS_CA`, `SHARDWELL_TLS_CERT` and `SHARDWELL_TLS_KEY`.
     pub fn from_env() -> Self {
-        Self::default().with_token(std::env::var("SHARDWELL_TOKEN").unwrap_or_default())
+        let path = |name| std::env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
+        let identity = path("SHARDWELL_TLS_CERT").zip(path("SHARDWELL_TLS_KEY"));
+        let identity = identity.map(|(certificate, key)| Identity { certificate, key });
+        let (token, mistake) = shardwell_wire::find_token(None)
+            .map_or_else(|why| (None, Some(why)), |token| (token, None));
+        Self { token, tls_ca: path("SHARDWELL_TLS_CA"), identity, mistake, ..Self::default() }
     }
 
     /// Sets the cluster's token. An empty one is none.
     pub fn with_token(self, token: impl Into<String>) -> Self {
-        Self { token: Some(token.into()).filter(|token| !token.is_empty()), ..self }
+        Self { token: Some(token.into()).filter(|token| !token.is_empty()), mistake: None, ..self }
+    }
+
+    /// Uses TLS, and trusts the certificates in this PEM file and those that they have signed.
+    pub fn with_tls_ca(self, path: impl Into<PathBuf>) -> Self {
+        Self { tls_ca: Some(path.into()), ..self }
+    }
+
+    /// Sets the PEM files of a certificate to show to the servers, and of its key.
+    pub fn with_tls_identity(
+        self,
+        certificate: impl Into<PathBuf>,
+        key: impl Into<PathBuf>,
+    ) -> Self {
+        Self {
+            identity: Some(Identity { certificate: certificate.into(), key: key.into() }),
+            ..self
+        }
     }
 
     /// Sets how long to wait for a server that makes no progress.

@@ -138,7 +138,10 @@ impl<T: Pod + Default> Gather<T> {
             let whole = weights.len() == if found.weighted { 4 * count } else { 0 };
             let weights =
                 if weights.is_empty() { &[] } else { bytemuck::try_cast_slice(weights).ok()? };
-            (whole && done <= left && (done > 0 || left == 0)).then_some((
+            // Asking for the rest must go on from some items, or it would never end.
+            let begun = counts.last().is_some_and(|last| (1..ABSENT).contains(last));
+            let resumable = !found.unfinished || begun && self.read.has_items();
+            (whole && resumable && done <= left && (done > 0 || left == 0)).then_some((
                 counts,
                 bytemuck::try_cast_slice(items).ok()?,
                 weights,
@@ -202,5 +205,24 @@ impl<T: Pod + Default> Gather<T> {
             }
         }
         all
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unfinished_answer_must_end_in_some_items() {
+        let accept = |inputs: usize, payload: &[u64]| {
+            let mut gather =
+                Gather::<i64>::new(GraphRead::default(), vec![[0, 0]; inputs], |_| 0, 1);
+            let found = Found { done: inputs as u32, unfinished: true, ..Found::default() };
+            gather.accept(0, found, cast_slice(payload))
+        };
+        assert!(accept(1, &[1, 7]).is_ok());
+        for (inputs, payload) in [(0, &[][..]), (1, &[0]), (1, &[ABSENT.into()])] {
+            assert!(accept(inputs, payload).unwrap_err().message.contains("makes no sense"));
+        }
     }
 }

@@ -101,6 +101,7 @@ impl Schema {
             if !all.node_types.contains(name) {
                 all.node_types.push(name.clone());
             }
+            all.check_size()?;
         }
         for new @ EdgeSet { edge_type, undirected } in &more.edges {
             let edge_type = edge_type.as_ref().ok_or("an edge type is missing")?;
@@ -114,6 +115,7 @@ impl Schema {
                 Some(old) => old.undirected &= undirected,
                 None => all.edges.push(new.clone()),
             }
+            all.check_size()?;
         }
         for new in &more.features {
             check_name("feature", &new.name).and(new.item_bytes())?;
@@ -133,11 +135,17 @@ impl Schema {
                 Some(_) => {}
                 None => all.features.push(new.clone()),
             }
-        }
-        if all.node_types.len() + all.edges.len() + all.features.len() > MAX_GRAPH_TYPES {
-            return Err(format!("it would have over {MAX_GRAPH_TYPES} types and features"));
+            all.check_size()?;
         }
         Ok(all)
+    }
+
+    /// To follow each addition, since each searches those before it.
+    fn check_size(&self) -> Result<(), String> {
+        if self.node_types.len() + self.edges.len() + self.features.len() > MAX_GRAPH_TYPES {
+            return Err(format!("it would have over {MAX_GRAPH_TYPES} types and features"));
+        }
+        Ok(())
     }
 
     pub fn feature(&self, key: &ListKey) -> Option<&Feature> {
@@ -321,5 +329,17 @@ impl Random {
     #[inline(always)]
     pub fn unit(&mut self) -> f64 {
         (self.bits() >> 11) as i64 as f64 / (1u64 << 53) as f64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_schema_is_refused_at_its_first_type_too_many() {
+        let names = (0..=MAX_GRAPH_TYPES).map(|it| it.to_string()).chain(["\n".into()]);
+        let more = Schema { node_types: names.collect(), ..Schema::default() };
+        assert!(Schema::default().extended(&more).unwrap_err().contains("over 1024 types"));
     }
 }

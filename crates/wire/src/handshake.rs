@@ -43,6 +43,13 @@ impl Transcript<'_> {
     }
 }
 
+/// For a token that was sent as it is. It compares in constant time, and hides the length too.
+pub fn is_token(given: &str, token: &str) -> bool {
+    let of =
+        |token| Transcript { token: Some(token), dialler_nonce: vec![], listener_nonce: vec![] };
+    of(token).verify("page", &of(given).prove("page")).is_ok()
+}
+
 fn unauthorized(message: &str) -> Refusal {
     Refusal::new(Reason::Unauthorized, message)
 }

@@ -10,6 +10,12 @@ pub const MAX_NAME_BYTES: usize = 255;
 pub const MAX_TABLES: usize = 4096;
 /// Servers in a cluster: each needs a slot.
 pub const MAX_SERVERS: usize = crate::SLOTS;
+/// Connections to one node, or three quarters of its limit of open files if that is less.
+pub const MAX_CONNECTIONS: usize = 65_536;
+/// Connections to one node's HTTP port.
+pub const MAX_HTTP_CONNECTIONS: usize = 64;
+/// Requests that a server keeps in one profile.
+pub const MAX_SPANS: usize = 500_000;
 /// Copies of a slot.
 pub const MAX_REPLICAS: u32 = 3;
 /// Ids for one table in one call, since positions among them take 32 bits.
@@ -56,6 +62,10 @@ pub const CLIENT_BYTES_IN_FLIGHT: usize = 256 << 20;
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a server waits for a peer that stops in mid-frame.
 pub const STALL_TIMEOUT: Duration = Duration::from_secs(60);
+/// The same, while others wait for the room that it holds.
+pub const CROWDED_STALL_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a connection may go without a request, by default.
+pub const IDLE_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 /// How long a server waits for its coordinator to start.
 pub const JOIN_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a server holds a request for a state that it has not seen.
@@ -84,8 +94,8 @@ pub const RECONNECT_GRACE: Duration = Duration::from_secs(3);
 pub const CLAIM_LIFETIME: Duration = Duration::from_secs(20);
 /// A save or restore is cancelled when its caller has not asked about it for this long.
 pub const TASK_LIFETIME: Duration = Duration::from_secs(120);
-/// How long a request to an object store is tried again.
-pub const STORAGE_RETRY_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a request to an object store is tried again: longer than the 30 s that one may stall.
+pub const STORAGE_RETRY_TIMEOUT: Duration = Duration::from_secs(45);
 /// A client never resends a write that is older than this.
 pub const RESEND_WINDOW: Duration = Duration::from_secs(10 * 60);
 /// A server forgets a session this long after its last write, when no resend can come.

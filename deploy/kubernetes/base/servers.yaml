@@ -47,6 +47,7 @@ spec:
               valueFrom:
                 fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
             - {name: SHARDWELL_LISTEN, value: "0.0.0.0:7470"}
+            - {name: SHARDWELL_HTTP, value: "0.0.0.0:7471"}
             - name: SHARDWELL_ADVERTISE
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
@@ -55,13 +56,14 @@ spec:
                 secretKeyRef: {name: shardwell, key: token}
           ports:
             - {name: tables, containerPort: 7470}
+            - {name: http, containerPort: 7471}
           # A server takes its budget from this limit.
           resources:
             requests: {cpu: "4", memory: 16Gi}
             limits: {memory: 16Gi}
           readinessProbe:
-            tcpSocket: {port: tables}
+            httpGet: {path: /readyz, port: http}
           # A restart discards rows, so it is the last resort.
           livenessProbe:
-            tcpSocket: {port: tables}
+            httpGet: {path: /healthz, port: http}
             failureThreshold: 12

@@ -18,13 +18,6 @@ def _tensor(ids: Any) -> torch.Tensor:
     return torch.from_numpy(as_ids(ids))
 
 
-def _counted(batch: Any) -> Any:
-    """Without features, PyG would guess the number of nodes from the edges."""
-    for store in batch.node_stores:
-        store.num_nodes = len(store.n_id)
-    return batch
-
-
 class NeighborLoader(NodeLoader):  # type: ignore[misc]
     """Like PyG's, over a `Graph`. A batch's `n_id` has its nodes' ids, the inputs first.
 
@@ -51,10 +44,6 @@ class NeighborLoader(NodeLoader):  # type: ignore[misc]
         ids = _tensor(g.nodes(node_type=kind) if ids is None else ids).reshape(-1)
         stores = FeatureStore(g, features, default), GraphStore(g)
         super().__init__(stores, sampler, (kind, ids), **loader_options)
-
-    def filter_fn(self, out: Any) -> Any:
-        """Adds the features to a sample."""
-        return _counted(super().filter_fn(out))
 
 
 class LinkNeighborLoader(LinkLoader):  # type: ignore[misc]
@@ -96,7 +85,3 @@ class LinkNeighborLoader(LinkLoader):  # type: ignore[misc]
                 f"edge_label_index must have shape (2, n), not {tuple(links.shape)}"
             )
         super().__init__(stores, sampler, (tuple(kind), links), **loader_options)
-
-    def filter_fn(self, out: Any) -> Any:
-        """Adds the features to a sample."""
-        return _counted(super().filter_fn(out))

@@ -50,7 +50,8 @@ class FeatureStore(data.FeatureStore):  # type: ignore[misc]
     def _place(self, attr: TensorAttr) -> tuple[str, str, Any]:
         kind = attr.group_name or self._only or "node"
         index = attr.index if attr.is_set("index") else None
-        ids = self.graph.nodes(node_type=kind) if index is None else index
+        index = slice(None) if index is None else index
+        ids = self.graph.nodes(node_type=kind)[index] if isinstance(index, slice) else index
         return kind, self._names.get((kind, attr.attr_name), attr.attr_name), ids
 
     def _multi_get_tensor(self, attrs: list[TensorAttr]) -> list[Any]:
@@ -75,6 +76,10 @@ class FeatureStore(data.FeatureStore):  # type: ignore[misc]
         )
         self._names[kind, attr.attr_name] = name
         return True
+
+    def update_tensor(self, tensor: Any, *args: Any, **kwargs: Any) -> bool:
+        """Like `put_tensor`. PyG's own would first remove the attribute."""
+        return bool(self.put_tensor(tensor, *args, **kwargs))
 
     def _remove_tensor(self, attr: TensorAttr) -> bool:
         """Takes the attribute out of this store. The graph keeps the feature."""

@@ -84,6 +84,8 @@ def check_local(
         raise InvalidInputError(
             f"dense must be a Shardwell or torch.optim optimizer, not {dense!r}"
         )
+    if isinstance(dense, torch.optim.LBFGS):
+        raise InvalidInputError("LBFGS needs several gradients for a step, and tables take one")
     covered = {it for group in dense.param_groups for it in group["params"]} if dense else set()
     trainable = {name: it for name, it in model.named_parameters() if it.requires_grad}
     if left := [name for name, it in trainable.items() if it not in covered]:

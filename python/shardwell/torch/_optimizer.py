@@ -17,6 +17,7 @@ from ._eager import eager
 from ._fetch import by_cluster
 from ._gradients import Gradients, flat
 from ._modules import TableModule
+from ._scaling import report_overflow
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -33,6 +34,8 @@ class Optimizer(torch.optim.Optimizer):
 
     # GradScaler calls `step` even after an overflow, so that the rows' gradients are discarded.
     _step_supports_amp_scaling = True
+    # How far a step came that is to be tried again.
+    _is_unscaled = _is_applied = False
 
     def __init__(
         self,
@@ -65,6 +68,15 @@ class Optimizer(torch.optim.Optimizer):
         ]
         super().__init__([{"params": []}], {})
         self._link(groups)
+        self._follow_dense()
+
+    def _follow_dense(self) -> None:
+        """Loading a state gives `dense` new groups."""
+        if self._dense is not None:
+            self._dense.register_load_state_dict_post_hook(lambda _: self._relink())
+
+    def _relink(self) -> None:
+        self._link(self.param_groups[: len(self._tables)])
 
     def _link(self, table_groups: list[dict[str, Any]]) -> None:
         for group, gradients in zip(table_groups, self._tables, strict=True):
@@ -78,10 +90,11 @@ class Optimizer(torch.optim.Optimizer):
         if self._dense is None:
             raise InvalidInputError("dense parameters need Optimizer(model, dense=...)")
         self._dense.add_param_group(param_group)
-        self._link(self.param_groups[: len(self._tables)])
+        self._relink()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the gradients of rows and of dense parameters."""
+        self._is_unscaled = self._is_applied = False
         for gradients in self._tables:
             gradients.clear()
         if self._dense is not None:
@@ -133,11 +146,28 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        try:
+            skip, full = (False, None) if self._is_applied else self._apply()
+            self._is_applied = not skip
+            if self._dense is not None and not skip:
+                self._dense.step()
+            self._is_applied = False
+            if full is not None:
+                raise full
+        except BaseException:
+            # A scaler leaves these behind, and would multiply its next scale into the old one.
+            for name in ("grad_scale", "found_inf"):
+                vars(self).pop(name, None)
+            raise
+        return loss
+
+    def _apply(self) -> tuple[bool, MemoryFullError | None]:
+        """The servers' part of a step. Gives whether it was skipped, and what is to be raised."""
         overflow = getattr(self, "found_inf", None)
         skip = overflow is not None and bool(
             self._largest_of_peers(torch.as_tensor(overflow).float())
         )
-        if not skip and (scale := getattr(self, "grad_scale", None)) is not None:
+        if not (skip or self._is_unscaled or (scale := getattr(self, "grad_scale", None)) is None):
             self._unscale(scale)
         full, spent = None, True
         try:
@@ -151,14 +181,13 @@ class Optimizer(torch.optim.Optimizer):
             spent = False
             raise
         finally:
+            self._is_unscaled = not spent
             for gradients in self._tables if spent else ():
                 gradients.clear()
                 gradients.steps += 1
-        if self._dense is not None and not skip:
-            self._dense.step()
-        if full is not None:
-            raise full
-        return loss
+        if skip and overflow is not None and not overflow:
+            report_overflow(self)
+        return skip, full
 
     def _is_sync(self) -> bool:
         return self._job is not None and self._job._mode == "sync"
@@ -206,14 +235,22 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The tables' groups and the state of `dense`. The rows' state lives on the servers."""
+        for before in self._optimizer_state_dict_pre_hooks.values():
+            before(self)
         groups = self.param_groups[: len(self._tables)]
-        return {
+        state: dict[str, Any] = {
             "tables": [{**group, "params": []} for group in groups],
             "dense": self._dense.state_dict() if self._dense else None,
         }
+        for after in self._optimizer_state_dict_post_hooks.values():
+            state = after(self, state) or state
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes what `state_dict` gave."""
+        state_dict = dict(state_dict)
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = before(self, state_dict) or state_dict
         ours = ([it.table.name for it in self._tables], self._dense is not None)
         groups = [dict(group) for group in state_dict.get("tables", [])]
         theirs = ([group["table"] for group in groups], state_dict.get("dense") is not None)
@@ -224,6 +261,8 @@ class Optimizer(torch.optim.Optimizer):
         if self._dense is not None:
             self._dense.load_state_dict(state_dict["dense"])
         self._link(groups)
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -233,7 +272,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._link(self.param_groups[: len(self._tables)])
+        self._relink()
+        self._follow_dense()
 
 
 def _cluster(model: torch.nn.Module, job: Job | None) -> Cluster:

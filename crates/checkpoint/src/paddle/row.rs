@@ -142,7 +142,8 @@ impl Layout {
                 }
             }
         }
-        Ok(())
+        let finite = state.iter().all(|it| it.is_finite());
+        if finite { Ok(()) } else { Err("its optimizer's state is beyond float32 once converted") }
     }
 
     /// An Adam state ends with the betas' powers for its next step.

@@ -20,6 +20,7 @@ use crate::location::Cloud;
 /// Just above the least that S3 takes.
 const PART_BYTES: usize = 6 << 20;
 const PARTS_IN_FLIGHT: usize = 3;
+const NO_BUCKET: [&str; 2] = ["NoSuchBucket", "ContainerNotFound"];
 
 impl From<Error> for Fault {
     fn from(error: Error) -> Self {
@@ -27,8 +28,8 @@ impl From<Error> for Fault {
             Error::NotFound { .. } => return Self::Missing,
             Error::AlreadyExists { .. } | Error::Precondition { .. } => return Self::Exists,
             Error::PermissionDenied { .. } | Error::Unauthenticated { .. } => Reason::Unauthorized,
-            // A listing's errors come without their kind.
-            _ if error.to_string().contains("404 Not Found") => return Self::Missing,
+            // A listing's errors come without their kind. A bare 404 may be a proxy's.
+            _ if NO_BUCKET.iter().any(|it| error.to_string().contains(it)) => return Self::Missing,
             _ if error.to_string().contains("403 Forbidden") => Reason::Unauthorized,
             _ => Reason::Unavailable,
         };

@@ -40,6 +40,7 @@ pub(super) struct Rank {
     pub(super) excused: u64,
     /// It took a lost rank's place among others that run, and has yet to make a step.
     pub(super) late: bool,
+    pub(super) waited: Duration,
 
     /// The last beat's number, when the next is overdue, and whether its connection has closed.
     pub(super) beat: u64,
@@ -192,6 +193,7 @@ impl Job {
             } else {
                 it.pace.steps
             },
+            waited_micros: it.waited.as_micros() as u64,
             why: if it.standing == Standing::Lost { it.why_lost.clone() } else { String::new() },
         };
         JobUsage {

@@ -142,6 +142,13 @@ impl Jobs {
         self.jobs.values().filter(shown).map(Job::usage).collect()
     }
 
+    /// Adds to the time that a rank has spent waiting.
+    pub fn handle_waited(&mut self, member: u64, time: Duration) {
+        let place =
+            self.members.get(&member).and_then(|&(id, rank)| Some((self.jobs.get_mut(&id)?, rank)));
+        place.into_iter().for_each(|(job, rank)| job.ranks[rank].waited += time);
+    }
+
     fn create(&mut self, settings: &JobSettings, now: Duration) -> Result<u64, Refusal> {
         if self.jobs.len() == MAX_JOBS {
             let oldest =

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
-use shardwell_server::{Config, Role, Server};
+use shardwell_server::{Config, HttpConfig, Role, Server};
 use socket2::SockRef;
 
 use super::board::Board;
@@ -39,6 +39,7 @@ pub(super) struct Leader {
     pub(super) coordinates_in_server: bool,
     pub(super) timeout: Duration,
     pub(super) grace: Duration,
+    pub(super) http: Option<HttpConfig>,
 }
 
 fn tell<'a>(tasks: impl IntoIterator<Item = &'a Task>, order: Order) {
@@ -145,9 +146,11 @@ impl Leader {
         };
         let servers = posts.iter().filter(|post| post.rank.is_none()).count();
         let config = own.config(Role::Coordinator { servers }, 0, self.token.as_deref());
-        let config = Config { replicas: Some(posts[0].replicas), ..config };
+        let config =
+            Config { replicas: Some(posts[0].replicas), http: self.http.clone(), ..config };
         let coordinator =
             (!self.coordinates_in_server).then(|| Server::start(config)).transpose()?;
+        coordinator.iter().for_each(crate::announce);
         let port = coordinator.as_ref().map_or(port, |it| it.address().port());
         let master =
             &tasks[posts.iter().position(|post| post.rank == Some(0)).expect("there is a worker")];

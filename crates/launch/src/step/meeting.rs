@@ -38,7 +38,7 @@ impl Meeting {
                 (*rank, *size, Board::Folder(folder), JOIN_TIMEOUT, None)
             }
             Launcher::Paddle { rank, size, servers } => {
-                let token = std::env::var("SHARDWELL_TOKEN").ok().filter(|it| !it.is_empty());
+                let token = shardwell_wire::find_token(None).map_err(LaunchError::Invalid)?;
                 if token.is_none() && !servers.iter().all(|server| server.ip().is_loopback()) {
                     let why = "Paddle's variables carry no secret; give every role the same SHARDWELL_TOKEN";
                     return Err(LaunchError::Invalid(why.into()));
@@ -99,6 +99,7 @@ impl Meeting {
             coordinates_in_server: self.serve_at.is_some(),
             timeout: self.timeout,
             grace: plan.grace,
+            http: plan.http.clone(),
         };
         Ok((leader, Board::Fixed(invitation)))
     }

@@ -168,11 +168,12 @@ impl Task<'_> {
         let mut config =
             place.config(role, meeting.serve_at.map_or(0, |it| it.port()), self.token.as_deref());
         config.replicas = Some(post.replicas);
+        config.http = self.plan.http.clone().filter(|_| matches!(config.role, Role::First { .. }));
         let given = std::env::var("SHARDWELL_MAX_MEMORY").ok().filter(|it| !it.is_empty());
         let given =
             given.map(|it| parse_max_memory(&it)).transpose().map_err(LaunchError::Invalid)?;
         config.max_memory = given.or(Some(default_max_memory() / u64::from(post.local_servers)));
-        Ok(Server::start(config)?)
+        Ok(Server::start(config).inspect(crate::announce)?)
     }
 
     fn report(&self, ending: Option<Ending>) {

@@ -58,6 +58,7 @@ pub(crate) async fn save(node: Arc<Node>, task: Arc<Task>, call: Save) -> Result
     };
     let summary =
         manifest.inspect_err(|refusal| tracing::info!("a save failed: {refusal}"))?.summary();
+    coordinator.change(|machine, _| machine.handle_saved(wall_micros()));
     tracing::info!("saved checkpoint {} in {}", summary.number, storage.location());
     // The checkpoint is safe whatever happens here, and the next save tries again.
     if let Err(refusal) = blocking(move || shardwell_checkpoint::prune(&storage, call.keep)).await {

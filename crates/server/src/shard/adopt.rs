@@ -9,7 +9,7 @@ use shardwell_wire::messages::{Refusal, State};
 use shardwell_wire::{SlotSet, mix, slot_of};
 
 use super::view::View;
-use super::{Shard, SharedGraph, lock};
+use super::{Shard, SharedGraph, Stripe, lock};
 use crate::tasks::blocking;
 
 /// Lets waiting requests have a lock that a sweep keeps taking.
@@ -28,7 +28,7 @@ impl Shard {
         .await?;
         self.news.send_replace(());
         let shard = self.clone();
-        if (0..self.stripes.len()).any(|index| !self.stripe(index).unswept.is_empty()) {
+        if !lock(&self.unswept).is_empty() {
             tokio::task::spawn_blocking(move || shard.sweep());
         }
         if is_yielding {
@@ -43,7 +43,7 @@ impl Shard {
         let (void, gained) =
             (view.roles.void_since(&old.roles), view.roles.owned.difference(&old.roles.owned));
         let learnt = old.roles.learning.difference(&view.roles.learning);
-        if (0..self.stripes.len()).any(|index| self.stripe(index).unswept.meets(&gained)) {
+        if lock(&self.unswept).meets(&gained) {
             self.sweep();
         }
         let all = view.state.tables.iter().chain(&view.state.staged);
@@ -84,8 +84,9 @@ impl Shard {
             if own(&void).contains(0) {
                 stripe.memo = Default::default();
             }
-            (stripe.roles, stripe.unswept) =
-                (view.roles.clone(), stripe.unswept.union(&own(&void)));
+            stripe.roles = view.roles.clone();
+            let unswept = stripe.unswept.union(&own(&void));
+            self.set_unswept(&mut stripe, unswept);
         }
         view.log_index = lock(&self.log).index();
         let view = Arc::new(view);
@@ -130,8 +131,15 @@ impl Shard {
                 .values()
                 .for_each(|graph| slots.iter().for_each(|slot| graph.write().clear(None, slot)));
             let mut stripe = self.stripe_mut(index);
-            stripe.unswept = stripe.unswept.difference(&slots);
+            let unswept = stripe.unswept.difference(&slots);
+            self.set_unswept(&mut stripe, unswept);
         }
+        self.news.send_replace(());
+    }
+
+    fn set_unswept(&self, stripe: &mut Stripe, slots: SlotSet) {
+        let mut all = lock(&self.unswept);
+        *all = all.difference(&std::mem::replace(&mut stripe.unswept, slots)).union(&slots);
     }
 }
 

@@ -13,6 +13,7 @@ use shardwell_wire::messages::{Change, Edit, GraphWrite, Refusal};
 use shardwell_wire::{SlotSet, slot_of};
 
 use super::log::{Made, Record, Touched, event};
+use super::pools::Effort;
 use super::view::Entry;
 use super::{Shard, Stripe, lock, moved};
 
@@ -112,7 +113,7 @@ impl Shard {
         work: impl FnOnce(&Self, &Stripe, Outlet<'_>) -> T + Send + 'static,
     ) -> Result<T, Refusal> {
         let ticket = lock(&self.log).ticket();
-        let done = self.in_pool(move |shard| {
+        let done = self.work(Effort::Long, move |shard| {
             let stripe = shard.stripe(copying.stripe);
             let learning = stripe
                 .roles

@@ -29,6 +29,15 @@ fn parcel(rows: &change::Rows) -> Parcel {
     }
 }
 
+/// Whether it may apply a graph's edits, a clear or a shrink.
+pub(super) fn is_long(feed: &Feed) -> bool {
+    feed.entries.iter().flat_map(|entry| &entry.change).any(|change| match &change.event {
+        Some(Event::Apply(_)) => change.rows.is_empty(),
+        Some(Event::Write(write)) => write.action().is_whole_table(),
+        _ => false,
+    })
+}
+
 fn malformed() -> Refusal {
     Refusal::invalid("the feed is malformed")
 }

@@ -8,6 +8,7 @@ use shardwell_wire::{SlotSet, slot_of, wall_micros};
 
 use super::Shard;
 use super::log::Touched;
+use super::pools::Effort;
 use super::view::{Entry, View};
 
 const SWEEP_INTERVAL: Duration = Duration::from_millis(100);
@@ -60,7 +61,7 @@ impl Shard {
                     view.tables().for_each(|entry| shard.expire(entry, &view.roles.owned));
                     Ok(())
                 };
-                let _ = self.in_pool(sweep).await;
+                let _ = self.work(Effort::Bounded, sweep).await;
             }
         }
     }

@@ -61,7 +61,7 @@ impl Shard {
         };
         // A store's requests mostly wait.
         let remote = matches!(storage.location(), Location::Bucket { .. });
-        let threads = self.pool.current_num_threads() * if remote { 2 } else { 1 };
+        let threads = self.pools.cores() * if remote { 2 } else { 1 };
         side_pool(threads)?.install(|| targets.into_par_iter().with_max_len(1).try_for_each(load))
     }
 }
@@ -84,7 +84,7 @@ impl Shard {
                 &mut GraphTarget(self, &table.name, &graph),
             )
         };
-        side_pool(self.pool.current_num_threads())?
+        side_pool(self.pools.cores())?
             .install(|| (0..self.stripes.len()).into_par_iter().try_for_each(load))?;
         graph.write().begin_epoch(chain.head().stamp.id, None);
         Ok(())

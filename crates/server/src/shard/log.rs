@@ -224,6 +224,7 @@ impl Shard {
             known: None,
             flushed: lock(&self.log).stable() >= view.log_index && !*self.fatal.borrow(),
             copied: done.map(|(slot, ..)| slot).collect::<SlotSet>().to_bytes(),
+            unswept: lock(&self.unswept).to_bytes(),
             failing: lock(&self.failing).iter().copied().collect(),
         }
     }

@@ -9,6 +9,7 @@ mod graph_write;
 mod limits;
 mod load;
 mod log;
+mod pools;
 mod read;
 mod save;
 mod staging;
@@ -22,7 +23,6 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::Instant;
 
-use rayon::prelude::*;
 use shardwell_control::{Log, Roles, Sessions, Stages};
 use shardwell_memory::{Budget, Buffer, OutOfMemory};
 use shardwell_store::{Graph, Rows};
@@ -31,17 +31,15 @@ use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::{Memo, Refusal, Write};
 use shardwell_wire::{SLOTS, SlotSet};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::watch;
 
 pub(crate) use self::graph_read::found;
+use self::pools::{Effort, Pools};
 pub(crate) use self::read::reply_bytes;
 use self::view::View;
 use crate::StartError;
 use crate::memory::Allowance;
-use crate::node::{DONE, Outcome, bug};
-
-/// A request this small is done sooner than another thread could be woken for it.
-const INLINE_BYTES: usize = 64 << 10;
+use crate::node::{DONE, Outcome};
 
 /// A range of slots under one lock. Their graphs, stages and log change only under it too.
 struct Stripe {
@@ -87,7 +85,7 @@ pub(crate) struct Shard {
     stripes: Vec<RwLock<Stripe>>,
     /// By table id. Each has one lock, which a change holds for one slot at a time.
     graphs: RwLock<HashMap<u64, Arc<SharedGraph>>>,
-    pool: rayon::ThreadPool,
+    pools: Pools,
     budget: Budget,
     /// For the gradients of steps, once the tables have taken all of theirs.
     spare: Budget,
@@ -111,6 +109,8 @@ pub(crate) struct Shard {
     copied: Mutex<HashMap<usize, (u64, u64)>>,
     failing: Mutex<BTreeSet<u64>>,
     sweeping: Mutex<()>,
+    /// That of all stripes, for heartbeats, which must not wait for their locks.
+    unswept: Mutex<SlotSet>,
 }
 
 impl Shard {
@@ -120,13 +120,6 @@ impl Shard {
         allowance: Allowance,
     ) -> Result<Self, StartError> {
         shardwell_memory::limit_idle_buffers(allowance.idle_buffers);
-        let pool = rayon::ThreadPoolBuilder::new()
-            .num_threads(cores)
-            .thread_name(|_| "shardwell-rows".into())
-            // Without a handler rayon aborts. With one, a bug costs a request and not the tables.
-            .panic_handler(|_| tracing::error!("a request panicked"))
-            .build()
-            .map_err(|error| StartError::Threads(error.to_string()))?;
         // Enough to keep the cores busy, and few enough that each gets a batch worth prefetching.
         let count = (2 * cores).next_power_of_two().clamp(4, 64);
         let stripe = |index| {
@@ -141,7 +134,7 @@ impl Shard {
             view,
             stripes,
             graphs: RwLock::default(),
-            pool,
+            pools: Pools::new(cores)?,
             budget,
             spare: Budget::new(allowance.overdraft),
             allowance,
@@ -157,6 +150,7 @@ impl Shard {
             copied: Mutex::default(),
             failing: Mutex::default(),
             sweeping: Mutex::default(),
+            unswept: Mutex::default(),
         })
     }
 
@@ -174,24 +168,26 @@ impl Shard {
         let bytes = payload.len() + reply_bytes(&call)?;
         let is_write =
             matches!(call, Call::Write(_) | Call::GraphWrite(_) | Call::Apply(_) | Call::Memo(_));
-        let bytes = match &call {
-            Call::GraphRead(read) => graph_read::work(read, bytes),
-            Call::Memo(_) => 1,
-            _ => bytes,
+        let effort = match &call {
+            Call::GraphRead(read) => Effort::of(graph_read::work(read, bytes)),
+            Call::Write(write) if write.action().is_whole_table() => Effort::Long,
+            Call::Feed(feed) if follow::is_long(feed) => Effort::Long,
+            Call::Feed(_) | Call::Measure(_) | Call::Scan(_) | Call::EndSession(_) => {
+                Effort::Bounded
+            }
+            _ => Effort::of(bytes),
         };
         let outcome = match call {
             Call::Feed(feed) => {
-                return self.in_pool(move |shard| shard.follow(&view, feed, payload)).await;
+                return self.work(effort, move |shard| shard.follow(&view, feed, payload)).await;
             }
             Call::Measure(measure) if measure.slots.is_empty() => {
-                return self.in_pool(move |shard| shard.measure(&view, &measure)).await;
+                return self.work(effort, move |shard| shard.measure(&view, &measure)).await;
             }
             Call::Apply(apply) => self.commit(view.clone(), apply).await,
-            // Calls without ids are those that may visit every row or session.
-            call if (1..=INLINE_BYTES).contains(&bytes) => self.execute(&view, &call, payload),
             call => {
                 let view = view.clone();
-                self.in_pool(move |shard| shard.execute(&view, &call, payload)).await
+                self.work(effort, move |shard| shard.execute(&view, &call, payload)).await
             }
         };
         match is_write {
@@ -241,27 +237,6 @@ impl Shard {
         match tokio::time::timeout(CATCH_UP_TIMEOUT, caught_up).await {
             Ok(Ok(view)) => Ok(view.clone()),
             _ => Err(Refusal::moved("the server has lost touch with its coordinator")),
-        }
-    }
-
-    async fn in_pool<T: Send + 'static>(
-        self: &Arc<Self>,
-        work: impl FnOnce(&Self) -> Result<T, Refusal> + Send + 'static,
-    ) -> Result<T, Refusal> {
-        let ((sender, receiver), shard) = (oneshot::channel(), self.clone());
-        self.pool.spawn(move || drop(sender.send(work(&shard))));
-        receiver.await.map_err(|_| bug())?
-    }
-
-    /// Maps over all cores when called from the pool, and otherwise right here.
-    fn spread<T: Send, R: Send>(
-        &self,
-        items: Vec<T>,
-        work: impl Fn(T) -> R + Send + Sync,
-    ) -> Vec<R> {
-        match self.pool.current_thread_index() {
-            Some(_) => items.into_par_iter().with_max_len(1).map(work).collect(),
-            None => items.into_iter().map(work).collect(),
         }
     }
 

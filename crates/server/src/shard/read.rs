@@ -162,6 +162,7 @@ impl Shard {
                 sessions: sessions.len() as u64,
                 max_memory: self.allowance.total,
                 steps: lock(&self.stages).waiting() as u64,
+                ..Usage::default()
             }),
             Buffer::default(),
         ))

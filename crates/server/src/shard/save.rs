@@ -40,7 +40,7 @@ impl Shard {
         let stamp = Stamp { number: call.number, id: call.checkpoint_id };
         storage.check_shared(&stamp.folder())?;
         // The other half of the cores go on with training.
-        let writers = self.pool.current_num_threads().div_ceil(2);
+        let writers = self.pools.cores().div_ceil(2);
         let mut sources = Vec::new();
         let mut shares = vec![Share::default(); call.tables.len()];
         for (about, share) in call.tables.iter().zip(&mut shares) {

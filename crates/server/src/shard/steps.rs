@@ -17,9 +17,10 @@ use shardwell_wire::{SlotSet, slot_of};
 
 use super::batch::{Share, arrays, total};
 use super::log::{Touched, event};
+use super::pools::Effort;
 use super::staging::{Header, Waiting};
 use super::view::View;
-use super::{INLINE_BYTES, Shard, Stripe, lock};
+use super::{Shard, Stripe, lock};
 use crate::node::Outcome;
 
 /// Each part's arrays in a push.
@@ -118,7 +119,7 @@ impl Shard {
             let added = lock(&shard.stages).handle_outcome(first, added);
             Ok((Answer::Written(Written { added, ..Written::default() }), Buffer::default()))
         };
-        if bytes <= INLINE_BYTES && !has_edits { work(self) } else { self.in_pool(work).await }
+        self.work(if has_edits { Effort::Long } else { Effort::of(bytes) }, work).await
     }
 
     fn commit_pushes(&self, view: &View, apply: &Apply, slots: &SlotSet) -> Result<(), Refusal> {

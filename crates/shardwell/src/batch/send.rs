@@ -135,9 +135,9 @@ impl Sending<'_> {
             }
         }
         origins.sort_unstable();
-        let (mut conversations, token) =
-            (topology.conversations(calls), self.client.options.token.as_deref());
-        let result = self.lane.exchange(&mut conversations, self.purpose, token, patience);
+        let (mut conversations, credentials) =
+            (topology.conversations(calls), &self.client.atlas.credentials);
+        let result = self.lane.exchange(&mut conversations, self.purpose, credentials, patience);
         self.begun |= conversations.iter().any(Conversation::may_have_written);
         self.stale = conversations.iter().all(Conversation::is_done_or_stale);
         for (call, (server, number)) in conversations.iter().flat_map(|it| &it.calls).zip(origins) {

@@ -118,12 +118,8 @@ impl<'a> Staging<'a> {
             }
             origins.sort_unstable();
             let mut asked = topology.conversations(calls);
-            let result = self.lane.exchange(
-                &mut asked,
-                Purpose::Read,
-                client.options.token.as_deref(),
-                patience,
-            );
+            let result =
+                self.lane.exchange(&mut asked, Purpose::Read, &client.atlas.credentials, patience);
             for (call, (server, number)) in asked.iter().flat_map(|it| &it.calls).zip(origins) {
                 if let Some(Answer::Written(_)) = call.answer {
                     left[number] = left[number].difference(&topology.routes.shares[server]);

@@ -52,12 +52,7 @@ pub(super) fn start(
             let answer = client.routed(&patience, |topology, patience| {
                 let mut asked =
                     [Conversation::new(&topology.coordinator, vec![Call::new(call.clone(), 0)])];
-                lane.exchange(
-                    &mut asked,
-                    Purpose::Read,
-                    client.options.token.as_deref(),
-                    patience,
-                )?;
+                lane.exchange(&mut asked, Purpose::Read, &client.atlas.credentials, patience)?;
                 asked[0].take_answer()
             });
             match answer {

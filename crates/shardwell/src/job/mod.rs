@@ -28,8 +28,7 @@ pub use self::step::Step;
 use crate::client::lock;
 use crate::net::{Call, Conversation, Patience, Purpose, TICK};
 use crate::per_process::PerProcess;
-use crate::status::JobStatus;
-use crate::{Cluster, Error, ErrorKind, Result, WorkerStatus};
+use crate::{Cluster, Error, ErrorKind, JobStatus, Result, WorkerStatus};
 
 /// One rank's place among the workers that train together. Clones share it, and their calls
 /// take turns.

@@ -10,10 +10,12 @@ use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{Refusal, request};
 use socket2::{Domain, Socket, Type};
 
+use super::credentials::Credentials;
 use super::link::{Broken, Call, Link, Progress};
 use super::patience::{Patience, TICK, poll};
+use super::stream::Stream;
 use crate::error::{Detour, Duty};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// A node, or several of which any will do.
 #[derive(Clone, Debug)]
@@ -110,7 +112,7 @@ impl From<Broken> for Failure {
 /// A new link, and the node that it leads to.
 pub(super) fn dial(
     endpoint: &Endpoint,
-    token: Option<&str>,
+    credentials: &Credentials,
     patience: &Patience,
     retry: &mut Retry,
 ) -> Result<(Link, Endpoint)> {
@@ -120,7 +122,7 @@ pub(super) fn dial(
         let mut last = Failure::Silent;
         for address in &endpoint.addresses {
             let attempt = Attempt { endpoint, patience, start: Instant::now(), timeout };
-            match attempt.open(address, token) {
+            match attempt.open(address, credentials) {
                 Ok((link, node_id)) => {
                     return Ok((link, Endpoint::of_node("the node", address, node_id)));
                 }
@@ -140,7 +142,7 @@ struct Attempt<'a> {
 }
 
 impl Attempt<'_> {
-    fn open(&self, address: &str, token: Option<&str>) -> Result<(Link, u64), Failure> {
+    fn open(&self, address: &str, credentials: &Credentials) -> Result<(Link, u64), Failure> {
         let endpoint = self.endpoint;
         let mut socket = Err(Failure::Absent(io::Error::other("the name has no address")));
         for address in address.to_socket_addrs().map_err(Failure::Absent)? {
@@ -149,9 +151,14 @@ impl Attempt<'_> {
                 break;
             }
         }
-        let mut link = Link::new(socket?.into());
+        let tls = credentials.tls.clone().map(|config| {
+            rustls::ClientConnection::new(config, shardwell_tls::name_of(address)?)
+                .map_err(|error| error.to_string())
+        });
+        let mut link =
+            Link::new(Stream::new(socket?.into(), tls.transpose().map_err(Failure::Nonsense)?));
         let refused = |refusal| Failure::Final(Error::from(refusal).within(&endpoint.name));
-        let (mut dialler, hello) = Dialler::start(token);
+        let (mut dialler, hello) = Dialler::start(credentials.token.as_deref());
         let proof = dialler.handle_challenge(self.ask(&mut link, hello)?).map_err(refused)?;
         let node_id = dialler.handle_welcome(self.ask(&mut link, proof)?).map_err(refused)?;
         if endpoint.node_id.is_some_and(|expected| expected != node_id) {
@@ -191,7 +198,16 @@ impl Attempt<'_> {
         loop {
             link.send(&mut calls, &mut progress).map_err(Failure::Cut)?;
             self.wait(link.interest(&calls, &progress))?;
-            link.receive(&mut calls, &mut progress)?;
+            link.receive(&mut calls, &mut progress).map_err(|broken| {
+                let why = if let Broken::Cut(error) = &broken {
+                    shardwell_tls::explain(error)
+                } else {
+                    None
+                };
+                let refused =
+                    |why| Error::new(ErrorKind::Unauthorized, why).within(&self.endpoint.name);
+                why.map(refused).map_or(broken.into(), Failure::Final)
+            })?;
             if let Some(answer) = calls[0].answer.take() {
                 return Ok(answer);
             }

@@ -6,6 +6,7 @@ use shardwell_wire::limits::RESEND_WINDOW;
 use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
 
+use super::credentials::Credentials;
 use super::dial::{Endpoint, Failure, Retry, dial};
 use super::link::{Call, Link, Progress};
 use super::patience::{Patience, TICK, poll};
@@ -109,9 +110,9 @@ impl<'a> Conversation<'a> {
         })
     }
 
-    fn connect(&mut self, token: Option<&str>, patience: &Patience) -> Result<()> {
+    fn connect(&mut self, credentials: &Credentials, patience: &Patience) -> Result<()> {
         if self.link.is_none() {
-            let (link, reached) = dial(self.endpoint, token, patience, &mut self.retry)?;
+            let (link, reached) = dial(self.endpoint, credentials, patience, &mut self.retry)?;
             (self.link, self.reached, self.last_progress) =
                 (Some(link), Some(reached), Instant::now());
         }
@@ -122,11 +123,11 @@ impl<'a> Conversation<'a> {
     fn advance(
         &mut self,
         mut readable: bool,
-        token: Option<&str>,
+        credentials: &Credentials,
         patience: &Patience,
     ) -> Result<()> {
         loop {
-            self.connect(token, patience)?;
+            self.connect(credentials, patience)?;
             let unanswered = self.calls.get(self.progress.answered).and_then(Call::age);
             if self.resent && unanswered.is_some_and(|age| age > RESEND_WINDOW) {
                 return Err(self.endpoint.unavailable("the request is too old to be sent again"));
@@ -187,14 +188,14 @@ impl<'a> Conversation<'a> {
 pub(super) fn run(
     conversations: &mut [Conversation<'_>],
     purpose: Purpose,
-    token: Option<&str>,
+    credentials: &Credentials,
     patience: &Patience,
 ) -> Result<()> {
     if purpose == Purpose::Write {
-        conversations.iter_mut().try_for_each(|it| it.connect(token, patience))?;
+        conversations.iter_mut().try_for_each(|it| it.connect(credentials, patience))?;
     }
     for conversation in &mut *conversations {
-        let result = conversation.advance(false, token, patience);
+        let result = conversation.advance(false, credentials, patience);
         conversation.note(result, purpose)?;
     }
     loop {
@@ -206,7 +207,7 @@ pub(super) fn run(
         let ready = wait(&active);
         for (conversation, ready) in active.iter_mut().zip(ready) {
             let result = match ready {
-                true => conversation.advance(true, token, patience),
+                true => conversation.advance(true, credentials, patience),
                 false => conversation.bear_silence(patience),
             };
             conversation.note(result, purpose)?;

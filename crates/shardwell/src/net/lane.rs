@@ -6,6 +6,7 @@ use std::collections::HashMap;
 use shardwell_wire::messages::EndSession;
 use shardwell_wire::messages::request;
 
+use super::credentials::Credentials;
 use super::exchange::{self, Conversation, Purpose};
 use super::link::{Call, Link, Progress};
 use super::patience::Patience;
@@ -43,7 +44,7 @@ impl Lane {
         &mut self,
         conversations: &mut [Conversation<'_>],
         purpose: Purpose,
-        token: Option<&str>,
+        credentials: &Credentials,
         patience: &Patience,
     ) -> Result<()> {
         for conversation in &mut *conversations {
@@ -52,7 +53,7 @@ impl Lane {
             // A write into a link that is known to be closed would make its outcome unknown.
             conversation.link = link.filter(|link| purpose != Purpose::Write || link.is_sound());
         }
-        let result = exchange::run(conversations, purpose, token, patience);
+        let result = exchange::run(conversations, purpose, credentials, patience);
         let opened = conversations.iter().any(|it| it.reached.is_some());
         for conversation in conversations {
             let link = conversation.take_idle_link();

@@ -1,7 +1,6 @@
 //! Frames on one non-blocking socket. Arrays go from and to the caller's memory, uncopied.
 
-use std::io::{self, BufReader, IoSlice, IoSliceMut, Read};
-use std::net::TcpStream;
+use std::io::{self, IoSlice, IoSliceMut};
 use std::time::{Duration, Instant, SystemTime};
 
 use rustix::event::{PollFd, PollFlags};
@@ -9,16 +8,10 @@ use shardwell_memory::Buffer;
 use shardwell_wire::frame::{self, FrameError, Lengths, PREFIX_BYTES};
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{Reply, Request, request};
-use socket2::SockRef;
 
 use super::patience::poll;
+use super::stream::Stream;
 
-/// A program that has not set `SIGPIPE` aside must not die with its server. Apple's systems have a
-/// socket option in place of the flag, and socket2 sets it.
-#[cfg(not(target_vendor = "apple"))]
-const SEND_FLAGS: i32 = rustix::net::SendFlags::NOSIGNAL.bits() as i32;
-#[cfg(target_vendor = "apple")]
-const SEND_FLAGS: i32 = 0;
 /// The most slices that one system call takes.
 const MOST_SLICES: usize = 1024;
 
@@ -123,25 +116,24 @@ fn moved(result: io::Result<usize>) -> io::Result<Option<usize>> {
 
 /// Dropping a link closes it without `shutdown`, so a forked child cannot cut off its parent.
 pub(super) struct Link {
-    /// Small replies take one system call; large reads bypass the buffer.
-    stream: BufReader<TcpStream>,
+    stream: Stream,
 }
 
 impl Link {
-    pub(super) fn new(stream: TcpStream) -> Self {
-        Self { stream: BufReader::new(stream) }
+    pub(super) fn new(stream: Stream) -> Self {
+        Self { stream }
     }
 
     /// Whether an idle link is still open, as far as this machine knows.
     pub(super) fn is_sound(&self) -> bool {
-        !poll(&mut [PollFd::new(self.stream.get_ref(), PollFlags::IN)], Duration::ZERO)
+        !poll(&mut [PollFd::new(self.stream.socket(), PollFlags::IN)], Duration::ZERO)
     }
 
     /// What to wait for before the next `send` or `receive`.
     pub(super) fn interest(&self, calls: &[Call<'_>], progress: &Progress) -> PollFd<'_> {
-        let sending = progress.sent_calls < calls.len();
+        let sending = progress.sent_calls < calls.len() || self.stream.holds_back();
         let flags = if sending { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
-        PollFd::new(self.stream.get_ref(), flags)
+        PollFd::new(self.stream.socket(), flags)
     }
 
     /// Writes as much as the socket takes.
@@ -156,9 +148,8 @@ impl Link {
             let mut rest = &mut slices[..];
             IoSlice::advance_slices(&mut rest, progress.sent_bytes);
             while !rest.is_empty() {
-                let socket = SockRef::from(self.stream.get_ref());
                 let batch = &rest[..rest.len().min(MOST_SLICES)];
-                let Some(bytes) = moved(socket.send_vectored_with_flags(batch, SEND_FLAGS))? else {
+                let Some(bytes) = moved(self.stream.write(batch))? else {
                     return Ok(());
                 };
                 call.first_sent.get_or_insert_with(|| (Instant::now(), SystemTime::now()));
@@ -167,7 +158,7 @@ impl Link {
             }
             (progress.sent_calls, progress.sent_bytes) = (progress.sent_calls + 1, 0);
         }
-        Ok(())
+        moved(self.stream.flush().map(|()| 1)).map(drop)
     }
 
     /// Reads as much as has come.
@@ -189,7 +180,7 @@ impl Link {
             let mut rest = &mut slices[..];
             IoSliceMut::advance_slices(&mut rest, progress.filled);
             while !rest.is_empty() {
-                let Some(bytes) = moved(self.stream.read_vectored(rest))? else { return Ok(()) };
+                let Some(bytes) = moved(self.stream.read(rest))? else { return Ok(()) };
                 progress.filled += bytes;
                 IoSliceMut::advance_slices(&mut rest, bytes);
             }
@@ -214,7 +205,7 @@ impl Link {
 
     /// Whether every byte of `calls` has left, so that the link can carry others.
     pub(super) fn is_drained(&self, calls: &[Call<'_>], progress: &Progress) -> bool {
-        progress.sent_calls == calls.len() && self.stream.buffer().is_empty()
+        progress.sent_calls == calls.len() && !self.stream.has_unread() && !self.stream.holds_back()
     }
 }
 

@@ -13,7 +13,8 @@ use super::{Counters, Flaw, Request, SLOTS};
 
 /// By slot, the counters; and by session, pairs of a slot and a sequence.
 #[derive(Clone, Default)]
-pub(super) struct Record(Rc<(Vec<(usize, Counters)>, Vec<Marks>)>);
+pub(super) struct Record(Rc<(Vec<Row>, Vec<Marks>)>);
+type Row = (usize, Counters);
 type Marks = (u64, Vec<[u64; 2]>);
 
 pub(super) struct Server {
@@ -163,6 +164,7 @@ impl Server {
         Watch {
             node_id: self.node_id,
             version: self.state.version,
+            unswept: Vec::new(),
             known: Some(self.state.version),
             flushed: self.log.stable() >= self.log_index,
             copied: copied.map(|it| it.0).collect::<SlotSet>().to_bytes(),

@@ -1,21 +1,9 @@
-//! Calls that go to every node, and expect some not to answer.
-
-use std::time::{Duration, Instant};
+//! A cluster's status, as the client and the status page give it.
 
 use serde::Serialize;
-use shardwell_wire::messages::reply::Answer;
-use shardwell_wire::messages::{
-    Empty, JobUsage, ListJobs, Measure, Member, Slot, State, Usage, job_usage, request,
-};
-use shardwell_wire::settings::{kind_of, name_of};
 
-use crate::client::Client;
-use crate::net::{Endpoint, Patience, Purpose, TICK};
-use crate::topology::endpoints;
-use crate::{Error, ErrorKind, Result};
-
-/// People ask for the status when something is stuck, so it does not wait long.
-const SURVEY_TIMEOUT: Duration = Duration::from_secs(5);
+use crate::messages::{JobUsage, Member, Slot, State, Usage, job_usage};
+use crate::settings::{kind_of, name_of};
 
 /// A cluster at one moment. It serializes to what `shardwell status --json` prints.
 #[derive(Clone, Debug, Serialize)]
@@ -63,6 +51,8 @@ pub struct WorkerStatus {
     pub state: Standing,
     /// Its steps, as of its last heartbeat.
     pub steps: u64,
+    /// How long it has waited for other ranks and for its steps. A straggler waits least.
+    pub waited_seconds: f64,
     /// Why it was lost, if it was.
     pub why: Option<String>,
 }
@@ -83,7 +73,8 @@ pub enum Standing {
 }
 
 impl JobStatus {
-    pub(crate) fn new(job: JobUsage) -> Self {
+    #[doc(hidden)]
+    pub fn new(job: JobUsage) -> Self {
         let worker = |it: job_usage::Worker| WorkerStatus {
             state: match it.standing() {
                 job_usage::Standing::Waiting => Standing::Waiting,
@@ -92,6 +83,7 @@ impl JobStatus {
                 job_usage::Standing::Lost => Standing::Lost,
             },
             steps: it.steps,
+            waited_seconds: it.waited_micros as f64 / 1e6,
             why: Some(it.why).filter(|why| !why.is_empty()),
         };
         let settings = job.settings.unwrap_or_default();
@@ -178,52 +170,8 @@ pub struct TableStatus {
     pub lost_slots: u32,
 }
 
-fn impatience(client: &Client) -> Patience {
-    let mut patience = client.patience();
-    (patience.timeout, patience.grace) = (patience.timeout.min(SURVEY_TIMEOUT), Duration::ZERO);
-    patience
-}
-
-/// The state, from the first of `nodes` that answers.
-fn describe<'a>(
-    client: &Client,
-    nodes: impl IntoIterator<Item = &'a Endpoint>,
-) -> Result<(State, Endpoint)> {
-    let mut first_error = None;
-    for node in nodes {
-        match client.describe(node, &impatience(client)) {
-            Ok((state, _)) if state.coordinator.is_none() => return Err(client.unformed(&state)),
-            Err(error) if error.kind() == ErrorKind::Unavailable => {
-                _ = first_error.get_or_insert(error)
-            }
-            described => return described,
-        }
-    }
-    Err(first_error.expect("there is at least one node"))
-}
-
-pub(crate) fn survey<'a>(
-    client: &Client,
-    nodes: impl IntoIterator<Item = &'a Endpoint>,
-) -> Result<Status> {
-    let (state, via) = describe(client, nodes)?;
-    let (coordinator, servers) = endpoints(&state, &via);
-    let measure = request::Call::Measure(Measure::default());
-    let answers = client.ask_all(&servers, &measure, Purpose::Survey, &impatience(client))?;
-    let usages = answers.into_iter().map(|mut server| match server.take_answer()? {
-        Answer::Usage(usage) => Ok(usage),
-        _ => Err(Error::unexpected("a count")),
-    });
-    let list = request::Call::ListJobs(ListJobs::default());
-    let jobs =
-        match client.ask(&coordinator, list, Purpose::Survey, &impatience(client))?.take_answer() {
-            Ok(Answer::JobList(list)) => list.jobs.into_iter().map(JobStatus::new).collect(),
-            _ => Vec::new(),
-        };
-    Ok(Status { jobs, ..summarize(state, usages.collect()) })
-}
-
-fn summarize(state: State, usages: Vec<Result<Usage>>) -> Status {
+/// From each server's answer, or why there was none.
+pub fn summarize(state: State, usages: Vec<Result<Usage, String>>, jobs: Vec<JobUsage>) -> Status {
     let tables = state.tables.iter().cloned().map(|table| {
         let settings = table.settings.unwrap_or_default();
         let optimizer = settings.optimizer.map(|optimizer| kind_of(Some(&optimizer)).into());
@@ -303,32 +251,6 @@ fn summarize(state: State, usages: Vec<Result<Usage>>) -> Status {
         expected_servers: state.expected_servers,
         servers,
         tables,
-        jobs: Vec::new(),
+        jobs: jobs.into_iter().map(JobStatus::new).collect(),
     }
-}
-
-/// Returns once the nodes that were told to stop no longer answer.
-pub(crate) fn stop(client: &Client) -> Result<Vec<Error>> {
-    let (state, via) = describe(client, [&client.atlas.entrance])?;
-    let (coordinator, mut nodes) = endpoints(&state, &via);
-    if nodes.iter().all(|server| server.node_id != coordinator.node_id) {
-        nodes.push(coordinator);
-    }
-    let (patience, start) = (impatience(client), Instant::now());
-    let told =
-        client.ask_all(&nodes, &request::Call::Stop(Empty {}), Purpose::Survey, &patience)?;
-    let mut errors = Vec::new();
-    for (node, mut told) in nodes.iter().zip(told) {
-        if let Err(error) = told.take_answer() {
-            errors.push(error);
-            continue;
-        }
-        while client.describe(node, &patience).is_ok() {
-            if start.elapsed() >= client.options.timeout {
-                return Err(Error::unavailable(format!("{} has not stopped", node.name)));
-            }
-            patience.pause(TICK / 5)?;
-        }
-    }
-    Ok(errors)
 }

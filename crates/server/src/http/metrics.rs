@@ -1,0 +1,229 @@
+//! A survey in Prometheus's text format.
+
+use std::collections::BTreeMap;
+
+use prometheus::proto::{
+    Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType,
+};
+use shardwell_wire::messages::refusal::Reason;
+use shardwell_wire::messages::{JobUsage, Slot, State, Traffic, Usage};
+use shardwell_wire::traffic::LATENCY_BOUNDS;
+
+use super::survey::Survey;
+
+type Labels<'a> = &'a [(&'a str, &'a str)];
+
+/// By name: the help, the type and the series.
+#[derive(Default)]
+struct Families(BTreeMap<&'static str, (&'static str, MetricType, Vec<Metric>)>);
+
+pub(super) fn render(survey: &Survey) -> String {
+    let mut all = Families::default();
+    for (server, usage) in &survey.usages {
+        all.add(
+            "server_up",
+            "Whether the server answers.",
+            &[("server", server)],
+            f64::from(usage.is_ok()),
+        );
+        usage.iter().for_each(|usage| all.of_server(server, usage));
+    }
+    survey.jobs.iter().for_each(|jobs| all.of_cluster(&survey.state, jobs));
+    let family = |(name, (help, kind, metrics)): (&str, (&str, _, _))| {
+        let mut family = MetricFamily::default();
+        family.set_name(format!("shardwell_{name}"));
+        family.set_help(help.into());
+        family.set_field_type(kind);
+        family.set_metric(metrics);
+        family
+    };
+    let families: Vec<_> = all.0.into_iter().map(family).collect();
+    prometheus::TextEncoder.encode_to_string(&families).expect("each has a name and a series")
+}
+
+impl Families {
+    fn push(
+        &mut self,
+        name: &'static str,
+        help: &'static str,
+        kind: MetricType,
+        labels: Labels<'_>,
+        mut metric: Metric,
+    ) {
+        let pair = |&(name, value): &(&str, &str)| {
+            let mut pair = LabelPair::default();
+            pair.set_name(name.into());
+            pair.set_value(value.into());
+            pair
+        };
+        metric.set_label(labels.iter().map(pair).collect());
+        self.0.entry(name).or_insert((help, kind, Vec::new())).2.push(metric);
+    }
+
+    /// It is a counter if its name says so, and otherwise a gauge.
+    fn add(&mut self, name: &'static str, help: &'static str, labels: Labels<'_>, value: f64) {
+        let (mut metric, mut counter, mut gauge) =
+            (Metric::default(), Counter::default(), Gauge::default());
+        counter.set_value(value);
+        gauge.set_value(value);
+        metric.set_counter(counter);
+        metric.set_gauge(gauge);
+        self.push(
+            name,
+            help,
+            if name.ends_with("_total") { MetricType::COUNTER } else { MetricType::GAUGE },
+            labels,
+            metric,
+        );
+    }
+
+    fn add_all<const N: usize>(
+        &mut self,
+        labels: Labels<'_>,
+        all: [(&'static str, &'static str, u64); N],
+    ) {
+        all.into_iter().for_each(|(name, help, value)| self.add(name, help, labels, value as f64));
+    }
+
+    fn of_server(&mut self, server: &str, usage: &Usage) {
+        self.add_all(
+            &[("server", server)],
+            [
+                ("connections", "Open connections.", usage.connections),
+                ("resident_bytes", "The process's memory.", usage.resident_bytes),
+                ("max_memory_bytes", "The server's budget.", usage.max_memory),
+                ("staged_steps", "Steps whose gradients wait on the server.", usage.steps),
+            ],
+        );
+        for table in &usage.tables {
+            self.add_all(
+                &[("server", server), ("table", &table.name)],
+                [
+                    (
+                        "table_rows",
+                        "Rows, a dense table's blocks or a graph's nodes, without backups.",
+                        table.rows,
+                    ),
+                    ("table_edges", "A graph's edges, without backups.", table.edges),
+                    ("table_bytes", "The table's memory, with backups.", table.bytes),
+                    (
+                        "table_waiting_ids",
+                        "Ids that have been seen but not admitted.",
+                        table.waiting,
+                    ),
+                    ("table_evicted_rows_total", "Rows that max_rows has removed.", table.evicted),
+                    ("table_expired_rows_total", "Rows that ttl has removed.", table.expired),
+                    (
+                        "table_dropped_rows_total",
+                        "Times that a row found no memory.",
+                        table.dropped,
+                    ),
+                ],
+            );
+        }
+        usage.traffic.iter().for_each(|traffic| self.of_traffic(server, traffic));
+    }
+
+    fn of_traffic(&mut self, server: &str, traffic: &Traffic) {
+        let labels = [("server", server), ("kind", &traffic.work().name())];
+        self.add_all(
+            &labels,
+            [
+                ("request_ids_total", "Distinct ids in requests.", traffic.ids),
+                ("received_bytes_total", "The arrays of requests.", traffic.received_bytes),
+                ("sent_bytes_total", "The arrays of replies.", traffic.sent_bytes),
+            ],
+        );
+        for (number, &count) in (0..).zip(&traffic.refusals) {
+            // These two are there from the start, so that the first refusal shows in a rate.
+            let is_shown =
+                |it: &Reason| count > 0 || matches!(it, Reason::MemoryFull | Reason::InvalidInput);
+            if let Some(reason) = Reason::try_from(number).ok().filter(is_shown) {
+                let labels =
+                    [labels[0], labels[1], ("reason", &reason.as_str_name().to_lowercase())];
+                self.add(
+                    "refused_requests_total",
+                    "Requests that were refused, in whole or in part.",
+                    &labels,
+                    count as f64,
+                );
+            }
+        }
+        let (mut metric, mut histogram, mut below) = (Metric::default(), Histogram::default(), 0);
+        let bucket = |(&micros, count): (&u64, &u64)| {
+            let mut bucket = Bucket::default();
+            below += count;
+            bucket.set_cumulative_count(below);
+            bucket.set_upper_bound(micros as f64 / 1e6);
+            bucket
+        };
+        histogram.set_bucket(LATENCY_BOUNDS.iter().zip(&traffic.buckets).map(bucket).collect());
+        histogram.set_sample_count(traffic.buckets.iter().sum());
+        histogram.set_sample_sum(traffic.nanos as f64 / 1e9);
+        metric.set_histogram(histogram);
+        self.push(
+            "request_duration_seconds",
+            "From a request's header to the end of its reply.",
+            MetricType::HISTOGRAM,
+            &labels,
+            metric,
+        );
+    }
+
+    fn of_cluster(&mut self, state: &State, jobs: &[JobUsage]) {
+        let is_up = |node_id: &u64| state.member(*node_id).is_some_and(|it| it.is_up());
+        let missing = |slot: &Slot| {
+            u64::from(state.replicas).saturating_sub(slot.holders().filter(is_up).count() as u64)
+        };
+        self.add_all(
+            &[],
+            [
+                (
+                    "servers",
+                    "Servers that are up.",
+                    state.servers.iter().filter(|it| it.is_up()).count() as u64,
+                ),
+                (
+                    "missing_copies",
+                    "Copies that slots should have and do not.",
+                    state.slots().iter().map(missing).sum(),
+                ),
+                (
+                    "moving_slots",
+                    "Slots that are being copied or handed over.",
+                    state.slots_where(Slot::is_moving).len() as u64,
+                ),
+                (
+                    "lost_tables",
+                    "Tables that must be restored or dropped.",
+                    state.tables.iter().filter(|it| it.lost > 0).count() as u64,
+                ),
+            ],
+        );
+        if state.saved_micros > 0 {
+            let age = shardwell_wire::wall_micros().saturating_sub(state.saved_micros);
+            self.add("checkpoint_age_seconds", "Since the last save ended.", &[], age as f64 / 1e6);
+        }
+        // Of two jobs with one name, the newer counts.
+        let named =
+            jobs.iter().filter_map(|job| Some((&job.settings.as_ref()?.name, &job.workers)));
+        for (job, workers) in BTreeMap::from_iter(named) {
+            for (rank, worker) in workers.iter().enumerate() {
+                let labels = [("job_name", &job[..]), ("rank", &rank.to_string())];
+                self.add("worker_steps", "The rank's steps.", &labels, worker.steps as f64);
+                self.add(
+                    "worker_lost",
+                    "Whether the rank was lost.",
+                    &labels,
+                    f64::from(!worker.why.is_empty()),
+                );
+                self.add(
+                    "step_wait_seconds_total",
+                    "Waiting for other ranks, and for steps to be applied.",
+                    &labels,
+                    worker.waited_micros as f64 / 1e6,
+                );
+            }
+        }
+    }
+}

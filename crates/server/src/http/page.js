@@ -1,0 +1,168 @@
+// Polls page.json. Users' names reach the page only as text nodes.
+"use strict";
+
+const KEPT = 120;
+const MOST_WORKERS = 200;
+const samples = [];
+const byId = (id) => document.getElementById(id);
+const sum = (values) => values.reduce((all, value) => all + value, 0);
+const count = (value) => value.toLocaleString("en");
+const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format;
+const duration = (micros) =>
+  micros < 1e3 ? `${compact(micros)} µs` : micros < 1e6 ? `${compact(micros / 1e3)} ms` : `${count(Math.round(micros / 1e6))} s`;
+
+function size(bytes) {
+  const power = Math.min(4, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));
+  return `${(bytes / 1024 ** power).toFixed(power ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+function element(tag, ...children) {
+  const made = document.createElement(tag);
+  made.append(...children);
+  return made;
+}
+
+// A cell is a value, or { bad: value }.
+function fill(id, titles, rows) {
+  const cell = (value) =>
+    Object.assign(element("td", value?.bad ?? value ?? ""), { className: value?.bad ? "bad" : "" });
+  const lines = (rows.length ? rows : [["none"]]).map((row) => element("tr", ...row.map(cell)));
+  byId(id).replaceChildren(element("tr", ...titles.map((title) => element("th", title))), ...lines);
+}
+
+function quantile(buckets, bounds, share) {
+  let left = share * sum(buckets);
+  if (!left) return null;
+  for (const [at, number] of buckets.entries()) {
+    const [low, high] = [bounds[at - 1] ?? 0, bounds[at] ?? bounds[at - 1]];
+    if (left <= number) return low + ((high - low) * left) / number;
+    left -= number;
+  }
+}
+
+// What happened between two answers, on the servers that gave both.
+function sample(old, now) {
+  const seconds = (now.micros - old.micros) / 1e6;
+  const growth = (work, read) =>
+    sum(
+      Object.entries(now.counters)
+        .filter(([address]) => old.counters[address])
+        .map(([address, it]) => Math.max(0, read(it.works[work]) - read(old.counters[address].works[work]))),
+    );
+  const buckets = [...now.bounds, 0].map((_, at) =>
+    sum(["pull", "push"].map((work) => growth(work, (it) => it.buckets[at]))),
+  );
+  return {
+    pulled: growth("pull", (it) => it.ids) / seconds,
+    pushed: growth("push", (it) => it.ids) / seconds,
+    median: quantile(buckets, now.bounds, 0.5),
+    p99: quantile(buckets, now.bounds, 0.99),
+    resident: sum(Object.values(now.counters).map((it) => it.resident)),
+    tables: sum(now.status.tables.map((it) => it.bytes)),
+  };
+}
+
+function plot(id, names, format) {
+  const canvas = byId(id).querySelector("canvas");
+  const { clientWidth: width, clientHeight: height } = canvas;
+  [canvas.width, canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
+  const pen = canvas.getContext("2d");
+  const colour = (name) => getComputedStyle(canvas).getPropertyValue(name);
+  const top = Math.max(1, ...samples.flatMap((it) => names.map((name) => it[name] ?? 0)));
+  const x = (at) => 62 + ((width - 63) * at) / Math.max(samples.length - 1, 1);
+  const y = (value) => height - 20 - ((height - 52) * value) / top;
+  pen.scale(devicePixelRatio, devicePixelRatio);
+  pen.font = "11px system-ui, sans-serif";
+  for (const share of [0, 0.5, 1]) {
+    pen.fillStyle = colour("--line");
+    pen.fillRect(x(0), y(top * share), width, 1);
+    pen.fillStyle = colour("--faint");
+    pen.fillText(share ? format(top * share) : "0", 0, y(top * share) + 4);
+  }
+  pen.fillText(`the last ${samples.length} s`, x(0), height - 3);
+  names.forEach((name, number) => {
+    const last = samples.at(-1)?.[name];
+    pen.fillStyle = pen.strokeStyle = colour(`--series-${number}`);
+    pen.font = "13px system-ui, sans-serif";
+    pen.fillText(`${name} ${last == null ? "–" : format(last)}`, (number * width) / 2, 17);
+    pen.lineWidth = 2;
+    pen.setLineDash(number ? [5, 3] : []);
+    pen.beginPath();
+    samples.forEach((it, at) => {
+      if (it[name] != null) pen[samples[at - 1]?.[name] == null ? "moveTo" : "lineTo"](x(at), y(it[name]));
+    });
+    pen.stroke();
+  });
+}
+
+// In a sync job the others wait for a straggler, and in any other they leave it behind.
+function workersOf(job) {
+  const running = job.workers.filter((it) => it.state === "running");
+  const [longest, furthest] = ["waited_seconds", "steps"].map((key) => Math.max(0, ...running.map((it) => it[key])));
+  return job.workers.map((it, rank) => {
+    const straggles =
+      job.mode === "sync"
+        ? longest > 1 && it.waited_seconds < longest / 2
+        : furthest > 10 && it.steps < furthest / 2;
+    const note = it.why ?? (it.state === "running" && straggles ? "straggler" : null);
+    const waited = `${it.waited_seconds.toFixed(1)} s`;
+    return [job.name, job.mode, rank, it.state, count(it.steps), waited, note && { bad: note }];
+  });
+}
+
+function showState(text, isGood) {
+  Object.assign(byId("state"), { textContent: text, className: isGood ? "" : "bad" });
+}
+
+function show({ status, counters, micros, saved }) {
+  showState(status.ready ? "ready" : "not ready", status.ready);
+  byId("summary").textContent = [
+    `coordinator ${status.coordinator}`,
+    `replicas ${status.replicas}`,
+    `missing copies ${status.missing_copies}`,
+    `moving slots ${status.moving_slots}`,
+    saved ? `checkpoint ${duration(Math.max(micros - saved, 0))} ago` : "no checkpoint yet",
+  ].join(" · ");
+  const lost = status.tables.filter((it) => it.lost_slots).map((it) => `${it.name} has lost ${it.lost_slots} slots`);
+  const problems = [...status.servers.map((it) => it.error).filter(Boolean), ...lost];
+  byId("problems").replaceChildren(...problems.map((text) => element("li", text)));
+  fill(
+    "servers",
+    ["server", "address", "state", "role", "slots", "backups", "missing", "rows", "memory", "connections"],
+    status.servers.map((it, number) => [
+      number, it.address, it.error ? { bad: "down" } : "up", it.role, it.slots, it.backup_slots,
+      it.missing_copies && { bad: it.missing_copies }, count(it.rows),
+      `${size(it.bytes)} of ${size(it.max_memory)}`, counters[it.address]?.connections,
+    ]),
+  );
+  fill(
+    "tables",
+    ["table", "shape", "dtype", "optimizer", "rows", "memory", "waiting", "evicted", "expired", "dropped"],
+    status.tables.map((it) => [
+      it.name, it.dim ? `dim ${it.dim}` : it.shape ? `[${it.shape.join(", ")}]` : `${count(it.edges)} edges`,
+      it.edges == null ? it.dtype : "", it.optimizer, it.shape ? "dense" : count(it.rows), size(it.bytes),
+      count(it.waiting), count(it.evicted), count(it.expired), it.dropped && { bad: count(it.dropped) },
+    ]),
+  );
+  const workers = status.jobs.flatMap(workersOf).filter((row, at) => at < MOST_WORKERS || row.at(-1));
+  fill("workers", ["job", "mode", "rank", "state", "steps", "waited", "note"], workers);
+  plot("throughput", ["pulled", "pushed"], compact);
+  plot("latency", ["median", "p99"], duration);
+  plot("memory", ["resident", "tables"], size);
+}
+
+async function poll(old) {
+  let now = null;
+  try {
+    // A URL with a password in it cannot be fetched, and the browser remembers the password.
+    const url = new URL("page.json", location.origin + location.pathname);
+    now = await (await fetch(url, { signal: AbortSignal.timeout(10000) })).json();
+  } catch {
+    showState("no answer", false);
+  }
+  if (old && now && samples.push(sample(old, now)) > KEPT) samples.shift();
+  setTimeout(poll, 1000, now);
+  if (now) show(now);
+}
+
+poll();

@@ -1,0 +1,93 @@
+//! Keeps each request's times while a profile is recorded. Otherwise it costs one flag's load.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use shardwell_memory::Buffer;
+use shardwell_wire::limits::MAX_SPANS;
+use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::messages::{Profile, Refusal, Trace};
+use shardwell_wire::traffic::Span;
+
+use crate::node::{DONE, Outcome, copy};
+
+/// When the work on a request's rows began and ended.
+pub(crate) type Working = Option<[Instant; 2]>;
+
+tokio::task_local! {
+    static WORKING: Cell<Working>;
+}
+
+/// Answers a request, and finds out when it was worked on.
+pub(crate) async fn watch(answer: impl Future<Output = Outcome>) -> (Outcome, Working) {
+    WORKING.scope(Cell::default(), async { (answer.await, WORKING.with(Cell::get)) }).await
+}
+
+/// Times `work` wherever it is called, if the current request is watched. `note` takes the result.
+pub(crate) fn timed<A, T>(work: impl FnOnce(A) -> T) -> impl FnOnce(A) -> (T, Working) {
+    let is_watched = WORKING.try_with(|_| ()).is_ok();
+    move |argument| {
+        let (start, done) = (is_watched.then(Instant::now), work(argument));
+        (done, start.map(|start| [start, Instant::now()]))
+    }
+}
+
+pub(crate) fn note<T>((done, working): (T, Working)) -> T {
+    if working.is_some() {
+        WORKING.with(|it| it.set(working));
+    }
+    done
+}
+
+#[derive(Default)]
+pub(crate) struct Profiler {
+    is_on: AtomicBool,
+    recording: Mutex<Option<Recording>>,
+}
+
+struct Recording {
+    id: u64,
+    /// One moment, by both clocks.
+    start: (Instant, u64),
+    spans: Vec<Span>,
+    omitted: u64,
+}
+
+impl Profiler {
+    pub(crate) fn is_on(&self) -> bool {
+        self.is_on.load(Relaxed)
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Option<Recording>> {
+        self.recording.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// `marks` are where its laps begin and end.
+    pub(crate) fn record(&self, span: Span, marks: [Instant; 7]) {
+        let Some(Recording { start, spans, omitted, .. }) = &mut *self.lock() else { return };
+        if spans.len() == MAX_SPANS {
+            return *omitted += 1;
+        }
+        let nanos = |from: Instant, to: Instant| (to - from).as_nanos() as u64;
+        let laps = std::array::from_fn(|lap| nanos(marks[lap], marks[lap + 1]));
+        spans.push(Span { start_nanos: start.1 + nanos(start.0, marks[0]), laps, ..span });
+    }
+
+    pub(crate) fn answer(&self, Profile { id, stop }: Profile) -> Outcome {
+        let mut recording = self.lock();
+        let own = recording.take_if(|it| it.id == id);
+        if !stop {
+            let start = (Instant::now(), shardwell_wire::wall_micros() * 1000);
+            *recording = own.or(Some(Recording { id, start, spans: Vec::new(), omitted: 0 }));
+            self.is_on.store(true, Relaxed);
+            return Ok((DONE, Buffer::default()));
+        }
+        let own =
+            own.ok_or_else(|| Refusal::unavailable("another profile was started meanwhile"))?;
+        self.is_on.store(false, Relaxed);
+        drop(recording);
+        Ok((Answer::Trace(Trace { omitted: own.omitted }), copy(bytemuck::cast_slice(&own.spans))?))
+    }
+}

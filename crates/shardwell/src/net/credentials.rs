@@ -1,0 +1,30 @@
+//! What a connection proves, and what it trusts.
+
+use std::sync::Arc;
+
+use rustls::ClientConfig;
+
+use crate::{Error, Options, Result};
+
+#[derive(Clone)]
+pub(crate) struct Credentials {
+    pub(super) token: Option<String>,
+    pub(super) tls: Option<Arc<ClientConfig>>,
+}
+
+impl Credentials {
+    /// Reads the files. `entrances` are the addresses that the user gave.
+    pub(crate) fn new(options: &Options, entrances: &[String]) -> Result<Self> {
+        let tls = match (&options.mistake, &options.tls_ca, &options.identity) {
+            (Some(why), ..) => Err(why.clone()),
+            (_, Some(ca), identity) => {
+                shardwell_tls::dialler(ca, identity.as_ref(), entrances, false).map(Some)
+            }
+            (_, None, Some(_)) => {
+                Err("a client certificate is for TLS; set SHARDWELL_TLS_CA too".into())
+            }
+            (_, None, None) => Ok(None),
+        };
+        Ok(Self { token: options.token.clone(), tls: tls.map_err(Error::invalid)? })
+    }
+}

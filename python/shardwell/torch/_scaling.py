@@ -1,0 +1,20 @@
+"""What `GradScaler` must learn from other ranks."""
+
+import inspect
+
+import torch
+
+
+def report_overflow(optimizer: torch.optim.Optimizer) -> None:
+    """Has the scaler that is calling `optimizer.step` lower its scale, as another rank's will.
+
+    DDP averages scaled gradients, so scales must stay equal. A scaler gives the optimizer only a
+    copy of its verdict, which leaves the stack as the one way to it.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if isinstance(scaler := frame.f_locals.get("self"), torch.amp.GradScaler):
+            for found in scaler._found_inf_per_device(optimizer).values():
+                found.fill_(1)
+            return
+        frame = frame.f_back
