@@ -11,6 +11,7 @@ BENCHMARKS = (
     "graph",
     "launch",
     "replicas",
+    "federated",
     "production",
     "endurance",
 )

@@ -63,6 +63,13 @@ def single():
         yield cluster
 
 
+@pytest.fixture(scope="session")
+def hub():
+    """For federations, which need only a coordinator."""
+    with sw.local_cluster() as local:
+        yield local
+
+
 @pytest.fixture
 def serve(tmp_path):
     """Starts `shardwell serve` processes, and ends them after the test."""

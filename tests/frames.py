@@ -1,5 +1,6 @@
 """Just enough of the protocol to be a client that misbehaves."""
 
+import hashlib
 import hmac
 import struct
 
@@ -11,9 +12,11 @@ def varint(number):
 
 
 def message(**fields):
-    """From fields such as `f3=7` and `f1=b"bytes"`."""
+    """From fields such as `f3=7` and `f1=b"bytes"`, and `x2=7` for 64 fixed bits."""
     return b"".join(
-        varint(int(name[1:]) << 3) + varint(value)
+        varint(int(name[1:]) << 3 | 1) + struct.pack("<Q", value)
+        if name[0] == "x"
+        else varint(int(name[1:]) << 3) + varint(value)
         if isinstance(value, int)
         else varint(int(name[1:]) << 3 | 2) + varint(len(value)) + value
         for name, value in fields.items()
@@ -30,14 +33,22 @@ def pull(table, dim, count):
 
 
 class Raw:
-    """A connection to a server without a token, past the handshake."""
+    """A connection past the handshake: to a server without a token, or as a federation's client."""
 
-    def __init__(self, address):
+    def __init__(self, address, token=None):
         self.socket = dial(address)
         self.reader, ours = self.socket.makefile("rb"), bytes(16)
-        theirs = self.ask(frame(message(f2=message(f1=1, f2=1, f3=ours))))[6:22]
+        key, verifier, guest = bytes(32), b"", {}
+        if token:
+            key = hashlib.sha256(token.encode()).digest()
+            verifier = hashlib.sha256(key).digest()
+            guest = {"f4": message(x1=int(token[:16], 16), x2=int(token[16:32], 16))}
+        theirs = self.ask(frame(message(f2=message(f1=1, f2=1, f3=ours, **guest))))[6:22]
         signed = b"".join(struct.pack("<Q", len(it)) + it for it in (b"dialler", ours, theirs))
-        self.ask(frame(message(f3=message(f1=hmac.digest(b"", signed, "sha256")))))
+        proof = bytes(
+            a ^ b for a, b in zip(hmac.digest(verifier, signed, "sha256"), key, strict=True)
+        )
+        self.welcome = self.ask(frame(message(f3=message(f1=proof))))
 
     def ask(self, data):
         """The header of the reply."""

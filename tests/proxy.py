@@ -16,6 +16,8 @@ class Proxy:
         self.target, self.cuts, self.random = target, cuts, random.Random(seed)
         self.cut_requests = self.cut_replies = 0
         self.sent = bytearray()
+        # Once it has passed this much on, every connection is cut.
+        self.most_sent = float("inf")
         # Nothing passes while somebody holds this.
         self.holding = threading.Lock()
         self.listener = socket.create_server(("127.0.0.1", 0))
@@ -46,7 +48,7 @@ class Proxy:
             while True:
                 source = select.select([client, server], [], [])[0][0]
                 sink = server if source is client else client
-                if not (data := source.recv(1 << 20)):
+                if not (data := source.recv(1 << 20)) or len(self.sent) > self.most_sent:
                     return
                 with self.holding:
                     pass

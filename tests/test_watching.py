@@ -12,6 +12,7 @@ import sys
 import numpy as np
 import pytest
 from browser import chromium
+from federating import clients, sending
 from prometheus_client.parser import text_string_to_metric_families
 from support import (
     PATIENCE,
@@ -65,7 +66,10 @@ def busy(serve, tmp_path):
         with job.step() as step:
             step.push(table, [1], [[1, 1]])
         cluster.save(tmp_path / "saved")
-        yield first, second, cluster
+        federation = cluster.federation(SCRIPT, {"w": [0.0]}, rounds=5, clients_per_round=1)
+        with clients(first.address, federation, {SCRIPT: sending([1], loss=0.25)}):
+            next(federation.rounds())
+            yield first, second, cluster
 
 
 def test_scraping_every_server_counts_everything_once(busy):
@@ -80,6 +84,10 @@ def test_scraping_every_server_counts_everything_once(busy):
     assert total("request_duration_seconds_bucket", kind="pull", le="+Inf") == 2
     assert total("refused_requests_total", kind="push", reason="invalid_input") == 1
     assert total("worker_steps", job_name=SCRIPT, rank="0") == 1
+    assert [total(f"federation_{it}", federation=SCRIPT) for it in ("rounds_total", "loss")] == [
+        1,
+        0.25,
+    ]
     assert total("step_wait_seconds_total") > 0
     assert [it("missing_copies") for it in scraped] == [0, None]
     assert 0 < total("checkpoint_age_seconds") < PATIENCE
@@ -104,6 +112,7 @@ def test_the_page_shows_the_whole_cluster_and_names_as_text(busy):
     page = chromium(busy[1].page, "--dump-dom", "--virtual-time-budget=3000")
     cells = [html.unescape(it) for it in re.findall(r"<td[^>]*>([^<]*)</td>", page)]
     assert {*NAMES, busy[0].address, busy[1].address, "coordinator", "running"} <= set(cells)
+    assert f"Federation {html.escape(SCRIPT)}</h2><p>idle · 1 of 5 rounds" in page
     assert (cells.count(SCRIPT), page.count("<script"), ">ready<" in page) == (2, 1, True)
     assert (
         re.findall(

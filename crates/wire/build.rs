@@ -28,6 +28,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         config.type_attribute(format!(".messages.{message}"), serde);
     }
     config.message_attribute(".messages.ListKey", "#[derive(PartialOrd, Ord)]");
+    config.btree_map([".federation"]);
     config.compile_fds(files)?;
     Ok(())
 }

@@ -142,7 +142,7 @@ impl Seen {
 fn listen(call: &Call) {
     for token in TOKENS {
         let _ = Listener::handle_hello(token, call.clone());
-        let hello = Hello { oldest_protocol: 0, newest_protocol: u32::MAX, nonce: Vec::new() };
+        let hello = Hello { oldest_protocol: 0, newest_protocol: u32::MAX, ..Hello::default() };
         let (listener, _) = Listener::handle_hello(token, Call::Hello(hello)).unwrap();
         assert!(listener.handle_proof(call.clone(), 1).is_err());
     }

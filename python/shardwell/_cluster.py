@@ -22,6 +22,11 @@ from ._graph import Graph
 from ._job import Job, Mode, OnLost, wire_mode
 from ._sparse import SparseTable
 from ._table_settings import DEFAULT_INIT, DEFAULT_MAX_WAITING, Dtype, OnFull, given, of_optimizer
+from .federated._federation import Federation, Upload, open_federation
+from .federated._selectors import Random, Selector
+from .federated._strategies import FedAvg, Strategy
+
+_FED_AVG, _RANDOM = FedAvg(), Random()
 
 
 class Cluster:
@@ -145,6 +150,54 @@ class Cluster:
         self._jobs.add(job := Job(self, native, mode))
         job._end_at_exit()
         return job
+
+    def federation(
+        self,
+        name: str,
+        initial: Mapping[str, Any] | None = None,
+        *,
+        rounds: int | None = None,
+        clients_per_round: int | None = None,
+        min_clients: int = 1,
+        retries: int = 2,
+        deadline: float = 60.0,
+        strategy: Strategy = _FED_AVG,
+        selector: Selector = _RANDOM,
+        buffers: Iterable[str] | None = None,
+        upload: Upload = "float32",
+        max_norm: float | None = None,
+        config: Mapping[str, Any] | None = None,
+        checkpoint: Url | None = None,
+        keep: int | None = 2,
+    ) -> Federation:
+        """Creates a federation, or goes on with one that is open or has a `checkpoint`.
+
+        `initial` is a dict of arrays or a `state_dict()`, and needs `rounds` and `clients_per_round`.
+        Without it, the federation must be open. A round waits up to `deadline` seconds for reports,
+        and again for updates. With fewer than `min_clients` it is tried `retries` more times.
+
+        `buffers`, by default BatchNorm's statistics, and integer tensors are only averaged. A change
+        to the weights travels as `upload`, and is scaled down to `max_norm`. `config` goes to every
+        task. `keep` is how many rounds stay in `checkpoint`, or `None` for all.
+        """
+        return open_federation(
+            self,
+            name,
+            initial,
+            selector,
+            buffers,
+            rounds=rounds,
+            clients_per_round=clients_per_round,
+            min_clients=min_clients,
+            retries=retries,
+            deadline=deadline,
+            strategy=strategy,
+            upload=upload,
+            max_norm=max_norm,
+            config=config,
+            checkpoint=checkpoint,
+            keep=keep,
+        )
 
     def tables(self) -> list[str]:
         """The names of the tables and graphs, in ascending order."""

@@ -2,11 +2,10 @@
 
 import os
 
-from . import _checks, _native
+from . import _checks, _native, _tls
 from ._cluster import Cluster
 from ._errors import InvalidInputError
-
-File = str | os.PathLike[str]
+from ._tls import File
 
 # Where launchers put the number of ranks. A Slurm batch script has SLURM_NTASKS but is only one.
 _SIZES = (
@@ -45,9 +44,7 @@ def connect(
         address = os.environ.get("SHARDWELL_ADDRESS") or None
     if address is not None:
         token = _native.find_token() or "" if token is None else token
-        tls = _file("tls_ca", tls_ca), _file("tls_cert", tls_cert), _file("tls_key", tls_key)
-        if (tls[1] is None) != (tls[2] is None):
-            raise InvalidInputError("tls_cert and tls_key go together")
+        tls = _tls.files(tls_ca, tls_cert, tls_key)
         return Cluster(_checks.text("address", address), token, timeout, tls)
     if tls_ca or tls_cert or tls_key:
         raise InvalidInputError("TLS needs an address: a private server does not use it")
@@ -62,12 +59,6 @@ def connect(
     cluster = Cluster(server.address, server.token, timeout, (None, None, None))
     cluster._private_server = server
     return cluster
-
-
-def _file(name: str, path: File | None) -> str | None:
-    """An absolute path, so that a pickled handle finds it from any folder. An empty one is none."""
-    given = os.environ.get(f"SHARDWELL_{name.upper()}", "") if path is None else path
-    return os.path.abspath(_checks.path(name, given)) if given else None
 
 
 def _sign_of_other_ranks() -> str | None:

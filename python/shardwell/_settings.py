@@ -10,7 +10,7 @@ from ._errors import InvalidInputError
 
 
 @dataclass(frozen=True)
-class _Settings:
+class Normalized:
     """Normalizes each field by its type, so that equal settings compare equal."""
 
     def __post_init__(self) -> None:
@@ -27,6 +27,12 @@ class _Settings:
             else:
                 raise InvalidInputError(f"{name} must be a pair of numbers, not {value!r}")
             object.__setattr__(self, name, value)
+
+
+@dataclass(frozen=True)
+class _Settings(Normalized):
+    def __post_init__(self) -> None:
+        super().__post_init__()
         check = _native.check_init if isinstance(self, Init) else _native.check_optimizer
         check(json.dumps(to_wire(self)))
 

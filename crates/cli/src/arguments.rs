@@ -84,6 +84,29 @@ pub(crate) enum Command {
         after_help = "Example:\n  shardwell graph load follows edges/*.csv --undirected"
     )]
     Graph(Graph),
+    /// Decide who may take part in a federation that is open
+    #[command(
+        subcommand,
+        after_help = "Example:\n  shardwell federation enroll words phone-7 > phone-7.token"
+    )]
+    Federation(Federation),
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Federation {
+    /// Print a client's token
+    Enroll(Enrolment),
+    /// End a client's token and its connections
+    Revoke(Enrolment),
+}
+
+#[derive(Args)]
+pub(crate) struct Enrolment {
+    #[command(flatten)]
+    pub(crate) target: Target,
+    /// The federation's name
+    pub(crate) name: String,
+    pub(crate) client: String,
 }
 
 #[derive(Subcommand)]

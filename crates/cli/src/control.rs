@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use shardwell::internal::Internal;
 use shardwell::{Cluster, Options};
 
-use crate::arguments::Target;
+use crate::arguments::{Federation, Target};
 use crate::failure::Failure;
 
 impl Target {
@@ -26,6 +26,15 @@ impl Target {
 
 pub(crate) fn drain(target: &Target, server: &str) -> Result<(), Failure> {
     Ok(target.connect()?.drain(server)?)
+}
+
+pub(crate) fn federation(command: Federation) -> Result<(), Failure> {
+    let (Federation::Enroll(given) | Federation::Revoke(given)) = &command;
+    let federation = given.target.connect()?.open_federation(&given.name)?;
+    match command {
+        Federation::Enroll(it) => crate::print(&federation.enroll(&it.client)?),
+        Federation::Revoke(it) => Ok(federation.revoke(&it.client)?),
+    }
 }
 
 pub(crate) fn stop(target: &Target) -> Result<(), Failure> {

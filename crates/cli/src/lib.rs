@@ -39,6 +39,7 @@ pub fn main(program: &Program, arguments: Vec<OsString>) -> u8 {
         Command::Profile { target, seconds, out } => control::profile(&target, seconds, &out),
         Command::Completions { shell } => completions(shell),
         Command::Graph(arguments::Graph::Load(load)) => graph::load(load),
+        Command::Federation(command) => control::federation(command),
         Command::Checkpoint(command) => checkpoint::checkpoint(command),
     };
     result.map_or_else(Failure::report, |()| 0)

@@ -1,7 +1,7 @@
 //! `shardwell status`.
 
 use shardwell::internal::Internal;
-use shardwell::{Cluster, Status};
+use shardwell::{Cluster, FederationStatus, Status};
 use shardwell_wire::messages::Refusal;
 
 use crate::arguments::Target;
@@ -124,6 +124,7 @@ fn describe(status: &Status) -> String {
         let table = columns(["RANK", "STATE", "STEPS", "WAITED", ""], workers);
         paragraphs.push(format!("job {:?}, {}:\n{table}", job.name, job.mode));
     }
+    paragraphs.extend(status.federations.iter().map(describe_federation));
     let short = status.tables.iter().filter(|table| table.dropped > 0);
     paragraphs.extend(short.map(|it| {
         format!("table {:?} has found no memory for a row {} times", it.name, it.dropped)
@@ -132,4 +133,18 @@ fn describe(status: &Status) -> String {
     paragraphs.extend(lost.map(|it| Refusal::lost(&it.name, it.lost_slots).message));
     paragraphs.extend(status.servers.iter().filter_map(|server| server.error.clone()));
     paragraphs.join("\n\n")
+}
+
+fn describe_federation(federation: &FederationStatus) -> String {
+    const SHOWN: usize = 10;
+    let FederationStatus { name, state, rounds, completed, enrolled, training, history, .. } =
+        federation;
+    let latest = history[history.len().saturating_sub(SHOWN)..].iter().map(|it| {
+        let loss = it.loss.map(|loss| format!("{loss:.4}")).unwrap_or_default();
+        [it.number.to_string(), it.counted.to_string(), it.dropped.to_string(), loss]
+    });
+    format!(
+        "federation {name:?}, {state}: {completed} of {rounds} rounds; {training} of {enrolled} clients train\n{}",
+        columns(["ROUND", "COUNTED", "DROPPED", "LOSS"], latest)
+    )
 }

@@ -6,6 +6,7 @@ mod log;
 mod membership;
 mod placement;
 mod roles;
+mod rounds;
 mod sessions;
 mod stages;
 
@@ -14,5 +15,6 @@ pub use jobs::{Effect, Jobs, Reply};
 pub use log::{Entry, Log, Ticket};
 pub use placement::quota_of_server;
 pub use roles::Roles;
+pub use rounds::{Admission, Instruction, Rounds};
 pub use sessions::Sessions;
 pub use stages::{Staged, Stages};

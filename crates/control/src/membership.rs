@@ -22,6 +22,8 @@ pub(crate) struct Report {
     pub(crate) heard: Duration,
     banned_until: Duration,
     unswept: SlotSet,
+    /// The version at which it last lost a slot. An earlier report cannot know of those rows.
+    voided: u64,
 }
 
 impl Coordinator {
@@ -64,7 +66,9 @@ impl Coordinator {
         // Others wait for a server that is late, and for the last word of one that drains.
         self.unplanned |= now - report.heard > LATE || self.state.servers[at].draining > 0;
         (report.version, report.heard) = (report.version.max(watch.version), now);
-        report.unswept = SlotSet::from_bytes(&watch.unswept);
+        if watch.version >= report.voided {
+            report.unswept = SlotSet::from_bytes(&watch.unswept);
+        }
         let copied = SlotSet::from_bytes(&watch.copied);
         let has_learnt = |number, slot: &Slot| {
             copied.contains(number) && slot.learner.is_some_and(|it| it.since <= watch.version)
@@ -264,6 +268,15 @@ impl Coordinator {
     fn revise(&mut self, change: impl FnOnce(&mut Self)) {
         let (servers, map) = (self.state.servers.clone(), self.state.map.clone());
         change(self);
+        let slots = map.iter().flat_map(|map| &map.slots).zip(self.state.slots()).enumerate();
+        for (number, (old, new)) in slots {
+            for node_id in old.holders().filter(|&it| new.holders().all(|holder| holder != it)) {
+                self.reports.entry(node_id).and_modify(|report| {
+                    report.unswept.insert(number);
+                    report.voided = self.state.version + 1;
+                });
+            }
+        }
         let State { version, servers: new_servers, map: new_map, .. } = &mut self.state;
         let moved = *new_map != map;
         new_map.iter_mut().for_each(|map| map.version += u64::from(moved));

@@ -36,6 +36,21 @@ pub(crate) fn find_token() -> PyResult<Option<String>> {
     shardwell_wire::find_token(None).map_err(invalid)
 }
 
+pub(crate) fn options(
+    token: &str,
+    timeout: f64,
+    [ca, certificate, key]: [Option<PathBuf>; 3],
+) -> PyResult<Options> {
+    let timeout = Duration::try_from_secs_f64(timeout).map_err(invalid)?;
+    let options =
+        Options::default().with_token(token).with_timeout(timeout).with_interrupt(interrupted);
+    let options = ca.into_iter().fold(options, Options::with_tls_ca);
+    Ok(certificate
+        .zip(key)
+        .into_iter()
+        .fold(options, |options, it| options.with_tls_identity(it.0, it.1)))
+}
+
 fn missing(name: &str) -> PyResult<Missing> {
     match name {
         "init" => Ok(Missing::Init),
@@ -57,15 +72,7 @@ impl Cluster {
         tls: [Option<PathBuf>; 3],
         id: Option<u64>,
     ) -> PyResult<Self> {
-        let timeout = Duration::try_from_secs_f64(timeout).map_err(invalid)?;
-        let options =
-            Options::default().with_token(token).with_timeout(timeout).with_interrupt(interrupted);
-        let [ca, certificate, key] = tls;
-        let options = ca.into_iter().fold(options, Options::with_tls_ca);
-        let options = certificate
-            .zip(key)
-            .into_iter()
-            .fold(options, |options, it| options.with_tls_identity(it.0, it.1));
+        let options = options(token, timeout, tls)?;
         let connect = || match id {
             Some(id) => shardwell::Cluster::resume(address, options, id),
             None => shardwell::Cluster::connect(address, options),

@@ -27,7 +27,12 @@ thread_local! {
 /// Runs Python's signal handlers, and says whether one raised.
 pub(crate) fn interrupted() -> bool {
     let raised = Python::try_attach(|py| py.check_signals().err()).flatten();
-    raised.map(|error| INTERRUPTION.set(Some(error))).is_some()
+    raised.map(interrupt).is_some()
+}
+
+/// Has the call that is under way raise this, once it has given up.
+pub(crate) fn interrupt(error: PyErr) {
+    INTERRUPTION.set(Some(error));
 }
 
 pub(crate) fn interruption() -> PyErr {

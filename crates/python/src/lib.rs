@@ -6,6 +6,7 @@ mod cluster;
 mod dense;
 mod distinct;
 mod errors;
+mod federated;
 mod graph;
 mod job;
 mod processes;
@@ -24,6 +25,8 @@ mod _native {
     use crate::dense::Dense;
     #[pymodule_export]
     use crate::distinct::Distinct;
+    #[pymodule_export]
+    use crate::federated::{FederatedClient, Federation, Task, check_strategy};
     #[pymodule_export]
     use crate::graph::Graph;
     #[pymodule_export]

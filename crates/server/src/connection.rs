@@ -20,6 +20,7 @@ use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 
+use crate::federations::{self, Guest};
 use crate::framed::{Encryption, Framed, LinkError};
 use crate::node::Node;
 use crate::room::Counted;
@@ -27,7 +28,7 @@ use crate::shard::reply_bytes;
 use crate::{Phase, profile};
 
 /// Why a connection ends early.
-enum Ending {
+pub(crate) enum Ending {
     /// The peer is gone or silent, and cannot be told anything.
     Lost(std::io::Error),
     Refused(Refusal),
@@ -157,7 +158,11 @@ impl Visit {
             Ok(()) => {}
             Err(Ending::Lost(error)) => tracing::debug!("lost {peer}: {error}"),
             Err(Ending::Refused(refusal)) => {
-                tracing::warn!("refused {peer}: {refusal}");
+                match refusal.reason() {
+                    // Clients keep knocking until their federation is open.
+                    Reason::Moved => tracing::debug!("refused {peer}: {refusal}"),
+                    _ => tracing::warn!("refused {peer}: {refusal}"),
+                }
                 let _ = send(&mut link, Answer::Refusal(refusal), &[]).await;
             }
         }
@@ -169,9 +174,10 @@ impl Visit {
         node: &Arc<Node>,
         refusal: Option<Refusal>,
     ) -> Result<(), Ending> {
-        timeout(HANDSHAKE_TIMEOUT, shake_hands(link, node, refusal))
-            .await
-            .map_err(std::io::Error::from)??;
+        let greeted = timeout(HANDSHAKE_TIMEOUT, shake_hands(link, node, refusal)).await;
+        if let Some(guest) = greeted.map_err(std::io::Error::from)?? {
+            return Box::pin(guest.converse(link, node)).await;
+        }
         loop {
             let patience = match self.is_node {
                 true => Duration::MAX,
@@ -267,13 +273,19 @@ async fn shake_hands(
     link: &mut Framed,
     node: &Node,
     refusal: Option<Refusal>,
-) -> Result<(), Ending> {
+) -> Result<Option<Guest>, Ending> {
     let hello = greeting(link).await?;
     refusal.map_or(Ok(()), Err)?;
     let (listener, challenge) = Listener::handle_hello(node.token(), hello)?;
     send(link, challenge, &[]).await?;
-    let welcome = listener.handle_proof(greeting(link).await?, node.member.node_id)?;
-    Ok(send(link, welcome, &[]).await?)
+    let proof = greeting(link).await?;
+    let (guest, welcome) = match listener.guest {
+        Some(claim) => {
+            federations::admit(node, listener, claim, proof).map(|it| (Some(it.0), it.1))?
+        }
+        None => (None, listener.handle_proof(proof, node.member.node_id)?),
+    };
+    Ok(send(link, welcome, &[]).await.map(|()| guest)?)
 }
 
 async fn greeting(link: &mut Framed) -> Result<Call, Ending> {
@@ -281,6 +293,6 @@ async fn greeting(link: &mut Framed) -> Result<Call, Ending> {
     Ok(request.call.ok_or_else(|| Refusal::invalid("the handshake is empty"))?)
 }
 
-async fn send(link: &mut Framed, answer: Answer, payload: &[u8]) -> std::io::Result<()> {
+pub(crate) async fn send(link: &mut Framed, answer: Answer, payload: &[u8]) -> std::io::Result<()> {
     link.write(&Reply { answer: Some(answer) }, &[payload]).await
 }

@@ -9,7 +9,9 @@ use shardwell_wire::limits::{CATCH_UP_TIMEOUT, HEARTBEAT, SERVER_HEARTBEAT};
 use shardwell_wire::messages::act::Step;
 use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
-use shardwell_wire::messages::{Changed, Join, Open, Refusal, State, Table, Tidings, Watch};
+use shardwell_wire::messages::{
+    Changed, JobList, Join, Open, Refusal, State, Table, Tidings, Watch,
+};
 use shardwell_wire::settings::rate_of;
 use shardwell_wire::{SlotSet, wall_micros};
 use tokio::sync::watch::Sender;
@@ -17,6 +19,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::clock::{Clock, TICK};
+use crate::federations::Federations;
 use crate::framed::LinkError;
 use crate::jobs::SharedJobs;
 use crate::node::Node;
@@ -40,6 +43,7 @@ pub(crate) struct SharedCoordinator {
     /// Signalled when a server reports.
     reports: Sender<()>,
     pub(crate) jobs: SharedJobs,
+    pub(crate) federations: Federations,
     /// Held by the save or restore that is under way.
     pub(crate) turn: tokio::sync::Mutex<()>,
 }
@@ -52,6 +56,7 @@ impl SharedCoordinator {
             published: Sender::new(Arc::new(Published { shares: state.shares(), state })),
             machine: Mutex::new((machine, Clock::at(Duration::ZERO))),
             jobs: SharedJobs::new(office.is_some()),
+            federations: Federations::default(),
             office: office.map(Mutex::new),
             deposed: Sender::new(false),
             reports: Sender::new(()),
@@ -140,6 +145,15 @@ impl SharedCoordinator {
     pub(crate) async fn drain(&self, node_id: u64) -> Result<Answer, Refusal> {
         self.change(|machine, _| machine.handle_drain(node_id))?;
         self.settled(None).await
+    }
+
+    pub(crate) fn list(
+        self: &Arc<Self>,
+        node: &Arc<Node>,
+        member: Option<u64>,
+    ) -> Result<JobList, Refusal> {
+        let federations = if member.is_none() { self.federations.list() } else { Vec::new() };
+        self.with_jobs(node, |jobs, _| JobList { jobs: jobs.list(member), federations })
     }
 
     /// Spells out the rates that are the tables' own.

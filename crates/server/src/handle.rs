@@ -159,7 +159,7 @@ impl Server {
             member,
             address::of_self(address).to_string(),
             config,
-            allowance.requests,
+            allowance,
             etcd,
             tls,
             shard,

@@ -10,6 +10,7 @@ mod coordinator;
 mod courier;
 mod election;
 mod etcd;
+mod federations;
 mod feeder;
 mod framed;
 mod handle;

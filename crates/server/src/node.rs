@@ -5,16 +5,17 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use shardwell_checkpoint::Access;
-use shardwell_memory::Buffer;
+use shardwell_memory::{Budget, Buffer};
 use shardwell_wire::limits::MAX_PAYLOAD_BYTES;
 use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{Empty, JobList, Member, Refusal, State};
+use shardwell_wire::messages::{Empty, Member, Refusal, State};
 use tokio::sync::watch;
 
 use crate::coordinator::SharedCoordinator;
 use crate::etcd::Etcd;
+use crate::memory::Allowance;
 use crate::peer::IdlePeers;
 use crate::profile::Profiler;
 use crate::room::Rooms;
@@ -22,7 +23,7 @@ use crate::shard::{Shard, no_buffer};
 use crate::tasks::Tasks;
 use crate::tls::Tls;
 use crate::traffic::Counters;
-use crate::{Config, Phase, checkpoints};
+use crate::{Config, Phase, checkpoints, federations};
 
 /// A reply's header and payload, or why there is none.
 pub(crate) type Outcome = Result<(Answer, Buffer<u8>), Refusal>;
@@ -59,6 +60,8 @@ pub(crate) struct Node {
     coordinator: watch::Sender<Option<Arc<SharedCoordinator>>>,
     shard: Option<Arc<Shard>>,
     pub(crate) rooms: Rooms,
+    /// That of its tables, which federations share.
+    pub(crate) budget: Budget,
     pub(crate) tls: Option<Tls>,
     pub(crate) counters: Counters,
     pub(crate) profiler: Profiler,
@@ -72,7 +75,7 @@ impl Node {
         member: Member,
         own_address: String,
         config: Config,
-        room_bytes: usize,
+        allowance: Allowance,
         etcd: Option<Etcd>,
         tls: Option<Tls>,
         shard: Option<Shard>,
@@ -89,8 +92,11 @@ impl Node {
             leaving: watch::Sender::new(false),
             in_touch: false.into(),
             coordinator: watch::Sender::new(None),
+            budget: shard
+                .as_ref()
+                .map_or_else(|| Budget::new(allowance.tables), |it| it.budget.clone()),
             shard: shard.map(Arc::new),
-            rooms: Rooms::new(room_bytes),
+            rooms: Rooms::new(allowance.requests),
             tls,
             counters: Counters::default(),
             profiler: Profiler::default(),
@@ -194,9 +200,13 @@ impl Node {
                 .with_jobs(self, |jobs, now| jobs.handle_beat(&beat, now))?
                 .map(Answer::Verdict),
             Call::Act(act) => return self.coordinator()?.act(self, act, &payload).await,
-            Call::ListJobs(list) => self.coordinator()?.with_jobs(self, |jobs, _| {
-                Answer::JobList(JobList { jobs: jobs.list(list.member) })
-            }),
+            Call::ListJobs(list) => {
+                self.coordinator()?.list(self, list.member).map(Answer::JobList)
+            }
+            Call::Command(command) => return federations::answer(self, command, payload).await,
+            Call::Errand(_) => {
+                Err(Refusal::invalid("that needs the token of a federation's client"))
+            }
             Call::GraphRead(read) if read.relay => {
                 return self.relay(read, state_version, payload).await;
             }

@@ -145,7 +145,7 @@ impl Cluster {
 }
 
 /// The URL as any process can use it, and whether it was a relative folder.
-fn absolute(url: &str) -> Result<(String, bool)> {
+pub(crate) fn absolute(url: &str) -> Result<(String, bool)> {
     const MOST_BYTES: usize = 4096;
     if !(1..=MOST_BYTES).contains(&url.len()) {
         return Err(Error::invalid(format!(

@@ -27,6 +27,7 @@ mod cluster;
 mod dense;
 mod drain;
 mod error;
+pub mod federated;
 mod graph;
 mod items;
 mod job;
@@ -45,7 +46,8 @@ pub use shardwell_wire::settings::{
     SparseSettings, Uniform,
 };
 pub use shardwell_wire::status::{
-    JobStatus, Role, ServerStatus, Standing, Status, TableStatus, WorkerStatus,
+    FederationStatus, JobStatus, Role, RoundStatus, ServerStatus, Standing, Status, TableStatus,
+    WorkerStatus,
 };
 
 pub use crate::checkpoint::{Checkpoint, RestoreOptions, SaveOptions};

@@ -10,6 +10,8 @@ use shardwell_tls::Identity;
 #[derive(Clone)]
 pub struct Options {
     pub(crate) token: Option<String>,
+    /// The token is that of a federation's client.
+    pub(crate) is_guest: bool,
     pub(crate) tls_ca: Option<PathBuf>,
     pub(crate) identity: Option<Identity>,
     /// What was wrong with the environment, which connecting reports.
@@ -23,6 +25,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             token: None,
+            is_guest: false,
             tls_ca: None,
             identity: None,
             mistake: None,

@@ -53,8 +53,8 @@ pub(crate) fn survey<'a>(
     let list = request::Call::ListJobs(ListJobs::default());
     let jobs =
         match client.ask(&coordinator, list, Purpose::Survey, &impatience(client))?.take_answer() {
-            Ok(Answer::JobList(list)) => list.jobs,
-            _ => Vec::new(),
+            Ok(Answer::JobList(list)) => list,
+            _ => Default::default(),
         };
     Ok(summarize(state, usages.map(|it| it.map_err(|error| error.to_string())).collect(), jobs))
 }

@@ -3,6 +3,7 @@
 mod arena;
 mod block;
 mod changes;
+pub mod federated;
 mod graph;
 mod index;
 mod init;

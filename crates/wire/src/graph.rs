@@ -7,6 +7,7 @@ use crate::messages::edit::Action;
 use crate::messages::list_key::Kind;
 use crate::messages::refusal::Reason;
 use crate::messages::{EdgeSet, EdgeType, Edit, Feature, ListKey, Refusal, Schema};
+use crate::settings::check_name_of;
 use crate::{SLOTS, SlotSet, slot_of};
 
 pub const DEFAULT_NODE_TYPE: &str = "node";
@@ -97,7 +98,7 @@ impl Schema {
         for name in
             more.node_types.iter().chain(ends).chain(more.features.iter().map(|it| &it.node_type))
         {
-            check_name("node type", name)?;
+            check_name_of("node type", name)?;
             if !all.node_types.contains(name) {
                 all.node_types.push(name.clone());
             }
@@ -105,7 +106,7 @@ impl Schema {
         }
         for new @ EdgeSet { edge_type, undirected } in &more.edges {
             let edge_type = edge_type.as_ref().ok_or("an edge type is missing")?;
-            check_name("relation", &edge_type.relation)?;
+            check_name_of("relation", &edge_type.relation)?;
             if *undirected && edge_type.source != edge_type.target {
                 return Err(format!(
                     "{edge_type} joins two node types, so it cannot be undirected; add the reverse as another edge type"
@@ -118,7 +119,7 @@ impl Schema {
             all.check_size()?;
         }
         for new in &more.features {
-            check_name("feature", &new.name).and(new.item_bytes())?;
+            check_name_of("feature", &new.name).and(new.item_bytes())?;
             match all
                 .features
                 .iter()
@@ -197,10 +198,6 @@ impl Schema {
         }
         Ok(key.clone())
     }
-}
-
-fn check_name(what: &str, name: &str) -> Result<(), String> {
-    crate::settings::check_name(name).map_err(|why| why.replacen("table", what, 1))
 }
 
 /// An edit's payload, checked.

@@ -2,10 +2,13 @@
 //!
 //! The dialler sends `Hello` and gets `Challenge`, then sends `Proof` and gets `Welcome`. A proof
 //! is an HMAC-SHA-256 of the prover's role and both nonces, so none can be replayed or reflected.
+//! A guest's is keyed by its verifier, and XORed with its key.
 
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
+use crate::federation::Guest;
+use crate::guest::hash;
 use crate::messages::refusal::Reason;
 use crate::messages::reply::Answer;
 use crate::messages::request::Call;
@@ -16,16 +19,20 @@ const PROTOCOL: u32 = 1;
 const NONCE_BYTES: usize = 16;
 
 /// What both proofs are made from.
-struct Transcript<'a> {
-    token: Option<&'a str>,
+#[derive(Default)]
+struct Transcript {
+    key: Vec<u8>,
     dialler_nonce: Vec<u8>,
     listener_nonce: Vec<u8>,
 }
 
-impl Transcript<'_> {
+impl Transcript {
+    fn new(token: Option<&str>) -> Self {
+        Self { key: token.unwrap_or_default().into(), ..Self::default() }
+    }
+
     fn mac(&self, role: &str) -> Hmac<Sha256> {
-        let key = self.token.unwrap_or_default().as_bytes();
-        let mut mac = Hmac::new_from_slice(key).expect("HMAC takes a key of any length");
+        let mut mac = Hmac::new_from_slice(&self.key).expect("HMAC takes a key of any length");
         for field in [role.as_bytes(), &self.dialler_nonce, &self.listener_nonce] {
             Mac::update(&mut mac, &(field.len() as u64).to_le_bytes());
             Mac::update(&mut mac, field);
@@ -45,9 +52,15 @@ impl Transcript<'_> {
 
 /// For a token that was sent as it is. It compares in constant time, and hides the length too.
 pub fn is_token(given: &str, token: &str) -> bool {
-    let of =
-        |token| Transcript { token: Some(token), dialler_nonce: vec![], listener_nonce: vec![] };
-    of(token).verify("page", &of(given).prove("page")).is_ok()
+    Transcript::new(Some(token)).verify("page", &derive(Some(given), "page")).is_ok()
+}
+
+pub(crate) fn derive(token: Option<&str>, purpose: &str) -> Vec<u8> {
+    Transcript::new(token).prove(purpose)
+}
+
+fn xor(left: &[u8], right: &[u8]) -> Vec<u8> {
+    left.iter().zip(right).map(|(left, right)| left ^ right).collect()
 }
 
 fn unauthorized(message: &str) -> Refusal {
@@ -62,45 +75,72 @@ fn unexpected(answer: Answer) -> Refusal {
 }
 
 /// The side that connects.
-pub struct Dialler<'a>(Transcript<'a>);
+pub struct Dialler {
+    transcript: Transcript,
+    has_token: bool,
+    guest_key: Option<Vec<u8>>,
+}
 
-impl<'a> Dialler<'a> {
+impl Dialler {
     /// Starts a handshake, and gives the first call to send.
-    pub fn start(token: Option<&'a str>) -> (Self, Call) {
+    pub fn start(token: Option<&str>) -> (Self, Call) {
+        Self { transcript: Transcript::new(token), has_token: token.is_some(), guest_key: None }
+            .greet(None)
+    }
+
+    /// The same with the token of a federation's client.
+    pub fn start_as_guest(token: &str) -> (Self, Call) {
+        let transcript = Transcript { key: hash(hash(token)), ..Transcript::default() };
+        let guest = Guest::of(token).unwrap_or_default();
+        Self { transcript, has_token: true, guest_key: Some(hash(token)) }.greet(Some(guest))
+    }
+
+    fn greet(mut self, guest: Option<Guest>) -> (Self, Call) {
         let nonce = random_bytes::<NONCE_BYTES>().to_vec();
-        let transcript = Transcript { token, dialler_nonce: nonce.clone(), listener_nonce: vec![] };
-        let hello = Hello { oldest_protocol: PROTOCOL, newest_protocol: PROTOCOL, nonce };
-        (Self(transcript), Call::Hello(hello))
+        self.transcript.dialler_nonce.clone_from(&nonce);
+        (
+            self,
+            Call::Hello(Hello {
+                oldest_protocol: PROTOCOL,
+                newest_protocol: PROTOCOL,
+                nonce,
+                guest,
+            }),
+        )
     }
 
     /// Takes the first answer, and gives the second call to send.
     pub fn handle_challenge(&mut self, answer: Answer) -> Result<Call, Refusal> {
         let Answer::Challenge(challenge) = answer else { return Err(unexpected(answer)) };
-        match (challenge.has_token, self.0.token) {
-            (true, None) => Err(unauthorized("a token is needed; set SHARDWELL_TOKEN")),
+        self.transcript.listener_nonce = challenge.nonce;
+        let mac = self.transcript.prove("dialler");
+        match (&self.guest_key, challenge.has_token, self.has_token) {
+            (Some(key), ..) => Ok(Call::Proof(Proof { mac: xor(&mac, key) })),
+            (_, true, false) => Err(unauthorized("a token is needed; set SHARDWELL_TOKEN")),
             // Going on would let any process pose as the cluster.
-            (false, Some(_)) => Err(unauthorized("a token was given, but this server has none")),
-            _ => {
-                self.0.listener_nonce = challenge.nonce;
-                Ok(Call::Proof(Proof { mac: self.0.prove("dialler") }))
-            }
+            (_, false, true) => Err(unauthorized("a token was given, but this server has none")),
+            _ => Ok(Call::Proof(Proof { mac })),
         }
     }
 
     /// Takes the second answer, and gives the id of the node that was reached.
     pub fn handle_welcome(self, answer: Answer) -> Result<u64, Refusal> {
         let Answer::Welcome(welcome) = answer else { return Err(unexpected(answer)) };
-        self.0.verify("listener", &welcome.mac)?;
+        self.transcript.verify("listener", &welcome.mac)?;
         Ok(welcome.node_id)
     }
 }
 
 /// The side that accepts.
-pub struct Listener<'a>(Transcript<'a>);
+pub struct Listener {
+    transcript: Transcript,
+    /// Who the dialler says that it is.
+    pub guest: Option<Guest>,
+}
 
-impl<'a> Listener<'a> {
+impl Listener {
     /// Takes the first call, and gives its answer.
-    pub fn handle_hello(token: Option<&'a str>, call: Call) -> Result<(Self, Answer), Refusal> {
+    pub fn handle_hello(token: Option<&str>, call: Call) -> Result<(Self, Answer), Refusal> {
         let Call::Hello(hello) = call else {
             return Err(unauthorized("a connection must begin with a handshake"));
         };
@@ -114,8 +154,12 @@ impl<'a> Listener<'a> {
         let nonce = random_bytes::<NONCE_BYTES>().to_vec();
         let challenge =
             Challenge { protocol: PROTOCOL, nonce: nonce.clone(), has_token: token.is_some() };
-        let transcript = Transcript { token, dialler_nonce: hello.nonce, listener_nonce: nonce };
-        Ok((Self(transcript), Answer::Challenge(challenge)))
+        let transcript = Transcript {
+            dialler_nonce: hello.nonce,
+            listener_nonce: nonce,
+            ..Transcript::new(token)
+        };
+        Ok((Self { transcript, guest: hello.guest }, Answer::Challenge(challenge)))
     }
 
     /// Takes the second call, and gives its answer.
@@ -123,8 +167,29 @@ impl<'a> Listener<'a> {
         let Call::Proof(proof) = call else {
             return Err(unauthorized("the token was not proven"));
         };
-        self.0.verify("dialler", &proof.mac)?;
-        Ok(Answer::Welcome(Welcome { mac: self.0.prove("listener"), node_id }))
+        self.transcript.verify("dialler", &proof.mac).map(|()| self.welcome(node_id))
+    }
+
+    /// The same for a guest.
+    pub fn handle_guest_proof(
+        mut self,
+        call: Call,
+        verifiers: &[Vec<u8>],
+        node_id: u64,
+    ) -> Result<Answer, Refusal> {
+        let mac = if let Call::Proof(proof) = call { proof.mac } else { Vec::new() };
+        for verifier in verifiers {
+            self.transcript.key.clone_from(verifier);
+            // The time of a comparison of hashes tells nothing of the key.
+            if hash(xor(&mac, &self.transcript.prove("dialler"))) == *verifier {
+                return Ok(self.welcome(node_id));
+            }
+        }
+        Err(unauthorized("the token is wrong, or was revoked"))
+    }
+
+    fn welcome(&self, node_id: u64) -> Answer {
+        Answer::Welcome(Welcome { mac: self.transcript.prove("listener"), node_id })
     }
 }
 
@@ -160,8 +225,22 @@ mod tests {
     }
 
     #[test]
+    fn a_guest_needs_its_token_and_not_only_the_verifier() {
+        let mut enrolment = crate::federation::Enrolment::random();
+        let token = enrolment.issue("f", Some("a"));
+        for has_key in [true, false] {
+            let (mut dialler, hello) = Dialler::start_as_guest(&token);
+            dialler.guest_key = dialler.guest_key.map(|key| if has_key { key } else { hash(key) });
+            let (listener, challenge) = Listener::handle_hello(Some("a"), hello).unwrap();
+            let proof = dialler.handle_challenge(challenge).unwrap();
+            let welcome = listener.handle_guest_proof(proof, &enrolment.verifiers, 1);
+            assert_eq!(welcome.and_then(|it| dialler.handle_welcome(it)).is_ok(), has_key);
+        }
+    }
+
+    #[test]
     fn another_protocol_is_named() {
-        let hello = Hello { oldest_protocol: 7, newest_protocol: 8, nonce: vec![] };
+        let hello = Hello { oldest_protocol: 7, newest_protocol: 8, ..Hello::default() };
         let refusal = Listener::handle_hello(None, Call::Hello(hello)).err().unwrap();
         assert!(refusal.message.contains("7 to 8"));
     }

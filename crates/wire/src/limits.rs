@@ -42,6 +42,18 @@ pub const MAX_JOBS: usize = 256;
 pub const MAX_PUBLISHED_BYTES: usize = 2 << 30;
 /// Of that, what one job may have for it to outlive an elected coordinator.
 pub const MAX_KEPT_BYTES: usize = 8 << 20;
+/// Federations that are open.
+pub const MAX_FEDERATIONS: usize = 64;
+/// Clients that are enrolled in one.
+pub const MAX_CLIENTS: usize = 16_384;
+/// Connections of one client. A further one ends the oldest.
+pub const MAX_CLIENT_CONNECTIONS: u64 = 4;
+/// A client's report as JSON, and again its metrics.
+pub const MAX_REPORT_BYTES: usize = 1 << 10;
+/// A federation's settings with its tensors' names, and again one client's, or a selector's state.
+pub const MAX_SETTINGS_BYTES: usize = 1 << 20;
+/// The rounds whose loss a federation remembers.
+pub const MAX_MARKS: usize = 500;
 
 /// A header before the token is proven.
 pub const MAX_HANDSHAKE_BYTES: usize = 1024;
@@ -53,6 +65,8 @@ pub const MAX_PAYLOAD_BYTES: usize = 64 << 20;
 pub const MAX_FEED_BYTES: usize = 2 << 30;
 /// The client cuts a larger call into requests of about this size.
 pub const BLOCK_BYTES: usize = 16 << 20;
+/// The blocks of a federated update, which is how much a broken connection can undo.
+pub const UPLOAD_BLOCK_BYTES: usize = 1 << 20;
 /// Arrays that a server holds for all requests together. Further requests wait their turn.
 pub const SERVER_BYTES_IN_FLIGHT: usize = 512 << 20;
 /// Pushes made with `wait=False` that a client holds. Further ones wait for room.
@@ -96,6 +110,10 @@ pub const CLAIM_LIFETIME: Duration = Duration::from_secs(20);
 pub const TASK_LIFETIME: Duration = Duration::from_secs(120);
 /// How long a request to an object store is tried again: longer than the 30 s that one may stall.
 pub const STORAGE_RETRY_TIMEOUT: Duration = Duration::from_secs(45);
+/// The longest that a federation keeps a driver or a client waiting for one answer.
+pub const FEDERATION_POLL: Duration = Duration::from_secs(10);
+/// How long a federation that has ended waits for its clients to hear of that.
+pub const FAREWELL_TIMEOUT: Duration = Duration::from_secs(5);
 /// A client never resends a write that is older than this.
 pub const RESEND_WINDOW: Duration = Duration::from_secs(10 * 60);
 /// A server forgets a session this long after its last write, when no resend can come.

@@ -86,11 +86,16 @@ pub fn needs_tallies(settings: &SparseSettings) -> bool {
 
 /// Names are only ever data, so any text will do that can be shown on one line.
 pub fn check_name(name: &str) -> Result<(), String> {
+    check_name_of("table", name)
+}
+
+/// The same for the name of anything else.
+pub fn check_name_of(what: &str, name: &str) -> Result<(), String> {
     if !(1..=MAX_NAME_BYTES).contains(&name.len()) {
-        return Err(format!("a table's name has 1 to {MAX_NAME_BYTES} bytes, not {}", name.len()));
+        return Err(format!("a {what}'s name has 1 to {MAX_NAME_BYTES} bytes, not {}", name.len()));
     }
     if name.chars().any(char::is_control) {
-        return Err(format!("the table name {name:?} holds a control character"));
+        return Err(format!("the {what} name {name:?} holds a control character"));
     }
     Ok(())
 }

@@ -2,7 +2,8 @@
 
 use serde::Serialize;
 
-use crate::messages::{JobUsage, Member, Slot, State, Usage, job_usage};
+use crate::federation;
+use crate::messages::{JobList, JobUsage, Member, Slot, State, Usage, job_usage};
 use crate::settings::{kind_of, name_of};
 
 /// A cluster at one moment. It serializes to what `shardwell status --json` prints.
@@ -29,6 +30,57 @@ pub struct Status {
     pub tables: Vec<TableStatus>,
     /// The jobs that run, and the last of each name. None while the coordinator is away.
     pub jobs: Vec<JobStatus>,
+    /// The federations that are open, by name. None while the coordinator is away.
+    pub federations: Vec<FederationStatus>,
+}
+
+/// One federation.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct FederationStatus {
+    /// Its name.
+    pub name: String,
+    /// `idle`, `gathering`, `training`, `aggregating`, `failed` or `finished`.
+    pub state: String,
+    /// The rounds that it is to have.
+    pub rounds: u64,
+    /// Those that have ended.
+    pub completed: u64,
+    /// Its clients.
+    pub enrolled: u32,
+    /// Those whose updates it waits for.
+    pub training: u32,
+    /// Its latest rounds, oldest first.
+    pub history: Vec<RoundStatus>,
+}
+
+/// One round that has ended.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct RoundStatus {
+    /// From 1.
+    pub number: u64,
+    /// The updates that went into the model.
+    pub counted: u32,
+    /// The clients that joined and did not count.
+    pub dropped: u32,
+    /// The mean of the metric `loss`.
+    pub loss: Option<f64>,
+}
+
+impl FederationStatus {
+    fn new(usage: federation::Usage) -> Self {
+        let federation::Usage { name, state, rounds, completed, enrolled, training, history } =
+            usage;
+        let round = |federation::Mark { round, counted, dropped, loss }| RoundStatus {
+            number: round,
+            counted,
+            dropped,
+            loss,
+        };
+        let history = history.into_iter().map(round).collect();
+        Self { name, state, rounds, completed, enrolled, training, history }
+    }
 }
 
 /// One job.
@@ -171,7 +223,7 @@ pub struct TableStatus {
 }
 
 /// From each server's answer, or why there was none.
-pub fn summarize(state: State, usages: Vec<Result<Usage, String>>, jobs: Vec<JobUsage>) -> Status {
+pub fn summarize(state: State, usages: Vec<Result<Usage, String>>, list: JobList) -> Status {
     let tables = state.tables.iter().cloned().map(|table| {
         let settings = table.settings.unwrap_or_default();
         let optimizer = settings.optimizer.map(|optimizer| kind_of(Some(&optimizer)).into());
@@ -251,6 +303,7 @@ pub fn summarize(state: State, usages: Vec<Result<Usage, String>>, jobs: Vec<Job
         expected_servers: state.expected_servers,
         servers,
         tables,
-        jobs: jobs.into_iter().map(JobStatus::new).collect(),
+        jobs: list.jobs.into_iter().map(JobStatus::new).collect(),
+        federations: list.federations.into_iter().map(FederationStatus::new).collect(),
     }
 }

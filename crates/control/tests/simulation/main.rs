@@ -6,6 +6,7 @@
 mod jobs;
 mod network;
 mod replicas;
+mod rounds;
 
 use std::collections::BTreeSet;
 
@@ -56,6 +57,23 @@ fn no_write_is_lost_or_doubled_and_copies_are_made_again() {
 }
 
 #[test]
+fn an_update_counts_once_and_no_round_outlasts_its_deadline() {
+    let expected = [
+        "counted",
+        "counted late",
+        "was too late",
+        "was spared",
+        "sent a NaN",
+        "died",
+        "was revoked",
+        "resumed",
+        "fell short",
+        "finished",
+    ];
+    explore(|seed| rounds::World::new(seed).run(), &expected);
+}
+
+#[test]
 fn it_finds_a_safeguard_that_is_taken_out() {
     for (flaw, symptom) in
         [(Flaw::NoDeduplication, "doubled"), (Flaw::NoEpochs, "lost"), (Flaw::NoLeases, "lost")]
@@ -70,6 +88,7 @@ fn it_finds_a_safeguard_that_is_taken_out() {
 fn a_seed_replays() {
     for seed in 0..10 {
         assert_eq!(jobs::World::new(seed).run(), jobs::World::new(seed).run());
+        assert_eq!(rounds::World::new(seed).run(), rounds::World::new(seed).run());
         assert_eq!(replicas::World::new(seed, None).run(), replicas::World::new(seed, None).run());
     }
 }

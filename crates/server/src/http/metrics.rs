@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use prometheus::proto::{
     Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType,
 };
+use shardwell_wire::federation;
 use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::{JobUsage, Slot, State, Traffic, Usage};
 use shardwell_wire::traffic::LATENCY_BOUNDS;
@@ -28,7 +29,10 @@ pub(super) fn render(survey: &Survey) -> String {
         );
         usage.iter().for_each(|usage| all.of_server(server, usage));
     }
-    survey.jobs.iter().for_each(|jobs| all.of_cluster(&survey.state, jobs));
+    if let Some(list) = &survey.jobs {
+        all.of_cluster(&survey.state, &list.jobs);
+        list.federations.iter().for_each(|it| all.of_federation(it));
+    }
     let family = |(name, (help, kind, metrics)): (&str, (&str, _, _))| {
         let mut family = MetricFamily::default();
         family.set_name(format!("shardwell_{name}"));
@@ -168,6 +172,40 @@ impl Families {
             &labels,
             metric,
         );
+    }
+
+    fn of_federation(&mut self, usage: &federation::Usage) {
+        let (labels, last) =
+            ([("federation", &usage.name[..])], usage.history.last().copied().unwrap_or_default());
+        self.add_all(
+            &labels,
+            [
+                ("federation_rounds_total", "Rounds that have ended.", usage.completed),
+                (
+                    "federation_enrolled_clients",
+                    "Clients that have a token.",
+                    usage.enrolled.into(),
+                ),
+                (
+                    "federation_training_clients",
+                    "Clients whose updates are awaited.",
+                    usage.training.into(),
+                ),
+                (
+                    "federation_counted_clients",
+                    "Updates in the last round's model.",
+                    last.counted.into(),
+                ),
+                (
+                    "federation_dropped_clients",
+                    "Clients that the last round dropped.",
+                    last.dropped.into(),
+                ),
+            ],
+        );
+        if let Some(loss) = last.loss {
+            self.add("federation_loss", "The last round's mean of the metric loss.", &labels, loss);
+        }
     }
 
     fn of_cluster(&mut self, state: &State, jobs: &[JobUsage]) {

@@ -62,34 +62,36 @@ function sample(old, now) {
   };
 }
 
-function plot(id, names, format) {
-  const canvas = byId(id).querySelector("canvas");
+function plot(figure, names, format, points = samples, span = `the last ${points.length} s`) {
+  const canvas = figure.querySelector("canvas");
   const { clientWidth: width, clientHeight: height } = canvas;
   [canvas.width, canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
   const pen = canvas.getContext("2d");
   const colour = (name) => getComputedStyle(canvas).getPropertyValue(name);
-  const top = Math.max(1, ...samples.flatMap((it) => names.map((name) => it[name] ?? 0)));
-  const x = (at) => 62 + ((width - 63) * at) / Math.max(samples.length - 1, 1);
-  const y = (value) => height - 20 - ((height - 52) * value) / top;
+  const values = points.flatMap((it) => names.map((name) => it[name] ?? 0));
+  const bottom = Math.min(0, ...values);
+  const range = Math.max(0, ...values) - bottom || 1;
+  const x = (at) => 62 + ((width - 63) * at) / Math.max(points.length - 1, 1);
+  const y = (value) => height - 20 - ((height - 52) * (value - bottom)) / range;
   pen.scale(devicePixelRatio, devicePixelRatio);
   pen.font = "11px system-ui, sans-serif";
-  for (const share of [0, 0.5, 1]) {
+  for (const level of [0, 0.5, 1].map((share) => bottom + share * range)) {
     pen.fillStyle = colour("--line");
-    pen.fillRect(x(0), y(top * share), width, 1);
+    pen.fillRect(x(0), y(level), width, 1);
     pen.fillStyle = colour("--faint");
-    pen.fillText(share ? format(top * share) : "0", 0, y(top * share) + 4);
+    pen.fillText(level ? format(level) : "0", 0, y(level) + 4);
   }
-  pen.fillText(`the last ${samples.length} s`, x(0), height - 3);
+  pen.fillText(span, x(0), height - 3);
   names.forEach((name, number) => {
-    const last = samples.at(-1)?.[name];
+    const last = points.at(-1)?.[name];
     pen.fillStyle = pen.strokeStyle = colour(`--series-${number}`);
     pen.font = "13px system-ui, sans-serif";
     pen.fillText(`${name} ${last == null ? "–" : format(last)}`, (number * width) / 2, 17);
     pen.lineWidth = 2;
     pen.setLineDash(number ? [5, 3] : []);
     pen.beginPath();
-    samples.forEach((it, at) => {
-      if (it[name] != null) pen[samples[at - 1]?.[name] == null ? "moveTo" : "lineTo"](x(at), y(it[name]));
+    points.forEach((it, at) => {
+      if (it[name] != null) pen[points[at - 1]?.[name] == null ? "moveTo" : "lineTo"](x(at), y(it[name]));
     });
     pen.stroke();
   });
@@ -108,6 +110,18 @@ function workersOf(job) {
     const waited = `${it.waited_seconds.toFixed(1)} s`;
     return [job.name, job.mode, rank, it.state, count(it.steps), waited, note && { bad: note }];
   });
+}
+
+function showFederation({ name, state, rounds, completed, enrolled, training, history }) {
+  const figures = ["Loss", "Clients in each round"].map((it) => element("figure", element("figcaption", it), element("canvas")));
+  byId("federations").append(
+    element("h2", `Federation ${name}`),
+    element("p", `${state} · ${completed} of ${rounds} rounds · ${training} of ${enrolled} clients train`),
+    Object.assign(element("section", ...figures), { className: "plots" }),
+  );
+  const span = history.length ? `rounds ${history[0].number} to ${completed}` : "no round yet";
+  plot(figures[0], ["loss"], compact, history, span);
+  plot(figures[1], ["counted", "dropped"], compact, history, span);
 }
 
 function showState(text, isGood) {
@@ -146,9 +160,11 @@ function show({ status, counters, micros, saved }) {
   );
   const workers = status.jobs.flatMap(workersOf).filter((row, at) => at < MOST_WORKERS || row.at(-1));
   fill("workers", ["job", "mode", "rank", "state", "steps", "waited", "note"], workers);
-  plot("throughput", ["pulled", "pushed"], compact);
-  plot("latency", ["median", "p99"], duration);
-  plot("memory", ["resident", "tables"], size);
+  plot(byId("throughput"), ["pulled", "pushed"], compact);
+  plot(byId("latency"), ["median", "p99"], duration);
+  plot(byId("memory"), ["resident", "tables"], size);
+  byId("federations").replaceChildren();
+  status.federations.forEach(showFederation);
 }
 
 async function poll(old) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_json::json;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{JobUsage, ListJobs, Measure, Member, State, Usage};
+use shardwell_wire::messages::{JobList, ListJobs, Measure, Member, State, Usage};
 use shardwell_wire::status::summarize;
 use shardwell_wire::traffic::LATENCY_BOUNDS;
 use tokio::time::timeout;
@@ -20,7 +20,7 @@ pub(super) struct Survey {
     /// By address.
     pub(super) usages: Vec<(String, Result<Usage, String>)>,
     /// If the survey speaks for the cluster.
-    pub(super) jobs: Option<Vec<JobUsage>>,
+    pub(super) jobs: Option<JobList>,
 }
 
 async fn ask(node: Arc<Node>, other: Member, call: Call) -> Result<Answer, String> {
@@ -50,12 +50,10 @@ impl Survey {
         };
         let (asked, mut usages) = (Vec::from_iter(servers.iter().map(measure)), Vec::new());
         let jobs = match (node.coordinator(), state.coordinator.clone().filter(|_| whole)) {
-            (Ok(own), _) => {
-                Some(own.with_jobs(node, |jobs, _| jobs.list(None)).unwrap_or_default())
-            }
+            (Ok(own), _) => Some(own.list(node, None).unwrap_or_default()),
             (_, Some(other)) => {
                 match ask(node.clone(), other, Call::ListJobs(ListJobs::default())).await {
-                    Ok(Answer::JobList(list)) => Some(list.jobs),
+                    Ok(Answer::JobList(list)) => Some(list),
                     _ => None,
                 }
             }

@@ -65,7 +65,10 @@ impl Shard {
             all = all.union(&slots);
         }
         let stripes = self.by_stripe(&all);
-        if stripes.iter().any(|(index, slots)| self.stripe(*index).unswept.meets(slots)) {
+        // A late change to a slot that is gone is refused below, and must not wait for its sweep.
+        let is_early =
+            |stripe: &Stripe, slots| stripe.unswept.intersection(&stripe.roles.held).meets(slots);
+        if stripes.iter().any(|(index, slots)| is_early(&self.stripe(*index), slots)) {
             self.sweep();
         }
         let followed = self.spread(stripes, |(index, slots)| {

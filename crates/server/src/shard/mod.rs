@@ -63,7 +63,7 @@ pub(crate) fn moved() -> Refusal {
     Refusal::moved("some slots are moving to another server")
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -86,7 +86,7 @@ pub(crate) struct Shard {
     /// By table id. Each has one lock, which a change holds for one slot at a time.
     graphs: RwLock<HashMap<u64, Arc<SharedGraph>>>,
     pools: Pools,
-    budget: Budget,
+    pub(crate) budget: Budget,
     /// For the gradients of steps, once the tables have taken all of theirs.
     spare: Budget,
     allowance: Allowance,

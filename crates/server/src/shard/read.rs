@@ -4,6 +4,8 @@ use std::collections::HashSet;
 
 use shardwell_memory::Buffer;
 use shardwell_store::{Absent, Rows};
+use shardwell_wire::federation::Command;
+use shardwell_wire::federation::command::Order;
 use shardwell_wire::limits::MAX_PAYLOAD_BYTES;
 use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
@@ -29,6 +31,7 @@ pub(crate) fn reply_bytes(call: &Call) -> Result<usize, Refusal> {
         Call::Pull(pull) => total(&pull.parts, row_bytes),
         Call::Contains(contains) => total(&contains.parts, |_| 1),
         Call::Scan(scan) => total(scan.part.as_slice(), |part| size_of::<i64>() + row_bytes(part)),
+        Call::Command(Command { order: Some(Order::Fetch(fetch)), .. }) => fetch.bytes as usize,
         Call::Extra(extra) => extra.bytes as usize,
         _ => 0,
     };

@@ -9,6 +9,7 @@ use crate::{Error, Options, Result};
 #[derive(Clone)]
 pub(crate) struct Credentials {
     pub(super) token: Option<String>,
+    pub(super) is_guest: bool,
     pub(super) tls: Option<Arc<ClientConfig>>,
 }
 
@@ -25,6 +26,10 @@ impl Credentials {
             }
             (_, None, None) => Ok(None),
         };
-        Ok(Self { token: options.token.clone(), tls: tls.map_err(Error::invalid)? })
+        Ok(Self {
+            token: options.token.clone(),
+            is_guest: options.is_guest,
+            tls: tls.map_err(Error::invalid)?,
+        })
     }
 }

@@ -158,7 +158,10 @@ impl Attempt<'_> {
         let mut link =
             Link::new(Stream::new(socket?.into(), tls.transpose().map_err(Failure::Nonsense)?));
         let refused = |refusal| Failure::Final(Error::from(refusal).within(&endpoint.name));
-        let (mut dialler, hello) = Dialler::start(credentials.token.as_deref());
+        let (mut dialler, hello) = match credentials.token.as_deref() {
+            Some(token) if credentials.is_guest => Dialler::start_as_guest(token),
+            token => Dialler::start(token),
+        };
         let proof = dialler.handle_challenge(self.ask(&mut link, hello)?).map_err(refused)?;
         let node_id = dialler.handle_welcome(self.ask(&mut link, proof)?).map_err(refused)?;
         if endpoint.node_id.is_some_and(|expected| expected != node_id) {

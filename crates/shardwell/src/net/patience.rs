@@ -79,6 +79,15 @@ impl Patience {
         self.asked.set(other.asked.get());
     }
 
+    /// The same for longer than a tick.
+    pub(crate) fn rest(&self, duration: Duration) -> Result<()> {
+        let start = Instant::now();
+        while let Some(left) = duration.checked_sub(start.elapsed()) {
+            self.pause(left)?;
+        }
+        Ok(())
+    }
+
     pub(crate) fn pause(&self, duration: Duration) -> Result<()> {
         std::thread::sleep(duration.min(TICK));
         self.check_interrupt()

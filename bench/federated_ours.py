@@ -1,0 +1,49 @@
+"""Shardwell's side: `MEGABYTES CLIENTS ROUNDS`. Ten processes share the clients, as threads."""
+
+import multiprocessing
+import resource
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import shardwell as sw
+from shardwell import federated as fl
+
+from .driver import serving
+from .federated_workload import draw_model, peak_megabytes, report
+
+PROCESSES = 10
+
+
+def echo(address: str, tokens: list[str]) -> None:
+    def attend(token: str) -> None:
+        for task in fl.Client(address, "f", token=token).tasks():
+            task.submit(task.model, examples=1)
+            del task
+
+    with ThreadPoolExecutor(len(tokens)) as pool:
+        list(pool.map(attend, tokens))
+
+
+def main(megabytes: int, clients: int, rounds: int) -> None:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    initial, ends = {str(at): it for at, it in enumerate(draw_model(megabytes))}, []
+    with serving() as server, sw.connect(server.address) as cluster:
+        sizes = {"clients_per_round": clients, "min_clients": clients}
+        federation = cluster.federation("f", initial, rounds=rounds, deadline=300, **sizes)
+        tokens = [federation.enroll(str(it)) for it in range(clients)]
+        for at in range(PROCESSES):
+            given = server.address, tokens[at::PROCESSES]
+            multiprocessing.get_context("fork").Process(
+                target=echo, args=given, daemon=True
+            ).start()
+        ends = [time.perf_counter() for _ in federation.rounds()]
+        if not all(np.array_equal(it, initial[name]) for name, it in federation.model().items()):
+            raise SystemExit("the model has changed")
+        report(ends, peak_megabytes(server.pid))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

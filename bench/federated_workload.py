@@ -1,0 +1,26 @@
+"""What both sides of the federated benchmark share: clients hand the model straight back."""
+
+import json
+import statistics
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+TENSORS = 10
+
+
+def draw_model(megabytes: int) -> list[np.ndarray]:
+    return list(np.random.default_rng(0).random((TENSORS, megabytes * 25_000), np.float32))
+
+
+def peak_megabytes(pid: int | str) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+
+
+def report(ends: Sequence[float], peak: float) -> None:
+    """The first round is left out, since it waits for the clients to start."""
+    seconds = statistics.median(later - earlier for earlier, later in pairwise(ends))
+    print("RESULT", json.dumps({"seconds": seconds, "peak": peak}))

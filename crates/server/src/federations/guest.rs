@@ -1,0 +1,266 @@
+//! The connections of a federation's clients. Nothing here leads to the rest of the node.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use serde_json::{Map, Value};
+use shardwell_control::{Admission, Instruction, Rounds};
+use shardwell_wire::federation::ask::Aim;
+use shardwell_wire::federation::errand::Wish;
+use shardwell_wire::federation::response::News;
+use shardwell_wire::federation::{Ask, Enrolment, Errand, Response, Settings, Task, Upload};
+use shardwell_wire::frame::Lengths;
+use shardwell_wire::limits::{MAX_CLIENT_CONNECTIONS, MAX_REPORT_BYTES, UPLOAD_BLOCK_BYTES};
+use shardwell_wire::messages::refusal::Reason;
+use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::messages::request::Call;
+use shardwell_wire::messages::{Refusal, Request};
+use tokio::sync::{Mutex, watch};
+use tokio::time::timeout;
+
+use super::federation::{Federation, Snapshot};
+use super::spool::{Spool, discard};
+use crate::connection::{Ending, send};
+use crate::framed::Framed;
+use crate::node::{DONE, Node};
+use crate::room::Counted;
+use crate::tasks::blocking;
+
+const MOST: Lengths =
+    Lengths { header_bytes: 8 * MAX_REPORT_BYTES, payload_bytes: UPLOAD_BLOCK_BYTES };
+
+/// An update that has not all come. It outlives the connection that began it.
+pub(super) struct Partial {
+    id: u64,
+    ticket: u64,
+    received: usize,
+    pub(super) spool: Spool,
+}
+
+/// One enrolled client.
+pub(super) struct Seat {
+    name: String,
+    pub(super) verifiers: Vec<Vec<u8>>,
+    /// Counts its connections.
+    visits: watch::Sender<u64>,
+    /// Signalled at each block, so that a connection which a NAT has dropped lets go of the update.
+    uploading: watch::Sender<()>,
+    partial: Arc<Mutex<Option<Partial>>>,
+}
+
+impl Seat {
+    pub(super) fn new(name: &str, enrolment: &Enrolment) -> Arc<Self> {
+        let (visits, uploading, partial) = Default::default();
+        Self {
+            name: name.into(),
+            verifiers: enrolment.verifiers.clone(),
+            visits,
+            uploading,
+            partial,
+        }
+        .into()
+    }
+
+    /// Ends its connections.
+    pub(super) fn vacate(&self) {
+        self.visits.send_replace(u64::MAX);
+    }
+
+    pub(super) fn sweep(&self, machine: &Rounds) {
+        if let Ok(mut partial) = self.partial.try_lock() {
+            partial.take_if(|it| !machine.has_task(&self.name, it.ticket));
+        }
+    }
+}
+
+pub(crate) struct Guest {
+    pub(super) federation: Arc<Federation>,
+    pub(super) seat: Arc<Seat>,
+}
+
+impl Guest {
+    pub(crate) async fn converse(&self, link: &mut Framed, node: &Node) -> Result<(), Ending> {
+        let (mut visits, mut is_gone, mut number) =
+            (self.seat.visits.subscribe(), self.federation.is_gone.subscribe(), 0);
+        self.seat
+            .visits
+            .send_modify(|visits| (number, *visits) = (*visits, visits.saturating_add(1)));
+        let serve = async {
+            // The model of its task, until that has been sent.
+            let mut pinned = None;
+            while !node.closing.load(Relaxed)
+                && timeout(node.idle_timeout, link.has_more()).await.unwrap_or(Ok(false))?
+            {
+                self.serve(link, node, &mut pinned).await?;
+            }
+            Ok(())
+        };
+        tokio::select! {
+            biased;
+            _ = visits.wait_for(|&visits| visits >= number.saturating_add(MAX_CLIENT_CONNECTIONS + 1)) => Ok(()),
+            _ = is_gone.wait_for(|&is_gone| is_gone) => Ok(()),
+            ended = serve => ended,
+        }
+    }
+
+    async fn serve(
+        &self,
+        link: &mut Framed,
+        node: &Node,
+        pinned: &mut Option<Arc<Snapshot>>,
+    ) -> Result<(), Ending> {
+        let (request, bytes) = link.read_header::<Request>(MOST).await?;
+        let held = pinned.take();
+        let news = match request.call {
+            Some(Call::Errand(Errand { wish: Some(Wish::Upload(upload)) })) => {
+                let (_busy, mut others) = (Counted::new(&node.counters.in_flight), {
+                    self.seat.uploading.send_replace(());
+                    self.seat.uploading.subscribe()
+                });
+                tokio::select! {
+                    received = self.receive(link, upload, bytes) => received?.map(Some),
+                    _ = others.changed() => return Err(std::io::Error::other("it went on elsewhere").into()),
+                }
+            }
+            Some(Call::Errand(Errand { wish: Some(Wish::Ask(ask)) })) if bytes == 0 => {
+                self.ask(ask, pinned).await
+            }
+            Some(Call::Errand(Errand { wish: Some(Wish::Fetch(fetch)) })) if bytes == 0 => {
+                let (snapshot, settings) = self.federation.with(|live, _| {
+                    (held.unwrap_or_else(|| live.snapshot.clone()), live.machine.settings().clone())
+                });
+                match snapshot.read(&fetch) {
+                    Ok(block) => {
+                        let is_last =
+                            fetch.offset as usize + block.len() == 4 * settings.layout().words();
+                        *pinned = (!is_last).then(|| snapshot.clone());
+                        // A reader must not keep an old model in memory by being slow.
+                        let sent = timeout(settings.patience(), send(link, DONE, block)).await;
+                        return Ok(sent.map_err(std::io::Error::from)??);
+                    }
+                    Err(refusal) => Err(refusal),
+                }
+            }
+            _ => {
+                let why =
+                    "a client's token only fetches its federation's model and submits updates";
+                return Err(Refusal::new(Reason::Unauthorized, why).into());
+            }
+        };
+        let answer = news.map_or_else(Answer::Refusal, |news| Answer::Response(Response { news }));
+        Ok(send(link, answer, &[]).await?)
+    }
+
+    async fn ask(
+        &self,
+        ask: Ask,
+        pinned: &mut Option<Arc<Snapshot>>,
+    ) -> Result<Option<News>, Refusal> {
+        let (name, settings) = (&self.seat.name, self.federation.settings());
+        if ![name, &settings.name].contains(&&ask.name) {
+            let why = format!(
+                "the token is for {name:?} in federation {:?}, not for {:?}",
+                settings.name, ask.name
+            );
+            return Err(Refusal::new(Reason::Unauthorized, why));
+        }
+        let values = serde_json::from_str::<Map<String, Value>>(&ask.report);
+        if ask.report.len() > MAX_REPORT_BYTES
+            || !values.is_ok_and(|it| it.values().all(|it| it.is_number() || it.is_string()))
+        {
+            return Err(Refusal::invalid(format!(
+                "a report is at most {MAX_REPORT_BYTES} bytes of numbers and strings"
+            )));
+        }
+        self.federation.with(|live, now| live.machine.handle_ask(name, &ask, now));
+        if ask.aim() != Aim::Work {
+            return Ok(None);
+        }
+        let told = self.federation.wait(ask.wait_millis, |live, _| {
+            Some((
+                live.machine.poll_instruction(name)?,
+                live.snapshot.clone(),
+                live.machine.settings().clone(),
+            ))
+        });
+        Ok(match told.await {
+            Some((Instruction::Join { ticket, round, config }, snapshot, settings)) => {
+                *pinned = Some(snapshot);
+                let settings = Some(Settings { checkpoint: None, ..(*settings).clone() });
+                Some(News::Task(Task { ticket, round, settings, config }))
+            }
+            Some((Instruction::Finish, ..)) => Some(News::Finish(true)),
+            _ => None,
+        })
+    }
+
+    /// Takes a block of an update. The outer error is the connection's.
+    async fn receive(
+        &self,
+        link: &mut Framed,
+        upload: Upload,
+        bytes: usize,
+    ) -> std::io::Result<Result<News, Refusal>> {
+        let (mut partial, total) =
+            (self.seat.partial.clone().lock_owned().await, self.federation.spools.bytes);
+        let place = upload.offset as usize..(upload.offset as usize).saturating_add(bytes);
+        let verdict = match self.prepare(&mut partial, &upload, place.end).await {
+            Ok(Admission::Now | Admission::Later) => None,
+            Ok(admission) => Some(Ok(News::Counted(admission == Admission::Counted))),
+            Err(refusal) => Some(Err(refusal)),
+        };
+        let received = partial.as_ref().filter(|it| it.id == upload.id).map_or(0, |it| it.received);
+        let Some(growing) = partial
+            .as_mut()
+            .filter(|it| verdict.is_none() && it.id == upload.id && received == place.start)
+        else {
+            discard(link, bytes).await?;
+            return Ok(verdict.unwrap_or(Ok(News::Received(received as u64))));
+        };
+        if let Err(refusal) = growing.spool.receive(link, place.clone()).await? {
+            return Ok(Err(refusal));
+        }
+        growing.received = place.end;
+        if place.end < total {
+            return Ok(Ok(News::Received(place.end as u64)));
+        }
+        let (federation, name, millis) =
+            (self.federation.clone(), self.seat.name.clone(), upload.wait_millis);
+        let (mut pot, asked) = (federation.pot.clone().lock_owned().await, upload.clone());
+        Ok(match blocking(move || federation.fold(&mut pot, &name, &upload, &mut partial)).await {
+            Ok(Admission::Later) => {
+                let is_due = |machine: &mut Rounds| {
+                    machine.admit(&self.seat.name, &asked) != Ok(Admission::Later)
+                };
+                self.federation
+                    .wait(millis, |live, _| is_due(&mut live.machine).then_some(()))
+                    .await;
+                Ok(News::Received(total as u64))
+            }
+            folded => folded.map(|admission| News::Counted(admission != Admission::Void)),
+        })
+    }
+
+    /// Finds room for an update at its first block.
+    async fn prepare(
+        &self,
+        partial: &mut Option<Partial>,
+        upload: &Upload,
+        end: usize,
+    ) -> Result<Admission, Refusal> {
+        let (name, spools) = (&self.seat.name, &self.federation.spools);
+        let admission = self.federation.with(|live, _| match end > spools.bytes {
+            true => Err(live.machine.handle_flaw(name, upload, "it is larger than the model")),
+            false => live.machine.admit(name, upload),
+        })?;
+        let is_new = upload.offset == 0
+            && partial.as_ref().is_none_or(|it| (it.id, it.ticket) != (upload.id, upload.ticket));
+        if is_new && matches!(admission, Admission::Now | Admission::Later) {
+            *partial = None;
+            let spool = spools.take(Duration::from_millis(upload.wait_millis.into())).await?;
+            *partial = Some(Partial { id: upload.id, ticket: upload.ticket, received: 0, spool });
+        }
+        Ok(admission)
+    }
+}

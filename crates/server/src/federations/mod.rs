@@ -1,0 +1,142 @@
+//! A coordinator's federations, and what their drivers ask of them.
+
+mod federation;
+mod guest;
+mod opening;
+mod spool;
+mod vault;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use prost::Message;
+use shardwell_memory::Buffer;
+use shardwell_wire::federation::command::Order;
+use shardwell_wire::federation::response::News;
+use shardwell_wire::federation::{
+    self as messages, Command, Drive, Plan, Response, Stage, Usage, stage,
+};
+use shardwell_wire::guest::tag_of;
+use shardwell_wire::handshake::Listener;
+use shardwell_wire::messages::Refusal;
+use shardwell_wire::messages::refusal::Reason;
+use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::messages::request::Call;
+
+use self::federation::Federation;
+pub(crate) use self::guest::Guest;
+use self::opening::Founding;
+use crate::coordinator::SharedCoordinator;
+use crate::node::{DONE, Node, Outcome, copy};
+use crate::shard::lock;
+use crate::tasks::blocking;
+
+#[derive(Default)]
+pub(crate) struct Federations {
+    /// By the tags of their names.
+    open: Mutex<HashMap<u64, Arc<Federation>>>,
+    /// First models that are on their way, by their ids. It is held while a federation opens.
+    founding: Mutex<HashMap<u64, Founding>>,
+}
+
+impl Federations {
+    fn find(&self, name: &str) -> Option<Arc<Federation>> {
+        lock(&self.open).get(&tag_of(name)).filter(|it| it.settings().name == name).cloned()
+    }
+
+    pub(crate) fn list(&self) -> Vec<Usage> {
+        let mut all = Vec::from_iter(
+            lock(&self.open).values().map(|it| it.with(|live, _| live.machine.usage())),
+        );
+        all.sort_by(|left, right| left.name.cmp(&right.name));
+        all
+    }
+}
+
+/// A driver or a client tries its other addresses after this refusal.
+fn coordinator_of(node: &Node) -> Result<Arc<SharedCoordinator>, Refusal> {
+    node.coordinator().map_err(|refusal| Refusal::moved(refusal.message))
+}
+
+/// Ends the handshake of one who says that it is a federation's client.
+pub(crate) fn admit(
+    node: &Node,
+    listener: Listener,
+    claim: messages::Guest,
+    proof: Call,
+) -> Result<(Guest, Answer), Refusal> {
+    let federation = lock(&coordinator_of(node)?.federations.open).get(&claim.federation).cloned();
+    let federation =
+        federation.ok_or_else(|| Refusal::moved("the token's federation is not open there"))?;
+    let seat = federation.with(|live, _| live.seats.get(&claim.client).cloned());
+    let verifiers = seat.as_ref().map_or(&[][..], |seat| &seat.verifiers);
+    let welcome = listener.handle_guest_proof(proof, verifiers, node.member.node_id)?;
+    Ok((Guest { federation, seat: seat.expect("it has a verifier") }, welcome))
+}
+
+pub(crate) async fn answer(node: &Arc<Node>, command: Command, payload: Buffer<u8>) -> Outcome {
+    let (coordinator, node, name) = (coordinator_of(node)?, node.clone(), command.name);
+    let find = || {
+        let missing = || Refusal::new(Reason::NotFound, format!("there is no federation {name:?}"));
+        coordinator.federations.find(&name).ok_or_else(missing)
+    };
+    let within = |refusal: Refusal| refusal.within(format_args!("federation {name:?}"));
+    let news = match command
+        .order
+        .ok_or_else(|| Refusal::invalid("the order is of no known kind"))?
+    {
+        Order::Open(open) => {
+            if open.settings.is_some() {
+                let coordinator = coordinator.clone();
+                let is_whole =
+                    blocking(move || opening::open(&node, &coordinator, open, &payload)).await;
+                if !is_whole.map_err(within)? {
+                    return Ok((DONE, Buffer::default()));
+                }
+            }
+            let (settings, completed) = find()?
+                .with(|live, _| ((**live.machine.settings()).clone(), live.machine.completed()));
+            Some(News::Opened(messages::response::Opened { settings: Some(settings), completed }))
+        }
+        Order::Enroll(client) => {
+            let federation = find()?;
+            Some(News::Token(
+                blocking(move || federation.enroll(&client, node.token())).await.map_err(within)?,
+            ))
+        }
+        Order::Revoke(client) => {
+            let federation = find()?;
+            blocking(move || federation.revoke(&client)).await.map(|()| None).map_err(within)?
+        }
+        Order::Fetch(fetch) => {
+            return Ok((DONE, copy(find()?.with(|live, _| live.snapshot.clone()).read(&fetch)?)?));
+        }
+        Order::Drive(drive) => {
+            let news = self::drive(&*find()?, drive, &payload).await.map_err(within)?;
+            return Ok((DONE, copy(&Stage { news }.encode_to_vec())?));
+        }
+        Order::Close(drive) => {
+            let federation = find()?;
+            let closed = federation
+                .wait(drive.wait_millis, |live, now| live.machine.handle_close(now).then_some(()));
+            closed.await.map(|()| {
+                lock(&coordinator.federations.open).retain(|_, it| !Arc::ptr_eq(it, &federation));
+                federation.is_gone.send_replace(true);
+                News::Finish(true)
+            })
+        }
+    };
+    Ok((Answer::Response(Response { news }), Buffer::default()))
+}
+
+async fn drive(
+    federation: &Federation,
+    drive: Drive,
+    plan: &[u8],
+) -> Result<Option<stage::News>, Refusal> {
+    if !plan.is_empty() {
+        let plan = Plan::decode(plan).map_err(|error| Refusal::invalid(error.to_string()))?;
+        federation.with(|live, now| live.machine.handle_plan(plan, now))?;
+    }
+    Ok(federation.wait(drive.wait_millis, |live, now| live.machine.handle_drive(&drive, now)).await)
+}

@@ -1,0 +1,215 @@
+//! The handle with which the holder of the cluster's token runs a federation.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use prost::Message;
+use serde::Serialize;
+use shardwell_wire::federation::command::Order;
+use shardwell_wire::federation::response::{News, Opened};
+use shardwell_wire::federation::{Command, Drive, Open, Outcome, Settings, Stage, stage};
+use shardwell_wire::limits::{BLOCK_BYTES, MAX_PAYLOAD_BYTES};
+use shardwell_wire::messages::{Refusal, request};
+use shardwell_wire::random_u64;
+use shardwell_wire::settings::check_name_of;
+
+use super::line::{Line, Try};
+use super::model::{arrange, stretch};
+use super::{FederationOptions, Model, Selector, Tensor, selector};
+use crate::net::Call;
+use crate::{Cluster, Error, ErrorKind, Result};
+
+/// A round that has ended. Names are in ascending order.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Round {
+    /// From 1.
+    pub number: u64,
+    /// The clients that were told to join.
+    pub joined: Vec<String>,
+    /// Those whose updates went into the model.
+    pub counted: Vec<String>,
+    /// Those that were given up, and why.
+    pub dropped: BTreeMap<String, String>,
+    /// Each one's mean over the updates that have it, weighted by examples.
+    pub metrics: BTreeMap<String, f64>,
+}
+
+/// A model that clients train in rounds. With a checkpoint, the handle outlives its coordinator.
+#[derive(Clone)]
+pub struct Federation {
+    line: Line,
+    settings: Arc<Settings>,
+    /// The last round that this handle has given.
+    seen: Arc<AtomicU64>,
+}
+
+impl Cluster {
+    /// Creates a federation, or opens it if it is open already or has a checkpoint. `initial` then
+    /// only has to be of the same form.
+    pub fn federation(
+        &self,
+        name: &str,
+        initial: &[Tensor<'_>],
+        options: &FederationOptions,
+    ) -> Result<Federation> {
+        let settings = options.to_wire(name, initial)?;
+        let parts = settings.check().and_then(|()| arrange(&settings, initial));
+        let parts = parts.map_err(|why| Error::invalid(format!("federation {name:?}: {why}")))?;
+        let bytes = 4 * settings.layout().words();
+        Federation::open(self, name, |attempt| match open(attempt, name, Some(&settings)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                let id = random_u64().max(1);
+                let calls = (0..bytes).step_by(BLOCK_BYTES).map(|offset| {
+                    let open = Open { settings: Some(settings.clone()), id, offset: offset as u64 };
+                    call(name, Order::Open(open), stretch(&parts, offset..offset + BLOCK_BYTES))
+                });
+                opened(attempt.send(calls.collect())?.0)
+            }
+            found => found,
+        })
+    }
+
+    /// Opens a federation that is open on the coordinator.
+    pub fn open_federation(&self, name: &str) -> Result<Federation> {
+        check_name_of("federation", name).map_err(Error::invalid)?;
+        Federation::open(self, name, |attempt| open(attempt, name, None))
+    }
+}
+
+fn command(name: &str, order: Order) -> request::Call {
+    request::Call::Command(Command { name: name.into(), order: Some(order) })
+}
+
+fn call<'a>(name: &str, order: Order, payload: Vec<&'a [u8]>) -> Call<'a> {
+    Call::with_arrays(command(name, order), 0, Vec::new(), payload, Vec::new())
+}
+
+fn opened(news: Option<News>) -> Result<(Settings, u64)> {
+    match news {
+        Some(News::Opened(Opened { settings: Some(settings), completed })) => {
+            Ok((settings, completed))
+        }
+        _ => Err(Error::unexpected("a federation")),
+    }
+}
+
+fn open(attempt: &mut Try<'_>, name: &str, settings: Option<&Settings>) -> Result<(Settings, u64)> {
+    let open = Open { settings: settings.cloned(), ..Open::default() };
+    opened(attempt.send(vec![call(name, Order::Open(open), Vec::new())])?.0)
+}
+
+impl Federation {
+    fn open(
+        cluster: &Cluster,
+        name: &str,
+        open: impl FnMut(&mut Try<'_>) -> Result<(Settings, u64)>,
+    ) -> Result<Self> {
+        let line = Line::new(cluster.clone());
+        let (settings, completed) =
+            line.persist(cluster.client().topology()?.is_elected(), open)?;
+        if settings.name != name {
+            return Err(Error::unexpected("that federation"));
+        }
+        Ok(Self { line, settings: settings.into(), seen: Arc::new(completed.into()) })
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.settings.name
+    }
+
+    /// Gives a client's token: the same one each time, until it is revoked.
+    pub fn enroll(&self, client: &str) -> Result<String> {
+        check_name_of("client", client).map_err(Error::invalid)?;
+        self.persist(|attempt| match self.order(attempt, Order::Enroll(client.into()))? {
+            Some(News::Token(token)) => Ok(token),
+            _ => Err(Error::unexpected("a token")),
+        })
+    }
+
+    /// Ends a client's token and its connections. An update of its that has counted stays.
+    pub fn revoke(&self, client: &str) -> Result<()> {
+        check_name_of("client", client).map_err(Error::invalid)?;
+        self.persist(|attempt| self.order(attempt, Order::Revoke(client.into()))).map(drop)
+    }
+
+    /// Runs a round, or gives `None` after the last. After an error it can be called again.
+    pub fn next_round(&self, selector: &mut dyn Selector) -> Result<Option<Round>> {
+        let (round, id, mut plan) = (self.seen.load(Relaxed) + 1, random_u64(), Vec::new());
+        loop {
+            let (_, stage) = self.persist(|attempt| {
+                let drive = Drive { round, id, wait_millis: attempt.wait_millis() };
+                attempt.send(vec![call(self.name(), Order::Drive(drive), vec![&plan])])
+            })?;
+            plan = match Stage::decode(&stage[..])
+                .map_err(|_| Error::unexpected("a round's stage"))?
+                .news
+            {
+                None => Vec::new(),
+                Some(stage::News::Offer(offer)) => {
+                    let given_up = || Error::new(ErrorKind::Interrupted, "the selector gave up");
+                    selector::plan(offer, selector)?.ok_or_else(given_up)?.encode_to_vec()
+                }
+                Some(stage::News::Outcome(Outcome {
+                    round: number,
+                    joined,
+                    counted,
+                    dropped,
+                    metrics,
+                })) => {
+                    self.seen.fetch_max(number, Relaxed);
+                    return Ok(Some(Round { number, joined, counted, dropped, metrics }));
+                }
+                Some(stage::News::Failure(failure)) => {
+                    return Err(Refusal::from(failure)
+                        .within(format_args!("federation {:?}", self.name()))
+                        .into());
+                }
+                Some(stage::News::Finished(_)) => return Ok(None),
+            };
+            if plan.len() > MAX_PAYLOAD_BYTES {
+                return Err(Error::invalid(format!(
+                    "the clients' configs are over {MAX_PAYLOAD_BYTES} bytes"
+                )));
+            }
+        }
+    }
+
+    /// As the latest round has left it.
+    pub fn model(&self) -> Result<Model> {
+        self.persist(|attempt| {
+            let (settings, completed) = open(attempt, self.name(), None)?;
+            Model::fetch(attempt, settings, completed, |fetch| {
+                command(self.name(), Order::Fetch(fetch))
+            })
+        })
+    }
+
+    /// Tells the clients to finish, and frees the coordinator's memory. A checkpoint stays.
+    pub fn close(&self) -> Result<()> {
+        let closed = self.line.persist(false, |attempt| {
+            let drive = Drive { wait_millis: attempt.wait_millis().min(100), ..Drive::default() };
+            while self.order(attempt, Order::Close(drive))?.is_none() {}
+            Ok(())
+        });
+        closed
+            .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    }
+
+    fn order(&self, attempt: &mut Try<'_>, order: Order) -> Result<Option<News>> {
+        Ok(attempt.send(vec![call(self.name(), order, Vec::new())])?.0)
+    }
+
+    /// Has a coordinator that was started again resume from the checkpoint.
+    fn persist<T>(&self, mut work: impl FnMut(&mut Try<'_>) -> Result<T>) -> Result<T> {
+        let can_resume = self.settings.checkpoint.is_some();
+        self.line.persist(can_resume, |attempt| match work(attempt) {
+            Err(error) if can_resume && error.kind() == ErrorKind::NotFound => {
+                open(attempt, self.name(), Some(&self.settings)).and_then(|_| work(attempt))
+            }
+            result => result,
+        })
+    }
+}
