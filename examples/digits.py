@@ -107,9 +107,7 @@ def main() -> None:
             ).start()
         for round in federation.rounds():
             if round.number % 10 == 0:
-                print(
-                    f"round {round.number}: {len(round.counted)} clients, loss {round.metrics['loss']:.3f}"
-                )
+                print(f"round {round.number}: loss {round.metrics['loss']:.3f}")
         final = network(federation.model())
     print(f"accuracy: {accuracy(final, test):.1%} federated, {accuracy(central, test):.1%} central")
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 HERE = Path(__file__).parent
-GOLDEN = sorted(it for it in (HERE.parent / "tests/golden").iterdir() if it.is_dir())
+GOLDEN = sorted(it for it in (HERE.parent / "tests/golden").iterdir() if any(it.glob("*.json")))
 
 
 def varint(number: int) -> bytes:
@@ -65,6 +65,12 @@ def frame() -> Iterator[bytes]:
         yield read + framed({13: {1: 1, 2: 1}}, counted + words(7)) * 2
         yield read + framed({13: {1: 1, 3: 1}}, counted + words(7) + bytes(4)) * 2
         yield read + framed({13: {1: 2}}, counted + b"x")
+    tensors = [{1: "w", 2: [3, 90], 3: "float32"}, {1: "n", 3: "int8", 4: 1}]
+    for kind in range(8):
+        settings = {1: "f", 2: tensors, 3: 1, 4: 1, 5: 1, 7: 1.0, 9: kind % 3, 10: 2.0}
+        strategy = {1: kind, 2: 0.5, 5: 0.1, 8: 1}
+        yield framed({44: {2: {1: {**settings, 8: strategy}}}}, bytes(8) + b"<" * 1080)
+    yield framed({45: {3: {5: 1, 6: {1: "loss", 2: 0.5}}}})
     servers, slots = [{1: 1.0, 2: "a"}, {1: 2.0}], [{1: 1.0, 2: {1: 2.0}}, {1: 2.0}]
     yield framed({5: {5: servers, 6: {2: slots}, 7: {1: "g", 8: schema}}})
 

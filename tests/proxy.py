@@ -18,6 +18,7 @@ class Proxy:
         self.sent = bytearray()
         # Once it has passed this much on, every connection is cut.
         self.most_sent = float("inf")
+        self.generation = 0
         # Nothing passes while somebody holds this.
         self.holding = threading.Lock()
         self.listener = socket.create_server(("127.0.0.1", 0))
@@ -35,6 +36,10 @@ class Proxy:
     def requests(self):
         return self.sent.count(b"SHWL")
 
+    def forget(self):
+        """Swallows all that comes on the connections that there are, as a NAT does."""
+        self.generation += 1
+
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
@@ -42,6 +47,7 @@ class Proxy:
                 threading.Thread(target=self._relay, args=(client,), daemon=True).start()
 
     def _relay(self, client):
+        generation = self.generation
         with contextlib.suppress(OSError), client, dial(self.target) as server:
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -50,6 +56,8 @@ class Proxy:
                 sink = server if source is client else client
                 if not (data := source.recv(1 << 20)) or len(self.sent) > self.most_sent:
                     return
+                if generation < self.generation:
+                    continue
                 with self.holding:
                     pass
                 if self.random.random() < self.cuts:

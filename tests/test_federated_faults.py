@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import signal
 import struct
 import sys
 import threading
@@ -119,7 +120,10 @@ def test_a_late_client_is_refused_and_takes_part_again(hub):
 
 
 def test_the_dead_and_the_absent_are_waited_for_once(hub):
-    code = "import os, sys; from shardwell import federated as fl\nfor task in fl.Client(sys.argv[1], 'f', token=os.environ['T']).tasks(): os._exit(9)"
+    code = """if True:
+        import os, sys, shardwell.federated as fl
+        for task in fl.Client(sys.argv[1], "f", token=os.environ["T"]).tasks():
+            os._exit(9)"""
     with hub.connect() as cluster:
         options = {"rounds": 3, "clients_per_round": 3}
         federation = cluster.federation("f", W, **options, deadline=3, min_clients=1)
@@ -219,6 +223,39 @@ def test_connections_that_keep_breaking_change_nothing(hub):
             assert [len(it.counted) for it in federation.rounds()] == [3] * 10
             assert set(federation.model()["w"]) == {30}
     assert min(proxy.cut_requests, proxy.cut_replies) > 3
+
+
+def test_a_connection_that_goes_silent_is_replaced(hub):
+    with hub.connect() as cluster, Proxy(hub.address) as proxy:
+        federation = cluster.federation("f", W, rounds=2, clients_per_round=1)
+        with clients(
+            proxy.address,
+            federation,
+            {"a": lambda task: (proxy.forget(), adding(1)(task))},
+            timeout=2,
+        ):
+            assert (len(list(federation.rounds())), federation.model()["w"]) == (2, 2)
+
+
+def test_a_client_that_has_left_is_not_waited_for(hub):
+    with hub.connect() as cluster:
+        federation = cluster.federation("f", W, rounds=1, clients_per_round=2, deadline=1e6)
+        fl.Client(hub.address, "f", token=federation.enroll("left")).close()
+        with clients(hub.address, federation, {"a": adding(1)}):
+            assert next(federation.rounds()).joined == ["a"]
+
+
+def test_an_old_handle_neither_changes_settings_nor_undoes_a_close(single, tmp_path):
+    old, _ = (
+        single.federation("f", W, rounds=it, clients_per_round=1, checkpoint=tmp_path)
+        for it in (1, 9)
+    )
+    with pytest.raises(sw.NotFoundError, match="not enrolled"):
+        old.revoke("typo")
+    assert single.status()["federations"][0]["rounds"] == 9
+    old.close()
+    with pytest.raises(sw.NotFoundError, match="no federation"):
+        old.model()
 
 
 def test_a_client_may_train_in_silence_and_lose_its_connection(serve):
@@ -363,19 +400,20 @@ def test_a_killed_coordinator_resumes_and_ends_with_the_same_model(
     ]
 
 
-def test_with_etcd_another_server_takes_over_in_mid_round(hub, serve, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_with_etcd_another_server_takes_over_in_mid_round(hub, serve, tmp_path, number):
     expected, killed = federate(hub, START, WORKS, **RESUMED), threading.Lock()
     with etcd(tmp_path) as store:
         servers = [
             serve("--etcd", store.url, "--servers", 3, "--replicas", 2, "--storage", tmp_path)
             for _ in range(3)
         ]
-        cluster = sw.connect(address := ",".join(it.address for it in servers))
+        cluster = sw.connect(address := ",".join(it.address for it in servers), timeout=20)
         leader = next(it for it in servers if it.address == cluster.status()["coordinator"])
 
         def killing(work):
             return lambda task: (
-                task.round == 4 and killed.acquire(False) and leader.kill(),
+                task.round == 4 and killed.acquire(False) and leader.process.send_signal(number),
                 work(task),
             )
 

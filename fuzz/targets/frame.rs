@@ -2,9 +2,15 @@
 //! answers the last `GraphRead` before it.
 #![no_main]
 
+use std::ops::Range;
+
 use bytemuck::Pod;
 use shardwell_fuzz::Aligned;
 use shardwell_store::Table;
+use shardwell_store::federated::{Aggregator, Format, Source, Worth, begin_state, check_model};
+use shardwell_wire::federation::command::Order;
+use shardwell_wire::federation::errand::Wish;
+use shardwell_wire::federation::{Command, Errand, Settings};
 use shardwell_wire::frame::{self, Lengths, PREFIX_BYTES};
 use shardwell_wire::gather::{ABSENT, Gather, Input};
 use shardwell_wire::handshake::{Dialler, Listener};
@@ -34,6 +40,10 @@ impl Seen {
             Call::SaveShare(it) => self.tables(it.tables),
             Call::LoadShare(it) => self.tables(it.tables),
             Call::GraphWrite(it) => self.edit(it.edit, &it.slots, payload),
+            Call::Command(Command { order: Some(Order::Open(open)), .. }) => {
+                open.settings.into_iter().for_each(|settings| federate(&settings, payload));
+            }
+            Call::Errand(Errand { wish: Some(Wish::Upload(upload)) }) => drop(upload.check()),
             Call::GraphRead(read) => {
                 let inputs = payload.chunks_exact(16).map(bytemuck::pod_read_unaligned);
                 self.read = Some((read, inputs.collect()));
@@ -136,6 +146,36 @@ impl Seen {
             assert!(all.weights.is_empty() || all.weights.len() == items);
         }
     }
+}
+
+struct Update<'a>(&'a [u8]);
+
+impl Source for Update<'_> {
+    fn read<'a>(&'a self, bytes: Range<usize>, _: &'a mut [u8]) -> std::io::Result<&'a [u8]> {
+        Ok(&self.0[bytes])
+    }
+}
+
+/// Takes the payload as an update. Whatever is accepted must leave a sound model.
+fn federate(settings: &Settings, payload: &[u8]) {
+    if settings.check().is_err() || Format::of(settings).bytes() > payload.len() {
+        return;
+    }
+    let words = settings.state_words();
+    let mut rooms = [0, 1].map(|_| vec![0u64; words.div_ceil(2)]);
+    let [old, new] = rooms.each_mut().map(|it| &mut bytemuck::cast_slice_mut(it)[..words]);
+    begin_state(settings, old);
+    let Ok(norm) = Format::of(settings).inspect(settings, old, &Update(payload)).unwrap() else {
+        return;
+    };
+    let mut aggregator = Aggregator::default();
+    for examples in [1, 1 << 52] {
+        aggregator
+            .add(settings, old, Update(payload), Worth { examples, staleness: 1, norm })
+            .unwrap();
+    }
+    aggregator.conclude(settings, old, new).unwrap();
+    check_model(settings, new).unwrap();
 }
 
 /// No proof can be right, since the nonce is new.

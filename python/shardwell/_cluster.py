@@ -172,13 +172,13 @@ class Cluster:
     ) -> Federation:
         """Creates a federation, or goes on with one that is open or has a `checkpoint`.
 
-        `initial` is a dict of arrays or a `state_dict()`, and needs `rounds` and `clients_per_round`.
-        Without it, the federation must be open. A round waits up to `deadline` seconds for reports,
-        and again for updates. With fewer than `min_clients` it is tried `retries` more times.
+        `initial` is a dict of arrays or a `state_dict()`; without it, the federation must be open.
+        A round waits up to `deadline` seconds for reports, and again for updates. With fewer than
+        `min_clients` it is tried `retries` more times.
 
-        `buffers`, by default BatchNorm's statistics, and integer tensors are only averaged. A change
-        to the weights travels as `upload`, and is scaled down to `max_norm`. `config` goes to every
-        task. `keep` is how many rounds stay in `checkpoint`, or `None` for all.
+        `buffers`, by default BatchNorm's statistics, and integer tensors are only averaged. A
+        change to the weights travels as `upload`, and is scaled down to `max_norm`. `config` goes
+        to every task. `keep` is how many rounds stay in `checkpoint`, or `None` for all.
         """
         return open_federation(
             self,

@@ -144,7 +144,9 @@ impl SharedCoordinator {
 
     pub(crate) async fn drain(&self, node_id: u64) -> Result<Answer, Refusal> {
         self.change(|machine, _| machine.handle_drain(node_id))?;
-        self.settled(None).await
+        // A server that asks this for itself reports nothing meanwhile, so it is not waited for.
+        let state_version = self.stored().await?.state.version;
+        Ok(Answer::Changed(Changed { state_version, table: None, now_micros: wall_micros() }))
     }
 
     pub(crate) fn list(

@@ -102,7 +102,7 @@ pub const ELECTION_LEASE: Duration = Duration::from_secs(3);
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
 /// How long a client keeps trying an address where nothing listens.
 pub const REFUSED_GRACE: Duration = Duration::from_secs(2);
-/// How long a rank whose heartbeat's connection has closed has to open another.
+/// How long a rank or a federation's client whose connection has closed has to open another.
 pub const RECONNECT_GRACE: Duration = Duration::from_secs(3);
 /// How long the maker of a dense table may take over one stretch of its first values.
 pub const CLAIM_LIFETIME: Duration = Duration::from_secs(20);

@@ -13,7 +13,7 @@ from . import _values
 
 
 class Task:
-    """What a client is to do in `round`: train `model`, a dict of arrays of its own, by `config`."""
+    """What a client is to do in `round`: train `model`, a dict of its own arrays, by `config`."""
 
     def __init__(self, native: _native.Task, round: int, config: str, model: _native.Model) -> None:
         self.round, self.model = round, _values.from_wire(model)
@@ -23,7 +23,7 @@ class Task:
     def submit(
         self, model: Mapping[str, Any], examples: int, metrics: Mapping[str, Any] | None = None
     ) -> bool:
-        """Sends the trained model, a dict of arrays or a `state_dict()`, and gives whether it counted.
+        """Sends the trained model, as arrays or a `state_dict()`. Says whether it counted.
 
         It does not if the round was begun anew. An update that is unsound or late raises
         `InvalidInputError`; after an unsound one, another may be sent.
@@ -50,7 +50,7 @@ def _metric(name: str, value: Any) -> float:
 class Client:
     """One participant in the federation `name`, with its token from `Federation.enroll`.
 
-    It dials out to the coordinator at `address`, or to whichever of several with commas that is, and
+    It dials out to the coordinator at `address`, which may be one of several with commas, and
     waits for as long as that answers. One that is away is looked for during `timeout` seconds.
     `info` is its first `report`. The TLS options are those of `connect`. It is a context manager.
     """

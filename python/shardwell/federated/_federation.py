@@ -25,8 +25,8 @@ Upload = Literal["float32", "float16", "int8"]
 class Round:
     """A round that has ended.
 
-    `joined` were told to train, and the updates of `counted` went into the model. `reasons` says why
-    each of `dropped` was given up. `metrics` are means over the updates, weighted by examples.
+    `joined` were told to train, and the updates of `counted` went into the model. `reasons` says
+    why each of `dropped` was given up. `metrics` are means over the updates, weighted by examples.
     """
 
     number: int

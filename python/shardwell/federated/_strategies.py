@@ -62,7 +62,7 @@ class FedYogi(_Adaptive):
 
 @dataclass(frozen=True)
 class TrimmedMean(Strategy):
-    """Each number's mean without the share `trim` of its values at either end (Yin et al., 2018)."""
+    """Each number's mean without the share `trim` at either end (Yin et al., 2018)."""
 
     trim: float = 0.2
 
@@ -74,7 +74,7 @@ class Median(Strategy):
 
 @dataclass(frozen=True)
 class FedBuff(Strategy):
-    """Ends a round at `buffer_size` updates; the others count in later rounds (Nguyen et al., 2022).
+    """Ends a round at `buffer_size` updates; others count in later ones (Nguyen et al., 2022).
 
     A change that began `s` rounds ago is divided by `sqrt(1 + s)`.
     """

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use shardwell_wire::federation::ask::Aim;
 use shardwell_wire::federation::{Ask, Contribution, Upload};
+use shardwell_wire::limits::RECONNECT_GRACE;
 use shardwell_wire::messages::Refusal;
 
 use super::{Phase, Rounds};
@@ -48,13 +49,13 @@ impl Rounds {
             Aim::Leave => {
                 return self.epoch += u64::from(self.untold.remove(name) && self.untold.is_empty());
             }
-            Aim::Work => {}
+            Aim::Work => _ = self.disconnected.remove(name),
         }
         if self.has_task(name, ask.done) {
             let why =
                 if ask.excuse.is_empty() { "it sent no update".into() } else { tame(&ask.excuse) };
             let assignment = self.assignments.remove(name).expect("it has one");
-            self.tally.drop(name, &assignment, &why, now);
+            self.drop(name, &assignment, &why, now);
         }
         if self.is_finished(name) {
             self.untold.insert(name.into());
@@ -63,6 +64,11 @@ impl Rounds {
             self.reported.insert(name.into());
         }
         self.advance(now);
+    }
+
+    /// Its last connection has ended. Unless it comes back soon, no round waits for its report.
+    pub fn handle_disconnect(&mut self, name: &str, now: Duration) {
+        self.disconnected.insert(name.into(), now + RECONNECT_GRACE);
     }
 
     /// Nothing while a client that has asked has only to wait.
@@ -157,6 +163,7 @@ impl Rounds {
             };
             self.tally.counted.insert(name.into(), contribution);
             self.awaited.insert(name.into());
+            self.disconnected.remove(name);
             self.advance(now);
         } else if admission == Admission::Later {
             self.assignments.get_mut(name).expect("it was admitted").has_arrived = true;

@@ -37,7 +37,7 @@ impl Rounds {
             set.remove(name);
         }
         if let Some(assignment) = self.assignments.remove(name) {
-            self.tally.drop(name, &assignment, "it was revoked", now);
+            self.drop(name, &assignment, "it was revoked", now);
         }
         self.advance(now);
     }
@@ -45,7 +45,7 @@ impl Rounds {
     /// Ends it early. Gives whether its clients have heard of that, or have had their time.
     pub fn handle_close(&mut self, now: Duration) -> bool {
         match self.phase {
-            Phase::Over { until } => self.untold.is_empty() || now >= until,
+            Phase::Over { .. } => self.untold.is_empty(),
             _ => {
                 self.end(now);
                 self.untold.is_empty()

@@ -58,6 +58,8 @@ pub struct Rounds {
     /// Clients that were there a round ago, or have never had the chance. Others are not waited for.
     awaited: BTreeSet<String>,
     reported: BTreeSet<String>,
+    /// With the time when they stop being awaited.
+    disconnected: BTreeMap<String, Duration>,
     /// Revoked since the offer, which may name them.
     revoked: BTreeSet<String>,
     assignments: BTreeMap<String, Assignment>,
@@ -65,6 +67,8 @@ pub struct Rounds {
     /// Those who have yet to hear that they are finished.
     untold: BTreeSet<String>,
     tally: Tally,
+    /// For those who are dropped between attempts.
+    next_tally: Tally,
     phase: Phase,
     /// Of the attempt, and the ticket of its tasks. Its upper half tells this life from others.
     serial: u64,
@@ -87,10 +91,12 @@ impl Rounds {
         let mut rounds = Self {
             awaited: reports.keys().filter(|it| !finished.contains(*it)).cloned().collect(),
             reported: BTreeSet::new(),
+            disconnected: BTreeMap::new(),
             revoked: BTreeSet::new(),
             assignments: BTreeMap::new(),
             untold: BTreeSet::new(),
             tally: Tally::default(),
+            next_tally: Tally::default(),
             phase: Phase::Idle,
             serial: u64::from(life) << 32,
             failed_attempts: 0,
@@ -172,6 +178,16 @@ impl Rounds {
         if matches!(self.phase, Phase::Training { .. }) {
             self.drop_where(|it| now >= it.until, "it missed the deadline", now);
         }
+        let were_untold = !self.untold.is_empty();
+        self.disconnected.retain(|name, until| {
+            let sets = [&mut self.awaited, &mut self.reported, &mut self.untold];
+            sets.into_iter().filter(|_| now >= *until).for_each(|set| _ = set.remove(name));
+            now < *until
+        });
+        if matches!(self.phase, Phase::Over { until } if now >= until) {
+            self.untold.clear();
+        }
+        self.epoch += u64::from(were_untold && self.untold.is_empty());
         self.advance(now);
     }
 
@@ -183,7 +199,7 @@ impl Rounds {
         // Reporting anew shows that a client which has been waiting is still alive.
         self.awaited.append(&mut self.reported);
         self.revoked.clear();
-        (self.tally, self.serial) = (Tally::default(), self.serial + 1);
+        (self.tally, self.serial) = (std::mem::take(&mut self.next_tally), self.serial + 1);
         self.enter(Phase::Gathering { until: now + self.settings.patience(), is_patient });
     }
 
@@ -260,6 +276,12 @@ impl Rounds {
         self.untold.append(&mut self.reported);
         self.untold.extend(std::mem::take(&mut self.assignments).into_keys());
         self.enter(Phase::Over { until: now + self.settings.patience().min(FAREWELL_TIMEOUT) });
+    }
+
+    fn drop(&mut self, name: &str, assignment: &Assignment, why: &str, now: Duration) {
+        let is_between = matches!(self.phase, Phase::Idle | Phase::Closing | Phase::Failed(..));
+        let tally = if is_between { &mut self.next_tally } else { &mut self.tally };
+        tally.drop(name, assignment, why, now);
     }
 
     fn drop_where(&mut self, test: impl Fn(&Assignment) -> bool, why: &str, now: Duration) {

@@ -139,6 +139,7 @@ impl World {
         if self.network.one_in(300) {
             let due = self.network.millis + self.network.below(3 * DEADLINE);
             self.clients[at] = Client { due, ..Client::default() };
+            self.machine.handle_disconnect(&at.to_string(), self.now());
             self.note("died");
         } else if self.network.one_in(1000) && self.enrolled.len() > 4 {
             self.enrolled.remove(&at.to_string());

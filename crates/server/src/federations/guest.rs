@@ -1,7 +1,7 @@
 //! The connections of a federation's clients. Nothing here leads to the rest of the node.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use serde_json::{Map, Value};
@@ -17,7 +17,7 @@ use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::{Refusal, Request};
 use tokio::sync::{Mutex, watch};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::federation::{Federation, Snapshot};
 use super::spool::{Spool, discard};
@@ -44,6 +44,7 @@ pub(super) struct Seat {
     pub(super) verifiers: Vec<Vec<u8>>,
     /// Counts its connections.
     visits: watch::Sender<u64>,
+    open: Arc<AtomicUsize>,
     /// Signalled at each block, so that a connection which a NAT has dropped lets go of the update.
     uploading: watch::Sender<()>,
     partial: Arc<Mutex<Option<Partial>>>,
@@ -51,11 +52,12 @@ pub(super) struct Seat {
 
 impl Seat {
     pub(super) fn new(name: &str, enrolment: &Enrolment) -> Arc<Self> {
-        let (visits, uploading, partial) = Default::default();
+        let (visits, open, uploading, partial) = Default::default();
         Self {
             name: name.into(),
             verifiers: enrolment.verifiers.clone(),
             visits,
+            open,
             uploading,
             partial,
         }
@@ -74,6 +76,12 @@ impl Seat {
     }
 }
 
+/// Keeps a task's model while it is sent, but not beyond the deadline, however slow the reader.
+struct Pin {
+    snapshot: Arc<Snapshot>,
+    until: Instant,
+}
+
 pub(crate) struct Guest {
     pub(super) federation: Arc<Federation>,
     pub(super) seat: Arc<Seat>,
@@ -87,31 +95,39 @@ impl Guest {
             .visits
             .send_modify(|visits| (number, *visits) = (*visits, visits.saturating_add(1)));
         let serve = async {
-            // The model of its task, until that has been sent.
-            let mut pinned = None;
-            while !node.closing.load(Relaxed)
-                && timeout(node.idle_timeout, link.has_more()).await.unwrap_or(Ok(false))?
-            {
+            let (mut pinned, _open) = (None::<Pin>, Counted::new(&self.seat.open));
+            while !node.closing.load(Relaxed) {
+                let until =
+                    pinned.as_ref().map_or(Instant::now() + node.idle_timeout, |it| it.until);
+                if !timeout_at(until, link.has_more()).await.unwrap_or(Ok(false))? {
+                    break;
+                }
                 self.serve(link, node, &mut pinned).await?;
             }
             Ok(())
         };
-        tokio::select! {
+        let ended = tokio::select! {
             biased;
             _ = visits.wait_for(|&visits| visits >= number.saturating_add(MAX_CLIENT_CONNECTIONS + 1)) => Ok(()),
             _ = is_gone.wait_for(|&is_gone| is_gone) => Ok(()),
             ended = serve => ended,
-        }
+        };
+        self.federation.with(|live, now| {
+            if self.seat.open.load(Relaxed) == 0 {
+                live.machine.handle_disconnect(&self.seat.name, now);
+            }
+        });
+        ended
     }
 
     async fn serve(
         &self,
         link: &mut Framed,
         node: &Node,
-        pinned: &mut Option<Arc<Snapshot>>,
+        pinned: &mut Option<Pin>,
     ) -> Result<(), Ending> {
         let (request, bytes) = link.read_header::<Request>(MOST).await?;
-        let held = pinned.take();
+        let held = pinned.take().filter(|it| Instant::now() < it.until);
         let news = match request.call {
             Some(Call::Errand(Errand { wish: Some(Wish::Upload(upload)) })) => {
                 let (_busy, mut others) = (Counted::new(&node.counters.in_flight), {
@@ -127,16 +143,17 @@ impl Guest {
                 self.ask(ask, pinned).await
             }
             Some(Call::Errand(Errand { wish: Some(Wish::Fetch(fetch)) })) if bytes == 0 => {
-                let (snapshot, settings) = self.federation.with(|live, _| {
-                    (held.unwrap_or_else(|| live.snapshot.clone()), live.machine.settings().clone())
+                let settings = self.federation.settings();
+                let Pin { snapshot, until } = held.unwrap_or_else(|| Pin {
+                    snapshot: self.federation.with(|live, _| live.snapshot.clone()),
+                    until: Instant::now() + settings.patience(),
                 });
                 match snapshot.read(&fetch) {
                     Ok(block) => {
                         let is_last =
                             fetch.offset as usize + block.len() == 4 * settings.layout().words();
-                        *pinned = (!is_last).then(|| snapshot.clone());
-                        // A reader must not keep an old model in memory by being slow.
-                        let sent = timeout(settings.patience(), send(link, DONE, block)).await;
+                        *pinned = (!is_last).then(|| Pin { snapshot: snapshot.clone(), until });
+                        let sent = timeout_at(until, send(link, DONE, block)).await;
                         return Ok(sent.map_err(std::io::Error::from)??);
                     }
                     Err(refusal) => Err(refusal),
@@ -152,11 +169,7 @@ impl Guest {
         Ok(send(link, answer, &[]).await?)
     }
 
-    async fn ask(
-        &self,
-        ask: Ask,
-        pinned: &mut Option<Arc<Snapshot>>,
-    ) -> Result<Option<News>, Refusal> {
+    async fn ask(&self, ask: Ask, pinned: &mut Option<Pin>) -> Result<Option<News>, Refusal> {
         let (name, settings) = (&self.seat.name, self.federation.settings());
         if ![name, &settings.name].contains(&&ask.name) {
             let why = format!(
@@ -186,7 +199,7 @@ impl Guest {
         });
         Ok(match told.await {
             Some((Instruction::Join { ticket, round, config }, snapshot, settings)) => {
-                *pinned = Some(snapshot);
+                *pinned = Some(Pin { snapshot, until: Instant::now() + settings.patience() });
                 let settings = Some(Settings { checkpoint: None, ..(*settings).clone() });
                 Some(News::Task(Task { ticket, round, settings, config }))
             }
@@ -227,7 +240,10 @@ impl Guest {
         }
         let (federation, name, millis) =
             (self.federation.clone(), self.seat.name.clone(), upload.wait_millis);
-        let (mut pot, asked) = (federation.pot.clone().lock_owned().await, upload.clone());
+        let (queueing, asked) = (federation.pot.clone().lock_owned(), upload.clone());
+        let Ok(mut pot) = timeout(Duration::from_millis(millis.into()), queueing).await else {
+            return Ok(Ok(News::Received(total as u64)));
+        };
         Ok(match blocking(move || federation.fold(&mut pot, &name, &upload, &mut partial)).await {
             Ok(Admission::Later) => {
                 let is_due = |machine: &mut Rounds| {

@@ -6,7 +6,7 @@ mod opening;
 mod spool;
 mod vault;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
 
 use prost::Message;
@@ -18,6 +18,7 @@ use shardwell_wire::federation::{
 };
 use shardwell_wire::guest::tag_of;
 use shardwell_wire::handshake::Listener;
+use shardwell_wire::limits::MAX_FEDERATIONS;
 use shardwell_wire::messages::Refusal;
 use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
@@ -35,6 +36,8 @@ use crate::tasks::blocking;
 pub(crate) struct Federations {
     /// By the tags of their names.
     open: Mutex<HashMap<u64, Arc<Federation>>>,
+    /// The latest that were closed, which no handle may resume by itself.
+    closed: Mutex<VecDeque<u64>>,
     /// First models that are on their way, by their ids. It is held while a federation opens.
     founding: Mutex<HashMap<u64, Founding>>,
 }
@@ -120,6 +123,10 @@ pub(crate) async fn answer(node: &Arc<Node>, command: Command, payload: Buffer<u
             let closed = federation
                 .wait(drive.wait_millis, |live, now| live.machine.handle_close(now).then_some(()));
             closed.await.map(|()| {
+                let mut closed = lock(&coordinator.federations.closed);
+                closed.push_front(tag_of(&name));
+                closed.truncate(16 * MAX_FEDERATIONS);
+                drop(closed);
                 lock(&coordinator.federations.open).retain(|_, it| !Arc::ptr_eq(it, &federation));
                 federation.is_gone.send_replace(true);
                 News::Finish(true)

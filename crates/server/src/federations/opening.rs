@@ -47,6 +47,11 @@ pub(super) fn open(
     let mut founding = lock(&all.founding);
     founding.retain(|_, it| it.touched.elapsed() < STALL_TIMEOUT);
     let begun = founding.remove(&open.id);
+    let tag = tag_of(&settings.name);
+    if open.only_resumes && (lock(&all.open).contains_key(&tag) || lock(&all.closed).contains(&tag))
+    {
+        return Ok(true);
+    }
     if let Some(federation) = all.find(&settings.name) {
         return change(&federation, settings).map(|()| true).map_err(Refusal::invalid);
     }
@@ -72,7 +77,6 @@ pub(super) fn open(
         vault.iter().try_for_each(|vault| vault.save_round(&settings, &ledger, &new.state))?;
         (vault, ledger, new.state, new.charge)
     };
-    let tag = tag_of(&settings.name);
     tracing::info!("federation {:?} is open, after round {}", settings.name, ledger.completed());
     let federation = Arc::new(Federation::new(settings, ledger, state, vault, charge)?);
     lock(&all.open).insert(tag, federation.clone());

@@ -15,7 +15,7 @@ use shardwell_wire::messages::request;
 use shardwell_wire::settings::check_name_of;
 
 use super::line::{Line, Try};
-use super::model::{arrange, stretch};
+use super::model::{Download, arrange, stretch};
 use super::{Model, Tensor, Values, from_text, to_text};
 use crate::client::lock;
 use crate::internal::Internal;
@@ -24,6 +24,7 @@ use crate::{Cluster, Error, ErrorKind, Options, Result};
 
 /// Blocks that are sent before the answers are looked at, which may say that the rest is not wanted.
 const WINDOW_BLOCKS: usize = 16;
+const UNINVITED_BYTES: usize = 64 << 10;
 
 /// One participant. It only dials out, and finds a coordinator that was started again.
 #[derive(Clone)]
@@ -98,17 +99,17 @@ impl Client {
 
     /// Gives up the last task, and waits for the next and its model. `None` means that it is finished.
     pub fn next_task(&self) -> Result<Option<(Task, Model)>> {
+        let mut download = Download::default();
         let found = self.line.persist(true, |attempt| {
             loop {
                 match self.ask(attempt, Aim::Work)? {
                     Some(News::Task(task)) => {
-                        let (settings, completed) = (
+                        let (settings, version) = (
                             task.settings.clone().unwrap_or_default(),
-                            task.round.saturating_sub(1),
+                            [task.ticket, task.round.saturating_sub(1)],
                         );
-                        let model = Model::fetch(attempt, settings, completed, |it| {
-                            errand(Wish::Fetch(it))
-                        })?;
+                        let model = download
+                            .go_on(attempt, settings, version, |it| errand(Wish::Fetch(it)))?;
                         return Ok(Some((task, model)));
                     }
                     Some(News::Finish(_)) => {
@@ -213,15 +214,22 @@ impl Task {
     fn send(&self, upload: Upload, parts: &[&[u8]]) -> Result<bool> {
         let (total, mut start, mut has_ended) = (Format::of(&self.settings).bytes(), 0, false);
         let sent = self.client.line.persist(true, |attempt| {
+            let mut is_invited = total <= UNINVITED_BYTES;
             loop {
-                let end = total.min(start + WINDOW_BLOCKS * UPLOAD_BLOCK_BYTES);
+                // An empty block learns where to go on. It also waits for its turn, so that no
+                // queue of updates fills the kernel's memory.
+                let end = if is_invited {
+                    total.min(start + WINDOW_BLOCKS * UPLOAD_BLOCK_BYTES)
+                } else {
+                    start
+                };
                 let calls = (start..end.max(start + 1)).step_by(UPLOAD_BLOCK_BYTES).map(|offset| {
                     let header = Upload {
                         offset: offset as u64,
                         wait_millis: attempt.wait_millis(),
                         ..upload.clone()
                     };
-                    let block = stretch(parts, offset..offset + UPLOAD_BLOCK_BYTES);
+                    let block = stretch(parts, offset..end.min(offset + UPLOAD_BLOCK_BYTES));
                     Call::with_arrays(
                         errand(Wish::Upload(header)),
                         0,
@@ -233,7 +241,9 @@ impl Task {
                 has_ended |= end == total;
                 let calls = calls.collect();
                 match attempt.send(calls)?.0 {
-                    Some(News::Received(bytes)) => start = total.min(bytes as usize),
+                    Some(News::Received(bytes)) => {
+                        (start, is_invited) = (total.min(bytes as usize), true)
+                    }
                     Some(News::Counted(counted)) => return Ok(counted),
                     _ => return Err(Error::unexpected("a receipt")),
                 }

@@ -15,7 +15,7 @@ use shardwell_wire::random_u64;
 use shardwell_wire::settings::check_name_of;
 
 use super::line::{Line, Try};
-use super::model::{arrange, stretch};
+use super::model::{Download, arrange, stretch};
 use super::{FederationOptions, Model, Selector, Tensor, selector};
 use crate::net::Call;
 use crate::{Cluster, Error, ErrorKind, Result};
@@ -62,7 +62,12 @@ impl Cluster {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 let id = random_u64().max(1);
                 let calls = (0..bytes).step_by(BLOCK_BYTES).map(|offset| {
-                    let open = Open { settings: Some(settings.clone()), id, offset: offset as u64 };
+                    let open = Open {
+                        settings: Some(settings.clone()),
+                        id,
+                        offset: offset as u64,
+                        only_resumes: false,
+                    };
                     call(name, Order::Open(open), stretch(&parts, offset..offset + BLOCK_BYTES))
                 });
                 opened(attempt.send(calls.collect())?.0)
@@ -179,9 +184,10 @@ impl Federation {
 
     /// As the latest round has left it.
     pub fn model(&self) -> Result<Model> {
+        let mut download = Download::default();
         self.persist(|attempt| {
             let (settings, completed) = open(attempt, self.name(), None)?;
-            Model::fetch(attempt, settings, completed, |fetch| {
+            download.go_on(attempt, settings, [0, completed], |fetch| {
                 command(self.name(), Order::Fetch(fetch))
             })
         })
@@ -207,7 +213,12 @@ impl Federation {
         let can_resume = self.settings.checkpoint.is_some();
         self.line.persist(can_resume, |attempt| match work(attempt) {
             Err(error) if can_resume && error.kind() == ErrorKind::NotFound => {
-                open(attempt, self.name(), Some(&self.settings)).and_then(|_| work(attempt))
+                let settings = Some((*self.settings).clone());
+                self.order(
+                    attempt,
+                    Order::Open(Open { settings, only_resumes: true, ..Open::default() }),
+                )?;
+                work(attempt)
             }
             result => result,
         })

@@ -28,6 +28,8 @@ pub(super) struct Try<'a> {
     patience: &'a Patience,
     endpoint: Endpoint,
     heard: Option<Instant>,
+    /// How many of the last calls were carried out, even if a later one failed.
+    pub(super) answered: usize,
 }
 
 impl Line {
@@ -44,7 +46,7 @@ impl Line {
     ) -> Result<T> {
         let (client, reached) = (self.cluster.client(), self.reached.get(|_| Mutex::default()));
         let (mut patience, mut heard) = (client.patience(), Instant::now());
-        let most = if may_return { patience.timeout } else { patience.grace };
+        let (timeout, grace) = (patience.timeout, patience.grace);
         let (known, given) = (client.atlas.known(), &client.atlas.entrance.addresses);
         let coordinator = known.iter().map(|it| &it.coordinator.addresses[0]);
         let heirs = known
@@ -53,29 +55,42 @@ impl Line {
             .flat_map(|it| &it.servers)
             .map(|it| &it.addresses[0]);
         let addresses: Vec<_> = coordinator.chain(given).chain(heirs).collect();
-        // A silent address must leave time for the others.
-        patience.timeout /=
-            if known.as_ref().is_some_and(|it| it.is_elected()) { 2 } else { given.len() as u32 };
-        patience.grace = Duration::ZERO;
-        let mut addresses = addresses.into_iter().cycle().map(|address| Endpoint {
-            node_id: None,
-            ..Endpoint::of_node("the coordinator", address, 0)
-        });
+        // A NAT or a dead machine leaves a connection silent, so there must be time for others.
+        patience.timeout /= 3.max(given.len() as u32);
+        // Clients mostly wait, and one machine may have a thousand of them.
+        (patience.grace, patience.tick) =
+            (Duration::ZERO, (patience.timeout / 10).min(LONGEST_PAUSE / 2));
+        let (mut turns, mut failed) = (addresses.iter().cycle(), None);
         loop {
             client.check_open()?;
-            let endpoint =
-                lock(reached).clone().or_else(|| addresses.next()).expect("there is an address");
-            let mut attempt = Try { client, patience: &patience, endpoint, heard: None };
-            let result = work(&mut attempt);
-            *lock(reached) = attempt.heard.map(|_| attempt.endpoint);
-            heard = attempt.heard.unwrap_or(heard);
-            match result {
-                Err(error) if error.kind() == ErrorKind::Unavailable && heard.elapsed() < most => {
+            let endpoint = lock(reached).clone().unwrap_or_else(|| {
+                let other =
+                    turns.by_ref().take(addresses.len()).find(|&&it| Some(it) != failed.as_ref());
+                Endpoint {
+                    node_id: None,
+                    ..Endpoint::of_node("the coordinator", other.unwrap_or(&addresses[0]), 0)
+                }
+            });
+            let (mut attempt, start) = (
+                Try { client, patience: &patience, endpoint, heard: None, answered: 0 },
+                Instant::now(),
+            );
+            match work(&mut attempt) {
+                Err(error) if error.kind() == ErrorKind::Unavailable => {
+                    (*lock(reached), failed, heard) =
+                        (None, attempt.endpoint.addresses.pop(), attempt.heard.unwrap_or(heard));
+                    let was_silent = attempt.heard.unwrap_or(start).elapsed() >= patience.timeout;
+                    if heard.elapsed() >= if may_return || was_silent { timeout } else { grace } {
+                        return Err(error);
+                    }
                     patience.rest(
                         (heard.elapsed() / 8).clamp(Duration::from_millis(1), LONGEST_PAUSE),
                     )?;
                 }
-                result => return result,
+                result => {
+                    *lock(reached) = attempt.heard.map(|_| attempt.endpoint);
+                    return result;
+                }
             }
         }
     }
@@ -91,10 +106,15 @@ impl Try<'_> {
     pub(super) fn send(&mut self, calls: Vec<Call<'_>>) -> Result<(Option<News>, Buffer<u8>)> {
         let endpoint = self.endpoint.clone();
         let mut asked = [Conversation::new(&endpoint, calls)];
-        self.client.exchange(Purpose::Read, self.patience, &mut asked)?;
+        let result = self.client.exchange(Purpose::Read, self.patience, &mut asked);
         let [mut asked] = asked;
-        (self.endpoint.node_id, self.heard) =
-            (asked.reached.as_ref().unwrap_or(&endpoint).node_id, Some(Instant::now()));
+        let is_done = |call: &&Call<'_>| !matches!(call.answer, None | Some(Answer::Refusal(_)));
+        self.answered = asked.calls.iter().take_while(is_done).count();
+        if self.answered > 0 {
+            (self.endpoint.node_id, self.heard) =
+                (asked.reached.as_ref().unwrap_or(&endpoint).node_id, Some(Instant::now()));
+        }
+        result?;
         let last = asked.calls.pop().expect("there was a call");
         Ok((
             if let Some(Answer::Response(response)) = last.answer { response.news } else { None },

@@ -84,24 +84,41 @@ impl Model {
     pub fn into_words(self) -> Buffer<f32> {
         self.words
     }
+}
 
-    pub(super) fn fetch(
+/// A model on its way here, which a broken connection does not start again.
+#[derive(Default)]
+pub(super) struct Download {
+    /// A task's ticket if it is for one, and the rounds that have ended.
+    version: [u64; 2],
+    words: Buffer<f32>,
+    blocks: usize,
+}
+
+impl Download {
+    pub(super) fn go_on(
+        &mut self,
         attempt: &mut Try<'_>,
         settings: Settings,
-        completed: u64,
+        version: [u64; 2],
         call: impl Fn(Fetch) -> request::Call,
-    ) -> Result<Self> {
+    ) -> Result<Model> {
         settings.check().map_err(|_| Error::unexpected("a federation's settings"))?;
-        let mut words = Buffer::dirty(settings.layout().words())?;
-        let blocks = cast_slice_mut(&mut words)
+        if (self.version, self.words.len()) != (version, settings.layout().words()) {
+            *self = Self { version, words: Buffer::dirty(settings.layout().words())?, blocks: 0 };
+        }
+        let blocks = cast_slice_mut(&mut self.words)
             .chunks_mut(UPLOAD_BLOCK_BYTES)
             .zip((0..).step_by(UPLOAD_BLOCK_BYTES));
-        let calls = blocks.map(|(out, offset): (&mut [u8], u64)| {
-            let fetch = Fetch { completed, offset, bytes: out.len() as u32 };
+        let calls = blocks.skip(self.blocks).map(|(out, offset): (&mut [u8], u64)| {
+            let fetch = Fetch { completed: version[1], offset, bytes: out.len() as u32 };
             Call::with_arrays(call(fetch), 0, Vec::new(), Vec::new(), vec![out])
         });
-        attempt.send(calls.collect())?;
-        Ok(Self { settings, words })
+        let calls: Vec<_> = calls.collect();
+        if !calls.is_empty() {
+            attempt.send(calls).inspect_err(|_| self.blocks += attempt.answered)?;
+        }
+        Ok(Model { settings, words: std::mem::take(self).words })
     }
 }
 

@@ -89,13 +89,12 @@ pub(super) fn plan(offer: messages::Offer, selector: &mut dyn Selector) -> Resul
     for candidate in offer.candidates {
         let mut report = from_text(&candidate.report)?;
         if let Some(last) = candidate.last {
-            last.metrics
-                .into_iter()
-                .for_each(|(name, value)| _ = report.entry(name).or_insert(value.into()));
-            let facts = [last.examples.into(), last.seconds.into(), last.round.into()];
-            report.extend(
-                ["examples", "seconds", "last_round"].map(String::from).into_iter().zip(facts),
-            );
+            report.extend(last.metrics.into_iter().map(|(name, value)| (name, value.into())));
+            report.extend((last.examples > 0).then(|| ("examples".into(), last.examples.into())));
+            report.extend([
+                ("seconds".into(), last.seconds.into()),
+                ("last_round".into(), last.round.into()),
+            ]);
         }
         reports.insert(candidate.name, report);
     }

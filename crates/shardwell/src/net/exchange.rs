@@ -9,7 +9,7 @@ use shardwell_wire::messages::reply::Answer;
 use super::credentials::Credentials;
 use super::dial::{Endpoint, Failure, Retry, dial};
 use super::link::{Call, Link, Progress};
-use super::patience::{Patience, TICK, poll};
+use super::patience::{Patience, poll};
 use crate::{Error, ErrorKind, Result};
 
 /// A write is left to finish in spite of an interrupt, unless it has been stuck for this long.
@@ -204,7 +204,7 @@ pub(super) fn run(
         if purpose != Purpose::Write || latest.elapsed() >= STUCK {
             patience.check_interrupt()?;
         }
-        let ready = wait(&active);
+        let ready = wait(&active, patience.tick);
         for (conversation, ready) in active.iter_mut().zip(ready) {
             let result = match ready {
                 true => conversation.advance(true, credentials, patience),
@@ -221,11 +221,11 @@ pub(super) fn run(
 }
 
 /// Which of the conversations can go on.
-fn wait(active: &[&mut Conversation<'_>]) -> Vec<bool> {
+fn wait(active: &[&mut Conversation<'_>], tick: Duration) -> Vec<bool> {
     let sockets =
         active.iter().map(|it| it.link.as_ref().expect("active").interest(&it.calls, &it.progress));
     let mut sockets: Vec<_> = sockets.collect();
-    poll(&mut sockets, TICK);
+    poll(&mut sockets, tick);
     sockets.iter().map(|socket| !socket.revents().is_empty()).collect()
 }
 

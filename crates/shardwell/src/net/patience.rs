@@ -10,7 +10,7 @@ use shardwell_wire::limits::{REFUSED_GRACE, SERVER_HEARTBEAT};
 use crate::error::Duty;
 use crate::{Error, ErrorKind, Options, Result};
 
-/// The longest that any wait lasts before its caller looks at the clock and for interrupts.
+/// How long a wait lasts before its caller looks at the clock and for interrupts.
 pub(crate) const TICK: Duration = Duration::from_millis(50);
 
 /// Finds out whether a node that does not answer has been replaced.
@@ -28,6 +28,8 @@ pub(crate) struct Patience {
     pub(crate) grace: Duration,
     /// Before it asks the lookout about a node that is silent.
     pub(crate) quiet: Duration,
+    /// Between looks at the clock while it waits for an answer.
+    pub(crate) tick: Duration,
     pub(crate) lookout: Option<Arc<dyn Lookout>>,
     interrupted: fn() -> bool,
     asked: Cell<Instant>,
@@ -40,6 +42,7 @@ impl Patience {
             timeout,
             grace: timeout.min(REFUSED_GRACE),
             quiet: SERVER_HEARTBEAT,
+            tick: TICK,
             lookout: None,
             interrupted,
             asked: Instant::now().into(),
@@ -96,6 +99,6 @@ impl Patience {
 
 /// Waits until a socket is ready, a signal comes, or `timeout` passes. Says whether any is ready.
 pub(super) fn poll(sockets: &mut [PollFd<'_>], timeout: Duration) -> bool {
-    let timeout = Timespec::try_from(timeout).expect("at most a tick");
+    let timeout = Timespec::try_from(timeout).expect("it is short");
     rustix::event::poll(sockets, Some(&timeout)).is_ok_and(|ready| ready > 0)
 }
