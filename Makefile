@@ -5,7 +5,7 @@ export PATH := $(BIN):$(PATH)
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo test lint format soak fuzz bench build services
+.PHONY: demo test lint format soak fuzz bench build wheel services
 
 demo: build
 	$(BIN)/shardwell run --servers 2 examples/movielens.py
@@ -47,6 +47,11 @@ bench: build .venv/dev $(foreach peer,torch paddle dgl deepgnn flower,.venvs/$(p
 
 build: .venv/demo
 	$(BIN)/maturin develop --locked --release --uv
+
+wheel: .venv/demo
+	rm -rf dist
+	$(BIN)/maturin build --locked --release --out dist
+	.ci/check-package dist/*.whl
 
 .venv/bin/uv:
 	$(PYTHON) -m venv .venv
