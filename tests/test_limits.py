@@ -88,6 +88,21 @@ def test_clients_that_stop_reading_hold_nobody_up(serve):
         assert job.workers() == {0: "running"}
 
 
+def test_a_client_that_trickles_holds_nobody_up(serve):
+    server = serve("--max-memory", "256MiB")
+    with (
+        sw.connect(server.address, timeout=20) as cluster,
+        Raw(server.address) as raw,
+        ThreadPoolExecutor() as pool,
+    ):
+        table = counter(cluster, "t", dim=4096)
+        raw.socket.sendall(frame(pull("t", 4096, 4000), 32_000))
+        pulling = pool.submit(lambda: [table.pull(range(1000)).any() for _ in range(3)])
+        with pytest.raises(ConnectionError):
+            wait_for(lambda: raw.socket.sendall(b"\0"), pause=0.1)
+        assert pulling.result() == [False] * 3
+
+
 def test_pulls_and_heartbeats_go_on_during_a_load(single):
     table, graph = counter(single), single.graph("g", in_edges=True)
     edges = np.random.default_rng(0).integers(10**6, size=(2, 3_000_000))

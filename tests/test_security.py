@@ -93,6 +93,16 @@ def test_one_self_signed_certificate_for_the_clusters_name_will_do(serve, tmp_pa
         sw.connect(first.address, tls_ca=cert)
 
 
+def test_servers_with_an_old_and_a_renewed_certificate_work_together(serve, tmp_path):
+    (tmp_path / "new").mkdir()
+    old, new = (certificates(it, "DNS:localhost") for it in (tmp_path, tmp_path / "new"))
+    (both := tmp_path / "both").write_text(old[0].read_text() + new[0].read_text())
+    first = serve(*flags(both, *old[1:]), "--replicas", 2)
+    serve(*flags(both, *new[1:]), "--join", first.address)
+    with sw.connect(first.address.replace("127.0.0.1", "localhost"), tls_ca=both) as cluster:
+        count_to_100(cluster, lambda: None)
+
+
 @pytest.mark.parametrize("is_secure", [True, False])
 def test_what_is_on_the_wire(serve, files, is_secure):
     server = serve(*flags(*files) * is_secure, env={"SHARDWELL_TOKEN": "s3cret"})

@@ -198,6 +198,25 @@ def test_a_step_that_failed_in_its_dense_part_is_not_sent_twice(single):
     assert model[0].weight.item() == pytest.approx(start - 1)
 
 
+def test_a_step_that_reached_one_of_two_clusters_is_not_sent_there_again(single):
+    with sw.local_cluster() as local, local.connect(timeout=1) as other:
+        model = nn.ModuleList(
+            [Embedding(counter(single)), Embedding(counter(other)), nn.Linear(1, 1)]
+        )
+        optimizer, start = Optimizer(model, sw.SGD(lr=1)), model[2].bias.item()
+        (model[0](tensor([7])) + model[1](tensor([7])) + model[2].bias).sum().backward()
+        with stopped(local.pids[0]):
+            for call in (lambda: model[1](tensor([7])), optimizer.step):
+                with pytest.raises(sw.UnavailableError):
+                    call()
+        optimizer.step()
+        assert [*(it.table.pull([7]) for it in model[:2]), model[2].bias.item()] == [
+            -1,
+            -1,
+            pytest.approx(start - 1),
+        ]
+
+
 def test_hooks_fire_and_the_dense_optimizer_can_load_by_itself(single):
     model, seen = nn.Sequential(Embedding(counter(single)), nn.Linear(1, 1)), []
     dense = torch.optim.SGD(model.parameters())

@@ -1,6 +1,7 @@
 """Metrics, probes, the status page, profiles and logs."""
 
 import base64
+import contextlib
 import html
 import itertools
 import json
@@ -20,6 +21,7 @@ from support import (
     SHARDWELL,
     background,
     counter,
+    dial,
     fetch,
     fill,
     run,
@@ -151,6 +153,14 @@ def test_the_probes(serve):
     serve("--join", first.address)
     assert fetch(f"{first.page}/readyz") == (200, "ready\n")
     assert fetch(first.page, method="POST")[0] == 405
+
+
+def test_silent_connections_keep_no_probe_out(serve):
+    page = serve(*HTTP).page
+    with contextlib.ExitStack() as exits:
+        silent = [exits.enter_context(dial(page.removeprefix("http://"))) for _ in range(500)]
+        assert fetch(f"{page}/healthz")[0] == 200
+        assert silent[0].recv(1) == b""
 
 
 def test_off_loopback_the_page_needs_the_token(serve):

@@ -16,7 +16,7 @@ static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     let golden = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/golden");
     let folder = scratch("checkpoints");
     for data in inside(golden.into()).flat_map(|it| inside(it.path())) {
-        for file in inside(data.path()) {
+        for file in inside(data.path()).filter(|it| it.path().is_file()) {
             let copy = folder.join(data.file_name()).join(file.file_name());
             write(&copy, fs::read(file.path()).unwrap());
         }

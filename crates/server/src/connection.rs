@@ -23,7 +23,7 @@ use tokio::time::timeout;
 use crate::federations::{self, Guest};
 use crate::framed::{Encryption, Framed, LinkError};
 use crate::node::Node;
-use crate::room::Counted;
+use crate::room::{Counted, graph_reply_bytes};
 use crate::shard::reply_bytes;
 use crate::{Phase, profile};
 
@@ -212,7 +212,7 @@ impl Visit {
             if is_profiled { Instant::now() } else { start }
         });
         // Room for the request and its reply is taken together, so no holder waits for more.
-        let bytes = payload_bytes + reply_bytes(&call)?;
+        let bytes = payload_bytes + reply_bytes(&call)? + graph_reply_bytes(&call, payload_bytes);
         let room = node.rooms.of(&call, bytes);
         link.crowd = room.map(|room| room.crowd.clone());
         let _room = match room {
@@ -223,6 +223,16 @@ impl Visit {
             (mark(), Buffer::dirty(payload_bytes).map_err(crate::shard::no_buffer)?);
         link.read_exact(&mut payload).await?;
 
+        // What a thousand ranks fetch is sent from the one copy that there is.
+        if let Call::Act(act) = call {
+            let acted = async { node.coordinator()?.act(node, act, &payload).await }.await;
+            let (answer, value) = acted.map_or_else(
+                |it| (Answer::Refusal(it), None),
+                |(verdict, value)| (Answer::Verdict(verdict), value),
+            );
+            link.crowd = None;
+            return Ok(send(link, answer, value.as_deref().unwrap_or_default()).await?);
+        }
         let (received, is_stop) = (mark(), matches!(call, Call::Stop(_)));
         let is_numbered = matches!(call, Call::Write(_) | Call::GraphWrite(_));
         let answer = node.answer(call, request.state_version, payload);

@@ -4,11 +4,11 @@ use std::io::{self, IoSlice};
 use std::net::Shutdown;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use prost::Message;
 use shardwell_wire::frame::{self, FrameError, Lengths, PREFIX_BYTES};
-use shardwell_wire::limits::{CROWDED_STALL_TIMEOUT, STALL_TIMEOUT};
+use shardwell_wire::limits::{CROWDED_BYTES_A_SECOND, CROWDED_STALL_TIMEOUT, STALL_TIMEOUT};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{
     AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader,
@@ -71,6 +71,22 @@ async fn patiently<T>(
     }
 }
 
+/// Fails a transfer that keeps others waiting by trickling.
+fn check_pace(
+    crowd: &Option<Arc<AtomicUsize>>,
+    start: &mut Option<Instant>,
+    bytes: usize,
+) -> io::Result<()> {
+    let allowed =
+        CROWDED_STALL_TIMEOUT + Duration::from_secs((bytes / CROWDED_BYTES_A_SECOND) as u64);
+    let is_crowded = crowd.as_ref().is_some_and(|it| it.load(Relaxed) > 0);
+    if is_crowded && start.get_or_insert_with(Instant::now).elapsed() > allowed {
+        Err(io::ErrorKind::TimedOut.into())
+    } else {
+        Ok(())
+    }
+}
+
 fn moved(bytes: usize) -> io::Result<usize> {
     if bytes == 0 {
         Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed"))
@@ -120,7 +136,9 @@ impl Framed {
     }
 
     pub(crate) async fn read_exact(&mut self, mut out: &mut [u8]) -> io::Result<()> {
+        let (mut start, total) = (None, out.len());
         while !out.is_empty() {
+            check_pace(&self.crowd, &mut start, total - out.len())?;
             let bytes = moved(patiently(&self.crowd, self.stream.read(out)).await?)?;
             out = &mut out[bytes..];
         }
@@ -136,10 +154,12 @@ impl Framed {
         let arrays = arrays.iter().copied().filter(|array| !array.is_empty());
         let mut slices: Vec<_> =
             std::iter::once(&header[..]).chain(arrays).map(IoSlice::new).collect();
-        let mut slices = &mut slices[..];
+        let (mut slices, mut start, mut sent) = (&mut slices[..], None, 0);
         while !slices.is_empty() {
+            check_pace(&self.crowd, &mut start, sent)?;
             let bytes = moved(patiently(&self.crowd, self.stream.write_vectored(slices)).await?)?;
             IoSlice::advance_slices(&mut slices, bytes);
+            sent += bytes;
         }
         patiently(&self.crowd, self.stream.flush()).await
     }

@@ -19,7 +19,7 @@ use tokio::time::{sleep, timeout};
 use crate::clock::Clock;
 use crate::coordinator::SharedCoordinator;
 use crate::courier::Undelivered;
-use crate::node::{Node, Outcome, copy};
+use crate::node::Node;
 
 pub(crate) struct SharedJobs {
     /// An elected coordinator has none until it has read its predecessor's memo.
@@ -191,7 +191,7 @@ impl SharedCoordinator {
         node: &Arc<Node>,
         mut act: Act,
         payload: &[u8],
-    ) -> Outcome {
+    ) -> Reply {
         if let Some(Op::Step(step)) = &mut act.op {
             self.complete_step(step);
         }
@@ -219,8 +219,7 @@ impl SharedCoordinator {
         if !is_pending(&reply) {
             self.remembered().await?;
         }
-        let (verdict, payload) = reply?;
-        Ok((Answer::Verdict(verdict), copy(payload.as_deref().unwrap_or_default())?))
+        reply
     }
 }
 

@@ -199,7 +199,6 @@ impl Node {
                 .coordinator()?
                 .with_jobs(self, |jobs, now| jobs.handle_beat(&beat, now))?
                 .map(Answer::Verdict),
-            Call::Act(act) => return self.coordinator()?.act(self, act, &payload).await,
             Call::ListJobs(list) => {
                 self.coordinator()?.list(self, list.member).map(Answer::JobList)
             }

@@ -52,7 +52,6 @@ struct Recording {
     /// One moment, by both clocks.
     start: (Instant, u64),
     spans: Vec<Span>,
-    omitted: u64,
 }
 
 impl Profiler {
@@ -66,9 +65,10 @@ impl Profiler {
 
     /// `marks` are where its laps begin and end.
     pub(crate) fn record(&self, span: Span, marks: [Instant; 7]) {
-        let Some(Recording { start, spans, omitted, .. }) = &mut *self.lock() else { return };
+        let Some(Recording { start, spans, .. }) = &mut *self.lock() else { return };
         if spans.len() == MAX_SPANS {
-            return *omitted += 1;
+            // Its caller may be gone, and nothing else would turn it off.
+            return self.is_on.store(false, Relaxed);
         }
         let nanos = |from: Instant, to: Instant| (to - from).as_nanos() as u64;
         let laps = std::array::from_fn(|lap| nanos(marks[lap], marks[lap + 1]));
@@ -80,7 +80,7 @@ impl Profiler {
         let own = recording.take_if(|it| it.id == id);
         if !stop {
             let start = (Instant::now(), shardwell_wire::wall_micros() * 1000);
-            *recording = own.or(Some(Recording { id, start, spans: Vec::new(), omitted: 0 }));
+            *recording = own.or(Some(Recording { id, start, spans: Vec::new() }));
             self.is_on.store(true, Relaxed);
             return Ok((DONE, Buffer::default()));
         }
@@ -88,6 +88,9 @@ impl Profiler {
             own.ok_or_else(|| Refusal::unavailable("another profile was started meanwhile"))?;
         self.is_on.store(false, Relaxed);
         drop(recording);
-        Ok((Answer::Trace(Trace { omitted: own.omitted }), copy(bytemuck::cast_slice(&own.spans))?))
+        Ok((
+            Answer::Trace(Trace { is_full: own.spans.len() == MAX_SPANS }),
+            copy(bytemuck::cast_slice(&own.spans))?,
+        ))
     }
 }

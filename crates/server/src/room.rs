@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use shardwell_wire::gather::REPLY_BYTES;
+use shardwell_wire::messages::graph_read::{Op, Sample};
 use shardwell_wire::messages::request::Call;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
@@ -44,6 +46,16 @@ impl Rooms {
             _ => Some(&self.bulk),
         }
     }
+}
+
+/// The most that a graph's reply can hold, which only its reading tells exactly.
+pub(crate) fn graph_reply_bytes(call: &Call, payload_bytes: usize) -> usize {
+    let Call::GraphRead(read) = call else { return 0 };
+    REPLY_BYTES.min(match read.op {
+        Some(Op::Sample(Sample { k: Some(k), .. })) => payload_bytes.saturating_mul(k as usize),
+        _ if read.has_items() => usize::MAX,
+        _ => payload_bytes,
+    })
 }
 
 impl Room {

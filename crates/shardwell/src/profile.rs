@@ -37,12 +37,14 @@ impl Cluster {
         let start_nanos = shardwell_wire::wall_micros() * 1000;
         client.state(&patience)?;
         let start = request::Call::Profile(messages::Profile { id, stop: false });
-        let servers = client.routed(&patience, |topology, patience| {
-            client
-                .ask_all(&topology.servers, &start, Purpose::Read, patience)
-                .map(|_| topology.servers.clone())
+        // Dropping it stops those that have started, if another cannot.
+        let mut profile =
+            Profile { cluster: self.clone(), id, servers: Vec::new(), path, file, start_nanos };
+        client.routed(&patience, |topology, patience| {
+            profile.servers.clone_from(&topology.servers);
+            client.ask_all(&topology.servers, &start, Purpose::Read, patience).map(drop)
         })?;
-        Ok(Profile { cluster: self.clone(), id, servers, path, file, start_nanos })
+        Ok(profile)
     }
 }
 
@@ -62,8 +64,8 @@ impl Profile {
             let spans: &[Span] =
                 bytemuck::try_cast_slice(&asked.calls[0].arrays).unwrap_or_default();
             let name = match answer {
-                Ok(Answer::Trace(trace)) if trace.omitted > 0 => {
-                    format!("{name}, without its last {} requests", trace.omitted)
+                Ok(Answer::Trace(trace)) if trace.is_full => {
+                    format!("{name}, until its profile was full")
                 }
                 Ok(_) => name.clone(),
                 Err(error) => {

@@ -100,7 +100,7 @@ pub fn name_of(address: &str) -> Result<ServerName<'static>, String> {
 /// Settings for connecting to a cluster's nodes.
 ///
 /// A node's certificate may be for one of `entrances` in place of the node's own address. If
-/// this side `is_node` too, it also accepts its own certificate, whatever that is for.
+/// this side `is_node` too, it may also be for a name in this side's, or be the very same.
 pub fn dialler(
     ca: &Path,
     identity: Option<&Identity>,
@@ -109,11 +109,18 @@ pub fn dialler(
 ) -> Result<Arc<ClientConfig>, String> {
     let provider = Arc::new(provider());
     let own = identity.filter(|_| is_node).map(|it| certificates(&it.certificate)).transpose()?;
+    let own = own.and_then(|chain| chain.into_iter().next());
+    let mut names: Vec<_> = entrances.iter().filter_map(|it| name_of(it).ok()).collect();
+    if let Some(Ok(parsed)) = own.as_ref().map(webpki::EndEntityCert::try_from) {
+        names.extend(
+            parsed.valid_dns_names().filter_map(|it| it.replace('*', "any").try_into().ok()),
+        );
+    }
     let verifier = Verifier {
         roots: roots(ca)?,
         pinned: certificates(ca)?,
-        own: own.and_then(|chain| chain.into_iter().next()),
-        names: entrances.iter().filter_map(|it| name_of(it).ok()).collect(),
+        own,
+        names,
         algorithms: provider.signature_verification_algorithms,
     };
     let builder = ClientConfig::builder_with_provider(provider);

@@ -12,7 +12,7 @@ pub const MAX_TABLES: usize = 4096;
 pub const MAX_SERVERS: usize = crate::SLOTS;
 /// Connections to one node, or three quarters of its limit of open files if that is less.
 pub const MAX_CONNECTIONS: usize = 65_536;
-/// Connections to one node's HTTP port.
+/// Connections to one node's HTTP port. A further one ends the oldest.
 pub const MAX_HTTP_CONNECTIONS: usize = 64;
 /// Requests that a server keeps in one profile.
 pub const MAX_SPANS: usize = 500_000;
@@ -78,6 +78,8 @@ pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 pub const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// The same, while others wait for the room that it holds.
 pub const CROWDED_STALL_TIMEOUT: Duration = Duration::from_secs(2);
+/// The least that it must then move.
+pub const CROWDED_BYTES_A_SECOND: usize = 1 << 20;
 /// How long a connection may go without a request, by default.
 pub const IDLE_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 /// How long a server waits for its coordinator to start.

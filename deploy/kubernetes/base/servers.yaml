@@ -61,6 +61,7 @@ spec:
           resources:
             requests: {cpu: "4", memory: 16Gi}
             limits: {memory: 16Gi}
+          # With TLS, both probes need `scheme: HTTPS`.
           readinessProbe:
             httpGet: {path: /readyz, port: http}
           # A restart discards rows, so it is the last resort.

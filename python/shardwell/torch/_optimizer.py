@@ -35,7 +35,7 @@ class Optimizer(torch.optim.Optimizer):
     # GradScaler calls `step` even after an overflow, so that the rows' gradients are discarded.
     _step_supports_amp_scaling = True
     # How far a step came that is to be tried again.
-    _is_unscaled = _is_applied = False
+    _is_unscaled = _is_dense_sent = _is_applied = False
 
     def __init__(
         self,
@@ -94,7 +94,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the gradients of rows and of dense parameters."""
-        self._is_unscaled = self._is_applied = False
+        self._is_unscaled = self._is_dense_sent = self._is_applied = False
         for gradients in self._tables:
             gradients.clear()
         if self._dense is not None:
@@ -181,7 +181,7 @@ class Optimizer(torch.optim.Optimizer):
             spent = False
             raise
         finally:
-            self._is_unscaled = not spent
+            self._is_unscaled, self._is_dense_sent = not spent, self._is_dense_sent and not spent
             for gradients in self._tables if spent else ():
                 gradients.clear()
                 gradients.steps += 1
@@ -225,10 +225,13 @@ class Optimizer(torch.optim.Optimizer):
         home = self._dense._cluster._native if isinstance(self._dense, Served) else None
         for cluster, positions in {**({home: []} if home else {}), **groups}.items():
             try:
-                cluster.push_distinct(self._update(positions, cluster is home))
+                cluster.push_distinct(
+                    self._update(positions, cluster is home and not self._is_dense_sent)
+                )
             except MemoryFullError as error:
                 full = error
             # Should a later connection fail, these must not be sent again.
+            self._is_dense_sent |= cluster is home
             for position in positions:
                 self._tables[position].clear()
         return full

@@ -95,10 +95,15 @@ impl Families {
             [
                 ("connections", "Open connections.", usage.connections),
                 ("resident_bytes", "The process's memory.", usage.resident_bytes),
-                ("max_memory_bytes", "The server's budget.", usage.max_memory),
                 ("staged_steps", "Steps whose gradients wait on the server.", usage.steps),
             ],
         );
+        if usage.max_memory > 0 {
+            self.add_all(
+                &[("server", server)],
+                [("max_memory_bytes", "The server's budget.", usage.max_memory)],
+            );
+        }
         for table in &usage.tables {
             self.add_all(
                 &[("server", server), ("table", &table.name)],

@@ -3,6 +3,7 @@
 mod metrics;
 mod survey;
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -20,7 +21,7 @@ use hyper_util::rt::TokioIo;
 use shardwell_wire::handshake::is_token;
 use shardwell_wire::limits::{HANDSHAKE_TIMEOUT, MAX_HTTP_CONNECTIONS};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::Semaphore;
+use tokio::task::JoinHandle;
 
 use self::survey::Survey;
 use crate::node::Node;
@@ -53,21 +54,24 @@ impl Http {
             Ok(listener) => listener,
             Err(error) => return node.enter(Phase::Failed(format!("cannot listen: {error}"))),
         };
-        let (http, seats) = (Arc::new(self), Arc::new(Semaphore::new(MAX_HTTP_CONNECTIONS)));
+        let (http, mut seats) = (Arc::new(self), VecDeque::<JoinHandle<_>>::new());
         loop {
-            let seat = seats.clone().acquire_owned().await;
             let Ok((socket, _)) = listener.accept().await else {
                 tokio::time::sleep(crate::clock::TICK).await;
                 continue;
             };
             let (http, node) = (http.clone(), node.clone());
-            tokio::spawn(tokio::time::timeout(HANDSHAKE_TIMEOUT, async move {
-                let _seat = seat;
+            // Were a new one to wait, silent connections could keep a liveness probe out.
+            seats.retain(|it| !it.is_finished());
+            if seats.len() == MAX_HTTP_CONNECTIONS {
+                seats.pop_front().inspect(|oldest| oldest.abort());
+            }
+            seats.push_back(tokio::spawn(tokio::time::timeout(HANDSHAKE_TIMEOUT, async move {
                 match &node.tls {
                     Some(tls) => http.attend(tls.http.accept(socket).await.ok()?, &node).await,
                     None => http.attend(socket, &node).await,
                 }
-            }));
+            })));
         }
     }
 

@@ -64,6 +64,12 @@ impl Survey {
                 address,
                 match answer.await {
                     Ok(Ok(Answer::Usage(usage))) => Ok(usage),
+                    // Its tables are locked by long work, but it is up, and its counters need no lock.
+                    Ok(Err(_)) if !whole && node.shard().is_ok() => {
+                        let mut usage = Usage::default();
+                        node.counters.add_to(&mut usage);
+                        Ok(usage)
+                    }
                     Ok(Err(why)) => Err(why),
                     _ => Err(crate::node::bug().message),
                 },
