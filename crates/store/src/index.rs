@@ -13,6 +13,8 @@ const BUCKET_ENTRIES: usize = 5;
 const SEGMENT_BUCKETS: usize = 256;
 /// Four fifths full. Beyond that, searches for absent ids get long.
 const SEGMENT_ENTRIES: usize = SEGMENT_BUCKETS * BUCKET_ENTRIES * 4 / 5;
+/// The limit while ids only come and go. Chance alone would otherwise split one segment after another.
+const STEADY_ENTRIES: usize = SEGMENT_ENTRIES + 160;
 /// How many ids ahead a batch lookup prefetches.
 const LOOKAHEAD: usize = 24;
 
@@ -56,6 +58,8 @@ pub(crate) struct Index {
     directory: Vec<u32>,
     depth: u32,
     len: usize,
+    /// Up to this length it counts as steady: a little over one at which an id was removed.
+    steady_len: usize,
 }
 
 /// The 32 bits that the directory goes by. They rise with the hash, but twice as steeply at one
@@ -82,7 +86,15 @@ impl Index {
     /// A secret `seed` keeps chosen ids from piling up in one place.
     pub(crate) fn new(seed: u64, budget: &Budget) -> Self {
         let buckets = Column::new(budget);
-        Self { seed, buckets, segments: Vec::new(), directory: vec![0], depth: 0, len: 0 }
+        Self {
+            seed,
+            buckets,
+            segments: Vec::new(),
+            directory: vec![0],
+            depth: 0,
+            len: 0,
+            steady_len: 0,
+        }
     }
 
     pub(crate) fn clear(&mut self) {
@@ -174,7 +186,8 @@ impl Index {
             self.add_segment(0)?;
         }
         let mut home = self.home(id);
-        while usize::from(self.segments[home / SEGMENT_BUCKETS].len) == SEGMENT_ENTRIES {
+        let most = if self.len < self.steady_len { STEADY_ENTRIES } else { SEGMENT_ENTRIES };
+        while usize::from(self.segments[home / SEGMENT_BUCKETS].len) >= most {
             self.split(self.hash(id))?;
             home = self.home(id);
         }
@@ -245,6 +258,9 @@ impl Index {
         bucket.ids[position] = bucket.ids[usize::from(bucket.len)];
         bucket.rows[position] = bucket.rows[usize::from(bucket.len)];
         self.segments[home / SEGMENT_BUCKETS].len -= 1;
+        if self.len > self.steady_len {
+            self.steady_len = self.len + self.len / 32;
+        }
         self.len -= 1;
         Some(row)
     }
@@ -343,5 +359,16 @@ mod tests {
         assert!((0..20_000).all(|id| index.remove(id) == Some(id as u32)));
         let buckets = &*index.buckets;
         assert!(buckets.iter().all(|bucket| bucket.len == 0 && bucket.passed == 0));
+    }
+
+    #[test]
+    fn ids_that_come_and_go_do_not_grow_it() {
+        let (mut index, size) = (Index::new(1, &Budget::new(usize::MAX)), 50_000);
+        (0..size).for_each(|id| index.insert(id, 0).unwrap());
+        let segments = index.segments.len();
+        for id in 0..20 * size {
+            assert_eq!((index.remove(id), index.insert(id + size, 0)), (Some(0), Ok(())));
+        }
+        assert_eq!(index.segments.len(), segments);
     }
 }
