@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import sys
 import threading
@@ -137,9 +138,7 @@ def test_a_rank_that_never_starts_and_one_that_is_stuck(local, start):
         assert job.workers() == {0: "running", 1: "running", 2: "waiting"}
         stepping.result()
     shown = shardwell("status", env=local.env).stdout
-    assert (
-        "lost     0      made no step for 3s\n2     lost     0      did not join within 3s" in shown
-    )
+    assert re.search(r"1 +lost .* made no step for 3s\n2 +lost .* did not join within 3s", shown)
 
 
 def test_holding_the_gil_is_not_death(start):
