@@ -12,7 +12,7 @@ demo: build
 
 test: build .venv/dev
 	cargo test --locked --workspace --exclude shardwell-python --exclude shardwell-fuzz
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/dev
 	cargo fmt --all --check
