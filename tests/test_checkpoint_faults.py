@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -249,6 +250,9 @@ def test_a_write_from_before_a_restore_is_not_applied_after_it(serve, tmp_path):
         cluster.save(tmp_path)
         with proxy.holding:
             table.push([1], [[1]], wait=False)
+            # A write within a round trip of a restore may count as after it.
+            made = time.monotonic()
+            wait_for(lambda: time.monotonic() > made + 1)
             cluster.restore(tmp_path)
         with pytest.raises(sw.InvalidInputError, match="restored or made again after this write"):
             slow.flush()
