@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import resource
 import socket
 import subprocess
 import sys
@@ -34,6 +35,10 @@ def measure(environment: str | None, module: str, *arguments: object) -> dict[st
         if line.startswith("RESULT ") and done.returncode == 0:
             return json.loads(line.removeprefix("RESULT "))
     raise SystemExit(f"{module} failed with status {done.returncode}:\n{done.stderr[-3000:]}")
+
+
+def allow_many_files() -> None:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
 
 def free_address() -> str:

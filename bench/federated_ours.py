@@ -1,7 +1,6 @@
 """Shardwell's side: `MEGABYTES CLIENTS ROUNDS`. Ten processes share the clients, as threads."""
 
 import multiprocessing
-import resource
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ import numpy as np
 import shardwell as sw
 from shardwell import federated as fl
 
-from .driver import serving
+from .driver import allow_many_files, serving
 from .federated_workload import draw_model, peak_megabytes, report
 
 PROCESSES = 10
@@ -28,7 +27,7 @@ def echo(address: str, tokens: list[str]) -> None:
 
 
 def main(megabytes: int, clients: int, rounds: int) -> None:
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_many_files()
     initial, ends = {str(at): it for at, it in enumerate(draw_model(megabytes))}, []
     with serving() as server, sw.connect(server.address) as cluster:
         sizes = {"clients_per_round": clients, "min_clients": clients}

@@ -1,7 +1,6 @@
 """Many clients, long runs, TLS, and what a save or the profiler does to requests."""
 
 import contextlib
-import resource
 import statistics
 import subprocess
 import tempfile
@@ -16,7 +15,7 @@ import psutil
 
 import shardwell as sw
 
-from .driver import serving, table, verdict
+from .driver import allow_many_files, serving, table, verdict
 from .workload import IDS_PER_STEP, LR, ROWS, Ids, draw_batches
 
 DIM, PUSH_IDS, SECONDS, ROUNDS = 16, 4096, 4, 5
@@ -48,7 +47,7 @@ def pushes(tables: list[sw.SparseTable]) -> tuple[int, float]:
 
 
 def crowd() -> list[list[str]]:
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_many_files()
     with serving() as server, contextlib.ExitStack() as exits:
 
         def connect() -> sw.SparseTable:

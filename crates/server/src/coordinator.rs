@@ -1,7 +1,7 @@
 //! Gives the coordinator's state machine a lock, a clock, and ways to wait.
 
 use std::io::ErrorKind;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use shardwell_control::Coordinator;
@@ -22,6 +22,7 @@ use crate::clock::{Clock, TICK};
 use crate::federations::Federations;
 use crate::framed::LinkError;
 use crate::jobs::SharedJobs;
+use crate::lock;
 use crate::node::Node;
 use crate::peer::{Peer, Trouble};
 
@@ -75,7 +76,7 @@ impl SharedCoordinator {
     }
 
     pub(crate) fn change<T>(&self, change: impl FnOnce(&mut Coordinator, Duration) -> T) -> T {
-        let (machine, clock) = &mut *self.machine.lock().unwrap_or_else(PoisonError::into_inner);
+        let (machine, clock) = &mut *lock(&self.machine);
         let (result, new) = (change(machine, clock.now()), machine.state().version);
         if self.decided.send_if_modified(|version| std::mem::replace(version, new) != new)
             && self.office.is_none()
@@ -125,9 +126,7 @@ impl SharedCoordinator {
         let mut published = self.published.subscribe();
         let newer = timeout(SERVER_HEARTBEAT, published.wait_for(|it| it.state.version > known));
         let state = newer.await.ok().and_then(|it| Some(it.ok()?.state.clone()));
-        let holds = |office: &Mutex<Instant>| {
-            *office.lock().unwrap_or_else(PoisonError::into_inner) > Instant::now()
-        };
+        let holds = |office: &Mutex<Instant>| *lock(office) > Instant::now();
         let lease = self.office.as_ref().is_none_or(holds).then(|| *self.decided.borrow());
         Ok(Answer::Tidings(Tidings { state, lease }))
     }
@@ -190,7 +189,7 @@ impl SharedCoordinator {
 pub(crate) async fn govern(node: Arc<Node>, coordinator: Arc<SharedCoordinator>) {
     let mut knocks = JoinSet::new();
     loop {
-        coordinator.machine.lock().unwrap_or_else(PoisonError::into_inner).1.tick();
+        lock(&coordinator.machine).1.tick();
         while let Some(knocked) = knocks.try_join_next() {
             if let Ok(Some(node_id)) = knocked {
                 coordinator.change(|machine, now| machine.handle_dead(node_id, now));

@@ -1,6 +1,6 @@
 //! With etcd, any server can coordinate. This finds out which does, and stands when none does.
 
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use shardwell_control::Coordinator;
@@ -13,6 +13,7 @@ use tokio::time::sleep;
 use crate::Phase;
 use crate::coordinator::{SharedCoordinator, govern, is_dead};
 use crate::etcd::{Etcd, EtcdError, Office};
+use crate::lock;
 use crate::node::Node;
 
 const PAUSE: Duration = Duration::from_millis(200);
@@ -107,10 +108,7 @@ impl Candidate {
             loop {
                 let asked = Instant::now();
                 match (etcd.renew(lease).await, &coordinator.office) {
-                    (Ok(true), Some(until)) => {
-                        *until.lock().unwrap_or_else(PoisonError::into_inner) =
-                            asked + ELECTION_LEASE
-                    }
+                    (Ok(true), Some(until)) => *lock(until) = asked + ELECTION_LEASE,
                     (Ok(_), _) => return,
                     (Err(_), _) => {}
                 }

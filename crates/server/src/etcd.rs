@@ -3,8 +3,8 @@
 //! It uses etcd's JSON gateway, which takes no gRPC stack and no `protoc` to build.
 
 use std::path::PathBuf;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -12,6 +12,8 @@ use prost::Message;
 use serde_json::{Value, json};
 use shardwell_wire::limits::ELECTION_LEASE;
 use shardwell_wire::messages::{Member, State};
+
+use crate::lock;
 
 /// The first byte of both values.
 const FORMAT: u8 = 1;
@@ -201,7 +203,7 @@ impl Etcd {
 
     /// A session expires when it is idle, and with its etcd.
     async fn call(&self, path: &str, body: Value) -> Result<Value, EtcdError> {
-        let session = || self.session.lock().unwrap_or_else(PoisonError::into_inner);
+        let session = || lock(&self.session);
         let Some((name, password)) = &self.login else { return self.post(path, &body, None).await };
         let known = session().clone();
         if let Some(token) = known {

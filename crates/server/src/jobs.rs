@@ -2,7 +2,7 @@
 //! servers. An elected coordinator first leaves a memo of whatever it lets out.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use shardwell_control::{Effect, Jobs, Reply};
@@ -19,6 +19,7 @@ use tokio::time::{sleep, timeout};
 use crate::clock::Clock;
 use crate::coordinator::SharedCoordinator;
 use crate::courier::Undelivered;
+use crate::lock;
 use crate::node::Node;
 
 pub(crate) struct SharedJobs {
@@ -50,7 +51,7 @@ impl SharedJobs {
     }
 
     fn lock(&self) -> MutexGuard<'_, Option<Inner>> {
-        self.inner.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.inner)
     }
 
     fn note_change(&self) {

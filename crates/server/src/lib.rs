@@ -28,9 +28,15 @@ mod tasks;
 mod tls;
 mod traffic;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use address::{bind, of_self};
 pub use etcd::EtcdConfig;
 pub use handle::{Config, Phase, Role, Server, StartError};
 pub use http::HttpConfig;
 pub use memory::{default_max_memory, parse_max_memory};
 pub use tls::TlsConfig;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,7 +1,7 @@
 //! A connection that one node makes to another.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use shardwell_memory::Buffer;
 use shardwell_wire::frame::Lengths;
@@ -14,6 +14,7 @@ use shardwell_wire::messages::{Member, Refusal, Reply, Request};
 use tokio::net::TcpStream;
 
 use crate::framed::{Encryption, Framed, LinkError};
+use crate::lock;
 use crate::node::{Node, copy};
 
 #[derive(Debug, thiserror::Error)]
@@ -105,13 +106,7 @@ pub(crate) struct IdlePeers(Mutex<HashMap<u64, Vec<Peer>>>);
 
 impl IdlePeers {
     fn of<T>(&self, server: &Member, work: impl FnOnce(&mut Vec<Peer>) -> T) -> T {
-        work(
-            self.0
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .entry(server.node_id)
-                .or_default(),
-        )
+        work(lock(&self.0).entry(server.node_id).or_default())
     }
 }
 

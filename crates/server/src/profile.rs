@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Instant;
 
 use shardwell_memory::Buffer;
@@ -11,6 +11,7 @@ use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{Profile, Refusal, Trace};
 use shardwell_wire::traffic::Span;
 
+use crate::lock;
 use crate::node::{DONE, Outcome, copy};
 
 /// When the work on a request's rows began and ended.
@@ -60,7 +61,7 @@ impl Profiler {
     }
 
     fn lock(&self) -> MutexGuard<'_, Option<Recording>> {
-        self.recording.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.recording)
     }
 
     /// `marks` are where its laps begin and end.

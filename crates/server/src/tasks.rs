@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use shardwell_checkpoint::Meter;
@@ -16,6 +16,7 @@ use shardwell_wire::messages::{Extra, Poll, Progress, Refusal};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use crate::lock;
 use crate::node::{DONE, Outcome, bug, copy};
 use crate::shard::no_buffer;
 
@@ -83,7 +84,7 @@ impl Task {
     }
 
     fn is_abandoned(&self) -> bool {
-        self.asked.lock().unwrap_or_else(PoisonError::into_inner).elapsed() > TASK_LIFETIME
+        lock(&self.asked).elapsed() > TASK_LIFETIME
     }
 }
 
@@ -101,7 +102,7 @@ impl Tasks {
         F: Future<Output = Result<End, Refusal>> + Send + 'static,
     {
         let started = Answer::Progress(Progress::default());
-        let mut tasks = self.tasks.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut tasks = lock(&self.tasks);
         let Entry::Vacant(entry) = tasks.entry(id) else { return started };
         let meter = Arc::new(Meter::with_pulse(self.pulse.clone()));
         let task = Task { meter, state: watch::Sender::default(), asked: Instant::now().into() };
@@ -123,7 +124,7 @@ impl Tasks {
             }
             task.offer(Vec::new());
             sleep(RESEND_WINDOW).await;
-            tasks.lock().unwrap_or_else(PoisonError::into_inner).remove(&id);
+            lock(&tasks).remove(&id);
         });
         started
     }
@@ -181,24 +182,19 @@ impl Tasks {
     /// Whether any runs, or has a caller that may have more to ask.
     pub(crate) fn is_busy(&self) -> bool {
         let is_busy = |task: &Arc<Task>| {
-            task.state.borrow().end.is_none()
-                || task.asked.lock().unwrap_or_else(PoisonError::into_inner).elapsed() < HEARTBEAT
+            task.state.borrow().end.is_none() || lock(&task.asked).elapsed() < HEARTBEAT
         };
-        self.tasks.lock().unwrap_or_else(PoisonError::into_inner).values().any(is_busy)
+        lock(&self.tasks).values().any(is_busy)
     }
 
     pub(crate) fn cancel_all(&self) {
-        self.tasks
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .values()
-            .for_each(|task| task.cancel());
+        lock(&self.tasks).values().for_each(|task| task.cancel());
     }
 
     fn get(&self, id: u64) -> Result<Arc<Task>, Refusal> {
-        let task = self.tasks.lock().unwrap_or_else(PoisonError::into_inner).get(&id).cloned();
+        let task = lock(&self.tasks).get(&id).cloned();
         let task = task.ok_or_else(|| Refusal::unavailable("the task is not known here"))?;
-        *task.asked.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
+        *lock(&task.asked) = Instant::now();
         Ok(task)
     }
 }

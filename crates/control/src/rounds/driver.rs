@@ -44,13 +44,10 @@ impl Rounds {
 
     /// Ends it early. Gives whether its clients have heard of that, or have had their time.
     pub fn handle_close(&mut self, now: Duration) -> bool {
-        match self.phase {
-            Phase::Over { .. } => self.untold.is_empty(),
-            _ => {
-                self.end(now);
-                self.untold.is_empty()
-            }
+        if !matches!(self.phase, Phase::Over { .. }) {
+            self.end(now);
         }
+        self.untold.is_empty()
     }
 
     /// Begins the round if need be. Gives nothing while the driver has only to wait.

@@ -1,7 +1,7 @@
 //! A server's share of a save or a restore, as the coordinator asks for it and as it is begun.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use shardwell_checkpoint::{Chain, Manifest, Stamp};
@@ -18,6 +18,7 @@ use tokio::time::{sleep, timeout};
 use super::open;
 use super::steady::same_holders;
 use crate::framed::LinkError;
+use crate::lock;
 use crate::node::{Node, bug};
 use crate::peer::{Peer, Trouble};
 use crate::tasks::{Task, blocking};
@@ -176,7 +177,7 @@ impl Errand {
     }
 
     fn note(&self, index: usize, new: Progress) {
-        let mut all = self.progress.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = lock(&self.progress);
         // Not its pulse: a server that is also the coordinator would keep itself alive.
         if all[index].steps != new.steps {
             self.task.meter.beat();

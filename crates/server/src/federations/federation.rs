@@ -19,7 +19,8 @@ use super::guest::{Partial, Seat};
 use super::spool::{Spool, Spools, no_room};
 use super::vault::Vault;
 use crate::clock::{Clock, TICK};
-use crate::shard::{lock, no_buffer};
+use crate::lock;
+use crate::shard::no_buffer;
 use crate::tasks::blocking;
 
 /// The model and the strategy's state after some rounds. It never changes, so it is sent uncopied.

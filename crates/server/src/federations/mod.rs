@@ -28,8 +28,8 @@ use self::federation::Federation;
 pub(crate) use self::guest::Guest;
 use self::opening::Founding;
 use crate::coordinator::SharedCoordinator;
+use crate::lock;
 use crate::node::{DONE, Node, Outcome, copy};
-use crate::shard::lock;
 use crate::tasks::blocking;
 
 #[derive(Default)]

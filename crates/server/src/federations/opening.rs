@@ -15,8 +15,9 @@ use super::federation::Federation;
 use super::spool::Spools;
 use super::vault::Vault;
 use crate::coordinator::SharedCoordinator;
+use crate::lock;
 use crate::node::Node;
-use crate::shard::{lock, no_buffer};
+use crate::shard::no_buffer;
 
 pub(super) struct Founding {
     state: Buffer<f32>,

@@ -19,7 +19,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout_at};
 
 use crate::framed::Framed;
-use crate::shard::lock;
+use crate::lock;
 use crate::tasks::blocking;
 
 const BUFFERS_BYTES: usize = 16 << 20;

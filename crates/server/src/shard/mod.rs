@@ -20,7 +20,7 @@ mod write;
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::Instant;
 
 use shardwell_control::{Log, Roles, Sessions, Stages};
@@ -37,9 +37,9 @@ pub(crate) use self::graph_read::found;
 use self::pools::{Effort, Pools};
 pub(crate) use self::read::reply_bytes;
 use self::view::View;
-use crate::StartError;
 use crate::memory::Allowance;
 use crate::node::{DONE, Outcome};
+use crate::{StartError, lock};
 
 /// A range of slots under one lock. Their graphs, stages and log change only under it too.
 struct Stripe {
@@ -61,10 +61,6 @@ impl Stripe {
 
 pub(crate) fn moved() -> Refusal {
     Refusal::moved("some slots are moving to another server")
-}
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 struct SharedGraph(RwLock<Graph>);
