@@ -1,5 +1,7 @@
 """`shardwell run` under mpirun, and as the PMIx host of MPI programs."""
 
+from pathlib import Path
+
 import pytest
 from launching import TRAIN, compiled, launch, mpirun, trained
 from support import SHARDWELL, run, script
@@ -72,3 +74,9 @@ def test_an_unusable_libpmix(tmp_path, source, message):
         assert run("cc", "-shared", "-xc", "-", "-o", library, input=source).returncode == 0
     done = launch(*HOST, "true", env={"SHARDWELL_PMIX_LIB": str(library)})
     assert (done.returncode, message in done.stderr, "Install PMIx" in done.stderr) == (1, 1, 1)
+
+
+def test_an_aborted_run_leaves_no_shared_memory(allreduce):
+    before = set(Path("/dev/shm").glob("**/*_segment.*"))
+    assert launch(*HOST, allreduce, "abort", env={"OMPI_MCA_btl": "self,vader"}).returncode == 7
+    assert set(Path("/dev/shm").glob("**/*_segment.*")) <= before

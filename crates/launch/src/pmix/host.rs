@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::ptr::{null, null_mut};
 use std::sync::mpsc::Sender;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -135,18 +136,21 @@ unsafe extern "C" fn fence(
     SUCCESS
 }
 
+/// It ends with the process, and is never finalized: once a rank has died while it connected,
+/// `PMIx_server_finalize` can lock freed memory and never return. All its files are in the folder.
 pub(crate) struct Host {
     library: Library,
     namespace: [u8; 256],
     ranks: u32,
-    _folder: TempDir,
+    folder: TempDir,
 }
 
 impl Host {
     /// Starts the server, and registers a job of so many ranks.
     pub(crate) fn start(ranks: u32, events: &Events) -> Result<Self, LaunchError> {
         let library = Library::open()?;
-        let folder = tempfile::Builder::new().prefix("shardwell-").tempdir();
+        let make = |within: &Path| tempfile::Builder::new().prefix("shardwell-").tempdir_in(within);
+        let folder = make(Path::new("/dev/shm")).or_else(|_| make(&std::env::temp_dir()));
         let folder = folder.map_err(cannot("make a folder for PMIx"))?;
         let path = c_string(folder.path().as_os_str().as_bytes());
         let settings =
@@ -161,7 +165,7 @@ impl Host {
             ))
         }?;
         let namespace = padded(&format!("shardwell.{}", std::process::id()));
-        let host = Self { library, namespace, ranks, _folder: folder };
+        let host = Self { library, namespace, ranks, folder };
         host.register(&path).map(|()| host)
     }
 
@@ -227,6 +231,11 @@ impl Host {
         {
             variables.push(("OMPI_MCA_mpi_oversubscribe", "1"));
         }
+        // A killed rank leaves its shared memory behind, so that goes where we will remove it.
+        let folder = self.folder.path().to_string_lossy();
+        let places = ["OMPI_MCA_btl_vader_backing_directory", "OMPI_MCA_btl_sm_backing_directory"];
+        let unset = places.into_iter().filter(|name| std::env::var_os(name).is_none());
+        variables.extend(unset.map(|name| (name, &*folder)));
         Ok(variables.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
     }
 
@@ -242,12 +251,5 @@ impl Host {
             ))
         });
         seen.abort.clone().or(deserted)
-    }
-}
-
-impl Drop for Host {
-    fn drop(&mut self) {
-        // SAFETY: the server was started, and it takes no arguments.
-        let _ = unsafe { call!(self.library, PMIx_server_finalize()) };
     }
 }
