@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t shardwell .
-# The image serves as it is. For workers, add PyTorch and your script to it.
+# The image serves once it is given SHARDWELL_TOKEN. For workers, add PyTorch and your script to it.
 FROM rust:1-bookworm AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends python3-venv
 COPY . /source

@@ -258,6 +258,19 @@ def test_an_old_handle_neither_changes_settings_nor_undoes_a_close(single, tmp_p
         old.model()
 
 
+def test_a_revocation_whose_reply_is_lost_succeeds(serve):
+    with Proxy(serve().address) as proxy, sw.connect(proxy.address) as cluster:
+        federation = cluster.federation("f", W, rounds=1, clients_per_round=1)
+        for name in map(str, range(40)):
+            federation.enroll(name)
+        proxy.cuts = 0.15
+        for name in map(str, range(40)):
+            federation.revoke(name)
+        proxy.cuts = 0
+        assert proxy.cut_replies > 0
+        assert cluster.status()["federations"][0]["enrolled"] == 0
+
+
 def test_a_client_may_train_in_silence_and_lose_its_connection(serve):
     server = serve("--idle-timeout", 2)
 

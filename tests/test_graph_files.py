@@ -20,6 +20,11 @@ def local():
         yield local
 
 
+def zipped(text):
+    # With the time in it, two pytest workers could name the same test differently.
+    return gzip.compress(text.encode(), mtime=0)
+
+
 def written(header, form):
     return header + "".join(form.format(*it) + "\n" for it in LINES)
 
@@ -34,7 +39,7 @@ def written(header, form):
             for it in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
         ),
         CLEAN.rstrip(),
-        gzip.compress(CLEAN[:9].encode()) + gzip.compress(CLEAN[9:].encode()),
+        zipped(CLEAN[:9]) + zipped(CLEAN[9:]),
         b"# caf\xe9\n% more\n\n" + CLEAN.encode() + b"#end",
         CLEAN.replace("200", "2E+2").replace("0.5", "5e-1").replace("18446744073709551615", "-1"),
         written("", '"{0}","{1}","{2}",'),
@@ -70,7 +75,7 @@ def test_every_form_gives_the_same_graph(graph, tmp_path, content):
         ("%%MatrixMarket matrix\n2 2 1\n1 2\n", ":1: a Matrix Market"),
         ("", " has no edges"),
         ("# nothing\nsrc,dst\n", " has no edges"),
-        (gzip.compress(CLEAN.encode())[:-5], ":1: the file is cut"),
+        (zipped(CLEAN)[:-5], ":1: the file is cut"),
         (b"PAR1 and no more", ": it is not valid Parquet"),
     ],
 )
@@ -132,6 +137,17 @@ def test_parquet(graph, tmp_path, compression):
     frame.assign(Weight=[1, None, 1]).to_parquet(path)
     with pytest.raises(sw.InvalidInputError, match="edges, row 2: the weight is empty"):
         graph.load_edges(path)
+
+
+def test_a_parquet_node_file_with_binary_or_float_ids(graph, tmp_path):
+    path = tmp_path / "nodes"
+    pd.DataFrame({"id": [b"ann"], "s": [b"hi"], "unused": [b"\xff"]}).to_parquet(path)
+    assert graph.load_nodes(path, features={"s": "string"}, ids="hash") == 1
+    assert graph.features(["s"], sw.hash_ids(["ann"]))["s"] == ["hi"]
+    for ids, why in [([b"\xff"], "row 1: .* not UTF-8"), ([2.0**60], "floating-point")]:
+        pd.DataFrame({"id": ids}).to_parquet(path)
+        with pytest.raises(sw.InvalidInputError, match=why):
+            graph.load_nodes(path, ids="hash")
 
 
 @pytest.mark.parametrize("form", ["paddle", "csv", "parquet"])

@@ -159,6 +159,14 @@ def test_subgraphs(graph):
     assert found.edge_index[owns].tolist() == [[0, 0], [0, 1]]
 
 
+def test_a_weighted_edge_that_came_and_went_changes_no_sample(graph):
+    graph.add_edges([1] * 100, range(100))
+    before = graph.sample_neighbors([1] * 50, 20, weighted=True, seed=3).ids
+    graph.add_edges([1], [-1], [0.5])
+    graph.remove_edges([1], [-1])
+    assert (graph.sample_neighbors([1] * 50, 20, weighted=True, seed=3).ids == before).all()
+
+
 def test_one_seed_gives_one_answer_however_the_graph_came_to_be(tmp_path):
     random = np.random.default_rng(0)
     sources, targets = (random.random((2, 50_000)) ** 3 * 2000).astype(int)

@@ -172,6 +172,15 @@ def test_geo_trains_locally_and_exchanges_every_k_steps(local, cluster):
     assert (rows.pull([1]), dense.pull()) == (396, -4)
 
 
+def test_geo_follows_a_new_rate(cluster):
+    with cluster.job(mode=sw.Geo(5)) as job:
+        for lr in (1, 10):
+            table = cluster.sparse_table("t", 1, optimizer=sw.SGD(lr), init=sw.Constant(0))
+            with job.step() as step:
+                step.push(table, [7], [[1]])
+    assert table.pull([7]) == -11
+
+
 def test_geo_keeps_the_optimizers_state_between_exchanges(make, cluster):
     table = make()
     with cluster.job(mode=sw.Geo(1)) as job:

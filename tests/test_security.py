@@ -160,3 +160,8 @@ def test_the_token_shows_nowhere(serve):
     with sw.local_cluster() as local:
         shown = [local, psutil.Process(local.pids[0]).cmdline()]
         assert local.env["SHARDWELL_TOKEN"] not in repr(shown)
+
+
+def test_a_certificate_without_its_key_is_refused():
+    done = shardwell("status", "--address", "127.0.0.1:1", env={"SHARDWELL_TLS_CERT": "me.pem"})
+    assert (done.returncode, "SHARDWELL_TLS_KEY" in done.stderr) == (2, True)

@@ -131,8 +131,10 @@ def test_served_parameters_without_a_job_follow_pytorch_and_a_restore(cluster, m
             optimizer.step()
             scheduler.step()
     assert_close(ours.state_dict(), theirs.state_dict())
+    twin, _optimizer = copy.deepcopy((ours, optimizers[0]))
     cluster.restore(tmp_path)
     assert_close(ours.state_dict(), before)
+    assert_close(twin.state_dict(), before)
 
 
 def test_local_parameters_must_not_drift_apart(local, cluster):

@@ -25,7 +25,7 @@ def seed():
 @pytest.fixture(params=["own kernels", "as on a GPU"])
 def kernels(request, monkeypatch):
     if request.param == "as on a GPU":
-        monkeypatch.setattr("shardwell.torch._modules.spread", _spread.spread_with_torch)
+        monkeypatch.setattr(_spread, "has_kernel", lambda _: False)
 
 
 def train_both(table, ours, theirs, inputs):
@@ -122,6 +122,24 @@ def test_inputs_and_outputs_may_be_changed_in_place(make):
     output.sum().backward()
     Optimizer(bag).step()
     assert table.pull([0, 1, 2]).ravel().tolist() == [1, -1, -3]
+
+
+def test_only_a_collections_used_and_unfrozen_members_learn(cluster, kernels):
+    tables = {name: counter(cluster, name) for name in ("used", "later", "unused", "frozen")}
+    model = EmbeddingCollection(
+        {n: Embedding(it, freeze=n == "frozen") for n, it in tables.items()}
+    )
+    optimizer, outputs = Optimizer(model), model(dict.fromkeys(tables, tensor([1, 1])))
+    assert [it.requires_grad for it in outputs.values()] == [True, True, True, False]
+    (outputs["used"].mul_(3) + outputs["frozen"]).sum().backward()
+    outputs["later"].sum().backward()
+    optimizer.step()
+    assert [(len(it), it.pull(1).item()) for it in tables.values()] == [
+        (1, -6),
+        (1, -2),
+        (0, 0),
+        (0, 0),
+    ]
 
 
 def test_a_collection_takes_one_round_trip_each_way(serve):

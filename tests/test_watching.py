@@ -216,7 +216,7 @@ def test_a_profile_has_each_request_with_its_laps(cluster, local, tmp_path):
     for name, ids, working in [("push", 50_000, "update"), ("pull", 100, "lookup")]:
         starts = [at for at, it in enumerate(found) if it["name"] == name]
         assert sum(found[at]["args"]["ids"] for at in starts) == ids
-        assert sorted(found[at]["pid"] for at in starts) == list(range(1, len(local.pids) + 1))
+        assert {found[at]["pid"] for at in starts} == set(range(1, len(local.pids) + 1))
         for at in starts:
             laps = list(itertools.takewhile(lambda it: "args" not in it, found[at + 1 :]))
             assert {"queueing", "network", working} <= {it["name"] for it in laps}

@@ -10,6 +10,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut config = prost_build::Config::new();
     config.type_attribute(".settings", serde);
     config.enum_attribute(".settings", r#"#[serde(tag = "kind")]"#);
+    config.enum_attribute(".settings", "#[non_exhaustive]");
     config.message_attribute(".settings.SparseSettings", "#[non_exhaustive]");
     config.message_attribute(".settings.SparseSettings", "#[serde(default)]");
     config.field_attribute(".settings.SparseSettings.dtype", r#"#[serde(with = "super::dtype")]"#);

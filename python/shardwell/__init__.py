@@ -74,6 +74,6 @@ __all__ = [
     "local_cluster",
 ]
 
-# Tracebacks and pickles name the public module, so that the private ones can be rearranged.
+# Tracebacks name the public module.
 for _name in __all__:
     globals()[_name].__module__ = __name__

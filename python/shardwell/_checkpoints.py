@@ -72,7 +72,7 @@ def restore(
 
 
 def as_url(url: Any) -> str:
-    text = _checks.text("url", os.fspath(url) if isinstance(url, os.PathLike) else url)
+    text = _checks.path("url", url)
     # pathlib drops a slash, and the result would be taken for a relative folder.
     if text.startswith(("s3:/", "gs:/", "az:/")) and text[4:5] != "/":
         raise InvalidInputError(f"{text!r} lacks a slash; give a URL as a string, not a Path")

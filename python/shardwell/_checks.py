@@ -3,11 +3,14 @@
 import math
 import operator
 import os
+import re
 from typing import Any, Literal, get_args
 
 from ._errors import InvalidInputError
 
 Missing = Literal["init", "zeros", "error"]
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def integer(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
@@ -45,7 +48,7 @@ def seconds(name: str, value: Any) -> float:
 
 def text(name: str, value: Any) -> str:
     """`value` as a string that has a UTF-8 form."""
-    if not isinstance(value, str) or any("\ud800" <= letter <= "\udfff" for letter in value):
+    if not isinstance(value, str) or _SURROGATE.search(value):
         raise InvalidInputError(f"{name} must be text, not {value!r}")
     return value
 

@@ -71,7 +71,8 @@ class Cluster:
         """Creates a table, or opens it if it exists, so every worker can make the same call.
 
         Another `dim`, `dtype`, `init` or kind of optimizer is an error; a new learning rate or
-        limit takes effect. Without `dim` the table must exist, and what is left out stays as it is.
+        limit takes effect. Without `dim` the table must exist, and an argument that is left out
+        or has its default value changes nothing.
 
         A push creates a row once its id has occurred `admit_after` times, and at most `max_waiting`
         ids are counted meanwhile. Rows go when they have not been written for `ttl` seconds, or are

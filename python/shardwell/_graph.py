@@ -145,7 +145,7 @@ class Graph:
     def sample_nodes(
         self, k: int, *, node_type: str = NODE_TYPE, replace: bool = False, seed: int | None = None
     ) -> Ids:
-        """`k` nodes, uniformly from all servers: distinct unless `replace`, and so at most all."""
+        """`k` nodes, uniformly from all servers: distinct, and so at most all, unless `replace`."""
         k = _checks.integer("k", k, 0, 2**31 if replace else 2**63 - 1)
         return self._native.sample_nodes(
             k, check.node_type(node_type), bool(replace), check.seed(seed)

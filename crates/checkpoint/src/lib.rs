@@ -1,6 +1,7 @@
 //! Checkpoints: their format (docs/checkpoint-format.md), where they are kept, and the tools that
 //! need no cluster. Every call blocks.
 
+mod bar;
 mod catalog;
 mod chain;
 mod data;
@@ -13,6 +14,7 @@ mod names;
 pub mod paddle;
 mod storage;
 
+pub use bar::Bar;
 pub use catalog::{find, list, numbers, prune};
 pub use chain::{Chain, Sink, verify};
 pub use data::{TableWriter, record_bytes};
@@ -20,7 +22,7 @@ pub use draft::Draft;
 pub use export::export;
 pub use location::{Access, Location};
 pub use manifest::{Manifest, Share, TableEntry};
-pub use meter::{Bar, Meter};
+pub use meter::Meter;
 pub use names::Stamp;
 pub use storage::Storage;
 

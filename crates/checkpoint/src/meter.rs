@@ -2,15 +2,10 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use shardwell_wire::messages::Refusal;
 
 use crate::Result;
-
-/// Work that ends sooner than this shows no bar.
-const QUIET: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Default)]
 pub struct Meter {
@@ -67,32 +62,5 @@ impl Meter {
     pub fn bytes(&self) -> (u64, u64) {
         let done = self.done.load(Relaxed);
         (done, self.total.load(Relaxed).max(done))
-    }
-}
-
-/// Progress on standard error, if that is a terminal. It vanishes when dropped.
-pub struct Bar {
-    what: &'static str,
-    start: Instant,
-    shown: Option<ProgressBar>,
-}
-
-impl Bar {
-    pub fn new(what: &'static str) -> Self {
-        Self { what, start: Instant::now(), shown: None }
-    }
-
-    pub fn show(&mut self, done: u64, total: u64) {
-        if self.start.elapsed() < QUIET {
-            return;
-        }
-        let bar = self.shown.get_or_insert_with(|| {
-            let template = "{msg} {wide_bar} {bytes} of {total_bytes}, {eta} left";
-            let style = ProgressStyle::with_template(template).expect("a valid template");
-            let bar = ProgressBar::new(total).with_style(style).with_message(self.what);
-            bar.with_finish(ProgressFinish::AndClear)
-        });
-        bar.set_length(total);
-        bar.set_position(done);
     }
 }

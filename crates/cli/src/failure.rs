@@ -3,13 +3,12 @@
 use std::io::Write;
 
 use shardwell::ErrorKind;
-use shardwell_launch::LaunchError;
+use shardwell_launch::{Ending, LaunchError};
 use shardwell_server::StartError;
 use shardwell_wire::messages::Refusal;
 
 const FAILED: u8 = 1;
 const WRONG_CALL: u8 = 2;
-const INTERRUPTED: u8 = 130;
 
 pub(crate) struct Failure {
     pub(crate) code: u8,
@@ -50,13 +49,15 @@ impl From<Refusal> for Failure {
     }
 }
 
+impl From<Ending> for Failure {
+    fn from(Ending { code, why }: Ending) -> Self {
+        Self { code: code as u8, why: Some(why).filter(|why| !why.is_empty()) }
+    }
+}
+
 impl From<LaunchError> for Failure {
     fn from(error: LaunchError) -> Self {
-        match error {
-            LaunchError::Invalid(why) => Self::wrong_call(why),
-            LaunchError::Failed(why) => Self::new(why),
-            LaunchError::Interrupted => Self { code: INTERRUPTED, why: None },
-        }
+        Ending::from(error).into()
     }
 }
 

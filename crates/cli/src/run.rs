@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use shardwell_launch::{Ending, Plan, Program, Reach};
+use shardwell_launch::{Plan, Program, Reach};
 use shardwell_server::HttpConfig;
 use tracing::level_filters::LevelFilter;
 
@@ -10,7 +10,7 @@ use crate::arguments::Run;
 use crate::failure::Failure;
 
 pub(crate) fn run(program: &Program, run: Run, arguments: &[OsString]) -> Result<(), Failure> {
-    let Ending { code, why } = match run.guard {
+    let ending = match run.guard {
         Some(guard) => {
             crate::logging::start(LevelFilter::WARN, run.watching.log_format)?;
             crate::serve::allow_open_files();
@@ -26,8 +26,7 @@ pub(crate) fn run(program: &Program, run: Run, arguments: &[OsString]) -> Result
             shardwell_launch::guard(supervisor)?
         }
     };
-    let why = Some(why).filter(|why| !why.is_empty());
-    if code == 0 { Ok(()) } else { Err(Failure { code: code as u8, why }) }
+    if ending.code == 0 { Ok(()) } else { Err(ending.into()) }
 }
 
 fn plan(run: Run) -> Result<Plan, Failure> {

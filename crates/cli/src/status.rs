@@ -62,7 +62,7 @@ fn describe(status: &Status) -> String {
     paragraphs.push(columns(
         [
             "SERVER", "ADDRESS", "PID", "STATE", "ROLE", "SLOTS", "BACKUPS", "MISSING", "ROWS",
-            "MEMORY", "LIMIT",
+            "MEMORY", "BUDGET",
         ],
         servers,
     ));

@@ -111,17 +111,24 @@ impl Parquet {
         Ok(())
     }
 
-    /// Gives `take` each row as text, with a list's items between spaces.
+    /// Whether a column holds floating-point numbers.
+    pub(crate) fn is_real(&self, position: usize) -> bool {
+        let field = &self.0.metadata().file_metadata().schema().get_fields()[position];
+        field.is_primitive() && matches!(field.get_physical_type(), Type::FLOAT | Type::DOUBLE)
+    }
+
+    /// Gives `take` some columns of each row as text, with a list's items between spaces.
     pub(crate) fn rows(
         &self,
+        positions: &[usize],
         mut take: impl FnMut(Vec<Option<String>>) -> Parsed<bool>,
     ) -> InRow<()> {
         for (number, row) in (1..).zip(self.0.get_row_iter(None).map_err(damaged)?) {
-            if !take(
-                row.map_err(damaged)?.get_column_iter().map(|(_, field)| text(field)).collect(),
-            )
-            .map_err(|why| (number, why))?
-            {
+            let row = row.map_err(damaged)?;
+            let texts = row.get_column_iter().enumerate().map(|(at, (_, field))| {
+                if positions.contains(&at) { text(field) } else { Ok(None) }
+            });
+            if !texts.collect::<Parsed<_>>().and_then(&mut take).map_err(|why| (number, why))? {
                 break;
             }
         }
@@ -129,20 +136,19 @@ impl Parquet {
     }
 }
 
-fn text(field: &Field) -> Option<String> {
-    Some(match field {
-        Field::Null => return None,
+fn text(field: &Field) -> Parsed<Option<String>> {
+    Ok(Some(match field {
+        Field::Null => return Ok(None),
         Field::Str(text) => text.clone(),
+        Field::Bytes(bytes) => bytes.as_utf8().map_err(|_| "a binary value is not UTF-8")?.into(),
         Field::Float(number) => number.to_string(),
         Field::Double(number) => number.to_string(),
-        Field::ListInternal(list) => list
-            .elements()
-            .iter()
-            .map(|it| text(it).unwrap_or("null".into()))
-            .collect::<Vec<_>>()
-            .join(" "),
+        Field::ListInternal(list) => {
+            let items = list.elements().iter().map(|it| Ok(text(it)?.unwrap_or("null".into())));
+            items.collect::<Parsed<Vec<_>>>()?.join(" ")
+        }
         other => other.to_string(),
-    })
+    }))
 }
 
 fn cells<T: DataType>(

@@ -15,6 +15,7 @@ const NAMES: [&[&str]; 3] = [
 
 /// A column of a file.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub enum Column {
     /// From 0.
     Position(usize),

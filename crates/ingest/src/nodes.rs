@@ -171,8 +171,14 @@ impl Format for NodeFormat {
             .header(&file.names())
             .and_then(|it| it.ok_or("no column is called id".into()))
             .map_err(|why| (0, why))?;
+        if file.is_real(columns[0]) {
+            return Err((
+                0,
+                "the ids are floating-point numbers, which may have lost digits".into(),
+            ));
+        }
         let mut nodes = Nodes::default();
-        file.rows(|row| {
+        file.rows(&columns, |row| {
             self.row(&columns, |at| row[at].as_deref(), &mut nodes)?;
             Ok(nodes.ids.len() < BATCH_NODES || take(std::mem::take(&mut nodes)))
         })?;

@@ -58,6 +58,16 @@ impl<T: Pod> Buffer<T> {
         self.region.release_from(self.len * size_of::<T>());
     }
 
+    /// The parts, one after another.
+    pub fn concat(parts: &[&[T]]) -> Result<Self, OutOfMemory> {
+        let mut buffer = Self::dirty(parts.iter().map(|part| part.len()).sum())?;
+        let mut rest = &mut buffer[..];
+        for part in parts {
+            rest.split_off_mut(..part.len()).expect("counted above").copy_from_slice(part);
+        }
+        Ok(buffer)
+    }
+
     /// `len` zeros.
     pub fn zeroed(len: usize) -> Result<Self, OutOfMemory> {
         let mut buffer = Self::dirty(len)?;

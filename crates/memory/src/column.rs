@@ -9,7 +9,7 @@ use crate::prefault::prefault;
 use crate::region::{HUGE_PAGE_BYTES, MAPPED_BYTES};
 use crate::{Budget, Charge, OutOfMemory, Region};
 
-/// The most that is made ready beyond the page in use.
+/// An eighth more than is in use is made ready, up to this much.
 const MOST_AHEAD_BYTES: usize = 4 * HUGE_PAGE_BYTES;
 
 /// It derefs to all of its room, which `fork` leaves out. New items are zeros, unless an earlier
@@ -47,7 +47,7 @@ impl<T: Pod> Column<T> {
     #[inline(always)]
     pub fn grow(&mut self, len: usize) -> Result<(), OutOfMemory> {
         let bytes = len * size_of::<T>();
-        if bytes <= self.ready { Ok(()) } else { self.take_pages(footprint(bytes)) }
+        if bytes <= self.ready { Ok(()) } else { self.take_pages(bytes) }
     }
 
     /// Makes room for `len` items even past the budget.
@@ -83,19 +83,22 @@ impl<T: Pod> Column<T> {
     }
 
     #[cold]
-    fn take_pages(&mut self, needed: usize) -> Result<(), OutOfMemory> {
-        let paid = self.charge.bytes();
+    fn take_pages(&mut self, bytes: usize) -> Result<(), OutOfMemory> {
+        let (paid, needed) = (self.charge.bytes(), footprint(bytes));
         // Pages ahead are a luxury, which the last eighth of the budget does not go to.
         let budget = self.charge.budget();
-        let plenty = budget.used() < budget.limit() / 8 * 7;
-        let ahead = (needed / 8).min(MOST_AHEAD_BYTES) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
-        let wanted = paid.max(if plenty { needed + ahead } else { needed });
-        self.charge.set(wanted)?;
+        let plenty = bytes >= MAPPED_BYTES / 2 && budget.used() < budget.limit() / 8 * 7;
+        let ahead = if plenty { (bytes / 8).min(MOST_AHEAD_BYTES) } else { 0 };
+        let mut wanted = paid.max(footprint(bytes + ahead));
+        if self.charge.set(wanted).is_err() {
+            wanted = paid.max(needed);
+            self.charge.set(wanted)?;
+        }
         self.region.reserve(wanted).inspect_err(|_| self.charge.force(paid))?;
-        self.ready = needed;
+        self.ready = bytes.max(wanted - ahead);
         let start = self.region.items::<u8>().as_ptr().addr();
-        for page in (paid.max(needed)..wanted).step_by(HUGE_PAGE_BYTES) {
-            prefault(start + page..start + page + HUGE_PAGE_BYTES);
+        for from in (paid.max(needed)..wanted).step_by(HUGE_PAGE_BYTES) {
+            prefault(start + from..start + wanted.min(from + HUGE_PAGE_BYTES));
         }
         Ok(())
     }

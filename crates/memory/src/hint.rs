@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 const CACHE_LINE_BYTES: usize = 64;
+const PAGE_BYTES: usize = 4096;
 /// Past this, the processor's own prefetcher has noticed the stream.
 const MOST_LINES: usize = 16;
 
@@ -20,21 +21,34 @@ pub fn prefetch_all<T>(items: &[T], start: usize, count: usize) {
         prefetch_address(first.wrapping_add(line * CACHE_LINE_BYTES));
     }
     // A range that starts in mid-line may end one line further on.
-    prefetch_address(first.wrapping_add(bytes).wrapping_sub(1));
+    if !(first.addr() | bytes).is_multiple_of(CACHE_LINE_BYTES) {
+        prefetch_address(first.wrapping_add(bytes).wrapping_sub(1));
+    }
 }
 
+/// For a walk through a long array: starts loading what lies a page beyond `items`. The
+/// processor's own prefetcher stops at the end of each page.
+#[inline(always)]
+pub fn prefetch_onward<T>(items: &[T]) {
+    let first = items.as_ptr().cast::<u8>().wrapping_add(PAGE_BYTES);
+    for line in 0..size_of_val(items).div_ceil(CACHE_LINE_BYTES).min(MOST_LINES) {
+        prefetch_address(first.wrapping_add(line * CACHE_LINE_BYTES));
+    }
+}
+
+/// Into the second-level cache, which can have several times more loads under way than the first.
 #[inline(always)]
 fn prefetch_address(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults, whatever the address, and SSE is part of x86-64.
     unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(address.cast());
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
     #[cfg(target_arch = "aarch64")]
     // SAFETY: a prefetch never faults, whatever the address, and changes no register.
     unsafe {
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;

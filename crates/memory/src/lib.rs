@@ -12,7 +12,7 @@ mod stream;
 pub use budget::{Budget, Charge};
 pub use buffer::{Buffer, limit_idle_buffers};
 pub use column::Column;
-pub use hint::{prefetch, prefetch_all};
+pub use hint::{prefetch, prefetch_all, prefetch_onward};
 pub use region::OutOfMemory;
 use region::Region;
 pub use scan::first_beyond;

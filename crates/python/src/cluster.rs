@@ -197,26 +197,30 @@ impl Cluster {
         detached(py, || self.0.distinct(ids, padding)).map(Distinct)
     }
 
-    /// One row for each distinct id.
+    /// For each table, ids and padding: the distinct ids, and a row for each.
     fn pull_distinct<'py>(
         &self,
         py: Python<'py>,
-        pulls: Vec<(Bound<'py, Table>, Bound<'py, Distinct>, String)>,
-    ) -> PyResult<Vec<Rows<'py>>> {
-        let mut outs = Vec::new();
-        for (table, distinct, _) in &pulls {
-            outs.push(
-                Buffer::dirty(distinct.get().0.ids().len() * table.get().0.dim())
-                    .map_err(exception)?,
-            );
+        pulls: Vec<(Bound<'py, Table>, Ids<'py>, Option<i64>, String)>,
+    ) -> PyResult<Vec<(Distinct, Rows<'py>)>> {
+        let mut borrowed = Vec::new();
+        for (table, ids, padding, name) in &pulls {
+            borrowed.push((&table.get().0, ids.as_slice()?, *padding, missing(name)?));
         }
-        let mut readings = Vec::new();
-        for ((table, distinct, name), out) in pulls.iter().zip(&mut outs) {
-            let (table, distinct) = (&table.get().0, &distinct.get().0);
-            readings.push(Reading { table, distinct, missing: missing(name)?, out });
-        }
-        detached(py, || self.0.pull_distinct(readings))?;
-        outs.into_iter().map(|out| into_array(py, out)).collect()
+        let pulled = detached(py, || {
+            let mut pulled = Vec::new();
+            for &(table, ids, padding, _) in &borrowed {
+                let distinct = self.0.distinct(ids, padding)?;
+                let rows = Buffer::dirty(distinct.ids().len() * table.dim())?;
+                pulled.push((distinct, rows));
+            }
+            let readings =
+                borrowed.iter().zip(&mut pulled).map(|(&(table, .., missing), (distinct, out))| {
+                    Reading { table, distinct, missing, out }
+                });
+            self.0.pull_distinct(readings.collect()).map(|()| pulled)
+        })?;
+        pulled.into_iter().map(|(ids, rows)| Ok((Distinct(ids), into_array(py, rows)?))).collect()
     }
 
     fn push_distinct(&self, py: Python<'_>, update: PyUpdate<'_>) -> PyResult<()> {

@@ -14,23 +14,66 @@ pub(crate) struct Distinct(pub(crate) shardwell::internal::Distinct);
 /// Offsets, weights, and whether to take the mean.
 type PyBags<'py> = (Ids<'py>, Option<Values<'py>>, bool);
 
-impl Distinct {
-    /// The bags, and how many there are.
-    fn bags<'a>(&self, (offsets, weights, mean): &'a PyBags<'_>) -> PyResult<(Bags<'a>, usize)> {
-        let weights = weights.as_ref().map(|weights| weights.as_slice()).transpose()?;
-        let bags = Bags { offsets: offsets.as_slice()?, weights, mean: *mean };
-        Ok((bags, bags.check(self.0.positions().len()).map_err(exception)?))
+/// Distinct ids, the dim, the kernel's input, and the bags if there are any.
+type PyWork<'py> = (Bound<'py, Distinct>, usize, Values<'py>, Option<PyBags<'py>>);
+
+/// One lookup's part in a kernel's call.
+struct Work<'a> {
+    distinct: &'a shardwell::internal::Distinct,
+    dim: usize,
+    input: &'a [f32],
+    bags: Option<Bags<'a>>,
+    /// Ids, or bags.
+    outputs: usize,
+}
+
+impl<'a> Work<'a> {
+    fn new((distinct, dim, input, bags): &'a PyWork<'_>) -> PyResult<Self> {
+        let (distinct, input) = (&distinct.get().0, input.as_slice()?);
+        let mut work =
+            Self { distinct, dim: *dim, input, bags: None, outputs: distinct.positions().len() };
+        if let Some((offsets, weights, mean)) = bags {
+            let weights = weights.as_ref().map(|weights| weights.as_slice()).transpose()?;
+            let bags = Bags { offsets: offsets.as_slice()?, weights, mean: *mean };
+            (work.outputs, work.bags) = (bags.check(work.outputs).map_err(exception)?, Some(bags));
+        }
+        Ok(work)
     }
 }
 
-fn computed(
-    py: Python<'_>,
-    len: usize,
-    kernel: impl FnOnce(&mut [f32]) + Send,
-) -> PyResult<Rows<'_>> {
-    let mut out = Buffer::dirty(len).map_err(exception)?;
-    py.detach(|| kernel(&mut out));
-    into_array(py, out)
+/// All lookups go in one call, since each release of the GIL can cost a switch of threads.
+fn compute<'py>(
+    py: Python<'py>,
+    works: &[PyWork<'py>],
+    rows: fn(&Work<'_>) -> usize,
+    kernel: fn(&Work<'_>, &mut [f32], usize),
+) -> PyResult<Vec<Rows<'py>>> {
+    let works = works.iter().map(Work::new).collect::<PyResult<Vec<_>>>()?;
+    let outs = works.iter().map(|work| Buffer::dirty(rows(work) * work.dim));
+    let mut outs = outs.collect::<Result<Vec<_>, _>>().map_err(exception)?;
+    let total = outs.iter().map(|out| out.len()).sum();
+    py.detach(|| works.iter().zip(&mut outs).for_each(|(work, out)| kernel(work, out, total)));
+    outs.into_iter().map(|out| into_array(py, out)).collect()
+}
+
+/// From a row for each distinct id to one for each id, or for each bag.
+#[pyfunction]
+pub(crate) fn spread<'py>(py: Python<'py>, works: Vec<PyWork<'py>>) -> PyResult<Vec<Rows<'py>>> {
+    let kernel = |it: &Work<'_>, out: &mut [f32], total| match it.bags {
+        Some(bags) => it.distinct.pool(it.dim, bags, it.input, out),
+        None => it.distinct.expand(it.dim, it.input, out, total),
+    };
+    compute(py, &works, |it| it.outputs, kernel)
+}
+
+/// The gradient of `spread`.
+#[pyfunction]
+pub(crate) fn collect<'py>(py: Python<'py>, works: Vec<PyWork<'py>>) -> PyResult<Vec<Rows<'py>>> {
+    let kernel = |it: &Work<'_>, sums: &mut [f32], _| match it.bags {
+        Some(bags) => it.distinct.unpool(it.dim, bags, it.input, sums),
+        None => it.distinct.reduce(it.dim, it.input, sums),
+    };
+    compute(py, &works, |it| it.distinct.ids().len(), kernel)
 }
 
 #[pymethods]
@@ -57,36 +100,10 @@ impl Distinct {
         let clicks = clicks.as_ref().map(|clicks| clicks.as_slice()).transpose()?;
         into_array(py, self.0.tallies(clicks).map_err(exception)?)
     }
+}
 
-    /// From a row for each distinct id to one for each id, or for each bag.
-    fn spread<'py>(
-        &self,
-        dim: usize,
-        rows: Values<'py>,
-        bags: Option<PyBags<'py>>,
-    ) -> PyResult<Rows<'py>> {
-        let (py, rows) = (rows.py(), rows.as_slice()?);
-        match bags.as_ref().map(|bags| self.bags(bags)).transpose()? {
-            Some((bags, count)) => {
-                computed(py, count * dim, |out| self.0.pool(dim, bags, rows, out))
-            }
-            None => {
-                computed(py, self.0.positions().len() * dim, |out| self.0.expand(dim, rows, out))
-            }
-        }
-    }
-
-    /// The gradient of `spread`.
-    fn collect<'py>(
-        &self,
-        dim: usize,
-        values: Values<'py>,
-        bags: Option<PyBags<'py>>,
-    ) -> PyResult<Rows<'py>> {
-        let (py, values, len) = (values.py(), values.as_slice()?, self.__len__() * dim);
-        match bags.as_ref().map(|bags| self.bags(bags)).transpose()? {
-            Some((bags, _)) => computed(py, len, |sums| self.0.unpool(dim, bags, values, sums)),
-            None => computed(py, len, |sums| self.0.reduce(dim, values, sums)),
-        }
-    }
+/// NumPy's comparison makes an array of the answers first.
+#[pyfunction]
+pub(crate) fn are_equal(left: Ids<'_>, right: Ids<'_>) -> PyResult<bool> {
+    Ok(left.as_slice()? == right.as_slice()?)
 }

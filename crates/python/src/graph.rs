@@ -225,7 +225,7 @@ impl Graph {
         let fanouts: Vec<_> =
             fanouts.into_iter().map(|(edge_type, ks)| (typed(edge_type), ks)).collect();
         let found = detached(py, || self.0.sample_subgraph(&seeds, &fanouts, sampling(how)))?;
-        let edges = found.edges.into_iter().zip(found.weights).map(|(ends, weights)| {
+        let edges = found.edge_index.into_iter().zip(found.weights).map(|(ends, weights)| {
             (PyArray1::from_vec(py, ends.concat()), PyArray1::from_vec(py, weights))
         });
         Ok((
@@ -263,7 +263,7 @@ impl Graph {
                 .iter()
                 .map(|&length| Some(length.try_into().unwrap_or(u32::MAX)))
                 .collect();
-            Ok(shardwell::Values {
+            Ok(shardwell::FeatureValues {
                 feature: serde_json::from_str(feature).map_err(invalid)?,
                 lengths,
                 bytes: bytes.as_slice()?.into(),

@@ -24,7 +24,7 @@ mod _native {
     #[pymodule_export]
     use crate::dense::Dense;
     #[pymodule_export]
-    use crate::distinct::Distinct;
+    use crate::distinct::{Distinct, are_equal, collect, spread};
     #[pymodule_export]
     use crate::federated::{FederatedClient, Federation, Task, check_strategy};
     #[pymodule_export]

@@ -14,7 +14,7 @@ use shardwell_wire::limits::{
 use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{Beat, Refusal, Reply, Request, Work};
+use shardwell_wire::messages::{Act, Beat, Refusal, Reply, Request, Work};
 use shardwell_wire::traffic::Span;
 use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream};
@@ -223,15 +223,8 @@ impl Visit {
             (mark(), Buffer::dirty(payload_bytes).map_err(crate::shard::no_buffer)?);
         link.read_exact(&mut payload).await?;
 
-        // What a thousand ranks fetch is sent from the one copy that there is.
         if let Call::Act(act) = call {
-            let acted = async { node.coordinator()?.act(node, act, &payload).await }.await;
-            let (answer, value) = acted.map_or_else(
-                |it| (Answer::Refusal(it), None),
-                |(verdict, value)| (Answer::Verdict(verdict), value),
-            );
-            link.crowd = None;
-            return Ok(send(link, answer, value.as_deref().unwrap_or_default()).await?);
+            return Ok(answer_act(link, node, act, &payload).await?);
         }
         let (received, is_stop) = (mark(), matches!(call, Call::Stop(_)));
         let is_numbered = matches!(call, Call::Write(_) | Call::GraphWrite(_));
@@ -276,6 +269,23 @@ impl Visit {
             node.enter(Phase::Stopped);
         }
         Ok(sent?)
+    }
+}
+
+/// What a thousand ranks fetch is sent from the one copy that there is.
+async fn answer_act(
+    link: &mut Framed,
+    node: &Arc<Node>,
+    act: Act,
+    payload: &[u8],
+) -> std::io::Result<()> {
+    let acted = async { node.coordinator()?.act(node, act, payload).await }.await;
+    link.crowd = None;
+    match acted {
+        Ok((verdict, value)) => {
+            send(link, Answer::Verdict(verdict), value.as_deref().unwrap_or_default()).await
+        }
+        Err(refusal) => send(link, Answer::Refusal(refusal), &[]).await,
     }
 }
 

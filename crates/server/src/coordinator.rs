@@ -197,6 +197,8 @@ pub(crate) async fn govern(node: Arc<Node>, coordinator: Arc<SharedCoordinator>)
         }
         coordinator.change(Coordinator::handle_tick);
         coordinator.tick_jobs(&node);
+        coordinator.federations.forget_abandoned();
+        node.peers.retain(&coordinator.published.borrow().state);
         for server in if knocks.is_empty() {
             coordinator.change(|it, now| it.suspects(now))
         } else {

@@ -122,7 +122,15 @@ impl Server {
         let advertised = address::advertised(address, config.advertise.as_deref())?;
         let machine = config.machine.clone().unwrap_or_else(this_machine);
         let node_id = shardwell_wire::random_u64().max(1);
-        let member = Member { node_id, address: advertised, pid, machine, ..Member::default() };
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let member = Member {
+            node_id,
+            address: advertised,
+            pid,
+            machine,
+            cores: cores as u32,
+            ..Member::default()
+        };
         let (role, given) = (config.role.clone(), config.replicas);
         let etcd = match &role {
             Role::Elected { etcd, .. } => Some(Etcd::new(etcd).map_err(StartError::Invalid)?),
@@ -143,7 +151,6 @@ impl Server {
         let page = http
             .as_ref()
             .map(|it| format!("{}://{}", if tls.is_some() { "https" } else { "http" }, it.address));
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let allowance = Allowance::new(config.max_memory.unwrap_or_else(default_max_memory));
         let shard = (!matches!(role, Role::Coordinator { .. }))
             .then(|| Shard::new(member.node_id, cores, allowance))

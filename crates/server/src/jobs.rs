@@ -9,6 +9,7 @@ use shardwell_control::{Effect, Jobs, Reply};
 use shardwell_wire::SlotSet;
 use shardwell_wire::limits::{HEARTBEAT, STALL_TIMEOUT};
 use shardwell_wire::messages::act::Op;
+use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::verdict::Kind;
@@ -132,6 +133,9 @@ impl SharedCoordinator {
         loop {
             let (result, is_over) = match self.deliver(node, &mut left, call, &[]).await {
                 Ok(_) => (Ok(()), true),
+                Err(Undelivered::Refused(refusal)) if refusal.reason() == Reason::Unavailable => {
+                    (Err(refusal), false)
+                }
                 Err(Undelivered::Refused(refusal)) => (Err(refusal), true),
                 Err(Undelivered::Stranded(refusal)) => (Err(refusal), false),
             };
@@ -166,9 +170,13 @@ impl SharedCoordinator {
                 // Jobs must go on, since they are how a script restores what was lost.
                 Err(Undelivered::Stranded(_)) => Default::default(),
             };
-            self.jobs
-                .lock()
-                .get_or_insert_with(|| Inner::new(Jobs::from_memo(&found).unwrap_or_default()));
+            self.jobs.lock().get_or_insert_with(|| {
+                let jobs = Jobs::from_memo(&found);
+                if let (None, Some(format)) = (&jobs, found.first()) {
+                    tracing::error!("the running jobs are lost: this release cannot read their memo, of format {format}");
+                }
+                Inner::new(jobs.unwrap_or_default())
+            });
             safe.send_replace(serial);
             let _ = serials.wait_for(|&newer| newer > serial).await;
             let inner = self.jobs.lock();

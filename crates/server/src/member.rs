@@ -20,7 +20,7 @@ use crate::shard::Shard;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
-struct Member {
+struct Membership {
     node: Arc<Node>,
     shard: Arc<Shard>,
     replicas: Option<u32>,
@@ -39,7 +39,7 @@ pub(crate) async fn run(
     tokio::spawn(shard.clone().expire_rows());
     tokio::spawn(shard.clone().copy_to_learners());
     tokio::spawn(crate::feeder::run(node.clone(), shard.clone()));
-    let member = Member { node, shard, replicas, newest: watch::Sender::default() };
+    let member = Membership { node, shard, replicas, newest: watch::Sender::default() };
     tokio::spawn(adopt(member.node.clone(), member.shard.clone(), member.newest.subscribe()));
     let (start, mut warned, mut heard) = (Instant::now(), false, Instant::now());
     loop {
@@ -84,6 +84,7 @@ async fn adopt(node: Arc<Node>, shard: Arc<Shard>, mut newest: watch::Receiver<S
         let adopted = tokio::select! {
             Ok(()) = newest.changed() => {
                 let state = newest.borrow_and_update().clone();
+                node.peers.retain(&state);
                 shard.adopt(state).await.map_err(|refusal| refusal.message)
             }
             _ = fatal.changed() => Err("there is no memory to keep the copies of its slots alike".into()),
@@ -96,7 +97,7 @@ async fn ask(peer: &mut Peer, call: Call) -> Result<Answer, Trouble> {
     Ok(timeout(FAILURE_TIMEOUT, peer.ask(call, 0)).await.map_err(std::io::Error::from)??.0)
 }
 
-impl Member {
+impl Membership {
     /// Returns when this server is to leave.
     async fn follow(&self, address: &str, heard: &mut Instant) -> Result<(), Trouble> {
         let mut peer = Peer::dial(address, &self.node).await?;

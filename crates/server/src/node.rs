@@ -30,6 +30,9 @@ pub(crate) type Outcome = Result<(Answer, Buffer<u8>), Refusal>;
 
 pub(crate) const DONE: Answer = Answer::Done(Empty {});
 
+/// Among more, a heartbeat could wait behind too many blocks if they ran on its thread.
+const QUIET_CONNECTIONS: usize = 16;
+
 pub(crate) fn bug() -> Refusal {
     Refusal::new(Reason::Internal, "the server met a bug; see its log")
 }
@@ -39,9 +42,7 @@ pub(crate) fn copy(bytes: &[u8]) -> Result<Buffer<u8>, Refusal> {
     if bytes.len() > MAX_PAYLOAD_BYTES {
         return Err(Refusal::invalid(format!("{} bytes are too many for one reply", bytes.len())));
     }
-    let mut buffer = Buffer::dirty(bytes.len()).map_err(no_buffer)?;
-    buffer.copy_from_slice(bytes);
-    Ok(buffer)
+    Buffer::concat(&[bytes]).map_err(no_buffer)
 }
 
 pub(crate) struct Node {
@@ -163,7 +164,9 @@ impl Node {
         payload: Buffer<u8>,
     ) -> Outcome {
         let is_survey = matches!(&call, Call::Measure(measure) if measure.slots.is_empty());
-        let mut outcome = self.shard()?.answer(call, state_version, payload).await;
+        let is_quiet = self.member.has_few_cores()
+            && self.counters.connections.load(Relaxed) <= QUIET_CONNECTIONS;
+        let mut outcome = self.shard()?.answer(call, state_version, payload, is_quiet).await;
         if let (true, Ok((Answer::Usage(usage), _))) = (is_survey, &mut outcome) {
             self.counters.add_to(usage);
         }
@@ -223,6 +226,8 @@ impl Node {
             Call::LoadShare(share) => Ok(self.tasks.start(share.task, |task| {
                 checkpoints::load_share(self.clone(), task, state_version, share)
             })),
+            // Its reply shares its bytes, so the connection answers it.
+            Call::Act(_) => Err(bug()),
             Call::Profile(profile) => return self.profiler.answer(profile),
             call => return self.answer_for_shard(call, state_version, payload).await,
         };

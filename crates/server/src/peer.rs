@@ -10,12 +10,13 @@ use shardwell_wire::limits::HANDSHAKE_TIMEOUT;
 use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{Member, Refusal, Reply, Request};
+use shardwell_wire::messages::{Member, Refusal, Reply, Request, State};
 use tokio::net::TcpStream;
 
 use crate::framed::{Encryption, Framed, LinkError};
 use crate::lock;
-use crate::node::{Node, copy};
+use crate::node::Node;
+use crate::shard::no_buffer;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Trouble {
@@ -77,7 +78,7 @@ impl Peer {
         &mut self,
         call: Call,
         state_version: u64,
-    ) -> Result<(Answer, Vec<u8>), Trouble> {
+    ) -> Result<(Answer, Buffer<u8>), Trouble> {
         self.ask_with(call, state_version, &[]).await
     }
 
@@ -86,10 +87,10 @@ impl Peer {
         call: Call,
         state_version: u64,
         payload: &[&[u8]],
-    ) -> Result<(Answer, Vec<u8>), Trouble> {
+    ) -> Result<(Answer, Buffer<u8>), Trouble> {
         self.link.write(&Request { state_version, call: Some(call) }, payload).await?;
         let (reply, payload_bytes) = self.link.read_header::<Reply>(Lengths::MOST).await?;
-        let mut payload = vec![0; payload_bytes];
+        let mut payload = Buffer::dirty(payload_bytes).map_err(no_buffer)?;
         self.link.read_exact(&mut payload).await?;
         match reply.answer.ok_or_else(|| Refusal::invalid("the answer is of no known kind"))? {
             Answer::Refusal(refusal) => Err(refusal.into()),
@@ -105,6 +106,11 @@ const MOST_IDLE_PEERS: usize = 8;
 pub(crate) struct IdlePeers(Mutex<HashMap<u64, Vec<Peer>>>);
 
 impl IdlePeers {
+    /// Closes the connections to servers that have left.
+    pub(crate) fn retain(&self, state: &State) {
+        lock(&self.0).retain(|&node_id, _| state.member(node_id).is_some());
+    }
+
     fn of<T>(&self, server: &Member, work: impl FnOnce(&mut Vec<Peer>) -> T) -> T {
         work(lock(&self.0).entry(server.node_id).or_default())
     }
@@ -130,11 +136,11 @@ impl Node {
                 None => Peer::dial_member(server, self).await?,
             };
             match peer.ask_with(call.clone(), version, &[&payload]).await {
-                Ok((answer, payload)) => {
+                Ok(reply) => {
                     self.peers.of(server, |idle| {
                         idle.extend((idle.len() < MOST_IDLE_PEERS).then_some(peer))
                     });
-                    return Ok((answer, copy(&payload)?));
+                    return Ok(reply);
                 }
                 // It may have been closed while it was idle.
                 Err(Trouble::Link(_)) if !fresh => {}

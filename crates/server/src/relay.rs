@@ -29,7 +29,7 @@ impl Node {
         };
         read.relay = false;
         if inputs.is_empty() {
-            return shard.answer(Call::GraphRead(read), version, payload).await;
+            return shard.answer(Call::GraphRead(read), version, payload, false).await;
         }
         let (servers, owners) =
             (&view.state.servers, view.state.owners().ok_or_else(crate::shard::moved)?);

@@ -75,6 +75,7 @@ impl Backlog {
         let mut queue =
             backlog.wait(&client.patience(), |queue| queue.error.is_some() || has_room(queue))?;
         queue.report()?;
+        client.check_open()?;
         let push = match push {
             Ok(push) => push,
             Err(error) => {
@@ -113,7 +114,11 @@ impl Backlog {
         };
         let waited = self.wait(patience, ended).map(drop);
         let mut queue = lock(&self.queue);
-        queue.failures += std::mem::take(&mut queue.waiting).len();
+        let dropped = std::mem::take(&mut queue.waiting);
+        queue.failures += dropped.len();
+        // Other threads may be waiting for them.
+        queue.finished += dropped.len() as u64;
+        queue.bytes -= dropped.iter().map(cost).sum::<usize>();
         waited.and_then(|()| queue.report())
     }
 

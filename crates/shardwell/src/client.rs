@@ -81,7 +81,8 @@ impl Client {
         self.check_open()?;
         let patience = self.patience();
         self.backlog.settle(&patience)?;
-        Ok(patience)
+        // Closing may have dropped what it waited for.
+        self.check_open().map(|()| patience)
     }
 
     pub(crate) fn check_open(&self) -> Result<()> {

@@ -100,8 +100,9 @@ impl Cluster {
             Reading { table: pull.table, distinct, missing: pull.missing, out }
         });
         self.pull_distinct(readings.collect())?;
+        let total = pulls.iter().map(|pull| pull.out.len()).sum();
         for (pull, (distinct, rows)) in pulls.iter_mut().zip(distinct_rows) {
-            distinct.expand(pull.table.dim(), &rows, pull.out);
+            distinct.expand(pull.table.dim(), &rows, pull.out, total);
         }
         Ok(())
     }

@@ -14,6 +14,9 @@
 //!
 //! Calls block, and no async runtime is involved. Handles are cheap to clone, can be shared
 //! between threads, and keep working on both sides of a `fork`.
+//!
+//! Settings may gain fields, so end a literal with `..Default::default()`. Hidden items, and the
+//! `prost` and `serde` implementations other than [`Status`]'s, may change in any release.
 #![warn(missing_docs)]
 
 mod about;
@@ -46,8 +49,8 @@ pub use shardwell_wire::settings::{
     SparseSettings, Uniform,
 };
 pub use shardwell_wire::status::{
-    FederationStatus, JobStatus, Role, RoundStatus, ServerStatus, Standing, Status, TableStatus,
-    WorkerStatus,
+    FederationStatus, JobStatus, RoundStatus, ServerRole, ServerStatus, Standing, Status,
+    TableStatus, WorkerStatus,
 };
 
 pub use crate::checkpoint::{Checkpoint, RestoreOptions, SaveOptions};
@@ -55,7 +58,7 @@ pub use crate::cluster::Cluster;
 pub use crate::dense::DenseTable;
 pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::graph::{
-    EdgeFiles, Graph, Neighbors, NodeFiles, Sampling, Subgraph, Values, Walking,
+    EdgeFiles, FeatureValues, Graph, Neighbors, NodeFiles, Sampling, Subgraph, Walking, Walks,
 };
 pub use crate::items::Items;
 pub use crate::job::{Job, JobOptions, Mode, OnLost, Step};

@@ -4,8 +4,6 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use shardwell_tls::Identity;
-
 /// How to connect to a cluster.
 #[derive(Clone)]
 pub struct Options {
@@ -13,7 +11,8 @@ pub struct Options {
     /// The token is that of a federation's client.
     pub(crate) is_guest: bool,
     pub(crate) tls_ca: Option<PathBuf>,
-    pub(crate) identity: Option<Identity>,
+    pub(crate) tls_cert: Option<PathBuf>,
+    pub(crate) tls_key: Option<PathBuf>,
     /// What was wrong with the environment, which connecting reports.
     pub(crate) mistake: Option<String>,
     pub(crate) timeout: Duration,
@@ -27,7 +26,8 @@ impl Default for Options {
             token: None,
             is_guest: false,
             tls_ca: None,
-            identity: None,
+            tls_cert: None,
+            tls_key: None,
             mistake: None,
             timeout: Duration::from_secs(60),
             interrupted: || false,
@@ -40,11 +40,11 @@ impl Options {
     /// `SHARDWELL_TLS_CA`, `SHARDWELL_TLS_CERT` and `SHARDWELL_TLS_KEY`.
     pub fn from_env() -> Self {
         let path = |name| std::env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
-        let identity = path("SHARDWELL_TLS_CERT").zip(path("SHARDWELL_TLS_KEY"));
-        let identity = identity.map(|(certificate, key)| Identity { certificate, key });
+        let [tls_ca, tls_cert, tls_key] =
+            ["SHARDWELL_TLS_CA", "SHARDWELL_TLS_CERT", "SHARDWELL_TLS_KEY"].map(path);
         let (token, mistake) = shardwell_wire::find_token(None)
             .map_or_else(|why| (None, Some(why)), |token| (token, None));
-        Self { token, tls_ca: path("SHARDWELL_TLS_CA"), identity, mistake, ..Self::default() }
+        Self { token, tls_ca, tls_cert, tls_key, mistake, ..Self::default() }
     }
 
     /// Sets the cluster's token. An empty one is none.
@@ -63,10 +63,7 @@ impl Options {
         certificate: impl Into<PathBuf>,
         key: impl Into<PathBuf>,
     ) -> Self {
-        Self {
-            identity: Some(Identity { certificate: certificate.into(), key: key.into() }),
-            ..self
-        }
+        Self { tls_cert: Some(certificate.into()), tls_key: Some(key.into()), ..self }
     }
 
     /// Sets how long to wait for a server that makes no progress.

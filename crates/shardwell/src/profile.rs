@@ -12,7 +12,7 @@ use crate::net::{Endpoint, Purpose};
 use crate::survey::impatience;
 use crate::{Cluster, Error, Result};
 
-/// A profile that is being recorded, from [`Cluster::profile`]. Dropping it writes nothing.
+/// A profile that is being recorded, from [`Cluster::profile`]. Dropping it leaves the file empty.
 #[derive(Debug)]
 pub struct Profile {
     cluster: Cluster,

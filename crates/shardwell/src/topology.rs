@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use shardwell_wire::limits::{BLOCK_BYTES, CACHED_BLOCK_BYTES};
 use shardwell_wire::messages::member::Health;
 use shardwell_wire::messages::{Follower, Member, State};
 use shardwell_wire::{SLOTS, SlotSet};
@@ -33,6 +34,8 @@ pub(crate) struct Routes {
     pub(crate) places: [u16; SLOTS],
     /// Server `i` holds the places from `bounds[i]` to `bounds[i + 1]`.
     pub(crate) bounds: Vec<usize>,
+    /// The size of a request for rows.
+    pub(crate) block_bytes: usize,
 }
 
 /// The coordinator and the servers of `state`. The node that answered at `via` keeps that
@@ -55,7 +58,10 @@ impl Topology {
     pub(crate) fn new(state: &State, via: &Endpoint, old: Option<&Self>) -> Result<Self> {
         let (coordinator, servers) = endpoints(state, via);
         let owners = state.owners().ok_or_else(|| Error::unexpected("a whole slot map"))?;
-        let routes = Routes::new(owners, servers.len());
+        let mut routes = Routes::new(owners, servers.len());
+        if state.servers.iter().all(Member::has_few_cores) {
+            routes.block_bytes = CACHED_BLOCK_BYTES;
+        }
         let same = old.map(|old| old.routes.clone()).filter(|old| **old == routes);
         let state = State { tables: Vec::new(), staged: Vec::new(), ..state.clone() };
         Ok(Self {
@@ -125,6 +131,12 @@ impl Routes {
             shares[owners[slot] as usize].insert(slot);
         }
         let start = |server| slots.partition_point(|&slot| (owners[slot] as usize) < server);
-        Self { bounds: (0..=servers).map(start).collect(), owners, shares, places }
+        Self {
+            bounds: (0..=servers).map(start).collect(),
+            owners,
+            shares,
+            places,
+            block_bytes: BLOCK_BYTES,
+        }
     }
 }

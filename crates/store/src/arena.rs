@@ -83,7 +83,9 @@ impl Arena {
     /// Starts loading the first `count` numbers of a row.
     #[inline(always)]
     pub(crate) fn prefetch(&self, row: u32, count: usize) {
-        shardwell_memory::prefetch_all(&self.numbers, row as usize * self.width, count);
+        // `NO_ROW` would cost a walk of the page tables.
+        let start = (row as usize * self.width).min(self.numbers.len().saturating_sub(count));
+        shardwell_memory::prefetch_all(&self.numbers, start, count);
     }
 
     /// What it would take from the budget to hold this many rows.

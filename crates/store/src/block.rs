@@ -4,9 +4,9 @@ use crate::arena::{Arena, NO_ROW};
 use crate::index::Index;
 
 /// Ids looked up together: their buckets are still in cache when a new row needs one.
-pub(crate) const BLOCK_IDS: usize = 512;
+pub(crate) const BLOCK_IDS: usize = 1024;
 /// How many rows ahead to prefetch.
-const LOOKAHEAD: usize = 12;
+pub(crate) const LOOKAHEAD: usize = 48;
 
 /// One block's rows, sorted into those that exist and those that do not. Which an id is cannot
 /// be predicted, so each kind gets a loop of its own, without that branch.

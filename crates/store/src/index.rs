@@ -3,11 +3,15 @@
 //! A directory maps the top bits of a hash to a segment, and the low bits pick a bucket in it.
 //! The index grows by splitting one 16 KiB segment, so no request waits for a rehash.
 
+use std::hint::select_unpredictable;
+use std::num::NonZero;
+
 use bytemuck::{Pod, Zeroable};
 use shardwell_memory::{Budget, Column, OutOfMemory, prefetch};
 use shardwell_wire::mix;
 
 use crate::arena::NO_ROW;
+use crate::block::BLOCK_IDS;
 
 const BUCKET_ENTRIES: usize = 5;
 const SEGMENT_BUCKETS: usize = 256;
@@ -16,7 +20,7 @@ const SEGMENT_ENTRIES: usize = SEGMENT_BUCKETS * BUCKET_ENTRIES * 4 / 5;
 /// The limit while ids only come and go. Chance alone would otherwise split one segment after another.
 const STEADY_ENTRIES: usize = SEGMENT_ENTRIES + 160;
 /// How many ids ahead a batch lookup prefetches.
-const LOOKAHEAD: usize = 24;
+const LOOKAHEAD: usize = 64;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
@@ -31,11 +35,23 @@ struct Bucket {
 
 impl Bucket {
     #[inline(always)]
-    fn position(&self, id: i64) -> Option<usize> {
+    fn matches(&self, id: i64) -> u32 {
         let equal =
             (0..BUCKET_ENTRIES).fold(0, |bits, at| bits | u32::from(self.ids[at] == id) << at);
-        let live = equal & ((1 << self.len) - 1);
-        (live != 0).then(|| live.trailing_zeros() as usize)
+        equal & ((1 << self.len) - 1)
+    }
+
+    #[inline(always)]
+    fn position(&self, id: i64) -> Option<usize> {
+        NonZero::new(self.matches(id)).map(|bits| bits.trailing_zeros() as usize)
+    }
+
+    /// Gives `NO_ROW` for an id that is not here, without a branch.
+    #[inline(always)]
+    fn row(&self, id: i64) -> u32 {
+        let matches = self.matches(id);
+        let position = (matches | 1 << (BUCKET_ENTRIES - 1)).trailing_zeros() as usize;
+        self.rows[position] | u32::from(matches == 0).wrapping_neg()
     }
 
     fn entries(&self) -> impl Iterator<Item = (i64, u32)> {
@@ -162,20 +178,37 @@ impl Index {
         self.row_from(self.home(id), id)
     }
 
-    /// Sets each id's row, or `NO_ROW`. Cache misses overlap, since all homes are known first.
+    /// Sets the rows of a block's ids, or `NO_ROW`. Cache misses overlap, since all homes are known
+    /// first.
     #[inline(always)]
     pub(crate) fn find_all(&self, ids: &[i64], rows: &mut [u32]) {
         let buckets = &*self.buckets;
+        if buckets.is_empty() {
+            return rows.fill(NO_ROW);
+        }
         for (&id, home) in ids.iter().zip(&mut *rows) {
             // Fewer than 2³² rows need fewer than 2³² buckets.
             *home = self.home(id) as u32;
         }
         rows.iter().take(LOOKAHEAD).for_each(|&home| prefetch(buckets, home as usize));
+        // Neither finding an id nor having to look further can be predicted, so nothing branches
+        // on them. The few searches that go on wait until their next buckets have come.
+        let (mut onward, mut count) = ([(0u32, 0u32); BLOCK_IDS], 0);
         for (at, &id) in ids.iter().enumerate() {
             if let Some(&home) = rows.get(at + LOOKAHEAD) {
                 prefetch(buckets, home as usize);
             }
-            rows[at] = self.row_from(rows[at] as usize, id);
+            let home = rows[at] as usize;
+            let (bucket, next) = (&buckets[home], next_bucket(home));
+            let row = bucket.row(id);
+            // An insertion would go on from a full bucket too.
+            let is_crowded = (bucket.passed != 0) | (usize::from(bucket.len) == BUCKET_ENTRIES);
+            prefetch(buckets, select_unpredictable((row == NO_ROW) & is_crowded, next, home));
+            (rows[at], onward[count]) = (row, (at as u32, next as u32));
+            count += usize::from((row == NO_ROW) & (bucket.passed != 0));
+        }
+        for &(at, next) in &onward[..count] {
+            rows[at as usize] = self.row_from(next as usize, ids[at as usize]);
         }
     }
 

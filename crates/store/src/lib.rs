@@ -23,3 +23,8 @@ pub use table::Table;
 
 /// An id's occurrences and clicks.
 pub type Tally = [f32; 2];
+
+/// The settings' enums are open so that the public API can grow. This crate knows every variant.
+fn unknown_setting() -> ! {
+    unreachable!("a setting was added without its kernel")
+}

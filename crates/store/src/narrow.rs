@@ -16,6 +16,7 @@ pub(crate) fn widen(dtype: Dtype, words: &[f32], out: &mut [f32]) {
             let wide = |&bits: &u16| f32::from_bits(u32::from(bits) << 16);
             out.iter_mut().zip(cast_slice(words).iter().map(wide)).for_each(|(out, it)| *out = it);
         }
+        _ => crate::unknown_setting(),
     }
 }
 
@@ -30,6 +31,7 @@ pub(crate) fn narrow(dtype: Dtype, weights: &[f32], words: &mut [f32]) {
         Dtype::Bfloat16 => {
             cast_slice_mut::<_, bf16>(words)[..weights.len()].convert_from_f32_slice(weights)
         }
+        _ => crate::unknown_setting(),
     }
 }
 

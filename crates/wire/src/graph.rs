@@ -13,6 +13,7 @@ use crate::{SLOTS, SlotSet, slot_of};
 pub const DEFAULT_NODE_TYPE: &str = "node";
 
 impl EdgeType {
+    /// From nodes of the type `source` to nodes of the type `target`.
     pub fn new(source: &str, relation: &str, target: &str) -> Self {
         Self { source: source.into(), relation: relation.into(), target: target.into() }
     }
@@ -57,6 +58,7 @@ impl ListKey {
 
 impl Feature {
     /// The bytes of one item: of a whole value, unless it is ragged.
+    #[doc(hidden)]
     pub fn item_bytes(&self) -> Result<usize, String> {
         let each: usize = match &*self.dtype {
             "bool" | "int8" | "uint8" | "str" | "bytes" => 1,
@@ -91,6 +93,7 @@ impl Feature {
 
 impl Schema {
     /// With the types of `more` too.
+    #[doc(hidden)]
     pub fn extended(&self, more: &Self) -> Result<Self, String> {
         let mut all = self.clone();
         let ends =
@@ -149,11 +152,13 @@ impl Schema {
         Ok(())
     }
 
+    #[doc(hidden)]
     pub fn feature(&self, key: &ListKey) -> Option<&Feature> {
         self.features.iter().find(|it| (&it.node_type, &it.name) == (&key.node_type, &key.name))
     }
 
     /// The list that answers for `key`. While a graph has no types, the default ones are empty.
+    #[doc(hidden)]
     pub fn resolve(&self, graph: &str, key: &ListKey) -> Result<ListKey, Refusal> {
         let lacks = |what: String, known: Vec<String>| {
             let known = if known.is_empty() {
@@ -297,35 +302,6 @@ impl Edit {
         let values =
             valued.map(|(from, to)| &payload[values + from.1 as usize..values + to.1 as usize]);
         (Self { count, ..self.clone() }, words.chain(values).collect())
-    }
-}
-
-/// A seeded stream of numbers that is the same on every machine.
-#[derive(Clone, Copy)]
-pub struct Random(u64);
-
-impl Random {
-    /// Each `stream` is independent of the others.
-    #[inline(always)]
-    pub fn new(seed: u64, stream: u64) -> Self {
-        Self(crate::mix(crate::mix(seed) ^ stream.wrapping_mul(0xd6e8_feb8_6659_fd93)))
-    }
-
-    #[inline(always)]
-    pub fn bits(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        crate::mix(self.0)
-    }
-
-    #[inline(always)]
-    pub fn below(&mut self, bound: u64) -> u64 {
-        ((u128::from(self.bits()) * u128::from(bound)) >> 64) as u64
-    }
-
-    /// From 0 up to but not including 1.
-    #[inline(always)]
-    pub fn unit(&mut self) -> f64 {
-        (self.bits() >> 11) as i64 as f64 / (1u64 << 53) as f64
     }
 }
 

@@ -112,6 +112,12 @@ impl Dialler {
     /// Takes the first answer, and gives the second call to send.
     pub fn handle_challenge(&mut self, answer: Answer) -> Result<Call, Refusal> {
         let Answer::Challenge(challenge) = answer else { return Err(unexpected(answer)) };
+        if challenge.protocol != PROTOCOL {
+            return Err(Refusal::invalid(format!(
+                "the server chose protocol {}, not {PROTOCOL}",
+                challenge.protocol
+            )));
+        }
         self.transcript.listener_nonce = challenge.nonce;
         let mac = self.transcript.prove("dialler");
         match (&self.guest_key, challenge.has_token, self.has_token) {

@@ -23,6 +23,6 @@ pub mod traffic;
 
 pub use address::{DEFAULT_ADDRESS, check_address, split_scheme};
 pub use clock::wall_micros;
-pub use random::{random_token, random_u64};
+pub use random::{Random, random_token, random_u64};
 pub use slot::{SLOTS, SlotSet, mix, slot_of};
 pub use token::{find_token, variable};

@@ -1,4 +1,4 @@
-//! Every bound that a user or a peer can meet.
+//! The bounds that both ends of a connection share.
 
 use std::time::Duration;
 
@@ -65,6 +65,11 @@ pub const MAX_PAYLOAD_BYTES: usize = 64 << 20;
 pub const MAX_FEED_BYTES: usize = 2 << 30;
 /// The client cuts a larger call into requests of about this size.
 pub const BLOCK_BYTES: usize = 16 << 20;
+/// A server with so few cores gains less from sharing a request among them than from keeping it in
+/// one core's cache.
+pub const FEW_CORES: u32 = 2;
+/// Pulls and pushes of rows are cut to this size for it.
+pub const CACHED_BLOCK_BYTES: usize = 1 << 20;
 /// The blocks of a federated update, which is how much a broken connection can undo.
 pub const UPLOAD_BLOCK_BYTES: usize = 1 << 20;
 /// Arrays that a server holds for all requests together. Further requests wait their turn.

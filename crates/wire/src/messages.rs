@@ -80,6 +80,10 @@ impl Slot {
         self.learner.is_some() || self.leaving != 0 || self.yielding != 0
     }
 
+    pub fn missing_copies(&self, replicas: u32, is_there: impl Fn(&u64) -> bool) -> usize {
+        (replicas as usize).saturating_sub(self.holders().filter(is_there).count())
+    }
+
     /// Those with a whole copy, the primary first.
     pub fn holders(&self) -> impl Iterator<Item = u64> + Clone {
         std::iter::once(self.primary).chain(self.backups.iter().map(|it| it.node_id))
@@ -87,6 +91,10 @@ impl Slot {
 }
 
 impl Member {
+    pub fn has_few_cores(&self) -> bool {
+        (1..=crate::limits::FEW_CORES).contains(&self.cores)
+    }
+
     pub fn is_up(&self) -> bool {
         self.health() == member::Health::Up
     }

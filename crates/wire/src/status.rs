@@ -151,7 +151,7 @@ impl JobStatus {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
-pub enum Role {
+pub enum ServerRole {
     /// Nothing more.
     Server,
     /// It coordinates the cluster.
@@ -171,7 +171,7 @@ pub struct ServerStatus {
     /// Why it did not answer, if it did not.
     pub error: Option<String>,
     /// What else it does.
-    pub role: Role,
+    pub role: ServerRole,
     /// How many of the 1,024 slots it is the primary of.
     pub slots: usize,
     /// How many it is a backup of.
@@ -247,10 +247,7 @@ pub fn summarize(state: State, usages: Vec<Result<Usage, String>>, list: JobList
         .filter(|(_, it)| it.is_ok())
         .map(|(it, _)| it.node_id)
         .collect();
-    let missing = |slot: &Slot| {
-        (state.replicas as usize)
-            .saturating_sub(slot.holders().filter(|it| answering.contains(it)).count())
-    };
+    let missing = |slot: &Slot| slot.missing_copies(state.replicas, |it| answering.contains(it));
     let coordinator = state.coordinator.clone().unwrap_or_default();
     for (member @ &Member { node_id, .. }, usage) in state.servers.iter().zip(usages) {
         let error = usage.as_ref().err().map(|error| match state.describe_loss(node_id) {
@@ -275,9 +272,9 @@ pub fn summarize(state: State, usages: Vec<Result<Usage, String>>, list: JobList
             pid: member.pid,
             error,
             role: match member.draining {
-                1.. => Role::Draining,
-                0 if node_id == coordinator.node_id => Role::Coordinator,
-                0 => Role::Server,
+                1.. => ServerRole::Draining,
+                0 if node_id == coordinator.node_id => ServerRole::Coordinator,
+                0 => ServerRole::Server,
             },
             slots: led.clone().count(),
             backup_slots: state

@@ -42,12 +42,17 @@ class Federation:
 
     def __init__(self, cluster: Cluster, name: str, selector: _selectors.Selector) -> None:
         _selectors.to_wire(selector)
-        self.name, self._cluster, self._selector = name, cluster, selector
+        self._name, self._cluster, self._selector = name, cluster, selector
 
     @cached_property
     def _native(self) -> _native.Federation:
         """A copy in another process connects when it is first used."""
         return _native.Federation(self._cluster._native, self.name, None)
+
+    @property
+    def name(self) -> str:
+        """The federation's name."""
+        return self._name
 
     def enroll(self, client_name: str) -> str:
         """Gives a client's token: the same one each time, until it is revoked."""
@@ -64,8 +69,7 @@ class Federation:
         """
         while (text := self._native.next_round(*_selectors.to_wire(self._selector))) is not None:
             fields = json.loads(text)
-            reasons = fields.pop("dropped")
-            yield Round(**fields, dropped=list(reasons), reasons=reasons)
+            yield Round(**fields)
 
     def model(self) -> Model:
         """As the latest round has left it. Floats are float32, and other types are kept."""

@@ -36,7 +36,7 @@ class Sampler(sampler.BaseSampler):  # type: ignore[misc]
         exclude_seed_edges: bool = False,
         reverse_edge_type: EdgeType | None = None,
     ) -> None:
-        self.graph, self._homogeneous = graph, is_homogeneous(graph)
+        self._graph, self._homogeneous = graph, is_homogeneous(graph)
         self._options: dict[str, Any] = {
             "direction": "in",
             "weighted": weighted,
@@ -102,10 +102,10 @@ class Sampler(sampler.BaseSampler):  # type: ignore[misc]
         return next(iter(self._fanouts))
 
     def _draw(self, count: int, node_type: str) -> Ids:
-        return self.graph.sample_nodes(count, node_type=node_type, replace=True, seed=_seed())
+        return self._graph.sample_nodes(count, node_type=node_type, replace=True, seed=_seed())
 
     def _sample(self, seeds: Mapping[str, Any]) -> Subgraph:
-        return self.graph.sample_subgraph(seeds, self._fanouts, seed=_seed(), **self._options)
+        return self._graph.sample_subgraph(seeds, self._fanouts, seed=_seed(), **self._options)
 
     def _leave_out(self, found: Subgraph, kind: EdgeType, row: Ids, col: Ids) -> None:
         backwards = [self._reverse, kind if kind[0] == kind[2] else None]

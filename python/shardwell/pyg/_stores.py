@@ -29,7 +29,7 @@ class FeatureStore(data.FeatureStore):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         schema = graph._schema()
-        self.graph, self.default = graph, default
+        self._graph, self._default = graph, default
         self._only = (schema["node_types"] or ["node"])[0] if is_homogeneous(graph) else None
         have = [(it["node_type"], it["name"]) for it in schema["features"]]
         self._names: dict[tuple[str, str], str] = {}
@@ -51,7 +51,7 @@ class FeatureStore(data.FeatureStore):  # type: ignore[misc]
         kind = attr.group_name or self._only or "node"
         index = attr.index if attr.is_set("index") else None
         index = slice(None) if index is None else index
-        ids = self.graph.nodes(node_type=kind)[index] if isinstance(index, slice) else index
+        ids = self._graph.nodes(node_type=kind)[index] if isinstance(index, slice) else index
         return kind, self._names.get((kind, attr.attr_name), attr.attr_name), ids
 
     def _multi_get_tensor(self, attrs: list[TensorAttr]) -> list[Any]:
@@ -60,8 +60,8 @@ class FeatureStore(data.FeatureStore):  # type: ignore[misc]
         for kind, _, ids in places:
             if (kind, id(ids)) not in found:
                 names = [name for its, name, same in places if its == kind and same is ids]
-                found[kind, id(ids)] = self.graph.features(
-                    names, ids, node_type=kind, default=self.default
+                found[kind, id(ids)] = self._graph.features(
+                    names, ids, node_type=kind, default=self._default
                 )
         values = (found[kind, id(ids)][name] for kind, name, ids in places)
         return [torch.from_numpy(it) if isinstance(it, np.ndarray) else it for it in values]
@@ -71,7 +71,7 @@ class FeatureStore(data.FeatureStore):  # type: ignore[misc]
 
     def _put_tensor(self, tensor: Any, attr: TensorAttr) -> bool:
         kind, name, ids = self._place(attr)
-        self.graph.set_features(
+        self._graph.set_features(
             name, range(len(tensor)) if attr.index is None else ids, tensor, node_type=kind
         )
         self._names[kind, attr.attr_name] = name
@@ -92,7 +92,7 @@ class FeatureStore(data.FeatureStore):  # type: ignore[misc]
         kind, name, ids = self._place(attr)
         known = (
             it
-            for it in self.graph._schema()["features"]
+            for it in self._graph._schema()["features"]
             if (it["node_type"], it["name"]) == (kind, name)
         )
         return next(((len(ids), *it["shape"]) for it in known), None)
@@ -103,7 +103,7 @@ class GraphStore(data.GraphStore):  # type: ignore[misc]
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()
-        self.graph = graph
+        self._graph = graph
         self._types = list(graph._edge_types())
         self._plain = self._types[0] if len(self._types) == 1 else ("node", "to", "node")
 
@@ -115,21 +115,21 @@ class GraphStore(data.GraphStore):  # type: ignore[misc]
         kind = edge_attr.edge_type or self._plain
         if edge_attr.layout != EdgeLayout.COO or kind not in self._types:
             return None
-        sources = self.graph.nodes(node_type=kind[0])
-        found = self.graph.sample_neighbors(sources, -1, edge_type=kind)
+        sources = self._graph.nodes(node_type=kind[0])
+        found = self._graph.sample_neighbors(sources, -1, edge_type=kind)
         return torch.from_numpy(sources.repeat(np.diff(found.offsets))), torch.from_numpy(found.ids)
 
     def _put_edge_index(self, edge_index: Any, edge_attr: EdgeAttr) -> bool:
         if edge_attr.layout != EdgeLayout.COO:
             raise InvalidInputError("edges must be in the COO layout")
         self._remove_edge_index(edge_attr)
-        self.graph.add_edges(
+        self._graph.add_edges(
             edge_index[0], edge_index[1], edge_type=edge_attr.edge_type or self._plain
         )
-        self._types = list(self.graph._edge_types())
+        self._types = list(self._graph._edge_types())
         return True
 
     def _remove_edge_index(self, edge_attr: EdgeAttr) -> bool:
         if (kind := edge_attr.edge_type or self._plain) in self._types:
-            self.graph.clear(edge_type=kind)
+            self._graph.clear(edge_type=kind)
         return kind in self._types

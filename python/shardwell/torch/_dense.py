@@ -67,6 +67,10 @@ class Served(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_cluster": self._cluster, "_tables": self._tables}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._cluster._mirrors.add(self)
+
 
 def _is_plain(parameter: torch.Tensor) -> bool:
     return parameter.is_cpu and parameter.dtype == torch.float32 and parameter.is_contiguous()

@@ -1,33 +1,26 @@
 """Pulls the distinct rows of several lookups at once."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from .. import _native
 from .._arrays import Ids, Rows
 from .._sparse import SparseTable
 
 
-@dataclass(frozen=True, eq=False)
-class Request:
+class Request(NamedTuple):
     """What one lookup needs from the servers. The ids are flat."""
 
     table: SparseTable
-    ids: Ids
     padding: int | None
     missing: str
+    ids: Ids
 
     def is_same(self, other: "Request") -> bool:
-        settings = (self.table, self.padding, self.missing)
-        same = settings == (other.table, other.padding, other.missing)
-        return same and np.array_equal(self.ids, other.ids)
+        return self[:-1] == other[:-1] and _native.are_equal(self.ids, other.ids)
 
 
-@dataclass(frozen=True, eq=False)
-class Fetched:
+class Fetched(NamedTuple):
     """The distinct ids of a request, and their rows, flat."""
 
     distinct: _native.Distinct
@@ -44,14 +37,9 @@ def by_cluster(tables: Iterable[SparseTable]) -> list[tuple[_native.Cluster, lis
 
 def fetch(requests: Sequence[Request]) -> list[Fetched]:
     """Makes one round trip to each server."""
-    fetched = {}
+    fetched: dict[int, tuple[_native.Distinct, Rows]] = {}
     for cluster, positions in by_cluster(request.table for request in requests):
         group = [requests[position] for position in positions]
-        pulls = [
-            (it.table._native, cluster.distinct(it.ids, it.padding), it.missing) for it in group
-        ]
-        for position, pull, rows in zip(
-            positions, pulls, cluster.pull_distinct(pulls), strict=True
-        ):
-            fetched[position] = Fetched(pull[1], rows)
-    return [fetched[position] for position in range(len(requests))]
+        pulls = [(it.table._native, it.ids, it.padding, it.missing) for it in group]
+        fetched.update(zip(positions, cluster.pull_distinct(pulls), strict=True))
+    return [Fetched(*fetched[position]) for position in range(len(requests))]

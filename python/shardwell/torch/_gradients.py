@@ -1,8 +1,7 @@
 """The gradients of one table's rows, between `backward()` and `step()`."""
 
 import threading
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,11 +16,11 @@ _MOST_LOOKUPS = 32
 
 def flat(tensor: torch.Tensor) -> Rows:
     """The tensor's numbers in one row: without a copy, if it is contiguous and on the CPU."""
-    return tensor.contiguous().numpy(force=True).reshape(-1)
+    is_plain = tensor.is_cpu and not tensor.requires_grad and not tensor.is_neg()
+    return tensor.contiguous().numpy(force=not is_plain).reshape(-1)
 
 
-@dataclass(frozen=True, eq=False)
-class Seen:
+class Seen(NamedTuple):
     """The distinct ids of one lookup or of several, and how often each occurred."""
 
     distinct: _native.Distinct
@@ -49,7 +48,7 @@ class Gradients:
     def add(self, seen: Seen, leaf: torch.Tensor) -> None:
         """Takes note of pulled rows that have received a gradient."""
         with self._lock:
-            if not any(leaf is known for known in self.leaves):
+            if not (self.leaves and any(leaf is known for known in self.leaves)):
                 self.leaves.append(leaf)
                 self._seen.append(seen)
             if len(self.leaves) > _MOST_LOOKUPS:
@@ -58,6 +57,8 @@ class Gradients:
     def merge(self) -> tuple[Seen, torch.Tensor] | None:
         """Leaves a single lookup in which each id appears once, and gives its gradient."""
         with self._lock:
+            if len(self.leaves) == 1 and (only := self.leaves[0].grad) is not None:
+                return self._seen[0], only
             lookups = zip(self._seen, self.leaves, strict=True)
             live = [(seen, leaf.grad) for seen, leaf in lookups if leaf.grad is not None]
             if len(live) <= 1:
@@ -65,12 +66,14 @@ class Gradients:
             ids = np.concatenate([seen.distinct.ids() for seen, _ in live])
             distinct = self.table._cluster._native.distinct(ids, None)
             values = np.concatenate([flat(gradient) for _, gradient in live])
-            sums = distinct.collect(self.table.dim, values, None).reshape(-1, self.table.dim)
-            gradient = torch.from_numpy(sums).to(live[0][1].device)
+            tallies, dim = np.concatenate([seen.counts() for seen, _ in live]), self.table.dim
+            sums, counts = _native.collect(
+                [(distinct, dim, values, None), (distinct, 2, tallies, None)]
+            )
+            gradient = torch.from_numpy(sums.reshape(-1, dim)).to(live[0][1].device)
             # Only the gradient matters from here on, so the rows need no memory.
             leaf = gradient.new_zeros(()).expand(gradient.shape).requires_grad_()
             leaf.grad = gradient
-            counts = distinct.collect(2, np.concatenate([seen.counts() for seen, _ in live]), None)
             merged = Seen(distinct, (counts, any(it.tallies and it.tallies[1] for it, _ in live)))
             self.clear()
             self.add(merged, leaf)
@@ -78,6 +81,8 @@ class Gradients:
 
     def clear(self) -> None:
         """Discards the gradients."""
+        if not self.leaves:
+            return
         with self._lock:
             for leaf in self.leaves:
                 leaf.grad = None

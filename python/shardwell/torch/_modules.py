@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,23 +16,22 @@ from .._sparse import SparseTable
 from ._eager import eager
 from ._fetch import Fetched, Request, fetch
 from ._gradients import Gradients, Seen
-from ._spread import Bags, Mode, spread
+from ._spread import Bags, Mode, Source, spread
 
 
-@dataclass(frozen=True, eq=False)
-class Lookup:
+class Lookup(NamedTuple):
     """One checked call of a module."""
 
     module: TableModule
     request: Request
-    device: torch.device
+    # None for the CPU.
+    device: torch.device | None
     shape: tuple[int, ...]
     clicks: Rows | None
     bags: Bags | None = None
 
 
-@dataclass(frozen=True, eq=False)
-class Prefetched:
+class Prefetched(NamedTuple):
     """Rows that were pulled ahead, and the last step at which they are fresh enough."""
 
     request: Request
@@ -72,10 +70,14 @@ class TableModule(torch.nn.Module):
 
     def _request(self, ids: Ids) -> Request:
         missing = self.missing or ("init" if self.training else "zeros")
-        return Request(self.table, ids.reshape(-1), self.padding_idx, missing)
+        return Request(self.table, self.padding_idx, missing, ids.reshape(-1))
 
     def _lookup(self, *arguments: Any, **keywords: Any) -> Lookup:
         raise NotImplementedError
+
+    def _hold(self, prefetched: Prefetched | None) -> None:
+        # A module's own `__setattr__` is slow.
+        vars(self)["_prefetched"] = prefetched
 
     def _at_hand(self, request: Request) -> Fetched | None:
         ahead = self._prefetched
@@ -83,27 +85,35 @@ class TableModule(torch.nn.Module):
             return ahead.fetched
         return None
 
-    def _output(self, lookup: Lookup, fetched: Fetched) -> torch.Tensor:
+    def _source(self, lookup: Lookup, fetched: Fetched) -> Source:
         distinct = fetched.distinct
-        rows = torch.from_numpy(fetched.rows.reshape(-1, self.embedding_dim)).to(lookup.device)
+        rows = torch.from_numpy(fetched.rows.reshape(-1, self.embedding_dim))
+        if lookup.device is not None:
+            rows = rows.to(lookup.device)
         if torch.is_grad_enabled() and not self.freeze:
             clicked = lookup.clicks is not None
             seen = Seen(distinct, (distinct.tallies(lookup.clicks), True) if clicked else None)
             rows.requires_grad_().register_post_accumulate_grad_hook(  # type: ignore[no-untyped-call]
                 lambda leaf: self._gradients.add(seen, leaf)
             )
-        return spread(rows, distinct, lookup.shape, lookup.bags)
+        return Source(fetched, rows, (*lookup.shape, self.embedding_dim), lookup.bags)
 
 
 def _outputs(lookups: Sequence[Lookup]) -> list[torch.Tensor]:
     at_hand = [lookup.module._at_hand(lookup.request) for lookup in lookups]
     pairs = list(zip(lookups, at_hand, strict=True))
     pulled = iter(fetch([lookup.request for lookup, ahead in pairs if ahead is None]))
-    return [lookup.module._output(lookup, ahead or next(pulled)) for lookup, ahead in pairs]
+    return spread([lookup.module._source(lookup, ahead or next(pulled)) for lookup, ahead in pairs])
 
 
-def _device(ids: object) -> torch.device:
-    return ids.device if isinstance(ids, torch.Tensor) else torch.device("cpu")
+def _device(ids: object) -> torch.device | None:
+    return ids.device if isinstance(ids, torch.Tensor) and not ids.is_cpu else None
+
+
+def id_array(ids: Any) -> Ids:
+    """`as_ids`, with a short cut for the usual tensor."""
+    is_usual = type(ids) is torch.Tensor and ids.dtype is torch.int64 and ids.is_cpu
+    return as_ids(ids.numpy() if is_usual and ids.layout is torch.strided else ids)
 
 
 class Embedding(TableModule):
@@ -123,7 +133,7 @@ class Embedding(TableModule):
         return _outputs([self._lookup(ids, clicks)])[0]
 
     def _lookup(self, ids: torch.Tensor, clicks: torch.Tensor | None = None) -> Lookup:
-        array = as_ids(ids)
+        array = id_array(ids)
         each = None if clicks is None else as_clicks(clicks, array.shape)
         return Lookup(self, self._request(array), _device(ids), array.shape, each)
 
@@ -173,7 +183,7 @@ class EmbeddingBag(TableModule):
         per_sample_weights: torch.Tensor | None = None,
         clicks: torch.Tensor | None = None,
     ) -> Lookup:
-        array, weights = as_ids(ids), per_sample_weights
+        array, weights = id_array(ids), per_sample_weights
         if weights is not None:
             weights = torch.as_tensor(weights, dtype=torch.float32)
             if self.mode != "sum":
@@ -218,14 +228,14 @@ class EmbeddingCollection(torch.nn.Module):
             if not isinstance(module, TableModule):
                 raise InvalidInputError(f"{name!r} is not an Embedding or EmbeddingBag: {module!r}")
         # Not a ModuleDict, which refuses such everyday column names as "type" and "user.id".
-        self._positions = {name: position for position, name in enumerate(modules)}
+        self._positions = {name: str(position) for position, name in enumerate(modules)}
         self._members = torch.nn.ModuleList(modules.values())
 
     def __getitem__(self, name: str) -> Embedding | EmbeddingBag:
         if name not in self._positions:
             raise InvalidInputError(f"{name!r} is not among {list(self._positions)}")
-        member = self._members[self._positions[name]]
-        assert isinstance(member, Embedding | EmbeddingBag)
+        members: Any = self._modules["_members"]
+        member: Embedding | EmbeddingBag = members._modules[self._positions[name]]
         return member
 
     @eager
@@ -236,6 +246,8 @@ class EmbeddingCollection(torch.nn.Module):
 
 
 def lookup_of(module: TableModule, value: Any) -> Lookup:
+    if isinstance(value, torch.Tensor):
+        return module._lookup(value)
     if isinstance(value, Mapping):
         return module._lookup(**value)
     return module._lookup(*arguments_of(value))

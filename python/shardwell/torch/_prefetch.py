@@ -7,10 +7,9 @@ from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
 from .. import _checks
-from .._arrays import as_ids
 from .._errors import InvalidInputError
 from ._fetch import fetch
-from ._modules import EmbeddingCollection, Prefetched, TableModule, arguments_of
+from ._modules import EmbeddingCollection, Prefetched, TableModule, arguments_of, id_array
 
 Batch = TypeVar("Batch")
 
@@ -46,7 +45,7 @@ class _Pull(Generic[Batch]):
                 inputs.append((module, _ids(ids_of(batch))))
         self._modules = [module for module, _ in inputs]
         # A copy, since the script may change the batch before it calls the module.
-        self._requests = [module._request(as_ids(value).copy()) for module, value in inputs]
+        self._requests = [module._request(id_array(value).copy()) for module, value in inputs]
         self._last_steps = [module._gradients.steps + depth for module in self._modules]
         self._error: BaseException | None = None
         self._done = threading.Event()
@@ -64,11 +63,11 @@ class _Pull(Generic[Batch]):
             raise self._error
         ahead = map(Prefetched, self._requests, self._fetched, self._last_steps)
         for module, prefetched in zip(self._modules, ahead, strict=True):
-            module._prefetched = prefetched
+            module._hold(prefetched)
 
     def take_back(self) -> None:
         for module in self._modules:
-            module._prefetched = None
+            module._hold(None)
 
 
 def _ids(value: Any) -> Any:

@@ -44,6 +44,11 @@ impl DataFile {
         let (mut header, mut blocks) =
             ([0; HEADER.len()], vec![Block::zeroed(); entry.blocks as usize]);
         storage.read(&path, 0, &mut header)?;
+        if header[..8] == HEADER[..8] && header[8] > HEADER[8] {
+            let why =
+                format!("it is damaged, or has version {} and needs a newer Shardwell", header[8]);
+            return Err(storage.corrupt(&path, why));
+        }
         if header != HEADER {
             return Err(damaged("header"));
         }

@@ -53,8 +53,7 @@ impl Job {
         now: Duration,
     ) -> Result<Option<Kind>, Refusal> {
         let Publish { name, part, last, wait } = publish;
-        shardwell_wire::settings::check_name(&name)
-            .map_err(|why| self.invalid(why.replace("table", "value")))?;
+        shardwell_wire::settings::check_name_of("value", &name).map_err(|why| self.invalid(why))?;
         let mut parts = std::mem::take(&mut self.ranks[rank].upload);
         if part == 0 {
             self.mailbox.release(std::mem::take(&mut parts));

@@ -12,7 +12,8 @@ use shardwell_wire::messages::job_usage::Standing;
 use super::job::Job;
 use super::{Effect, Jobs};
 
-/// A rolling upgrade hands a memo to a newer release.
+/// A rolling upgrade hands a memo to a newer release. Fields go by position, so a change to any
+/// type in it is a new format.
 const FORMAT: u8 = 1;
 
 type Memo<J> = (u8, Duration, u64, Vec<J>, Vec<(u64, Apply)>);

@@ -182,8 +182,7 @@ impl Jobs {
 
 fn check(settings: &JobSettings, rank: u32) -> Result<(), String> {
     let size = settings.size;
-    shardwell_wire::settings::check_name(&settings.name)
-        .map_err(|why| why.replace("table", "job"))?;
+    shardwell_wire::settings::check_name_of("job", &settings.name)?;
     match JobMode::try_from(settings.mode) {
         _ if !(1..=MAX_RANKS).contains(&size) => {
             Err(format!("size must be from 1 to {MAX_RANKS}, not {size}"))

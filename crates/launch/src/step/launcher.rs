@@ -21,7 +21,7 @@ pub(crate) enum Launcher {
 }
 
 fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
+    shardwell_wire::variable(name).ok().flatten()
 }
 
 fn required(name: &str) -> Result<String, LaunchError> {

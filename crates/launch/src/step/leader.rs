@@ -114,7 +114,7 @@ impl Leader {
                 }
                 Ok(News::From(task, _)) => {
                     return Err(failure.unwrap_or(Ending::failed(format!(
-                        "task {task} was ended as the step started"
+                        "task {task} was ended as the run started"
                     ))));
                 }
                 Err(_) => {

@@ -169,7 +169,8 @@ impl Task<'_> {
             place.config(role, meeting.serve_at.map_or(0, |it| it.port()), self.token.as_deref());
         config.replicas = Some(post.replicas);
         config.http = self.plan.http.clone().filter(|_| matches!(config.role, Role::First { .. }));
-        let given = std::env::var("SHARDWELL_MAX_MEMORY").ok().filter(|it| !it.is_empty());
+        let given =
+            shardwell_wire::variable("SHARDWELL_MAX_MEMORY").map_err(LaunchError::Invalid)?;
         let given =
             given.map(|it| parse_max_memory(&it)).transpose().map_err(LaunchError::Invalid)?;
         config.max_memory = given.or(Some(default_max_memory() / u64::from(post.local_servers)));
@@ -199,12 +200,11 @@ impl Task<'_> {
             Event::Order(Some(Order::WindDown(_))) => (Signal::TERM, None),
             Event::Order(Some(Order::Exit(ending))) => (Signal::KILL, Some(ending)),
             Event::Order(None) => {
-                (Signal::TERM, Some(Ending::failed("task 0, which leads the step, died")))
+                (Signal::TERM, Some(Ending::failed("task 0, which leads the run, died")))
             }
-            Event::Nudge if self.deadline.is_some_and(|deadline| Instant::now() > deadline) => (
-                Signal::KILL,
-                Some(Ending::failed("task 0, which leads the step, does not answer")),
-            ),
+            Event::Nudge if self.deadline.is_some_and(|deadline| Instant::now() > deadline) => {
+                (Signal::KILL, Some(Ending::failed("task 0, which leads the run, does not answer")))
+            }
             Event::Nudge => return None,
         };
         if !std::mem::replace(&mut self.winding_down, true) {

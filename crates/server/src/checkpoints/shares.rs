@@ -61,7 +61,7 @@ pub(crate) async fn load_share(
 }
 
 /// What the coordinator's calls to all servers have in common.
-struct Errand {
+struct Mission {
     id: u64,
     call: Call,
     state_version: u64,
@@ -84,7 +84,7 @@ pub(super) async fn on_servers(
     if state.map.is_none() {
         return Err(Refusal::unavailable("the cluster is still waiting for its servers"));
     }
-    let errand = Arc::new(Errand {
+    let mission = Arc::new(Mission {
         id,
         call,
         state_version: state.version,
@@ -95,10 +95,10 @@ pub(super) async fn on_servers(
     });
     let mut running = JoinSet::new();
     for (index, server) in state.servers.iter().enumerate() {
-        let (errand, name) = (errand.clone(), format!("server {index} at {}", server.address));
+        let (mission, name) = (mission.clone(), format!("server {index} at {}", server.address));
         let (server, loss) = (server.clone(), state.describe_loss(server.node_id));
         running.spawn(async move {
-            errand.run(index, &server, loss).await.map_err(|it| it.within(name))
+            mission.run(index, &server, loss).await.map_err(|it| it.within(name))
         });
     }
     let mut reports = Vec::new();
@@ -119,12 +119,12 @@ pub(super) async fn on_servers(
             Err(_) => {}
         }
     };
-    errand.stop.store(true, Relaxed);
+    mission.stop.store(true, Relaxed);
     let _ = timeout(REFUSED_GRACE, async { while running.join_next().await.is_some() {} }).await;
     Err(refusal)
 }
 
-impl Errand {
+impl Mission {
     async fn run(
         &self,
         index: usize,
@@ -170,7 +170,7 @@ impl Errand {
             self.note(index, progress);
             match end {
                 Some(End::Failed(refusal)) => return Err(refusal.into()),
-                Some(_) => return Ok(report),
+                Some(_) => return Ok(report.to_vec()),
                 None => {}
             }
         }

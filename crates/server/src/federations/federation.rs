@@ -23,6 +23,9 @@ use crate::lock;
 use crate::shard::no_buffer;
 use crate::tasks::blocking;
 
+/// So many are remembered, in case they are sent again.
+const KEPT_REVOCATIONS: usize = 256;
+
 /// The model and the strategy's state after some rounds. It never changes, so it is sent uncopied.
 pub(super) struct Snapshot {
     pub(super) completed: u64,
@@ -253,11 +256,18 @@ impl Federation {
     }
 
     /// It blocks.
-    pub(super) fn revoke(&self, name: &str) -> Result<(), Refusal> {
+    pub(super) fn revoke(&self, name: &str, revocation: u64) -> Result<(), Refusal> {
         let mut enrolments = lock(&self.enrolments);
+        if enrolments.revocations.contains(&revocation) {
+            return Ok(());
+        }
         let unknown = || Refusal::new(Reason::NotFound, format!("{name:?} is not enrolled"));
         let id = enrolments.clients.get(name).ok_or_else(unknown)?.id;
-        self.change(&mut enrolments, |it| _ = it.clients.remove(name))?;
+        self.change(&mut enrolments, |it| {
+            it.clients.remove(name);
+            it.revocations.insert(0, revocation);
+            it.revocations.truncate(KEPT_REVOCATIONS);
+        })?;
         self.with(|live, now| {
             live.machine.handle_revoke(name, now);
             live.seats.remove(&id).inspect(|seat| seat.vacate());

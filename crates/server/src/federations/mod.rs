@@ -107,9 +107,12 @@ pub(crate) async fn answer(node: &Arc<Node>, command: Command, payload: Buffer<u
                 blocking(move || federation.enroll(&client, node.token())).await.map_err(within)?,
             ))
         }
-        Order::Revoke(client) => {
+        Order::Revoke(revoke) => {
             let federation = find()?;
-            blocking(move || federation.revoke(&client)).await.map(|()| None).map_err(within)?
+            blocking(move || federation.revoke(&revoke.client, revoke.id))
+                .await
+                .map(|()| None)
+                .map_err(within)?
         }
         Order::Fetch(fetch) => {
             return Ok((DONE, copy(find()?.with(|live, _| live.snapshot.clone()).read(&fetch)?)?));

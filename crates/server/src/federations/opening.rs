@@ -11,6 +11,7 @@ use shardwell_wire::limits::{MAX_FEDERATIONS, STALL_TIMEOUT};
 use shardwell_wire::messages::Refusal;
 use shardwell_wire::messages::refusal::Reason;
 
+use super::Federations;
 use super::federation::Federation;
 use super::spool::Spools;
 use super::vault::Vault;
@@ -24,6 +25,15 @@ pub(super) struct Founding {
     received: usize,
     charge: Charge,
     touched: Instant,
+}
+
+impl Federations {
+    /// Frees the first models whose drivers have stopped sending them. It never waits.
+    pub(crate) fn forget_abandoned(&self) {
+        if let Ok(mut founding) = self.founding.try_lock() {
+            founding.retain(|_, it| it.touched.elapsed() < STALL_TIMEOUT);
+        }
+    }
 }
 
 /// The most that it will need: two states, the sums or a copy to save, and the buffers of updates.
@@ -46,7 +56,6 @@ pub(super) fn open(
     let (settings, all) = (open.settings.unwrap_or_default(), &coordinator.federations);
     settings.check().map_err(Refusal::invalid)?;
     let mut founding = lock(&all.founding);
-    founding.retain(|_, it| it.touched.elapsed() < STALL_TIMEOUT);
     let begun = founding.remove(&open.id);
     let tag = tag_of(&settings.name);
     if open.only_resumes && (lock(&all.open).contains_key(&tag) || lock(&all.closed).contains(&tag))

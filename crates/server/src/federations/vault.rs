@@ -74,9 +74,7 @@ fn save(
 ) -> Result<(), Refusal> {
     let head =
         [&MAGIC[..], &FORMAT.to_le_bytes(), &header.encode_length_delimited_to_vec()].concat();
-    let mut extra = Buffer::dirty(head.len() + arrays.len()).map_err(no_buffer)?;
-    extra[..head.len()].copy_from_slice(&head);
-    extra[head.len()..].copy_from_slice(arrays);
+    let extra = Buffer::concat(&[&head, arrays]).map_err(no_buffer)?;
     let draft = Draft::begin(storage, false)?;
     let saved = draft.complete(Vec::new(), &extra, true).and_then(|it| draft.commit(&it));
     match &saved {

@@ -215,9 +215,7 @@ impl Families {
 
     fn of_cluster(&mut self, state: &State, jobs: &[JobUsage]) {
         let is_up = |node_id: &u64| state.member(*node_id).is_some_and(|it| it.is_up());
-        let missing = |slot: &Slot| {
-            u64::from(state.replicas).saturating_sub(slot.holders().filter(is_up).count() as u64)
-        };
+        let missing = |slot: &Slot| slot.missing_copies(state.replicas, is_up) as u64;
         self.add_all(
             &[],
             [

@@ -59,6 +59,7 @@ impl Shard {
             .filter(|_| !gained.is_empty())
             .for_each(|it| it.write().forget_checkpoints());
 
+        let _long = self.pools.count_long();
         // Rows exist before a request can name their table, and go only after none can.
         for index in 0..self.stripes.len() {
             let (mut stripe, own) =

@@ -45,11 +45,7 @@ pub(crate) fn found<T: Pod>(mut header: Found, mut parts: Vec<Ragged<T>>) -> Out
         );
         counts.chain([padding]).chain(items).chain(parts.iter().map(|it| cast_slice(&it.weights)))
     };
-    let mut payload = Buffer::dirty(arrays().map(<[u8]>::len).sum()).map_err(no_buffer)?;
-    let mut rest = &mut payload[..];
-    arrays().for_each(|array| {
-        rest.split_off_mut(..array.len()).expect("sized above").copy_from_slice(array)
-    });
+    let payload = Buffer::concat(&Vec::from_iter(arrays())).map_err(no_buffer)?;
     Ok((Answer::Found(header), payload))
 }
 

@@ -41,12 +41,7 @@ impl Record {
     }
 
     pub(super) fn of(change: Change, arrays: &[&[u8]]) -> Made {
-        let mut payload = Buffer::dirty(arrays.iter().map(|array| array.len()).sum())?;
-        let mut rest = &mut payload[..];
-        arrays.iter().for_each(|it| {
-            rest.split_off_mut(..it.len()).expect("sized above").copy_from_slice(it)
-        });
-        Ok(Self::new(change, payload))
+        Ok(Self::new(change, Buffer::concat(arrays)?))
     }
 }
 

@@ -154,11 +154,13 @@ impl Shard {
         self.view.borrow().clone()
     }
 
+    /// `is_quiet` lets a block of rows stay on the thread that read it.
     pub(crate) async fn answer(
         self: &Arc<Self>,
         call: Call,
         state_version: u64,
         payload: Buffer<u8>,
+        is_quiet: bool,
     ) -> Outcome {
         let (view, ticket) = (self.view_at(state_version).await?, lock(&self.log).ticket());
         let bytes = payload.len() + reply_bytes(&call)?;
@@ -171,6 +173,7 @@ impl Shard {
             Call::Feed(_) | Call::Measure(_) | Call::Scan(_) | Call::EndSession(_) => {
                 Effort::Bounded
             }
+            Call::Pull(_) | Call::Write(_) if is_quiet => Effort::of_block(bytes),
             _ => Effort::of(bytes),
         };
         let outcome = match call {

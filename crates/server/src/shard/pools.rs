@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rayon::ThreadPool;
 use rayon::prelude::*;
+use shardwell_wire::limits::CACHED_BLOCK_BYTES;
 use shardwell_wire::messages::Refusal;
 use tokio::sync::oneshot;
 
@@ -30,6 +31,11 @@ impl Effort {
     pub(super) fn of(bytes: usize) -> Self {
         if bytes <= INLINE_BYTES { Self::Tiny } else { Self::Bounded }
     }
+
+    pub(super) fn of_block(bytes: usize) -> Self {
+        // A block's tallies and padding come on top.
+        if bytes <= 2 * CACHED_BLOCK_BYTES { Self::Tiny } else { Self::Bounded }
+    }
 }
 
 pub(super) struct Pools {
@@ -41,6 +47,11 @@ pub(super) struct Pools {
 impl Pools {
     pub(super) fn cores(&self) -> usize {
         self.rows.current_num_threads()
+    }
+
+    /// For as long as it is held, no request runs on a thread that carries heartbeats.
+    pub(super) fn count_long(&self) -> Counted {
+        Counted::new(&self.long_running)
     }
 
     pub(super) fn new(cores: usize) -> Result<Self, StartError> {
@@ -72,7 +83,7 @@ impl Shard {
             return profile::note(work(self.clone()));
         }
         let ((sender, receiver), shard) = (oneshot::channel(), self.clone());
-        let long = (effort == Effort::Long).then(|| Counted::new(&pools.long_running));
+        let long = (effort == Effort::Long).then(|| pools.count_long());
         let pool = if long.is_some() { &pools.long } else { &pools.rows };
         pool.spawn(move || drop((sender.send(work(shard)), long)));
         profile::note(receiver.await.map_err(|_| bug())?)

@@ -168,15 +168,20 @@ impl Shard {
     pub(crate) async fn expire_sessions(self: Arc<Self>) {
         loop {
             tokio::time::sleep(EXPIRY_INTERVAL).await;
-            for index in 0..self.stripes.len() {
-                self.stripe_mut(index).sessions.handle_tick(Instant::now());
-            }
+            // Long work may hold the locks.
+            let tick = |shard: &Self| {
+                for index in 0..shard.stripes.len() {
+                    shard.stripe_mut(index).sessions.handle_tick(Instant::now());
+                }
+                Ok(())
+            };
+            let _ = self.work(super::Effort::Bounded, tick).await;
             let led = self.view().roles.led;
             let attempts = lock(&self.stages).handle_tick(&led, Instant::now());
             if !attempts.is_empty() {
                 let apply =
                     Apply { attempts, slots: led.to_bytes(), expired: true, ..Apply::default() };
-                let _ = self.answer(Call::Apply(apply), 0, Buffer::default()).await;
+                let _ = self.answer(Call::Apply(apply), 0, Buffer::default(), false).await;
             }
         }
     }

@@ -197,8 +197,7 @@ fn answer(parts: usize, effects: Vec<Effect>) -> Outcome {
         written.refused[position] += more.len() as u32;
         ids.extend(more);
     }
-    let mut payload = Buffer::dirty(size_of_val(&*ids)).map_err(no_buffer)?;
-    payload.copy_from_slice(bytemuck::cast_slice(&ids));
+    let payload = Buffer::concat(&[bytemuck::cast_slice(&ids)]).map_err(no_buffer)?;
     Ok((Answer::Written(written), payload))
 }
 

@@ -12,8 +12,8 @@ use crate::about::About;
 use crate::topology::Routes;
 use crate::{Error, Result};
 
-/// Requests for dense tables are this many times smaller, so that a server works on each in cache.
-const DENSE_WEIGHT: usize = 8;
+/// Requests for dense tables are small, so that a server works on each in cache.
+const DENSE_BLOCK_BYTES: usize = 2 << 20;
 
 /// What one request carries, for as long as the map is the one that its ids were sorted by.
 pub(super) struct Block {
@@ -34,7 +34,10 @@ pub(super) fn blocks(tables: &[(&Distinct, &About)]) -> Vec<Block> {
     for server in 0..tables.iter().map(|(it, _)| it.routes.shares.len()).max().unwrap_or(0) {
         let mut room = 0;
         for (table, &(distinct, about)) in tables.iter().enumerate() {
-            let weight = if about.dense.is_some() { DENSE_WEIGHT } else { 1 };
+            // Bytes count for more where requests are to be smaller.
+            let most =
+                if about.dense.is_some() { DENSE_BLOCK_BYTES } else { distinct.routes.block_bytes };
+            let weight = BLOCK_BYTES / most;
             let bytes_per_id = weight * (size_of::<i64>() + about.dim() * size_of::<f32>());
             let mut ids = distinct.of_server(server);
             while !ids.is_empty() {
@@ -42,10 +45,10 @@ pub(super) fn blocks(tables: &[(&Distinct, &About)]) -> Vec<Block> {
                     blocks.push(Block { server, ..Block::without_ids(tables.len()) });
                     room = BLOCK_BYTES;
                 }
-                let count = ids.len().min(room / bytes_per_id);
+                let count = ids.len().min(room / bytes_per_id).max(1);
                 blocks.last_mut().expect("pushed above").ids[table] = ids.start..ids.start + count;
                 ids.start += count;
-                room -= count * bytes_per_id;
+                room = room.saturating_sub(count * bytes_per_id);
             }
         }
     }

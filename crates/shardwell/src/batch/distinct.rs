@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use multiversion::multiversion;
 use shardwell_memory::{Buffer, prefetch};
 use shardwell_wire::dense::Blocks;
 use shardwell_wire::limits::MAX_IDS_PER_CALL;
@@ -104,6 +105,7 @@ impl Distinct {
 }
 
 /// Sets, for each id, the position of its first appearance in the batch.
+#[multiversion(targets = "simd")]
 fn find_firsts(batch: &[i64], firsts: &mut [u32]) -> Result<()> {
     let size = (2 * batch.len()).next_power_of_two().max(2);
     let mut table = Buffer::dirty(size)?;

@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use multiversion::multiversion;
-use shardwell_memory::{Buffer, gather, prefetch_all, with_constant_dim};
+use shardwell_memory::{Buffer, gather, prefetch_all, prefetch_onward, with_constant_dim};
 
 use super::Distinct;
 use super::distinct::PADDING;
 use crate::{Error, Result};
 
-const LOOKAHEAD: usize = 16;
+const LOOKAHEAD: usize = 48;
 
 /// How a batch's ids fall into bags, and how each bag's rows are combined.
 #[derive(Clone, Copy)]
@@ -51,10 +51,11 @@ impl Bags<'_> {
 }
 
 impl Distinct {
-    /// Gives each id of the batch its row. Padding gets zeros.
-    pub fn expand(&self, dim: usize, rows: &[f32], out: &mut [f32]) {
+    /// Gives each id of the batch its row. Padding gets zeros. All outputs of the call have `total`
+    /// numbers together.
+    pub fn expand(&self, dim: usize, rows: &[f32], out: &mut [f32], total: usize) {
         self.check_sizes(dim, rows, out, self.positions.len());
-        expand(&self.positions, dim, rows, out);
+        gather(&self.positions, dim, rows, out, total);
     }
 
     /// Sums the values of each distinct id, in the batch's order.
@@ -138,14 +139,10 @@ fn add_scaled(sums: &mut [f32], values: &[f32], factor: f32) {
 }
 
 #[multiversion(targets = "simd")]
-fn expand(positions: &[u32], dim: usize, rows: &[f32], out: &mut [f32]) {
-    with_constant_dim!(dim, gather(out, dim, |at| rows.get(row_of(positions, at, dim, rows))));
-}
-
-#[multiversion(targets = "simd")]
 fn reduce(positions: &[u32], dim: usize, values: &[f32], sums: &mut [f32]) {
     with_constant_dim!(dim, {
         for (at, values) in values.chunks_exact(dim).enumerate() {
+            prefetch_onward(values);
             if let Some(sum) = sums.get_mut(row_of(positions, at, dim, sums)) {
                 add_scaled(sum, values, 1.0);
             }

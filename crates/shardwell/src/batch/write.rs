@@ -85,13 +85,11 @@ impl Prepared {
         for &Push { table, ids, gradients: values, lr, clicks } in writes {
             let table = table.about();
             if let Some(blocks) = table.blocks() {
-                let (distinct, mut copy) =
-                    (Distinct::of_blocks(blocks, &topology.routes)?, Buffer::dirty(values.len())?);
-                copy.copy_from_slice(values);
+                let distinct = Distinct::of_blocks(blocks, &topology.routes)?;
                 parts.push(OwnedWriting {
                     table: table.clone(),
                     distinct,
-                    values: copy,
+                    values: Buffer::concat(&[values])?,
                     lr,
                     tallies: None,
                 });

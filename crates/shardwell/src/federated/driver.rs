@@ -8,7 +8,7 @@ use prost::Message;
 use serde::Serialize;
 use shardwell_wire::federation::command::Order;
 use shardwell_wire::federation::response::{News, Opened};
-use shardwell_wire::federation::{Command, Drive, Open, Outcome, Settings, Stage, stage};
+use shardwell_wire::federation::{Command, Drive, Open, Outcome, Revoke, Settings, Stage, stage};
 use shardwell_wire::limits::{BLOCK_BYTES, MAX_PAYLOAD_BYTES};
 use shardwell_wire::messages::{Refusal, request};
 use shardwell_wire::random_u64;
@@ -30,8 +30,10 @@ pub struct Round {
     pub joined: Vec<String>,
     /// Those whose updates went into the model.
     pub counted: Vec<String>,
-    /// Those that were given up, and why.
-    pub dropped: BTreeMap<String, String>,
+    /// Those that were given up.
+    pub dropped: Vec<String>,
+    /// Why each of those was.
+    pub reasons: BTreeMap<String, String>,
     /// Each one's mean over the updates that have it, weighted by examples.
     pub metrics: BTreeMap<String, f64>,
 }
@@ -137,7 +139,8 @@ impl Federation {
     /// Ends a client's token and its connections. An update of its that has counted stays.
     pub fn revoke(&self, client: &str) -> Result<()> {
         check_name_of("client", client).map_err(Error::invalid)?;
-        self.persist(|attempt| self.order(attempt, Order::Revoke(client.into()))).map(drop)
+        let revoke = Revoke { client: client.into(), id: random_u64() };
+        self.persist(|attempt| self.order(attempt, Order::Revoke(revoke.clone()))).map(drop)
     }
 
     /// Runs a round, or gives `None` after the last. After an error it can be called again.
@@ -161,11 +164,12 @@ impl Federation {
                     round: number,
                     joined,
                     counted,
-                    dropped,
+                    dropped: reasons,
                     metrics,
                 })) => {
                     self.seen.fetch_max(number, Relaxed);
-                    return Ok(Some(Round { number, joined, counted, dropped, metrics }));
+                    let dropped = reasons.keys().cloned().collect();
+                    return Ok(Some(Round { number, joined, counted, dropped, reasons, metrics }));
                 }
                 Some(stage::News::Failure(failure)) => {
                     return Err(Refusal::from(failure)

@@ -26,6 +26,7 @@ pub struct Tensor<'a> {
 
 /// What a tensor holds.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Numbers<'a> {
     /// These are trained.
     Weights(&'a [f32]),

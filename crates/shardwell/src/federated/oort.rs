@@ -18,6 +18,7 @@ const PACER_STEP: f64 = 0.05;
 /// Chooses by `examples` times the metric `loss`, with a bonus for having waited and a penalty for
 /// being slow. Clients that have never trained are tried in proportion to their `compute_capacity`.
 #[derive(Clone, Copy, Debug, Deserialize)]
+#[non_exhaustive]
 pub struct Oort {
     /// Any number.
     pub seed: u64,

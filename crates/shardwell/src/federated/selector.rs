@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use shardwell_wire::federation::{self as messages, Plan};
-use shardwell_wire::graph;
 
 use super::{Values, from_text, to_text};
 use crate::Result;
 
 /// What a client is told.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
+#[non_exhaustive]
 pub enum Instruction {
     /// To train, with these settings on top of the federation's config.
     Join(Values),
@@ -74,9 +74,10 @@ impl Offer {
         weights: impl Iterator<Item = (&'a String, f64)>,
         count: usize,
     ) -> Vec<&'a String> {
-        let seed = graph::Random::new(seed, self.round).bits() ^ u64::from(self.attempt);
-        let time =
-            |name: &str| -(-graph::Random::new(seed, crate::hash_id(name) as u64).unit()).ln_1p();
+        let seed = shardwell_wire::Random::new(seed, self.round).bits() ^ u64::from(self.attempt);
+        let time = |name: &str| {
+            -(-shardwell_wire::Random::new(seed, crate::hash_id(name) as u64).unit()).ln_1p()
+        };
         let mut arrivals: Vec<_> =
             weights.map(|(name, weight)| (time(name) / weight.max(1e-300), name)).collect();
         arrivals.sort_by(|left, right| left.0.total_cmp(&right.0));

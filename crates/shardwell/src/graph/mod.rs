@@ -16,7 +16,7 @@ use shardwell_wire::messages::{GraphRead, ListKey, Open, request};
 
 pub use self::load::{EdgeFiles, NodeFiles};
 pub use self::sample::{Neighbors, Sampling, Subgraph};
-pub use self::walk::Walking;
+pub use self::walk::{Walking, Walks};
 use crate::client::Client;
 use crate::net::{Call, Conversation, Endpoint, Patience, Purpose};
 use crate::{Cluster, EdgeType, Error, Feature, Result, Schema};
@@ -33,7 +33,7 @@ pub struct Graph {
 
 /// One feature of some nodes.
 #[derive(Clone, Debug)]
-pub struct Values {
+pub struct FeatureValues {
     /// What the bytes mean. Numbers are little-endian.
     pub feature: Feature,
     /// The bytes of each node's value, or `None` for a node without one.
@@ -132,7 +132,12 @@ impl Graph {
     }
 
     /// Several features of some nodes, in one request to each server.
-    pub fn features(&self, names: &[&str], ids: &[i64], node_type: &str) -> Result<Vec<Values>> {
+    pub fn features(
+        &self,
+        names: &[&str],
+        ids: &[i64],
+        node_type: &str,
+    ) -> Result<Vec<FeatureValues>> {
         if names.is_empty() {
             return Ok(Vec::new());
         }
@@ -157,7 +162,7 @@ impl Graph {
             } else {
                 found.items.split_off(start)
             };
-            all.insert(0, Values { feature, lengths, bytes });
+            all.insert(0, FeatureValues { feature, lengths, bytes });
         }
         Ok(all)
     }

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashSet};
 
 use hashbrown::HashTable;
+use shardwell_wire::Random;
 use shardwell_wire::gather::Ragged;
-use shardwell_wire::graph::Random;
 use shardwell_wire::messages::ListKey;
 use shardwell_wire::messages::graph_read::{Op, Plain, Sample};
 use shardwell_wire::{mix, random_u64};
@@ -67,8 +67,8 @@ pub struct Subgraph {
     /// By type: the seeds, and then each other node once.
     pub nodes: BTreeMap<String, Vec<i64>>,
     /// For each edge type of the call: the positions of its edges' sources and of their targets.
-    pub edges: Vec<[Vec<i64>; 2]>,
-    /// Beside `edges`.
+    pub edge_index: Vec<[Vec<i64>; 2]>,
+    /// Beside `edge_index`.
     pub weights: Vec<Vec<f32>>,
 }
 
@@ -94,7 +94,7 @@ impl Reached {
 }
 
 impl Graph {
-    /// `k` nodes, uniformly from all servers: distinct unless `replace`, and then at most all.
+    /// `k` nodes, uniformly from all servers: distinct, and so at most all, unless `replace`.
     pub fn sample_nodes(
         &self,
         k: usize,
@@ -228,7 +228,7 @@ impl Graph {
         }
         Ok(Subgraph {
             nodes: reached.into_iter().map(|(name, it)| (name.into(), it.ids)).collect(),
-            edges,
+            edge_index: edges,
             weights,
         })
     }

@@ -1,6 +1,6 @@
 //! Random walks. All of a call's walks take each step together, in one round trip.
 
-use shardwell_wire::graph::Random;
+use shardwell_wire::Random;
 use shardwell_wire::messages::ListKey;
 use shardwell_wire::messages::graph_read::{Op, Plain};
 
@@ -31,6 +31,9 @@ impl Default for Walking {
     }
 }
 
+/// Walk `i` is the ids from `offsets[i]` to `offsets[i + 1]`. It has no weights.
+pub type Walks = Neighbors;
+
 impl Graph {
     /// A walk of at most `length` nodes from each start, which it includes. It ends early at a node
     /// with no edge to take. The edge types are followed in turn, over and over.
@@ -40,7 +43,7 @@ impl Graph {
         length: usize,
         path: &[EdgeType],
         walking: Walking,
-    ) -> Result<Neighbors> {
+    ) -> Result<Walks> {
         let biased = check(length, path, walking).map_err(Error::invalid)?;
         let mut random = Random::new(walking.seed.unwrap_or_else(shardwell_wire::random_u64), 0);
         // For each step, the walks that took it and where to.

@@ -5,7 +5,7 @@ use shardwell_wire::messages::{ListKey, Open};
 
 use super::edits::{EdgePlan, MOST_RECORDS, Named};
 use super::staging::Staging;
-use super::{Graph, Values};
+use super::{FeatureValues, Graph};
 use crate::{EdgeSet, EdgeType, Error, Result, Schema};
 
 pub(super) fn with_edges(edge_type: &EdgeType, undirected: bool) -> Schema {
@@ -35,8 +35,8 @@ impl Graph {
         edge_type: &EdgeType,
         undirected: bool,
     ) -> Result<()> {
-        let weights = weights.unwrap_or_default();
-        if !weights.is_empty() && weights.len() != sources.len() {
+        let (is_weighted, weights) = (weights.is_some(), weights.unwrap_or_default());
+        if is_weighted && weights.len() != sources.len() {
             return Err(Error::invalid(format!(
                 "{} weights for {} edges",
                 weights.len(),
@@ -96,13 +96,13 @@ impl Graph {
     }
 
     /// Sets features of nodes, which it adds if need be. A value that is `None` is left as it is.
-    pub fn set_features(&self, ids: &[i64], all: &[Values]) -> Result<()> {
+    pub fn set_features(&self, ids: &[i64], all: &[FeatureValues]) -> Result<()> {
         let types = Schema {
             features: all.iter().map(|it| it.feature.clone()).collect(),
             ..Schema::default()
         };
         let set = self.write(types, |staging| {
-            for Values { feature, lengths, bytes } in all {
+            for FeatureValues { feature, lengths, bytes } in all {
                 let (item, mut rest) = (feature.item_bytes().map_err(Error::invalid)?, &bytes[..]);
                 let fits = |length: usize| {
                     if feature.ragged { length.is_multiple_of(item) } else { length == item }

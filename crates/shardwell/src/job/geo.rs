@@ -175,7 +175,13 @@ impl Geo {
                 .iter()
                 .map(|(ids, values)| Batch { ids, values, tallies: &[], micros })
                 .collect();
-            copy.local.1.push_mean(&copy.local.0, writings[0].lr, &batches, 1);
+            // The copy has the rate of the handle that it was made for.
+            let lr = writings[0].lr.or(writings[0]
+                .table
+                .settings
+                .optimizer
+                .map(shardwell_wire::settings::rate_of));
+            copy.local.1.push_mean(&copy.local.0, lr, &batches, 1);
         }
         Ok(())
     }

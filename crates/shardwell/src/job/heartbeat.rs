@@ -29,6 +29,11 @@ impl Vitals {
         self.activity.fetch_add(1, SeqCst);
     }
 
+    pub(super) fn add_steps(&self, steps: u64) {
+        self.steps.fetch_add(steps, SeqCst);
+        self.activity.fetch_add(1, SeqCst);
+    }
+
     pub(super) fn pace(&self) -> Pace {
         let activity = self.activity.load(SeqCst);
         Pace { activity, steps: self.steps.load(SeqCst) }

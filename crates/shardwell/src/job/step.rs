@@ -115,7 +115,7 @@ impl Step {
             Some(geo) => self.note(&writings).and_then(|()| geo.push(&job.0.cluster, &writings))?,
             None => self.stage(&writings).and_then(|()| self.apply())?,
         }
-        vitals.set_steps(job.steps() + u64::from(!skip));
+        vitals.add_steps(u64::from(!skip));
         match mode {
             JobMode::Bounded => drop(job.act(Op::Check(Plain {}), &[])?),
             JobMode::Geo if job.steps().is_multiple_of(job.0.settings.k) => job.settle()?,

@@ -16,7 +16,16 @@ pub(crate) struct Credentials {
 impl Credentials {
     /// Reads the files. `entrances` are the addresses that the user gave.
     pub(crate) fn new(options: &Options, entrances: &[String]) -> Result<Self> {
-        let tls = match (&options.mistake, &options.tls_ca, &options.identity) {
+        let identity = match (options.tls_cert.clone(), options.tls_key.clone()) {
+            (Some(certificate), Some(key)) => Some(shardwell_tls::Identity { certificate, key }),
+            (None, None) => None,
+            _ => {
+                return Err(Error::invalid(
+                    "set both SHARDWELL_TLS_CERT and SHARDWELL_TLS_KEY, or neither",
+                ));
+            }
+        };
+        let tls = match (&options.mistake, &options.tls_ca, identity) {
             (Some(why), ..) => Err(why.clone()),
             (_, Some(ca), identity) => {
                 shardwell_tls::dialler(ca, identity.as_ref(), entrances, false).map(Some)

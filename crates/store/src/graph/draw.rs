@@ -2,7 +2,9 @@
 
 use std::hint::select_unpredictable;
 
-use shardwell_wire::graph::Random;
+use shardwell_wire::Random;
+
+use super::adjacency::HUB_EDGES;
 
 use super::adjacency::SUM_EDGES;
 
@@ -141,10 +143,17 @@ impl Draw {
         let mut left = length;
         self.taken.clear();
         // On a hub, draws with replacement seldom repeat, and the rest of them are as good.
-        if let (Line::Sums(weights, sums), true) = (line, k <= MOST_SKIPPED && length > 0.0) {
+        // Weights that are all 1 may or may not be stored, and must give the same picks.
+        let is_hub = matches!(line, Line::Sums(..))
+            || matches!(line, Line::Ones(count) if count > HUB_EDGES);
+        if is_hub && k <= MOST_SKIPPED && length > 0.0 {
             for count in (0..k).step_by(ABREAST).map(|drawn| ABREAST.min(k - drawn)) {
                 let points = std::array::from_fn(|_| (random.unit() * length).min(last));
-                for &(at, start, end) in &find_together(weights, sums, points)[..count] {
+                let found = match line {
+                    Line::Sums(weights, sums) => find_together(weights, sums, points),
+                    _ => points.map(|point| line.find(point)),
+                };
+                for &(at, start, end) in &found[..count] {
                     if !self.picks.contains(&(at as u32)) {
                         self.picks.push(at as u32);
                         self.taken.push((start, end - start));

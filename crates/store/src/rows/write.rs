@@ -6,7 +6,7 @@ use shardwell_wire::settings::Optimizer;
 
 use super::Rows;
 use crate::arena::NO_ROW;
-use crate::block::{BLOCK_IDS, Block};
+use crate::block::{BLOCK_IDS, Block, LOOKAHEAD};
 use crate::optimizer::{Adagrad, Adam, ByHand, Ftrl, RowwiseAdagrad, Rule, Sgd};
 use crate::{Table, Tally, narrow};
 
@@ -48,6 +48,7 @@ impl Rows {
                 Optimizer::Adam(it) => writing.with(Adam::new(it, lr)),
                 Optimizer::AdamW(it) => writing.with(Adam::decoupled(it, lr)),
                 Optimizer::Ftrl(it) => writing.with(Ftrl::new(it, lr)),
+                _ => crate::unknown_setting(),
             },
             (_, optimizer) => writing.with(ByHand::new(change == Change::Add, optimizer)),
         }
@@ -128,18 +129,25 @@ fn write_wide<R: Rule>(writing: &mut Writing<'_>, mut rule: R) {
                 let at = block.absent(turn);
                 let Some((row, new)) = writing.create(start + at) else { continue };
                 block.rows[at] = row;
-                let (weights, state) = writing.rows.arena.row_mut(row).split_at_mut(dim);
                 if new {
+                    // New rows mostly follow one another.
+                    writing.rows.arena.prefetch(row.saturating_add(8), width);
+                    let (weights, state) = writing.rows.arena.row_mut(row).split_at_mut(dim);
                     table.initializer.fill(ids[at], weights);
                     table.state.reset(state);
                 }
-                rule.apply(weights, state, &values[at * dim..][..dim]);
             }
-            let arena = &mut writing.rows.arena;
-            for turn in 0..block.present {
-                let (at, row) = block.present(turn, arena, width);
-                let (weights, state) = arena.row_mut(row).split_at_mut(dim);
-                rule.apply(weights, state, &values[at * dim..][..dim]);
+            // In the batch's order, so that the values are read as one stream.
+            let (arena, rows) = (&mut writing.rows.arena, &block.rows[..ids.len()]);
+            rows.iter().take(LOOKAHEAD).for_each(|&row| arena.prefetch(row, width));
+            for (at, &row) in rows.iter().enumerate() {
+                if let Some(&ahead) = rows.get(at + LOOKAHEAD) {
+                    arena.prefetch(ahead, width);
+                }
+                if row != NO_ROW {
+                    let (weights, state) = arena.row_mut(row).split_at_mut(dim);
+                    rule.apply(weights, state, &values[at * dim..][..dim]);
+                }
             }
         });
         writing.note(start, &block.rows[..ids.len()]);
