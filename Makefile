@@ -5,7 +5,7 @@ export PATH := $(BIN):$(PATH)
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo test lint format soak fuzz bench build wheel services
+.PHONY: demo test lint format soak fuzz bench chart build wheel services
 
 demo: build
 	$(BIN)/shardwell run --servers 2 examples/movielens.py
@@ -45,6 +45,9 @@ fuzz: .venv/dev
 bench: build .venv/dev $(foreach peer,torch paddle dgl deepgnn flower,.venvs/$(peer)/done)
 	$(BIN)/python -m bench $(ONLY)
 
+chart: .venv/chart
+	$(BIN)/python -m bench.chart
+
 build: .venv/demo
 	$(BIN)/maturin develop --locked --release --uv
 
@@ -57,7 +60,7 @@ wheel: .venv/demo
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 
-.venv/demo .venv/dev: pyproject.toml | .venv/bin/uv
+.venv/demo .venv/dev .venv/chart: pyproject.toml | .venv/bin/uv
 	$(BIN)/uv pip install --compile-bytecode --group $(@F)
 	touch $@
 

@@ -5,6 +5,9 @@ import sys
 
 BENCHMARKS = (
     "sparse",
+    "scale",
+    "loopback",
+    "costs",
     "growth",
     "checkpoints",
     "jobs",
@@ -20,3 +23,4 @@ if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
     raise SystemExit(f"no benchmark {', '.join(unknown)}; there are {', '.join(BENCHMARKS)}")
 for name in sys.argv[1:] or BENCHMARKS:
     importlib.import_module(f"bench.{name}").main()
+    sys.stdout.flush()

@@ -14,7 +14,7 @@ import psutil
 
 import shardwell as sw
 
-from .driver import measure, table, verdict
+from .driver import measure, resident, table, verdict
 from .workload import IDS_PER_STEP, LR, ROWS, Ids, draw_batches
 
 DIM, ROUNDS = 16, 5
@@ -55,8 +55,7 @@ def one_round(folder: Path, batches: Ids) -> dict[str, float]:
         with ThreadPoolExecutor() as pool:
             saving = pool.submit(cluster.save, folder / "busy")
             figures["throughput"] = train(lambda _: not saving.done()) / alone
-        status = Path(f"/proc/{server}/status").read_text()
-        figures["growth"] = int(status.split("VmHWM:")[1].split()[0]) * 1024 / before - 1
+        figures["growth"] = resident(server, peak=True) / before - 1
         size = figures["bytes"] = saving.result().bytes
         shutil.rmtree(folder / "busy")
 

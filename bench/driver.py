@@ -5,10 +5,12 @@ import json
 import os
 import resource
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +37,23 @@ def measure(environment: str | None, module: str, *arguments: object) -> dict[st
         if line.startswith("RESULT ") and done.returncode == 0:
             return json.loads(line.removeprefix("RESULT "))
     raise SystemExit(f"{module} failed with status {done.returncode}:\n{done.stderr[-3000:]}")
+
+
+def take_turns(*works: Callable[[], object], rounds: int = 15) -> list[float]:
+    """The median seconds of each. Taking turns spreads the machine's slow spells over all."""
+    laps: list[list[float]] = [[] for _ in works]
+    for _ in range(1 + rounds):
+        for work, theirs in zip(works, laps, strict=True):
+            start = time.perf_counter()
+            work()
+            theirs.append(time.perf_counter() - start)
+    return [statistics.median(it[1:]) for it in laps]
+
+
+def resident(pid: int | str, peak: bool = False) -> int:
+    """A process's memory in bytes: now, or at its most."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("VmHWM:" if peak else "VmRSS:")[2].split()[0]) * 1024
 
 
 def allow_many_files() -> None:

@@ -4,9 +4,10 @@ import json
 import statistics
 from collections.abc import Sequence
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
+
+from .driver import resident
 
 TENSORS = 10
 
@@ -16,8 +17,7 @@ def draw_model(megabytes: int) -> list[np.ndarray]:
 
 
 def peak_megabytes(pid: int | str) -> float:
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+    return resident(pid, peak=True) / 1e6
 
 
 def report(ends: Sequence[float], peak: float) -> None:

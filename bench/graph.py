@@ -11,7 +11,7 @@ import pyarrow.csv
 import shardwell as sw
 
 from . import graph_workload as work
-from .driver import measure, table, verdict
+from .driver import measure, resident, table, verdict
 
 KINDS = {
     "uniform": {},
@@ -25,21 +25,14 @@ def hop(graph: sw.Graph, kind: str) -> work.Hop:
     return lambda seeds, k: graph.sample_neighbors(seeds, k, **KINDS[kind]).ids
 
 
-def resident(pids: list[int], field: str) -> int:
-    statuses = (Path(f"/proc/{pid}/status").read_text() for pid in pids)
-    return sum(int(it.split(f"{field}:")[1].split()[0]) for it in statuses) * 1024
-
-
 def load(local: sw.LocalCluster, graph: sw.Graph, path: Path) -> list[float]:
     """The seconds, and the bytes an edge afterwards and at the peak."""
-    before, start = resident(local.pids, "VmRSS"), time.perf_counter()
+    before, start = sum(map(resident, local.pids)), time.perf_counter()
     if graph.load_edges(path) != work.EDGES:
         raise SystemExit("some edges were not loaded")
     seconds = time.perf_counter() - start
-    return [
-        seconds,
-        *((resident(local.pids, it) - before) / work.EDGES for it in ("VmRSS", "VmHWM")),
-    ]
+    after = (sum(resident(pid, peak) for pid in local.pids) for peak in (False, True))
+    return [seconds, *((it - before) / work.EDGES for it in after)]
 
 
 def hub_cost(graph: sw.Graph) -> float:
@@ -92,7 +85,8 @@ def main() -> None:
     rows = []
     for what, mine, peer, theirs, target in [
         ("uniform, 2 servers", two["uniform"], "DeepGNN, 2 servers", deep["uniform"], 5),
-        ("uniform, 1 server", one["uniform"], "GraphBolt, in process", dgl["uniform"], 1),
+        ("uniform, 1 server", one["uniform"], "GraphBolt, one thread", dgl["uniform"], 1),
+        ("uniform, 1 server", one["uniform"], "GraphBolt, two threads", dgl["two_threads"], 1),
         (
             "weighted with replacement, 2 servers",
             two["replace"],
@@ -100,7 +94,7 @@ def main() -> None:
             deep["replace"],
             3,
         ),
-        ("weighted, 1 server", one["weighted"], "DGL, in process", dgl["weighted"], 3),
+        ("weighted, 1 server", one["weighted"], "DGL, one thread", dgl["weighted"], 3),
         ("uniform, after 1M insertions", one["changed"], "before them", one["uniform"], 0.7),
     ]:
         ratios = (

@@ -14,12 +14,15 @@ NODES, EDGES, BATCH, SEED = 1_000_000, 20_000_000, 1024, 20261225
 Hop = Callable[[Ids, int], Ids]
 
 
+def draw_ends(count: int, scatter: Ids, random: np.random.Generator) -> Ids:
+    """Ends of the edges of a Chung-Lu multigraph with a degree exponent of 2.5, in random order."""
+    return scatter[(random.random(count) ** 3 * len(scatter)).astype(np.int64)]
+
+
 def make(folder: Path) -> None:
-    """A Chung-Lu multigraph with a degree exponent of 2.5, in random order."""
     random = np.random.default_rng(SEED)
     for name in ("src", "dst"):
-        ranks = (random.random(EDGES) ** 3 * NODES).astype(np.int64)
-        np.save(folder / name, random.permutation(NODES)[ranks])
+        np.save(folder / name, draw_ends(EDGES, random.permutation(NODES), random))
     np.save(folder / "weight", (0.01 + random.random(EDGES)).astype(np.float32))
 
 
@@ -27,9 +30,9 @@ def load(folder: Path) -> list[np.ndarray]:
     return [np.load(folder / f"{name}.npy") for name in ("src", "dst", "weight")]
 
 
-def seed_batches() -> list[Ids]:
+def seed_batches(nodes: int = NODES) -> list[Ids]:
     random = np.random.default_rng(SEED + 1)
-    return [random.choice(NODES, BATCH, replace=False) for _ in range(512)]
+    return [random.choice(nodes, BATCH, replace=False) for _ in range(512)]
 
 
 def check(hop: Hop, src: Ids, dst: Ids, replace: bool) -> None:
@@ -41,12 +44,14 @@ def check(hop: Hop, src: Ids, dst: Ids, replace: bool) -> None:
         raise SystemExit(f"the sample is wrong: {len(found)} edges, for {expected}")
 
 
+def two_hops(hop: Hop, seeds: Ids) -> tuple[int, int]:
+    """The edges that each hop sampled."""
+    first = hop(seeds, 25)
+    return len(first), len(hop(first, 10))
+
+
 def rates(hop: Hop) -> list[float]:
     """Million sampled edges a second for one hop (10) and two (25, 10): the median of 3 seconds."""
-
-    def two_hops(seeds: Ids) -> int:
-        first = hop(seeds, 25)
-        return len(first) + len(hop(first, 10))
 
     def one_second(step: Callable[[Ids], int]) -> float:
         start, edges = time.perf_counter(), 0
@@ -56,5 +61,5 @@ def rates(hop: Hop) -> list[float]:
         return edges / seconds / 1e6
 
     batches = seed_batches()
-    steps = (lambda seeds: len(hop(seeds, 10)), two_hops)
+    steps = (lambda seeds: len(hop(seeds, 10)), lambda seeds: sum(two_hops(hop, seeds)))
     return [statistics.median(one_second(step) for _ in range(3)) for step in steps]

@@ -12,18 +12,21 @@ from .workload import draw_batches
 DIMS = (16, 64)
 ROUNDS = 5
 TOLERANCE = 1e-5
-OURS = "Shardwell, `shardwell.torch`"
-# Each has an environment, a module, a variant, and how many times faster Shardwell should be.
+AHEAD, PLAIN = "Shardwell with `prefetch`", "Shardwell without"
+TABLES = "Shardwell with `prefetch`, 26 tables"
+# Each has an environment, a module, a variant, and how many times faster Shardwell should be, with
+# `prefetch` and without.
 CONTENDERS = {
-    OURS: (None, "ours", "torch", None),
-    "Shardwell, `shardwell.torch` with `prefetch`": (None, "ours", "prefetch", None),
-    "Shardwell, `shardwell.torch`, rows made beforehand": (None, "ours", "existing", None),
-    "Shardwell, `pull` and `push` from NumPy": (None, "ours", "numpy", None),
-    "FBGEMM, in process, one thread": ("torch", "peers.fbgemm", "1", 1),
-    "FBGEMM, in process, two threads": ("torch", "peers.fbgemm", "2", None),
-    "torch RPC server, tuned": ("torch", "peers.rpc", "tuned", 2),
-    "Paddle's parameter server": ("paddle", "peers.paddle_sparse", "async", 5),
+    AHEAD: (None, "ours", "prefetch", None),
+    PLAIN: (None, "ours", "torch", None),
+    "Shardwell with `prefetch`, rows made beforehand": (None, "ours", "existing", None),
+    TABLES: (None, "ours", "tables", None),
+    "FBGEMM in process, one thread": ("torch", "peers.fbgemm", "1", (1.5, 1)),
+    "FBGEMM in process, two threads": ("torch", "peers.fbgemm", "2", (1.5, 0)),
+    "torch RPC server, tuned": ("torch", "peers.rpc", "tuned", (3, 2)),
+    "Paddle's parameter server": ("paddle", "peers.paddle_sparse", "async", (0, 5)),
 }
+KEPT_BY_TABLES = 0.8
 
 
 def main() -> None:
@@ -44,19 +47,22 @@ def compare(dim: int, batches: Path) -> None:
                 raise SystemExit(f"{name} ended with wrong rows: they are off by {error}")
 
     rates = {name: sorted(run["ids_per_s"] / 1e6 for run in runs[name]) for name in runs}
+    medians = {name: statistics.median(rates[name]) for name in rates}
+
+    def ratio(ours: str, theirs: str, target: float) -> str:
+        times = medians[ours] / medians[theirs]
+        return verdict(f"{times:.2f}x" + (f" of {target}x" if target else ""), times >= target)
+
     rows = []
-    for name, (environment, _, _, target) in CONTENDERS.items():
-        rate = statistics.median(rates[name])
-        ratio = statistics.median(rates[OURS]) / rate
-        rows.append(
-            [
-                name,
-                f"{rate:.2f}",
-                f"{rates[name][0]:.2f} to {rates[name][-1]:.2f}",
-                f"{statistics.median(run['cpu_ms_per_step'] for run in runs[name]):.0f}",
-                verdict(f"{ratio:.2f}x", ratio >= (target or 0)) if environment else "",
-                f"{target}x" if target else "",
-            ]
-        )
-    header = ["", "M ids/s", "range", "CPU ms a step", "Shardwell is", "target"]
+    for name, (*_, targets) in CONTENDERS.items():
+        ratios = map(ratio, (AHEAD, PLAIN), [name] * 2, targets) if targets else ("", "")
+        cpu = statistics.median(run["cpu_ms_per_step"] for run in runs[name])
+        spread = f"{rates[name][0]:.2f} to {rates[name][-1]:.2f}"
+        rows.append([name, f"{medians[name]:.2f}", spread, f"{cpu:.0f}", *ratios])
+    header = ["", "M ids/s", "range", "CPU ms a step", "with `prefetch`, and its target", "without"]
     table(f"Dim {dim}, median of {ROUNDS} runs:", header, rows)
+    kept = medians[TABLES] / medians[AHEAD]
+    text = (
+        f"26 tables keep {kept:.0%} of one table's throughput, for a target of {KEPT_BY_TABLES:.0%}"
+    )
+    print(f"\n{verdict(text, kept >= KEPT_BY_TABLES)}.")

@@ -7,7 +7,7 @@ fixed gradient. Every table starts at zero, so every contender must end with the
 import argparse
 import json
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,14 +25,22 @@ Ids = NDArray[np.int64]
 Rows = NDArray[np.float32]
 
 
+def draw_ranks(count: int, random: np.random.Generator) -> Ids:
+    """Each step's ranks below `count`, by Zipf's law."""
+    cdf = np.cumsum(np.arange(1, count + 1, dtype=np.float64) ** -ZIPF)
+    return np.searchsorted(cdf, random.random((WARMUP + STEPS, IDS_PER_STEP)) * cdf[-1])
+
+
 def draw_batches() -> Ids:
-    """Ids from 1 to 10M - 1, by Zipf's law over ranks that a permutation scatters."""
+    """Ids from 1 to 10M - 1, whose ranks a permutation scatters."""
     random = np.random.default_rng(0)
     # Paddle takes id 0 for padding.
     scatter = 1 + random.permutation(ROWS - 1)
-    cdf = np.cumsum(np.arange(1, ROWS, dtype=np.float64) ** -ZIPF)
-    draws = random.random((WARMUP + STEPS, IDS_PER_STEP)) * cdf[-1]
-    return scatter[np.searchsorted(cdf, draws)]
+    return scatter[draw_ranks(ROWS - 1, random)]
+
+
+def draw_gradient(dim: int) -> Rows:
+    return np.random.default_rng(1).standard_normal((IDS_PER_STEP, dim), np.float32) * 0.01
 
 
 @dataclass
@@ -51,8 +59,7 @@ class Workload:
         parser.add_argument("dim", type=int)
         parser.add_argument("batches", type=Path, help="a .npy file of draw_batches()")
         given = parser.parse_args()
-        gradient = np.random.default_rng(1).standard_normal((IDS_PER_STEP, given.dim), np.float32)
-        return Workload(given.variant, given.dim, np.load(given.batches), gradient * 0.01)
+        return Workload(given.variant, given.dim, np.load(given.batches), draw_gradient(given.dim))
 
     @property
     def probes(self) -> Ids:
@@ -61,18 +68,23 @@ class Workload:
 
     def time(
         self,
-        step: Callable[[Ids], object],
+        step: Callable[[Any], object],
         server_pid: int | None = None,
-        feed: Callable[[Ids], Iterable[Ids]] = iter,
+        feed: Callable[[Any], Iterable[Any]] = iter,
         finish: Callable[[], object] = lambda: None,
+        inputs: Sequence[Any] | None = None,
     ) -> dict[str, float]:
-        """Runs the steps. `finish` must wait for whatever they left in flight."""
+        """Runs the steps, on the batches or on `inputs` made of them.
+
+        `finish` must wait for whatever they left in flight.
+        """
+        given = self.batches if inputs is None else inputs
         processes = [psutil.Process(), *([psutil.Process(server_pid)] if server_pid else [])]
 
         def clocks() -> NDArray[np.float64]:
             return np.array([time.perf_counter(), sum(sum(it.cpu_times()[:2]) for it in processes)])
 
-        for batches in (self.batches[:WARMUP], self.batches[WARMUP:]):
+        for batches in (given[:WARMUP], given[WARMUP:]):
             start = clocks()
             for batch in feed(batches):
                 step(batch)

@@ -1,4 +1,4 @@
-"""GraphBolt and DGL, in process on one thread."""
+"""GraphBolt and DGL, in process."""
 
 import os
 import sys
@@ -40,7 +40,10 @@ def main() -> None:
 
     for hop in (uniform, weighted):
         work.check(hop, src, dst, replace=False)
-    report(uniform=work.rates(uniform), weighted=work.rates(weighted))
+    rates = {"uniform": work.rates(uniform), "weighted": work.rates(weighted)}
+    torch.set_num_threads(2)
+    dgl.utils.set_num_threads(2)
+    report(**rates, two_threads=work.rates(uniform))
 
 
 if __name__ == "__main__":
