@@ -23,7 +23,7 @@ SAMPLES_A_SECOND, BATCHES = 5000, 1000
 COSTS = {
     "first touch of new memory": r"shardwell-pages|init_pages|clear_(huge_)?page|_fault",
     "the kernel: sockets and switches": r"\[kernel",
-    "the store": r"shardwell_store::",
+    "the store": r"shardwell_store::|shardwell-(io|rows) .*core::iter",
     "deduplication": r"batch::distinct",
     "building the output": r"shardwell_memory::stream",
     "summing the gradient": r"batch::kernels",

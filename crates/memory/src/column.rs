@@ -2,8 +2,10 @@
 
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
+use std::sync::LazyLock;
 
 use bytemuck::Pod;
+use rustix::process::{Resource, getrlimit};
 
 use crate::prefault::prefault;
 use crate::region::{HUGE_PAGE_BYTES, MAPPED_BYTES};
@@ -11,6 +13,16 @@ use crate::{Budget, Charge, OutOfMemory, Region};
 
 /// An eighth more than is in use is made ready, up to this much.
 const MOST_AHEAD_BYTES: usize = 4 * HUGE_PAGE_BYTES;
+
+/// The sizes that a mapping grows through before it doubles. They are far apart because each move
+/// waits for the page that is being zeroed, and untouched addresses cost nothing.
+const SPANS: [usize; 3] = [HUGE_PAGE_BYTES, 64 << 20, 512 << 20];
+
+/// Whether untouched addresses do count, against a limit on them or under strict overcommit.
+static ADDRESSES_ARE_SCARCE: LazyLock<bool> = LazyLock::new(|| {
+    let overcommit = std::fs::read("/proc/sys/vm/overcommit_memory").unwrap_or_default();
+    getrlimit(Resource::As).current.is_some() || overcommit.starts_with(b"2")
+});
 
 /// It derefs to all of its room, which `fork` leaves out. New items are zeros, unless an earlier
 /// `shrink` gave them up.
@@ -53,7 +65,7 @@ impl<T: Pod> Column<T> {
     /// Makes room for `len` items even past the budget.
     pub fn insist(&mut self, len: usize) -> Result<(), OutOfMemory> {
         let needed = footprint(len * size_of::<T>());
-        self.region.reserve(needed)?;
+        self.reserve(needed)?;
         self.charge.force(needed.max(self.charge.bytes()));
         self.ready = self.ready.max(needed);
         Ok(())
@@ -82,6 +94,12 @@ impl<T: Pod> Column<T> {
         self.charge.budget()
     }
 
+    fn reserve(&mut self, bytes: usize) -> Result<(), OutOfMemory> {
+        let leaps = bytes >= MAPPED_BYTES && !*ADDRESSES_ARE_SCARCE;
+        let span = SPANS.into_iter().find(|&span| leaps && span >= bytes).unwrap_or(bytes);
+        self.region.reserve(span).or_else(|_| self.region.reserve(bytes))
+    }
+
     #[cold]
     fn take_pages(&mut self, bytes: usize) -> Result<(), OutOfMemory> {
         let (paid, needed) = (self.charge.bytes(), footprint(bytes));
@@ -94,7 +112,7 @@ impl<T: Pod> Column<T> {
             wanted = paid.max(needed);
             self.charge.set(wanted)?;
         }
-        self.region.reserve(wanted).inspect_err(|_| self.charge.force(paid))?;
+        self.reserve(wanted).inspect_err(|_| self.charge.force(paid))?;
         self.ready = bytes.max(wanted - ahead);
         let start = self.region.items::<u8>().as_ptr().addr();
         for from in (paid.max(needed)..wanted).step_by(HUGE_PAGE_BYTES) {

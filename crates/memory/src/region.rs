@@ -154,6 +154,7 @@ impl Region {
         #[cfg(target_os = "linux")]
         for (advice, wanted) in [
             (mm::Advice::LinuxHugepage, self.bytes >= HUGE_REGION_BYTES),
+            (mm::Advice::LinuxNoHugepage, (MAPPED_BYTES..HUGE_REGION_BYTES).contains(&self.bytes)),
             (mm::Advice::LinuxDontFork, self.bytes >= MAPPED_BYTES && !self.inherited),
         ] {
             if wanted {
