@@ -45,6 +45,18 @@ def edges(cluster: sw.Cluster, size: int) -> Callable[[], int]:
     return lambda: int(sampler.sample(BATCHES).sum())
 
 
+def bare_reads(*sizes: float) -> np.ndarray:
+    """The nanoseconds of a read at random, in arrays of these bytes."""
+    random, reads, rounds = np.random.default_rng(0), 200_000, 25
+
+    def reader(size: float) -> Callable[[], object]:
+        array = np.ones(int(size) // 8, np.int64)
+        places = iter(random.integers(len(array), size=(1 + rounds, reads)))
+        return lambda: array.take(next(places))
+
+    return np.array(take_turns(*map(reader, sizes), rounds=rounds)) / reads * 1e9
+
+
 def compare(what: str, fill: Fill, smaller: int) -> list[str]:
     works, sizes = [], []
     with contextlib.ExitStack() as stack:
@@ -61,11 +73,18 @@ def compare(what: str, fill: Fill, smaller: int) -> list[str]:
         "{:.1f}, {:.1f}".format(*nanos),
         verdict(f"{slowdown:.2f}x", slowdown <= MOST_SLOWDOWN),
         verdict("{:.1f}, {:.1f}".format(*sizes), sizes[1] <= sizes[0]),
+        "{:.1f}, {:.1f}".format(*bare_reads(smaller * sizes[0], 10 * smaller * sizes[1])),
     ]
 
 
 def main() -> None:
-    header = ["", "ns an id or sampled edge", f"ratio (target {MOST_SLOWDOWN}x)"]
+    header = [
+        "",
+        "ns an id or sampled edge",
+        f"ratio (target {MOST_SLOWDOWN}x)",
+        "bytes a row or edge (target: no more)",
+        "a bare read of as much memory, ns",
+    ]
     lines = [
         compare("rows of dim 16", rows(16), 10**6),
         compare("rows of dim 64", rows(64), 10**6),
@@ -73,4 +92,4 @@ def main() -> None:
         compare("edges", edges, 2 * 10**6),
         compare("edges", edges, 2 * 10**7),
     ]
-    table("Ten times the size:", [*header, "bytes a row or edge (target: no more)"], lines)
+    table("Ten times the size:", header, lines)
