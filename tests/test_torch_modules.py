@@ -12,7 +12,14 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import shardwell as sw
-from shardwell.torch import Embedding, EmbeddingBag, EmbeddingCollection, Optimizer, _spread
+from shardwell.torch import (
+    Embedding,
+    EmbeddingBag,
+    EmbeddingCollection,
+    Optimizer,
+    _spread,
+    prefetch,
+)
 
 ROWS = 20
 
@@ -213,3 +220,16 @@ def test_loader_workers_can_pull(method):
             assert rows.ravel().tolist() == list(range(4 * step, 4 * step + 4))
             table.push([-1], [[1]])
         assert table.pull(-1) == -10
+
+
+def test_ragged_lists_and_a_batch_that_is_no_dict_get_their_remedies(make):
+    bag = EmbeddingBag(make())
+    for call in (lambda: bag([[1, 2], [3]]), lambda: sw.hash_ids([["a", "b"], ["c"]])):
+        with pytest.raises(sw.InvalidInputError, match="their offsets"):
+            call()
+    model, batch = EmbeddingCollection({"tags": bag}), ({"tags": tensor([[1]])}, 0)
+    for call in (lambda: model(batch), lambda: next(prefetch([batch], {model: lambda it: it}))):
+        with pytest.raises(
+            sw.InvalidInputError, match="a dict with keys among .'tags'., not a tuple"
+        ):
+            call()

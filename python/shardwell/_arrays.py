@@ -13,6 +13,8 @@ from ._errors import InvalidInputError
 Ids = NDArray[np.int64]
 Rows = NDArray[np.float32]
 
+_RAGGED = "; join lists of unequal length into one, and give an EmbeddingBag their offsets"
+
 
 def as_array(what: str, values: Any, dtype: Any = None) -> NDArray[Any]:
     """From a tensor too, whose floats become float32."""
@@ -49,7 +51,10 @@ def as_id(name: str, value: Any) -> int:
 
 def as_ids(ids: ArrayLike, what: str = "ids") -> Ids:
     """An int64 array of the same shape and the same 64 bits."""
-    array = as_array(what, ids)
+    try:
+        array = as_array(what, ids)
+    except InvalidInputError as error:
+        raise InvalidInputError(f"{error}{_RAGGED if _is_ragged(ids) else ''}") from None
     if array.size > _native.MAX_IDS_PER_CALL:
         raise InvalidInputError(f"one call takes {_native.MAX_IDS_PER_CALL} ids, not {array.size}")
     if array.dtype == np.uint64:
@@ -64,6 +69,11 @@ def as_ids(ids: ArrayLike, what: str = "ids") -> Ids:
     except InvalidInputError as error:
         raise InvalidInputError(f"{error}{_hint(array)}") from None
     return np.array(exact, np.int64).reshape(array.shape)
+
+
+def _is_ragged(lists: Any) -> bool:
+    nested = isinstance(lists, list | tuple) and all(isinstance(it, list | tuple) for it in lists)
+    return nested and len(set(map(len, lists))) > 1
 
 
 def _hint(array: NDArray[Any]) -> str:
@@ -101,4 +111,7 @@ def hash_ids(strings: str | Iterable[Any]) -> Ids:
     [5593767425381308080, 1442208253991303397, 5593767425381308080]
     """
     names = as_array("names", list(strings) if isinstance(strings, Iterator) else strings, object)
-    return _native.hash_ids(names.reshape(-1).tolist()).reshape(names.shape)
+    flat = names.reshape(-1).tolist()
+    if _is_ragged(flat):
+        raise InvalidInputError(f"the names do not form an array{_RAGGED}")
+    return _native.hash_ids(flat).reshape(names.shape)

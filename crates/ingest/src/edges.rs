@@ -113,7 +113,7 @@ impl EdgeFormat {
             trailing: width < fields.len(),
         };
         layout.columns[..2].iter().try_for_each(|&at| fields::id(fields.get(at).map_or("", |it| it), self.names).map(drop)).map_err(|why| {
-            format!("{why}. If this is a header, name its columns with columns; if it is a title, start it with \"# \"")
+            format!("if this is a header, name its columns with columns; if it is a title, start it with \"# \". If it is an edge, {why}")
         })?;
         Ok(layout)
     }

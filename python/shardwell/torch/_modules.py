@@ -241,8 +241,16 @@ class EmbeddingCollection(torch.nn.Module):
     @eager
     def forward(self, inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """Each named module's output."""
-        lookups = [lookup_of(self[name], value) for name, value in inputs.items()]
+        lookups = [lookup_of(module, value) for module, value in self._pair(inputs)]
         return dict(zip(inputs, _outputs(lookups), strict=True))
+
+    def _pair(self, inputs: Mapping[str, Any]) -> list[tuple[TableModule, Any]]:
+        if not hasattr(inputs, "items"):
+            raise InvalidInputError(
+                f"the collection takes a dict with keys among {list(self._positions)}, "
+                f"not a {type(inputs).__name__}"
+            )
+        return [(self[name], value) for name, value in inputs.items()]
 
 
 def lookup_of(module: TableModule, value: Any) -> Lookup:

@@ -40,7 +40,7 @@ class _Pull(Generic[Batch]):
         inputs: list[tuple[TableModule, Any]] = []
         for module, ids_of in ids.items():
             if isinstance(module, EmbeddingCollection):
-                inputs += [(module[name], _ids(value)) for name, value in ids_of(batch).items()]
+                inputs += [(member, _ids(value)) for member, value in module._pair(ids_of(batch))]
             else:
                 inputs.append((module, _ids(ids_of(batch))))
         self._modules = [module for module, _ in inputs]

@@ -101,7 +101,15 @@ impl Job {
         }
         let places: Vec<_> =
             places.iter().map(|(rank, place)| format!("rank {rank} waits {place}")).collect();
-        let refusal = self.invalid(format_args!("no rank can go on: {}", places.join(", while ")));
+        let is_stepping = |&rank: &usize| {
+            matches!(self.waits_for(rank), Some(Op::Step(_) | Op::Check(_) | Op::Largest(_)))
+        };
+        let remedy = match ranks.iter().any(is_stepping) {
+            true => "; if a rank has fewer batches, let it take empty steps, or finish",
+            false => "",
+        };
+        let places = places.join(", while ");
+        let refusal = self.invalid(format_args!("no rank can go on: {places}{remedy}"));
         ranks.iter().for_each(|&rank| self.reply(rank, Err(refusal.clone()), now));
     }
 
