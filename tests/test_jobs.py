@@ -215,7 +215,7 @@ def test_ranks_that_disagree_are_all_told_and_can_go_on(local, cluster):
         with pytest.raises(sw.InvalidInputError, match="rate 1 on rank 0 and 2 on rank 1"):
             step([None, 2][job.rank])
         with pytest.raises(
-            sw.InvalidInputError, match="0 waits in a step, while rank 1 waits in a barrier.*empty"
+            sw.InvalidInputError, match=r"0 waits in a step, while rank 1 waits in a barrier.*empty"
         ):
             job.barrier() if job.rank else step(1)
         with pytest.raises(sw.InvalidInputError, match='waits to fetch "x" from rank 1'):

@@ -230,6 +230,6 @@ def test_ragged_lists_and_a_batch_that_is_no_dict_get_their_remedies(make):
     model, batch = EmbeddingCollection({"tags": bag}), ({"tags": tensor([[1]])}, 0)
     for call in (lambda: model(batch), lambda: next(prefetch([batch], {model: lambda it: it}))):
         with pytest.raises(
-            sw.InvalidInputError, match="a dict with keys among .'tags'., not a tuple"
+            sw.InvalidInputError, match=r"a dict with keys among \['tags'\], not a tuple"
         ):
             call()
