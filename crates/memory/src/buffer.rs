@@ -33,6 +33,8 @@ fn idle() -> Option<MutexGuard<'static, Vec<Region>>> {
 pub struct Buffer<T> {
     region: Region,
     len: usize,
+    /// Pages that were given back must be faulted in again, so the pool gains nothing by it.
+    released: bool,
     item: PhantomData<T>,
 }
 
@@ -49,13 +51,13 @@ impl<T: Pod> Buffer<T> {
                 region
             }
         };
-        Ok(Self { region, len, item: PhantomData })
+        Ok(Self { region, len, released: false, item: PhantomData })
     }
 
     /// Keeps the first `len` items, and returns the memory of the rest to the system.
     pub fn release_from(&mut self, len: usize) {
         self.len = self.len.min(len);
-        self.region.release_from(self.len * size_of::<T>());
+        self.released |= self.region.release_from(self.len * size_of::<T>());
     }
 
     /// The parts, one after another.
@@ -89,7 +91,7 @@ fn reuse(bytes: usize) -> Option<Region> {
 
 impl<T> Default for Buffer<T> {
     fn default() -> Self {
-        Self { region: Region::new(), len: 0, item: PhantomData }
+        Self { region: Region::new(), len: 0, released: false, item: PhantomData }
     }
 }
 
@@ -112,7 +114,7 @@ impl<T: Pod> DerefMut for Buffer<T> {
 impl<T> Drop for Buffer<T> {
     fn drop(&mut self) {
         let most = MOST_IDLE_BYTES.load(Ordering::Relaxed);
-        if !(POOLED_BYTES..=most / 2).contains(&self.region.capacity()) {
+        if self.released || !(POOLED_BYTES..=most / 2).contains(&self.region.capacity()) {
             return;
         }
         let Some(mut idle) = idle() else { return };
@@ -141,5 +143,15 @@ mod tests {
         let second = Buffer::<u32>::zeroed(101_000).unwrap();
         assert_eq!((second.as_ptr(), second.len()), (address, 101_000));
         assert!(second.iter().all(|&item| item == 0));
+    }
+
+    #[test]
+    fn a_buffer_that_gave_pages_back_is_not_kept() {
+        let mut first = Buffer::<u32>::dirty(1_000_000).unwrap();
+        first.fill(7);
+        first.release_from(100_000);
+        assert_eq!(first[..], [7; 100_000]);
+        drop(first);
+        assert_eq!(Buffer::<u32>::dirty(1_000_000).unwrap()[0], 0);
     }
 }
