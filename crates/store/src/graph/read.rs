@@ -14,8 +14,9 @@ use super::Graph;
 use super::adjacency::{Adjacency, HUB_EDGES};
 use super::draw::{Draw, Line};
 
-/// Nodes are looked up this many at a time, so that their cache misses overlap.
-const WINDOW: usize = 64;
+/// A node's edges are asked for this many nodes before it is sampled, and its span as many before
+/// that, so that the misses overlap with the draws.
+const AHEAD: usize = 8;
 
 /// Which of an answer's items a reply holds.
 pub struct Page {
@@ -50,72 +51,59 @@ impl Graph {
         out: &mut Ragged<i64>,
     ) {
         let Some(slots) = self.edges.get(key) else { return out.counts.resize(inputs.len(), 0) };
-        let (mut draw, mut ends, mut found) =
-            (Draw::default(), [0.0; HUB_EDGES], Vec::with_capacity(WINDOW));
+        let (mut draw, mut ends) = (Draw::default(), [0.0; HUB_EDGES]);
         let expected = (inputs.len() * sample.k.unwrap_or(16).min(64) as usize).min(page.most);
         out.counts.reserve(inputs.len());
         out.items.reserve(expected);
         let prefetch = |&[id, _]: &Input| slots[slot_of(id)].slab.spans.prefetch(id);
-        let mut ahead = inputs.iter();
-        ahead.by_ref().take(WINDOW).for_each(prefetch);
-        for inputs in inputs.chunks(WINDOW) {
-            found.clear();
-            found.extend(inputs.iter().map(|&[id, _]| {
-                let adjacency = &slots[slot_of(id)];
-                let range = adjacency.slab.find(id).unwrap_or_default();
-                prefetch_all(&adjacency.slab.items, range.start, range.len().min(40));
-                if !adjacency.slab.weights.is_empty() {
-                    prefetch_all(&adjacency.slab.weights, range.start, range.len().min(HUB_EDGES));
+        let look_up = |at: usize| {
+            inputs.get(at + AHEAD).map(prefetch);
+            inputs.get(at).map(|&[id, _]| edges_of(&slots[slot_of(id)], id))
+        };
+        inputs.iter().take(AHEAD).for_each(prefetch);
+        let mut found: [_; AHEAD] = std::array::from_fn(look_up);
+        for (at, &[id, position]) in inputs.iter().enumerate() {
+            let (adjacency, items, weights) =
+                std::mem::replace(&mut found[at % AHEAD], look_up(at + AHEAD)).expect("looked up");
+            let mut random = Random::new(sample.seed, position as u64);
+            draw.picks.clear();
+            let (degree, picked) = (items.len(), sample.weighted);
+            match sample
+                .k
+                .map(|k| k as usize)
+                .filter(|&k| degree > 0 && (sample.replace || k < degree))
+            {
+                None if picked && weights.contains(&0.0) => {
+                    draw.picks.extend((0..degree as u32).filter(|&at| weights[at as usize] > 0.0));
                 }
-                (adjacency, range)
-            }));
-            for (&[id, position], (adjacency, range)) in inputs.iter().zip(found.drain(..)) {
-                let (items, weights) = (
-                    &adjacency.slab.items[range.clone()],
-                    adjacency.slab.weights.get(range).unwrap_or_default(),
-                );
-                ahead.next().map(prefetch);
-                let mut random = Random::new(sample.seed, position as u64);
-                draw.picks.clear();
-                let (degree, picked) = (items.len(), sample.weighted);
-                match sample
-                    .k
-                    .map(|k| k as usize)
-                    .filter(|&k| degree > 0 && (sample.replace || k < degree))
-                {
-                    None if picked && weights.contains(&0.0) => {
-                        draw.picks
-                            .extend((0..degree as u32).filter(|&at| weights[at as usize] > 0.0));
-                    }
-                    None => {
-                        let Some(taken) = page.take(degree, out) else { return };
-                        out.extend(&items[taken.clone()], weights.get(taken).unwrap_or_default());
-                        continue;
-                    }
-                    Some(k) => match (picked, sample.replace) {
-                        (false, true) => draw.uniform_with_replacement(&mut random, degree, k),
-                        (false, false) => draw.uniform(&mut random, degree, k),
-                        (true, true) => draw.weighted_with_replacement(
-                            &mut random,
-                            line(adjacency, id, degree, weights, &mut ends),
-                            k,
-                        ),
-                        (true, false) => draw.weighted(
-                            &mut random,
-                            line(adjacency, id, degree, weights, &mut ends),
-                            weights,
-                            k,
-                        ),
-                    },
+                None => {
+                    let Some(taken) = page.take(degree, out) else { return };
+                    out.extend(&items[taken.clone()], weights.get(taken).unwrap_or_default());
+                    continue;
                 }
-                let Some(taken) = page.take(draw.picks.len(), out) else { return };
-                let picks = draw.picks[taken].iter().map(|&pick| pick as usize);
-                if !weights.is_empty() {
-                    out.weights.resize(out.items.len(), 1.0);
-                    out.weights.extend(picks.clone().map(|at| weights[at]));
-                }
-                out.items.extend(picks.map(|at| items[at]));
+                Some(k) => match (picked, sample.replace) {
+                    (false, true) => draw.uniform_with_replacement(&mut random, degree, k),
+                    (false, false) => draw.uniform(&mut random, degree, k),
+                    (true, true) => draw.weighted_with_replacement(
+                        &mut random,
+                        line(adjacency, id, degree, weights, &mut ends),
+                        k,
+                    ),
+                    (true, false) => draw.weighted(
+                        &mut random,
+                        line(adjacency, id, degree, weights, &mut ends),
+                        weights,
+                        k,
+                    ),
+                },
             }
+            let Some(taken) = page.take(draw.picks.len(), out) else { return };
+            let picks = draw.picks[taken].iter().map(|&pick| pick as usize);
+            if !weights.is_empty() {
+                out.weights.resize(out.items.len(), 1.0);
+                out.weights.extend(picks.clone().map(|at| weights[at]));
+            }
+            out.items.extend(picks.map(|at| items[at]));
         }
     }
 
@@ -171,6 +159,21 @@ impl Graph {
             out.items.extend_from_slice(value.unwrap_or_default());
         }
     }
+}
+
+/// A node's neighbours and their weights, whose beginnings are then on their way to the cache.
+#[inline(always)]
+fn edges_of(adjacency: &Adjacency, id: i64) -> (&Adjacency, &[i64], &[f32]) {
+    let range = adjacency.slab.find(id).unwrap_or_default();
+    let items = &adjacency.slab.items[range.clone()];
+    let weights = adjacency.slab.weights.get(range).unwrap_or_default();
+    if !items.is_empty() {
+        prefetch_all(items, 0, items.len().min(40));
+    }
+    if !weights.is_empty() {
+        prefetch_all(weights, 0, weights.len().min(HUB_EDGES));
+    }
+    (adjacency, items, weights)
 }
 
 #[inline(always)]
