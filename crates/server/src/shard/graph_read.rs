@@ -16,13 +16,16 @@ use super::{Shard, no_buffer};
 use crate::node::Outcome;
 
 /// The inputs that one thread samples for at a time.
-const SHARE_INPUTS: usize = 1024;
+const SHARE_INPUTS: usize = 256;
+/// Sampling a node takes as long as moving this many bytes of rows, and again for each 16 draws.
+const SAMPLE_BYTES: usize = 96;
 
 /// A read's size, for choosing whether another thread is worth waking.
 pub(super) fn work(read: &GraphRead, payload_bytes: usize) -> usize {
     match read.op {
         Some(Op::Sample(sample)) => {
-            sample.k.map_or(usize::MAX, |k| payload_bytes * (k as usize / 16 + 1))
+            let bytes = payload_bytes / size_of::<Input>() * SAMPLE_BYTES;
+            sample.k.map_or(usize::MAX, |k| bytes.saturating_mul(k as usize / 16 + 1))
         }
         Some(Op::Plain(plain)) if plain != Plain::Value as i32 => payload_bytes,
         _ => usize::MAX,
