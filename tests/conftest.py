@@ -14,6 +14,8 @@ for name in list(os.environ):
         "WORLD_SIZE",
     ):
         del os.environ[name]
+# Gloo would otherwise listen on the address of the machine's name.
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 
 @pytest.hookimpl(wrapper=True)

@@ -11,8 +11,10 @@ import shardwell as sw
 import shardwell.federated
 import shardwell.pyg
 import shardwell.torch
+import shardwell.torch.accelerate
+import shardwell.torch.lightning
 
-MODULES = [sw, sw.torch, sw.pyg, sw.federated]
+MODULES = [sw, sw.torch, sw.torch.accelerate, sw.torch.lightning, sw.pyg, sw.federated]
 # Users get these from calls, so their constructors are no promise.
 GIVEN = {
     "Checkpoint",
@@ -69,7 +71,8 @@ def stored(function):
 def public():
     """Each name, and what it stands for unless that is a plain attribute."""
     for module in MODULES:
-        for name in sorted(it for it in vars(module) if not it.startswith("_")):
+        names = vars(module) if hasattr(module, "__path__") else module.__all__
+        for name in sorted(it for it in names if not it.startswith("_")):
             if (value := getattr(module, name)) not in MODULES:
                 yield (path := f"{module.__name__}.{name}"), value
                 for name, member in (

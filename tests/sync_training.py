@@ -50,7 +50,8 @@ def train(cluster, job, rows, dense, arguments):
             save(job, arguments.checkpoint, model, optimizer)
         if job.steps == arguments.die:
             os.kill(os.getpid(), signal.SIGKILL)
-    return [torch.tensor(table.pull(range(ROWS))), *(it.detach() for it in model.parameters())]
+    weight, *others = model.parameters()
+    return [weight[:ROWS].detach().clone(), *(it.detach() for it in others)]
 
 
 if __name__ == "__main__":
@@ -61,7 +62,6 @@ if __name__ == "__main__":
     parser.add_argument("--die", type=int)
     arguments = parser.parse_args()
     if any("DDP" in pair for pair in arguments.optimizers):
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.distributed.init_process_group("gloo")
     with sw.connect() as cluster:
         for pair in arguments.optimizers:

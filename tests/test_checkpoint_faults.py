@@ -94,8 +94,8 @@ def test_a_missing_file_or_folder_is_named(cluster, chain, tmp_path):
 
 def test_a_newer_format_is_named_and_never_pruned(cluster, chain, tmp_path):
     path = tmp_path / "checkpoint-00000002.json"
-    path.write_text(json.dumps({"format": 2, "anything": "else"}))
-    with pytest.raises(sw.CorruptCheckpointError, match=f"{path.name}: it has format version 2"):
+    path.write_text(json.dumps({"format": 99, "anything": "else"}))
+    with pytest.raises(sw.CorruptCheckpointError, match=f"{path.name}: it has format version 99"):
         cluster.restore(tmp_path)
     assert cluster.save(tmp_path, incremental=True, keep=1).parent is None
     assert all(it.exists() for it in chain)

@@ -221,3 +221,27 @@ def test_a_push_that_does_not_wait_has_copied_its_arrays(cluster):
         ids[:], gradients[:] = step, step
         table.push(ids, gradients, wait=False)
     assert table.pull(np.arange(200)).ravel().tolist() == [-step for step in range(200)]
+
+
+def test_opening_again_changes_only_the_settings_that_are_named(cluster):
+    named = {"optimizer": sw.Adam(betas=(0.5, 0.6)), "init": sw.Uniform(), "dtype": "float16"}
+    named |= {"admit_after": 3, "max_waiting": 9, "ttl": 5.0, "max_rows": 7000}
+    named |= {"dim": 2, "track_scores": True, "on_full": "drop"}
+    table = cluster.sparse_table("t", **named)
+    assert [cluster.sparse_table("t", dim).settings for dim in (2, None)] == [named] * 2
+    cluster.sparse_table("t", max_rows=None, admit_after=1)
+    assert table.settings == named | {"max_rows": None, "admit_after": 1}
+    cluster.dense_table("w", [[1, 2]], optimizer=sw.RowwiseAdagrad(1))
+    cluster.dense_table("w", [[0, 0]]).push([[1, 1]])
+    assert cluster.dense_table("w").pull().tolist() == [[0, 1]]
+
+
+def test_replacing_a_table_starts_afresh(cluster):
+    cluster.sparse_table("t", 2, optimizer=sw.Adam(), ttl=5).assign([1], [[1, 2]])
+    cluster.graph("g")
+    for name, options in (("t", {}), ("t", {"dim": 2, "ttl": -1}), ("g", {"dim": 2})):
+        with pytest.raises(sw.InvalidInputError):
+            cluster.sparse_table(name, **options, replace=True)
+    assert len(cluster.sparse_table("t")) == 1
+    table = cluster.sparse_table("t", 3, replace=True)
+    assert (len(table), table.settings) == (0, cluster.sparse_table("new", 3).settings)

@@ -2,6 +2,8 @@
 
 import copy
 import math
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import sync_training
@@ -11,7 +13,7 @@ from torch import nn, tensor
 from torch.testing import assert_close
 
 import shardwell as sw
-from shardwell.torch import Embedding, Optimizer
+from shardwell.torch import Embedding, Optimizer, convert, restore, save
 
 PAIRS = ["SGD+SGD", "Adagrad+Adagrad", "Adagrad+Adam", "Adagrad+DDP"]
 
@@ -131,10 +133,10 @@ def test_served_parameters_without_a_job_follow_pytorch_and_a_restore(cluster, m
             optimizer.step()
             scheduler.step()
     assert_close(ours.state_dict(), theirs.state_dict())
-    twin, _optimizer = copy.deepcopy((ours, optimizers[0]))
+    with pytest.raises(sw.InvalidInputError, match="the same dense tables"):
+        copy.deepcopy((ours, optimizers[0]))
     cluster.restore(tmp_path)
     assert_close(ours.state_dict(), before)
-    assert_close(twin.state_dict(), before)
 
 
 def test_local_parameters_must_not_drift_apart(local, cluster):
@@ -146,3 +148,50 @@ def test_local_parameters_must_not_drift_apart(local, cluster):
             Optimizer(model, torch.optim.SGD(model.parameters()), job)
 
     as_ranks(local, 2, work)
+
+
+def test_two_ranks_under_ddp_equal_pytorchs():
+    done = shardwell(
+        "run", "--servers", 2, "--workers", 2, Path(__file__).with_name("ddp_training.py")
+    )
+    assert (done.returncode, done.stdout.count("agreed")) == (0, 2), done.stderr
+
+
+@pytest.mark.parametrize("mode", ["sync", "async", sw.Geo(1)], ids=str)
+def test_the_ranks_of_a_job_share_converted_tables(local, cluster, tmp_path, mode):
+    def work(cluster, job):
+        found = []
+        for start in (1 + job.rank, 9):
+            plain = nn.Embedding.from_pretrained(torch.full((2, 1), float(start)), freeze=False)
+            model = convert(plain, cluster)
+            optimizer = Optimizer(model, torch.optim.Adagrad(model.parameters(), 0.25), job)
+            if not restore(job, tmp_path, model, optimizer, missing_ok=True):
+                model(tensor([job.rank])).backward()
+                optimizer.step()
+                save(job, tmp_path, model, optimizer)
+            found.append((model.table.name, model.weight.flatten().tolist()))
+        model(tensor([0])).backward()
+        with pytest.raises(sw.InvalidInputError, match="must step together"):
+            torch.optim.SGD(model.parameters()).step()
+        return found
+
+    first, second = as_ranks(local, 2, work, mode=mode)
+    assert first == second
+    assert [rows for _, rows in first] == [[0.875 if mode == sw.Geo(1) else 0.75] * 2] * 2
+    assert cluster.tables() == []
+
+
+def test_tables_that_were_converted_before_the_job_are_shared_and_outlive_their_maker(local):
+    with local.connect() as first, local.connect() as second, ThreadPoolExecutor() as pool:
+
+        def work(rank, cluster):
+            model = Embedding.from_pretrained(torch.full((1, 1), 5.0 + rank), cluster, freeze=False)
+            with cluster.job("late", rank=rank, size=2) as job:
+                optimizer = Optimizer(model, sw.SGD(1), job)
+                (model(tensor([0])) * (1 + 2 * rank)).backward()
+                optimizer.step()
+            return model
+
+        models = list(pool.map(work, range(2), (first, second)))
+        first.close()
+        assert (models[1].weight.item(), len(second.tables())) == (3, 1)

@@ -1,8 +1,5 @@
 """The modules, against `torch.nn`'s."""
 
-import copy
-import pickle
-
 import pytest
 import torch
 from proxy import Proxy
@@ -17,7 +14,7 @@ from shardwell.torch import (
     EmbeddingBag,
     EmbeddingCollection,
     Optimizer,
-    _spread,
+    _lookup,
     prefetch,
 )
 
@@ -32,7 +29,7 @@ def seed():
 @pytest.fixture(params=["own kernels", "as on a GPU"])
 def kernels(request, monkeypatch):
     if request.param == "as on a GPU":
-        monkeypatch.setattr(_spread, "has_kernel", lambda _: False)
+        monkeypatch.setattr(_lookup, "has_kernel", lambda _: False)
 
 
 def train_both(table, ours, theirs, inputs):
@@ -189,14 +186,6 @@ def test_a_collection_takes_one_round_trip_each_way(serve):
 def test_bad_arguments_are_named(make, call, named):
     with pytest.raises(sw.InvalidInputError, match=named):
         call(make())
-
-
-def test_a_copy_shares_the_table_but_no_gradients(make):
-    model = Embedding(make())
-    model(tensor([1])).sum().backward()
-    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        Optimizer(twin).step()
-        assert (twin.table, len(twin.table)) == (model.table, 0)
 
 
 def test_a_compiled_model_trains(make):

@@ -187,11 +187,11 @@ def test_a_step_that_failed_in_its_dense_part_is_not_sent_twice(single):
     optimizer, start = Optimizer(model, sw.SGD(lr=1)), model[0].weight.item()
     model[0](tensor([1.0])).backward()
 
-    def fail(*arguments):
-        hook.remove()
+    def fail():
+        del optimizer._served.pull
         raise sw.UnavailableError("the pull failed")
 
-    hook = optimizer._dense.register_step_pre_hook(fail)
+    optimizer._served.pull = fail
     with pytest.raises(sw.UnavailableError):
         optimizer.step()
     optimizer.step()
@@ -262,6 +262,6 @@ def test_nothing_is_silently_left_untrained(make):
         Optimizer(model.parameters())
     model[0] = Embedding(make(optimizer=None))
     with pytest.raises(sw.InvalidInputError, match="freeze=True"):
-        Optimizer(model, torch.optim.SGD(model.parameters()))
+        Optimizer(model, torch.optim.SGD(model[1].parameters()))
     model[0].freeze = True
     assert len(Optimizer(model, torch.optim.SGD(model.parameters())).param_groups) == 1

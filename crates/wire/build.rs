@@ -14,6 +14,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     config.message_attribute(".settings.SparseSettings", "#[non_exhaustive]");
     config.message_attribute(".settings.SparseSettings", "#[serde(default)]");
     config.field_attribute(".settings.SparseSettings.dtype", r#"#[serde(with = "super::dtype")]"#);
+    let if_set = r#"#[serde(skip_serializing_if = "Option::is_none")]"#;
+    config.field_attribute(".settings.SparseSettings.init_key", if_set);
     let of_jobs = [
         "Act",
         "Apply",

@@ -68,7 +68,7 @@ pub fn restore(chain: &Chain, name: &str, slots: &SlotSet) -> Result<()> {
     let table = Table::new(name, &entry.settings).unwrap();
     let mut sink = RowSink(table, Rows::new(&table, 1, &budget), entry.clock);
     chain.read(name, slots, &mut sink)?;
-    sink.1.end_import(chain.head().stamp.id);
+    sink.1.end_import(Some(chain.head().stamp.id));
     let ((ids, _), mut saved) = (sink.1.scan(0, 1 << 16), RecordBuffer::default());
     sink.1.export(&table, &ids, &mut saved);
     assert_eq!(saved.ids.len(), sink.1.count());

@@ -38,7 +38,7 @@ impl Seen {
             Call::Hello(_) | Call::Proof(_) => listen(&call),
             Call::Open(it) => self.table(&it.name, it.settings, it.shape, it.schema),
             Call::SaveShare(it) => self.tables(it.tables),
-            Call::LoadShare(it) => self.tables(it.tables),
+            Call::LoadShare(it) => self.tables(it.fillings.into_iter().filter_map(|it| it.source)),
             Call::GraphWrite(it) => self.edit(it.edit, &it.slots, payload),
             Call::Command(Command { order: Some(Order::Open(open)), .. }) => {
                 open.settings.into_iter().for_each(|settings| federate(&settings, payload));

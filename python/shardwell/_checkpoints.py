@@ -2,10 +2,11 @@
 
 import builtins
 import os
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import _checks, _native
 from ._errors import InvalidInputError, NotFoundError
@@ -63,11 +64,31 @@ def save(
     )
 
 
+class Target(NamedTuple):
+    """A live sparse table, and the checkpoint's table that is to take its place."""
+
+    source: str
+    name: str
+    # Only the weights come from the checkpoint.
+    warm: bool
+    same_optimizer: bool
+
+
+def is_unnamed(table: str) -> bool:
+    """Whether `shardwell.torch` made this name up, for a temporary table."""
+    return re.match("~[0-9a-f]{12}/", table) is not None
+
+
 def restore(
-    owner: Owner, url: Url, tables: Any, number: int | None, missing_ok: bool
+    owner: Owner,
+    url: Url,
+    tables: Any,
+    number: int | None,
+    missing_ok: bool,
+    targets: Sequence[Target] = (),
 ) -> Checkpoint | None:
     number = None if number is None else _checks.integer("number", number, 1)
-    found = _native.restore(owner, as_url(url), as_names(tables), number, bool(missing_ok))
+    found = _native.restore(owner, as_url(url), as_names(tables), number, bool(missing_ok), targets)
     return None if found is None else Checkpoint(*found[1], found[0])
 
 

@@ -8,12 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 from numpy.typing import ArrayLike
 
-from . import _checkpoints, _checks, _native, _settings
+from . import _checkpoints, _checks, _native, _settings, _table_settings
 from ._arrays import Rows, as_array, as_ids, as_rows
+from ._callers import is_inside
 from ._checkpoints import Checkpoint, Url
 from ._checks import Missing
 from ._dense import DenseTable
@@ -21,7 +22,7 @@ from ._errors import InvalidInputError, NotFoundError
 from ._graph import Graph
 from ._job import Job, Mode, OnLost, wire_mode
 from ._sparse import SparseTable
-from ._table_settings import DEFAULT_INIT, DEFAULT_MAX_WAITING, Dtype, OnFull, given, of_optimizer
+from ._table_settings import LIMITS, UNNAMED, Dtype, OnFull, of_optimizer
 from .federated._federation import Federation, Upload, open_federation
 from .federated._selectors import Random, Selector
 from .federated._strategies import FedAvg, Strategy
@@ -52,46 +53,62 @@ class Cluster:
         self._flushing_pid: int | None = None
         self._jobs: WeakSet[Job] = WeakSet()
         self._mirrors: WeakSet[Any] = WeakSet()
+        # What `shardwell.torch` knows of the tables that are parameters, by name.
+        self._bindings: WeakValueDictionary[str, Any] = WeakValueDictionary()
+        # The parameters that dense tables were made for here, by the start of the tables' names.
+        self._served: dict[str, Any] = {}
+        # The limits that this script has named for each table.
+        self._limits: dict[str, dict[str, Any]] = {}
 
     def sparse_table(
         self,
         name: str,
         dim: int | None = None,
         *,
-        optimizer: _settings.Optimizer | None = None,
-        init: _settings.Init = DEFAULT_INIT,
-        dtype: Dtype = "float32",
-        admit_after: int = 1,
-        max_waiting: int = DEFAULT_MAX_WAITING,
-        ttl: float | timedelta | None = None,
-        max_rows: int | None = None,
-        track_scores: bool = False,
-        on_full: OnFull = "raise",
+        optimizer: _settings.Optimizer | None = UNNAMED,
+        init: _settings.Init = UNNAMED,
+        dtype: Dtype = UNNAMED,
+        admit_after: int = UNNAMED,
+        max_waiting: int = UNNAMED,
+        ttl: float | timedelta | None = UNNAMED,
+        max_rows: int | None = UNNAMED,
+        track_scores: bool = UNNAMED,
+        on_full: OnFull = UNNAMED,
+        replace: bool = False,
     ) -> SparseTable:
         """Creates a table, or opens it if it exists, so every worker can make the same call.
 
-        Another `dim`, `dtype`, `init` or kind of optimizer is an error; a new learning rate or
-        limit takes effect. Without `dim` the table must exist, and an argument that is left out
-        or has its default value changes nothing.
+        A table that exists keeps the settings that are not named. Another `dim`, `dtype`, `init`
+        or kind of optimizer is an error; a new learning rate or limit takes effect. Without `dim`
+        the table must exist. With `replace`, it gives way to an empty one with these settings.
 
-        A push creates a row once its id has occurred `admit_after` times, and at most `max_waiting`
-        ids are counted meanwhile. Rows go when they have not been written for `ttl` seconds, or are
+        By default rows start from `Normal()` as float32, and nothing limits them. A push creates a
+        row once its id has occurred `admit_after` times, and at most `max_waiting` ids (7 million)
+        are counted meanwhile. Rows go when they have not been written for `ttl` seconds, or are
         the least recently written beyond `max_rows`. `track_scores` allows `shrink`. With
         `on_full="drop"`, a row that memory has no room for is counted and raises nothing.
         """
         name = _checks.text("a table's name", name)
-        settings = given(
-            optimizer, init, dtype, admit_after, max_waiting, ttl, max_rows, track_scores, on_full
+        settings = _table_settings.to_wire(
+            optimizer=UNNAMED if optimizer is None and dim is None else optimizer,
+            init=init,
+            dtype=dtype,
+            admit_after=admit_after,
+            max_waiting=max_waiting,
+            ttl=ttl,
+            max_rows=max_rows,
+            track_scores=track_scores,
+            on_full=on_full,
         )
         if dim is None:
-            table = SparseTable(self, name, self._native.sparse_table(name, None))
+            if replace:
+                raise InvalidInputError(f"replacing table {name!r} needs its dim")
+            table = SparseTable(self, name, self._native.open_sparse_table(name))
             if not settings:
                 return table
-            settings = {**table._settings, **settings}
-        else:
-            dim = _checks.integer("dim", dim, 1, _native.MAX_DIM)
-            settings = {"dim": dim, "init": _settings.to_wire(DEFAULT_INIT), **settings}
-        return SparseTable(self, name, self._native.sparse_table(name, json.dumps(settings)))
+            dim = table.dim
+        settings["dim"] = _checks.integer("dim", dim, 1, _native.MAX_DIM)
+        return self._open(name, settings, replace=bool(replace))
 
     def dense_table(
         self,
@@ -207,6 +224,7 @@ class Cluster:
     def drop(self, name: str) -> None:
         """Removes a table or a graph, and frees its memory."""
         self._native.drop_table(_checks.text("a table's name", name))
+        self._forget(name)
 
     def pull(
         self, ids: Mapping[SparseTable, ArrayLike], /, *, missing: Missing = "init"
@@ -259,6 +277,7 @@ class Cluster:
         checkpoint there. `keep` then deletes all but that many of the newest, and those that they
         build on. `extra` comes back with the tables.
         """
+        self._write_mirrors(with_buffers=True)
         return _checkpoints.save((self._native, None), url, tables, incremental, keep, extra)
 
     def restore(
@@ -271,12 +290,10 @@ class Cluster:
     ) -> Checkpoint | None:
         """Creates or replaces the tables of the latest checkpoint, or of the one with `number`.
 
-        After an error no table has changed. Open handles go on working. With `missing_ok`, the
-        lack of a checkpoint gives `None`.
+        After an error no table has changed. Open handles go on working, and limits that were named
+        on this connection stay. With `missing_ok`, the lack of a checkpoint gives `None`.
         """
-        restored = _checkpoints.restore((self._native, None), url, tables, number, missing_ok)
-        self._refresh()
-        return restored
+        return self._restore(None, url, tables, number, missing_ok)
 
     def flush(self) -> None:
         """Waits until the pushes made with `wait=False` are applied, and raises their error."""
@@ -313,6 +330,11 @@ class Cluster:
         return f"Cluster({self._arguments[0]!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if is_inside("torch.serialization", "save"):
+            raise InvalidInputError(
+                "torch.save would write the cluster's token to the file. Keep no cluster, job, "
+                "table or shardwell.torch.Optimizer in what it saves, or save their state_dict()"
+            )
         # The copy connects when it is first used: an error while unpickling hangs a process pool.
         return Cluster, self._arguments
 
@@ -327,12 +349,80 @@ class Cluster:
             for job in list(self._jobs):
                 last_first.callback(job._end, error)
 
+    def _open(
+        self, name: str, settings: dict[str, Any], replace: bool = False, temporary: bool = False
+    ) -> SparseTable:
+        native = self._native.sparse_table(name, json.dumps(settings), replace, temporary)
+        if replace:
+            self._forget(name)
+        if limits := {key: settings[key] for key in LIMITS if key in settings}:
+            self._limits.setdefault(name, {}).update(limits)
+        return SparseTable(self, name, native)
+
+    def _forget(self, name: str) -> None:
+        self._limits.pop(name, None)
+        self._bindings.pop(name, None)
+
+    def _restore(
+        self,
+        job: Job | None,
+        url: Url,
+        tables: Any,
+        number: int | None,
+        missing_ok: bool,
+        targets: Sequence[_checkpoints.Target] = (),
+    ) -> Checkpoint | None:
+        names = _checkpoints.as_names(tables)
+        if names is None:
+            self._check_unnamed_tables(url, number)
+        owner = (self._native, job._native if job else None)
+        restored = _checkpoints.restore(owner, url, names, number, missing_ok, targets)
+        if restored is not None:
+            names = restored.tables if names is None else names
+            for name in [*names, *(target.name for target in targets)]:
+                self._follow_restore(name)
+            for mirror in list(self._mirrors):
+                mirror.follow_restore(names)
+        self._refresh()
+        return restored
+
+    def _check_unnamed_tables(self, url: Url, number: int | None) -> None:
+        """A restore by name must not pass a converted model by."""
+        ours = {name for name in self._bindings if _checkpoints.is_unnamed(name)}
+        found = ours and _checkpoints.restore((self._native, None), url, [], number, True)
+        theirs = set(filter(_checkpoints.is_unnamed, found.tables)) if found else set()
+        if theirs and not theirs & ours:
+            raise InvalidInputError(
+                f"the checkpoint's tables, such as {min(theirs)!r}, belong to another converted "
+                "model. Use shardwell.torch.save and restore, which match tables by module path, "
+                "or give the tables names with convert(..., name=...)"
+            )
+
+    def _follow_restore(self, name: str) -> None:
+        if name not in self._limits and name not in self._bindings:
+            return
+        # The name may be a graph's or a dense table's now.
+        with suppress(InvalidInputError):
+            table = self.sparse_table(name)
+            if limits := self._limits.get(name):
+                table = self._open(name, {"dim": table.dim, **limits})
+            if binding := self._bindings.get(name):
+                binding.follow(table)
+
+    def _write_mirrors(self, with_buffers: bool) -> None:
+        """Sends what the script has changed in its local copies of dense tables."""
+        for mirror in list(self._mirrors):
+            with suppress(NotFoundError):
+                mirror.write_edits()
+                if with_buffers:
+                    mirror.write_buffers()
+
     def _refresh(self) -> None:
         """Brings the local copies of dense tables up to date."""
         for mirror in list(self._mirrors):
             # One whose tables have been dropped or replaced hears of that at its next step.
             with suppress(NotFoundError, InvalidInputError):
-                mirror.pull()
+                mirror.refresh()
 
     def _flush_at_the_end(self) -> None:
         """Has queued pushes sent when this handle is collected or the process ends."""

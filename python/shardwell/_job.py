@@ -126,6 +126,10 @@ class Job:
         self._cluster, self._native, self._mode = cluster, native, mode
         self._name, self._rank, self._size = native.place()
         self._at_exit: Any = None
+        self._has_ended = False
+        # A rank that comes back to a running job must not wait for the others to set up again.
+        self._is_returning = native.steps() > 0
+        self._conversions = 0
 
     @property
     def name(self) -> str:
@@ -153,11 +157,14 @@ class Job:
 
     def barrier(self) -> None:
         """Waits for every unfinished rank. After `finish`, it waits until all have finished."""
+        self._cluster._write_mirrors(with_buffers=False)
         self._native.barrier()
         self._cluster._refresh()
 
     def finish(self) -> None:
         """Stops counting in the others' steps and barriers. Repeats are harmless."""
+        if not self._has_ended:
+            self._cluster._write_mirrors(with_buffers=True)
         self._native.finish()
         self._forget_exit()
         self._cluster._refresh()
@@ -196,6 +203,7 @@ class Job:
 
         After `finish` it waits for the others to finish. One rank's options and `extra` count.
         """
+        self._cluster._write_mirrors(with_buffers=True)
         return _checkpoints.save(
             (self._cluster._native, self._native), url, tables, incremental, keep, extra
         )
@@ -212,11 +220,7 @@ class Job:
 
         A rank that comes back to a job which went on without it gets `None`, and the live tables.
         """
-        restored = _checkpoints.restore(
-            (self._cluster._native, self._native), url, tables, number, missing_ok
-        )
-        self._cluster._refresh()
-        return restored
+        return self._cluster._restore(self, url, tables, number, missing_ok)
 
     def __enter__(self) -> Job:
         return self
@@ -265,6 +269,7 @@ class Job:
         self._at_exit = Finalize(None, end, exitpriority=1)
 
     def _forget_exit(self) -> None:
+        self._has_ended = True
         if self._at_exit is not None:
             self._at_exit.cancel()
 

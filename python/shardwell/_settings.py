@@ -161,3 +161,11 @@ def to_wire(settings: _Settings) -> dict[str, Any]:
         fields["beta1"], fields["beta2"] = fields.pop("betas")
     kind = next(name for name, kind in _KINDS.items() if isinstance(settings, kind))
     return {"kind": kind, **fields}
+
+
+def from_wire(wire: dict[str, Any]) -> Any:
+    """The optimizer or the initializer that `to_wire` gave this form."""
+    fields = dict(wire)
+    if "beta1" in fields:
+        fields["betas"] = fields.pop("beta1"), fields.pop("beta2")
+    return _KINDS[fields.pop("kind")](**fields)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from . import _checks, _native
+from . import _checks, _native, _table_settings
 from ._arrays import Ids, Rows, as_clicks, as_ids, as_rows
 from ._checks import Missing
 
@@ -39,6 +39,11 @@ class SparseTable:
     def dim(self) -> int:
         """The numbers in a row."""
         return int(self._settings["dim"])
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All the settings that the table has now, as the arguments of `Cluster.sparse_table`."""
+        return _table_settings.from_wire(self._cluster.sparse_table(self._name)._settings)
 
     def pull(self, ids: ArrayLike, *, missing: Missing = "init") -> Rows:
         """Each id's row. Changes nothing.

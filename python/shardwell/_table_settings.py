@@ -1,4 +1,4 @@
-"""From the arguments of `sparse_table` to the settings that the extension reads."""
+"""Between the arguments of `sparse_table` and the settings that the extension reads."""
 
 from datetime import timedelta
 from typing import Any, Literal
@@ -9,18 +9,17 @@ from ._errors import InvalidInputError
 Dtype = Literal["float32", "float16", "bfloat16"]
 OnFull = Literal["raise", "drop"]
 
-DEFAULT_INIT = _settings.Normal()
-DEFAULT_MAX_WAITING = 7_000_000
-_DEFAULTS = {
-    "optimizer": None,
-    "dtype": "float32",
-    "admit_after": 1,
-    "max_waiting": DEFAULT_MAX_WAITING,
-    "ttl": None,
-    "max_rows": None,
-    "track_scores": False,
-    "drop_when_full": False,
-}
+# The settings that bound a table's size. A script's own outlast a restore.
+LIMITS = ("admit_after", "max_waiting", "ttl", "max_rows", "drop_when_full")
+
+
+class _Unnamed:
+    def __repr__(self) -> str:
+        return "..."
+
+
+# The default of an argument for which `None` has a meaning of its own.
+UNNAMED: Any = _Unnamed()
 
 
 def of_optimizer(optimizer: _settings.Optimizer | None) -> dict[str, Any] | None:
@@ -31,32 +30,49 @@ def of_optimizer(optimizer: _settings.Optimizer | None) -> dict[str, Any] | None
     return None if optimizer is None else _settings.to_wire(optimizer)
 
 
-def given(
-    optimizer: _settings.Optimizer | None,
-    init: _settings.Init,
-    dtype: Dtype,
-    admit_after: int,
-    max_waiting: int,
-    ttl: float | timedelta | None,
-    max_rows: int | None,
-    track_scores: bool,
-    on_full: OnFull,
-) -> dict[str, Any]:
-    """The settings that differ from their defaults."""
-    if not isinstance(init, _settings.Init):
-        raise InvalidInputError(f"init must be a Normal, Uniform or Constant, not {init!r}")
-    _checks.choice("dtype", dtype, Dtype)
-    _checks.choice("on_full", on_full, OnFull)
-    seconds = ttl.total_seconds() if isinstance(ttl, timedelta) else ttl
-    settings = {
-        "optimizer": of_optimizer(optimizer),
-        "dtype": dtype,
-        "admit_after": _checks.integer("admit_after", admit_after, 1, 2**24 - 1),
-        "max_waiting": _checks.integer("max_waiting", max_waiting, 1),
-        "ttl": None if seconds is None else _checks.real("ttl", seconds),
-        "max_rows": None if max_rows is None else _checks.integer("max_rows", max_rows, 1),
-        "track_scores": bool(track_scores),
-        "drop_when_full": on_full == "drop",
+def to_wire(**arguments: Any) -> dict[str, Any]:
+    """Checks the arguments that were named, and leaves the others out."""
+    named = {name: value for name, value in arguments.items() if value is not UNNAMED}
+    return dict(_one_to_wire(name, value) for name, value in named.items())
+
+
+def _one_to_wire(name: str, value: Any) -> tuple[str, Any]:
+    match name:
+        case "optimizer":
+            return name, of_optimizer(value)
+        case "init":
+            if not isinstance(value, _settings.Init):
+                raise InvalidInputError(
+                    f"init must be a Normal, Uniform or Constant, not {value!r}"
+                )
+            return name, _settings.to_wire(value)
+        case "dtype":
+            _checks.choice(name, value, Dtype)
+            return name, value
+        case "admit_after":
+            return name, _checks.integer(name, value, 1, 2**24 - 1)
+        case "max_waiting":
+            return name, _checks.integer(name, value, 1)
+        case "ttl":
+            seconds = value.total_seconds() if isinstance(value, timedelta) else value
+            return name, None if seconds is None else _checks.real(name, seconds)
+        case "max_rows":
+            return name, None if value is None else _checks.integer(name, value, 1)
+        case "track_scores":
+            return name, bool(value)
+        case "on_full":
+            _checks.choice(name, value, OnFull)
+            return "drop_when_full", value == "drop"
+    raise TypeError(f"a table has no setting {name!r}")
+
+
+def from_wire(settings: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `sparse_table` that give these settings."""
+    plain = ("dtype", "admit_after", "max_waiting", "ttl", "max_rows", "track_scores")
+    return {
+        "dim": settings["dim"],
+        "optimizer": settings["optimizer"] and _settings.from_wire(settings["optimizer"]),
+        "init": _settings.from_wire(settings["init"]),
+        **{name: settings[name] for name in plain},
+        "on_full": "drop" if settings["drop_when_full"] else "raise",
     }
-    changed = {name: value for name, value in settings.items() if value != _DEFAULTS[name]}
-    return changed if init is DEFAULT_INIT else {**changed, "init": _settings.to_wire(init)}

@@ -15,7 +15,7 @@ use crate::names::{self, Stamp, hex};
 use crate::{Result, Storage};
 
 /// Raised whenever an older Shardwell would misread what a newer one writes.
-pub(crate) const FORMAT: u32 = 1;
+pub(crate) const FORMAT: u32 = 2;
 const MOST_BYTES: u64 = 1 << 30;
 
 #[derive(Serialize, Deserialize)]
@@ -208,7 +208,10 @@ impl Manifest {
     pub(crate) fn to_bytes(&self) -> Vec<u8> {
         let checkpoint = &*serde_json::value::to_raw_value(self).expect("plain data");
         let checksum = xxh3_64(checkpoint.get().as_bytes());
-        serde_json::to_vec(&Envelope { format: FORMAT, checksum, checkpoint }).expect("plain data")
+        // Format 2 adds only `init_key`, so an older Shardwell can read what has none.
+        let has_key = self.tables.iter().any(|table| table.settings.init_key.is_some());
+        let format = if has_key { FORMAT } else { 1 };
+        serde_json::to_vec(&Envelope { format, checksum, checkpoint }).expect("plain data")
     }
 
     pub fn table(&self, name: &str) -> Option<&TableEntry> {

@@ -7,6 +7,7 @@ use shardwell_wire::limits::{CLAIM_LIFETIME, MAX_TABLES};
 use shardwell_wire::messages::{Member, Open, Refusal, Schema, Shape, State, Table};
 use shardwell_wire::settings::{self, SparseSettings};
 
+use crate::leases::Leases;
 use crate::membership::Report;
 
 /// Its time is a duration since any start, which must stand still while its process does.
@@ -19,6 +20,7 @@ pub struct Coordinator {
     pub(crate) held: bool,
     /// When the filler of each unfilled table was last heard from.
     claims: HashMap<u64, u64>,
+    pub(crate) leases: Leases,
 }
 
 impl Coordinator {
@@ -38,6 +40,7 @@ impl Coordinator {
             unplanned: true,
             held: false,
             claims: HashMap::new(),
+            leases: Leases::default(),
         }
     }
 
@@ -49,7 +52,8 @@ impl Coordinator {
         let reports = state.servers.iter().map(|it| (it.node_id, Report::default())).collect();
         let claims =
             state.tables.iter().filter(|it| it.filler != 0).map(|it| (it.id, micros)).collect();
-        Self { state, reports, unplanned: true, held: false, claims }
+        let leases = Leases::inherited(&state);
+        Self { state, reports, unplanned: true, held: false, claims, leases }
     }
 
     pub fn state(&self) -> &State {
@@ -58,7 +62,18 @@ impl Coordinator {
 
     /// Opens a table, creates it, or changes those of its settings that can change.
     pub fn handle_open(&mut self, open: Open, micros: u64) -> Result<Table, Refusal> {
-        let Open { name, settings, shape, claim, filled, schema, graph_id } = open;
+        let Open {
+            name,
+            settings,
+            shape,
+            claim,
+            filled,
+            schema,
+            graph_id,
+            kept,
+            replace,
+            temporary,
+        } = open;
         settings::check_name(&name).map_err(Refusal::invalid)?;
         if let Some(schema) = schema {
             return self.open_graph(name, &schema, graph_id, micros);
@@ -73,19 +88,29 @@ impl Coordinator {
                 self.handle_drop(id);
             }
         }
-        let tables = &mut self.state.tables;
-        let position = find(tables);
+        let old = find(&self.state.tables).ok().map(|at| &self.state.tables[at]);
         let Some(mut new) = settings else {
-            return position.map(|at| tables[at].clone()).map_err(|_| Refusal::no_table(&name));
+            return old.cloned().ok_or_else(|| Refusal::no_table(&name));
         };
+        let replaced = old.filter(|it| replace && it.shape.is_none() && it.schema.is_none());
+        if let (Some(old), None) = (old.and_then(|it| it.settings), replaced) {
+            new = settings::keeping(&old, &new, &kept);
+            // A dense table's blocks follow from its optimizer, so they stay if that does.
+            if shape.is_some() && !kept.is_empty() {
+                new.dim = old.dim;
+            }
+        }
         let named = |why| Refusal::invalid(format!("table {name:?}: {why}"));
         settings::check(&new).map_err(named)?;
         shape.as_ref().map(|it| Blocks::new(&name, &it.sizes, &new)).transpose().map_err(named)?;
-        let at = match position {
+        if let (Some(&Table { id, .. }), None) = (replaced, &shape) {
+            self.handle_drop(id);
+        }
+        self.leases.unswept |= temporary;
+        let tables = &mut self.state.tables;
+        let at = match find(tables) {
             Ok(at) => {
                 let (old, table) = (tables[at].settings.unwrap_or_default(), &mut tables[at]);
-                // Counts that took a whole run to gather must not be lost to a script that only reads.
-                new.track_scores |= old.track_scores;
                 check_change(table, &shape, &new)
                     .map_err(|why| Refusal::invalid(format!("table {name:?} exists {why}")))?;
                 let ready = filled && table.filler == claim && claim != 0;
@@ -118,11 +143,10 @@ impl Coordinator {
                         id,
                         settings,
                         since_micros: micros,
-                        paused_micros: 0,
                         shape,
                         filler,
-                        schema: None,
-                        lost: 0,
+                        temporary,
+                        ..Table::default()
                     },
                 );
                 at
@@ -190,7 +214,7 @@ impl Coordinator {
         (self.state.saved_micros, self.state.version) = (micros, self.state.version + 1);
     }
 
-    /// Replaces the tables that a restore is filling. Each comes with what its clock showed.
+    /// Replaces the tables that a restore or a copy is filling. Each comes with what its clock showed.
     pub fn handle_stage(&mut self, tables: Vec<(Table, u64)>, micros: u64) {
         let stage = |(table, clock): (Table, u64)| {
             self.state.last_table_id += 1;
@@ -215,6 +239,7 @@ impl Coordinator {
             table.paused_micros =
                 table.paused_micros.wrapping_add(micros.wrapping_sub(table.since_micros) as i64);
             table.since_micros = micros;
+            table.fences = false;
             match tables.binary_search_by(|it| it.name.cmp(&table.name)) {
                 Ok(at) => tables[at] = table,
                 Err(at) => tables.insert(at, table),
@@ -226,6 +251,7 @@ impl Coordinator {
             )));
         }
         (self.state.tables, self.state.staged) = (tables, Vec::new());
+        self.leases.unswept = true;
         self.state.version += 1;
         Ok(())
     }

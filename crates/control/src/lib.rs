@@ -2,6 +2,7 @@
 
 mod coordinator;
 mod jobs;
+mod leases;
 mod log;
 mod membership;
 mod placement;

@@ -151,6 +151,7 @@ impl Coordinator {
     }
 
     pub fn handle_tick(&mut self, now: Duration) {
+        self.sweep_leases(now);
         let silent = |it: &Self, server: &Member| {
             server.is_up() && it.silence(server.node_id, now) > FAILURE_TIMEOUT
         };

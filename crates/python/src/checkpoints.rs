@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
+use shardwell::internal::Target;
 use shardwell::{Checkpoint, RestoreOptions, SaveOptions};
 use shardwell_checkpoint::{Access, Bar, Manifest, Meter, Storage};
 
@@ -60,13 +61,18 @@ pub(crate) fn restore<'py>(
     tables: Option<Vec<String>>,
     number: Option<u64>,
     missing_ok: bool,
+    targets: Vec<(String, String, bool, bool)>,
 ) -> PyResult<Option<(Bound<'py, PyBytes>, Fields)>> {
     let (cluster, job) = (&owner.0.get().0, owner.1.as_ref().map(|job| &job.get().0));
+    let target =
+        |(source, name, warm, same_optimizer)| Target { source, name, warm, same_optimizer };
+    let targets: Vec<_> = targets.into_iter().map(target).collect();
     let restored = detached(py, || {
         let (tables, bar, mut options) =
             (borrowed(&tables), bar("restoring"), RestoreOptions::default());
         options.tables = tables.as_deref();
         options.progress = Some(&bar);
+        options.targets = &targets;
         (options.number, options.missing_ok) = (number, missing_ok);
         job.map_or_else(|| cluster.restore(url, options), |job| job.restore(url, options))
     })?;

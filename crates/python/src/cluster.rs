@@ -6,15 +6,16 @@ use std::time::Duration;
 
 use numpy::PyReadwriteArray1;
 use pyo3::prelude::*;
-use shardwell::internal::{Internal, Reading};
-use shardwell::{Missing, Options, Pull};
+use shardwell::internal::{Copy, Internal, Opening, Reading};
+use shardwell::{Missing, Options, Pull, SparseSettings};
 use shardwell_memory::Buffer;
+use shardwell_wire::settings::KEEPABLE;
 
 use crate::arrays::{Ids, Rows, Values, into_array};
 use crate::dense::Dense;
 use crate::distinct::Distinct;
 use crate::errors::{detached, exception, interrupted, invalid};
-use crate::pushes::{PyPush, PyUpdate, push, with_writings};
+use crate::pushes::{PyPush, PyUpdate, optimizer, push, with_writings};
 use crate::table::Table;
 
 #[pyclass(frozen, module = "shardwell._native")]
@@ -85,13 +86,47 @@ impl Cluster {
         self.0.id()
     }
 
-    fn sparse_table(&self, py: Python<'_>, name: &str, settings: Option<&str>) -> PyResult<Table> {
-        let settings = settings.map(serde_json::from_str).transpose().map_err(invalid)?;
-        let open = || match settings {
-            Some(settings) => self.0.sparse_table(name, settings),
-            None => self.0.open_sparse_table(name),
+    fn open_sparse_table(&self, py: Python<'_>, name: &str) -> PyResult<Table> {
+        detached(py, || self.0.open_sparse_table(name)).map(Table)
+    }
+
+    /// A setting that the JSON leaves out has its default in a new table, and stays in an old one.
+    fn sparse_table(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        json: &str,
+        replace: bool,
+        temporary: bool,
+    ) -> PyResult<Table> {
+        let named: serde_json::Value = serde_json::from_str(json).map_err(invalid)?;
+        let kept = KEEPABLE.into_iter().filter(|&name| named.get(name).is_none());
+        let how = Opening { kept: kept.map(String::from).collect(), replace, temporary };
+        let mut settings: SparseSettings = serde_json::from_str(json).map_err(invalid)?;
+        settings.init = settings.init.or(SparseSettings::new(1).init);
+        detached(py, || self.0.sparse_table_with(name, settings, how)).map(Table)
+    }
+
+    fn hold(&self, name: &str) -> PyResult<()> {
+        self.0.hold(name).map_err(exception)
+    }
+
+    fn release(&self, name: &str) {
+        self.0.release(name);
+    }
+
+    /// Each has a source, a name, perhaps a new optimizer, and whether to leave a source that fits.
+    fn copy_tables(
+        &self,
+        py: Python<'_>,
+        copies: Vec<(String, String, Option<String>, bool)>,
+    ) -> PyResult<()> {
+        let copy = |(source, name, json, unless_fit): (_, _, Option<String>, _)| {
+            let tuned = optimizer(&json)?.map(|it| SparseSettings::default().with_optimizer(it));
+            Ok(Copy { source, name, tuned, unless_fit })
         };
-        detached(py, open).map(Table)
+        let copies = copies.into_iter().map(copy).collect::<PyResult<_>>()?;
+        detached(py, || self.0.copy_tables(copies))
     }
 
     fn profile(&self, py: Python<'_>, path: PathBuf) -> PyResult<Profile> {

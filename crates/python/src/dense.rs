@@ -2,10 +2,11 @@
 
 use pyo3::prelude::*;
 use shardwell::DenseTable;
-use shardwell::internal::Internal;
+use shardwell::internal::{Internal, xxh3_64};
 
 use crate::arrays::Values;
-use crate::errors::detached;
+use crate::errors::{detached, exception};
+use crate::table::Table;
 
 #[pyclass(frozen, module = "shardwell._native")]
 pub(crate) struct Dense(pub(crate) DenseTable);
@@ -14,6 +15,10 @@ pub(crate) struct Dense(pub(crate) DenseTable);
 impl Dense {
     fn shape(&self) -> Vec<u64> {
         self.0.shape().into()
+    }
+
+    fn optimizer_state(&self) -> PyResult<Table> {
+        self.0.0.optimizer_state().map(Table).map_err(exception)
     }
 
     fn describe(&self) -> Vec<u8> {
@@ -42,4 +47,10 @@ impl Dense {
         let deltas = deltas.as_slice()?;
         detached(py, || self.0.add(deltas))
     }
+}
+
+/// A hash of each array's bits, by which a change to it can be told without keeping a copy.
+#[pyfunction]
+pub(crate) fn checksums(arrays: Vec<Values<'_>>) -> PyResult<Vec<u64>> {
+    arrays.iter().map(|array| Ok(xxh3_64(bytemuck::cast_slice(array.as_slice()?)))).collect()
 }

@@ -22,7 +22,7 @@ mod _native {
     #[pymodule_export]
     use crate::cluster::{Cluster, Profile, find_token};
     #[pymodule_export]
-    use crate::dense::Dense;
+    use crate::dense::{Dense, checksums};
     #[pymodule_export]
     use crate::distinct::{Distinct, are_equal, collect, spread};
     #[pymodule_export]

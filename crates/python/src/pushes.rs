@@ -1,22 +1,28 @@
 //! Gradients as Python hands them over.
 
 use pyo3::prelude::*;
-use shardwell::Push;
 use shardwell::internal::Writing;
+use shardwell::{Optimizer, Push};
 
 use crate::arrays::{Ids, Values};
 use crate::dense::Dense;
 use crate::distinct::Distinct;
-use crate::errors::exception;
+use crate::errors::{exception, invalid};
 use crate::table::Table;
 
 /// A table, ids, gradients and clicks.
 pub(crate) type PyPush<'py> = (Bound<'py, Table>, Ids<'py>, Values<'py>, Option<Values<'py>>);
-/// A table, distinct ids, their gradients, the rate, and tallies with whether they hold clicks.
+/// The rate, and the optimizer's settings as JSON unless they are the table's own.
+type PyRule = (f64, Option<String>);
+/// A table, distinct ids, their gradients, the rule, and tallies with whether they hold clicks.
 type PyRows<'py> =
-    (Bound<'py, Table>, Bound<'py, Distinct>, Values<'py>, f64, Option<(Values<'py>, bool)>);
-/// All that an optimizer sends: for sparse tables, and for dense ones with their rates.
-pub(crate) type PyUpdate<'py> = (Vec<PyRows<'py>>, Vec<(Bound<'py, Dense>, Values<'py>, f64)>);
+    (Bound<'py, Table>, Bound<'py, Distinct>, Values<'py>, PyRule, Option<(Values<'py>, bool)>);
+/// All that an optimizer sends: for sparse tables, and for dense ones with their rules.
+pub(crate) type PyUpdate<'py> = (Vec<PyRows<'py>>, Vec<(Bound<'py, Dense>, Values<'py>, PyRule)>);
+
+pub(crate) fn optimizer(json: &Option<String>) -> PyResult<Option<Optimizer>> {
+    json.as_deref().map(serde_json::from_str).transpose().map_err(invalid)
+}
 
 pub(crate) fn push<'a>(
     (table, ids, gradients, clicks): &'a PyPush<'_>,
@@ -36,16 +42,18 @@ pub(crate) fn with_writings<T>(
     let blocks = dense.iter().map(|(table, ..)| table.get().0.distinct());
     let (blocks, mut writings) =
         (blocks.collect::<Result<Vec<_>, _>>().map_err(exception)?, Vec::new());
-    for (table, distinct, gradients, lr, tallies) in sparse {
+    for (table, distinct, gradients, (lr, json), tallies) in sparse {
         let writing =
-            Writing::new(&table.get().0, &distinct.get().0, gradients.as_slice()?, Some(*lr));
+            Writing::new(&table.get().0, &distinct.get().0, gradients.as_slice()?, Some(*lr))
+                .with_optimizer(optimizer(json)?);
         writings.push(match tallies {
             Some((tallies, has_clicks)) => writing.with_tallies(tallies.as_slice()?, *has_clicks),
             None => writing,
         });
     }
-    for ((table, gradient, lr), blocks) in dense.iter().zip(&blocks) {
-        writings.push(Writing::new(&table.get().0.0, blocks, gradient.as_slice()?, Some(*lr)));
+    for ((table, gradient, (lr, json)), blocks) in dense.iter().zip(&blocks) {
+        let writing = Writing::new(&table.get().0.0, blocks, gradient.as_slice()?, Some(*lr));
+        writings.push(writing.with_optimizer(optimizer(json)?));
     }
     work(&writings)
 }

@@ -25,6 +25,18 @@ impl Table {
         shardwell::Cluster::describe_table(&self.0)
     }
 
+    fn dim(&self) -> usize {
+        self.0.dim()
+    }
+
+    fn init_key(&self) -> PyResult<Option<u64>> {
+        self.0.init_key().map_err(exception)
+    }
+
+    fn optimizer_state(&self) -> PyResult<Self> {
+        self.0.optimizer_state().map(Self).map_err(exception)
+    }
+
     fn shrink(&self, py: Python<'_>, decay: f32, min_score: f32) -> PyResult<u64> {
         detached(py, || self.0.shrink(decay, min_score))
     }

@@ -1,5 +1,6 @@
 //! Accepts connections, and answers each one's requests in order.
 
+use std::io::ErrorKind;
 use std::net::Shutdown;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,7 +10,7 @@ use shardwell_memory::Buffer;
 use shardwell_wire::frame::Lengths;
 use shardwell_wire::handshake::Listener;
 use shardwell_wire::limits::{
-    HANDSHAKE_TIMEOUT, MAX_CONNECTIONS, MAX_FEED_BYTES, MAX_PAYLOAD_BYTES,
+    HANDSHAKE_TIMEOUT, LEASE_LIFETIME, MAX_CONNECTIONS, MAX_FEED_BYTES, MAX_PAYLOAD_BYTES,
 };
 use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
@@ -80,6 +81,7 @@ pub(crate) async fn accept(listener: std::net::TcpListener, node: Arc<Node>) {
                     let visit = Visit {
                         number,
                         last_beat: None,
+                        last_lease: None,
                         has_moved: false,
                         is_node: false,
                         _counted: Counted::new(&node.counters.connections),
@@ -105,6 +107,8 @@ pub(crate) async fn accept(listener: std::net::TcpListener, node: Arc<Node>) {
 struct Visit {
     number: u64,
     last_beat: Option<Beat>,
+    /// Its client and its serial.
+    last_lease: Option<(u64, u64)>,
     /// Once a later write of a session is applied, an earlier one's resend would be skipped.
     has_moved: bool,
     /// Such a one must not find its connection closed when it has news.
@@ -154,6 +158,14 @@ impl Visit {
         if let (Some(beat), Ok(coordinator)) = (self.last_beat, node.coordinator()) {
             let _ = coordinator.with_jobs(&node, |jobs, now| jobs.handle_disconnect(&beat, now));
         }
+        // A connection that only timed out says nothing of whether its client lives.
+        let timed_out =
+            matches!(&ending, Err(Ending::Lost(it)) if it.kind() == ErrorKind::TimedOut);
+        if let (Some((client, serial)), Ok(coordinator)) = (self.last_lease, node.coordinator())
+            && !timed_out
+        {
+            coordinator.change(|machine, now| machine.handle_lease_disconnect(client, serial, now));
+        }
         match ending {
             Ok(()) => {}
             Err(Ending::Lost(error)) => tracing::debug!("lost {peer}: {error}"),
@@ -182,6 +194,7 @@ impl Visit {
             let patience = match self.is_node {
                 true => Duration::MAX,
                 false if node.closing.load(Relaxed) => Duration::ZERO,
+                false if self.last_lease.is_some() => LEASE_LIFETIME,
                 false => node.idle_timeout,
             };
             if !timeout(patience, link.has_more()).await.unwrap_or(Ok(false))? {
@@ -202,8 +215,9 @@ impl Visit {
             );
             return Err(Refusal::invalid(why).into());
         }
-        match call {
-            Call::Beat(beat) => self.last_beat = Some(beat),
+        match &call {
+            Call::Beat(beat) => self.last_beat = Some(*beat),
+            Call::Lease(lease) => self.last_lease = Some((lease.client, lease.serial)),
             Call::Watch(_) | Call::Feed(_) => self.is_node = true,
             _ => {}
         }

@@ -10,7 +10,7 @@ use shardwell_wire::messages::act::Step;
 use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{
-    Changed, JobList, Join, Open, Refusal, State, Table, Tidings, Watch,
+    Changed, JobList, Join, Lease, Open, Refusal, State, Table, Tidings, Watch,
 };
 use shardwell_wire::settings::rate_of;
 use shardwell_wire::{SlotSet, wall_micros};
@@ -139,6 +139,14 @@ impl SharedCoordinator {
     pub(crate) async fn drop_table(&self, id: u64) -> Result<Answer, Refusal> {
         self.change(|machine, _| machine.handle_drop(id));
         self.settled(None).await
+    }
+
+    pub(crate) async fn lease(&self, lease: Lease) -> Result<Answer, Refusal> {
+        let has_dropped = self.change(|machine, now| {
+            let version = machine.state().version;
+            machine.handle_lease(lease, now).map(|()| machine.state().version != version)
+        })?;
+        if has_dropped { self.settled(None).await } else { Ok(Answer::Changed(Changed::default())) }
     }
 
     pub(crate) async fn drain(&self, node_id: u64) -> Result<Answer, Refusal> {

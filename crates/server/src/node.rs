@@ -197,6 +197,7 @@ impl Node {
             Call::Drain(drain) => self.coordinator()?.drain(drain.node_id).await,
             Call::Open(open) => self.coordinator()?.open(open).await,
             Call::DropTable(table) => self.coordinator()?.drop_table(table.id).await,
+            Call::Lease(lease) => self.coordinator()?.lease(lease).await,
             Call::Enter(enter) => self.coordinator()?.enter(self, &enter).await,
             Call::Beat(beat) => self
                 .coordinator()?
@@ -220,6 +221,12 @@ impl Node {
             Call::Restore(restore) => Ok(self
                 .tasks
                 .start(restore.task, |task| checkpoints::restore(self.clone(), task, restore))),
+            Call::CopyTables(copy) => {
+                Ok(self.tasks.start(copy.task, |task| checkpoints::copy(self.clone(), task, copy)))
+            }
+            Call::CopyShare(share) => Ok(self.tasks.start(share.task, |task| {
+                checkpoints::copy_share(self.clone(), task, state_version, share)
+            })),
             Call::SaveShare(share) => Ok(self.tasks.start(share.task, |task| {
                 checkpoints::save_share(self.clone(), task, state_version, share)
             })),

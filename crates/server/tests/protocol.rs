@@ -106,9 +106,9 @@ fn any_call() -> impl Strategy<Value = (Call, Vec<u8>)> {
         size(),
         0..4,
         any::<Option<f64>>(),
-        prop::bool::weighted(0.2),
+        prop::array::uniform3(prop::bool::weighted(0.2)),
     )
-        .prop_map(|(table, dim, count, missing, lr, tallied)| Part {
+        .prop_map(|(table, dim, count, missing, lr, [tallied, state, tuned])| Part {
             table: table.into(),
             dim,
             count,
@@ -117,6 +117,8 @@ fn any_call() -> impl Strategy<Value = (Call, Vec<u8>)> {
             tallied,
             table_id: 1,
             size: None,
+            state,
+            tuned: tuned.then(SparseSettings::default),
         });
     let arrays =
         (prop::collection::vec(-3..3i64, 0..3), prop::collection::vec(prop::num::f32::ANY, 0..3));

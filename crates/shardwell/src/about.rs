@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use prost::Message;
+use shardwell_store::Table;
 use shardwell_wire::dense::Blocks;
 use shardwell_wire::limits::MAX_DIM;
 use shardwell_wire::messages::{self, Open, Shape, request};
@@ -23,6 +24,8 @@ pub(crate) struct About {
     pub(crate) settings: SparseSettings,
     /// Of a dense table.
     pub(crate) dense: Option<(Vec<u64>, Blocks)>,
+    /// Set if this stands for the rows' optimizer state, and not for their weights.
+    state_width: Option<usize>,
     id: AtomicU64,
     dtype: AtomicI32,
     needs_tallies: AtomicBool,
@@ -41,6 +44,24 @@ impl About {
             Self { cluster_id, name: table.name.clone(), settings, dense, ..Self::default() };
         about.adopt(&table);
         Ok(about)
+    }
+
+    /// The same table, as one whose rows are its optimizer's state. A dense one has a row per block.
+    pub(crate) fn of_state(&self) -> Result<Self> {
+        let table = Table::new(&self.name, &self.settings).map_err(Error::invalid)?;
+        let width = table.state_words().len();
+        if width == 0 {
+            return Err(Error::invalid(format!("table {:?} has no optimizer state", self.name)));
+        }
+        Ok(Self {
+            cluster_id: self.cluster_id,
+            name: self.name.clone(),
+            settings: self.settings,
+            dense: self.dense.clone(),
+            state_width: Some(width),
+            id: self.id().into(),
+            ..Self::default()
+        })
     }
 
     /// Asks the coordinator what has the name now, and gives that table's age.
@@ -72,10 +93,13 @@ impl About {
     }
 
     pub(crate) fn dim(&self) -> usize {
-        self.settings.dim as usize
+        self.state_width.unwrap_or(self.settings.dim as usize)
     }
 
     pub(crate) fn dtype(&self) -> Dtype {
+        if self.state_width.is_some() {
+            return Dtype::Float32;
+        }
         Dtype::try_from(self.dtype.load(SeqCst)).unwrap_or_default()
     }
 
@@ -88,6 +112,9 @@ impl About {
     }
 
     pub(crate) fn blocks(&self) -> Option<&Blocks> {
+        if self.state_width.is_some() {
+            return None;
+        }
         self.dense.as_ref().map(|(_, blocks)| blocks)
     }
 
@@ -113,12 +140,13 @@ impl About {
 
     /// The header for `count` of the table's ids.
     pub(crate) fn part(&self, count: usize) -> messages::Part {
-        let (table, dim) = (self.name.clone(), self.settings.dim);
+        let (table, dim) = (self.name.clone(), self.dim() as u32);
         messages::Part {
             table,
             dim,
             count: count as u32,
-            size: self.blocks().map(|it| it.size as u64),
+            size: self.dense.as_ref().map(|(_, blocks)| blocks.size as u64),
+            state: self.state_width.is_some(),
             ..Default::default()
         }
     }

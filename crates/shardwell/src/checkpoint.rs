@@ -1,4 +1,4 @@
-//! Saves and restores, which the coordinator carries out while the caller watches.
+//! Saves, restores and copies, which the coordinator carries out while the caller watches.
 
 use std::path::Path;
 use std::time::Instant;
@@ -6,7 +6,9 @@ use std::time::Instant;
 use shardwell_wire::limits::{BLOCK_BYTES, MAX_EXTRA_BYTES, MAX_TABLES};
 use shardwell_wire::messages::progress::End;
 use shardwell_wire::messages::reply::Answer;
-use shardwell_wire::messages::{self, Extra, Names, Poll, Progress, Restore, Save, request};
+use shardwell_wire::messages::{
+    self, CopyTables, Extra, Names, Poll, Progress, Restore, Save, Target, request,
+};
 
 use crate::client::Client;
 use crate::net::{Call, Conversation, Endpoint, Patience, Purpose};
@@ -58,6 +60,9 @@ pub struct RestoreOptions<'a> {
     pub number: Option<u64>,
     /// Give `None`, not an error, if there is no such checkpoint.
     pub missing_ok: bool,
+    /// Further tables, each to be checked against the live one whose place it takes.
+    #[doc(hidden)]
+    pub targets: &'a [Target],
     /// Is told the bytes done and the bytes in all, several times a second.
     pub progress: Option<&'a dyn Fn(u64, u64)>,
 }
@@ -124,9 +129,15 @@ impl Cluster {
         url: &str,
         options: RestoreOptions<'_>,
     ) -> Result<(messages::Checkpoint, Vec<u8>)> {
-        let RestoreOptions { tables, number, missing_ok, progress } = options;
-        let restore =
-            Restore { task: 0, url: absolute(url)?.0, tables: names(tables)?, number, missing_ok };
+        let RestoreOptions { tables, number, missing_ok, targets, progress } = options;
+        let restore = Restore {
+            task: 0,
+            url: absolute(url)?.0,
+            tables: names(tables)?,
+            number,
+            missing_ok,
+            targets: targets.into(),
+        };
         Task::carry_out(self.client(), "restore", |task| {
             let summary = task.run(
                 request::Call::Restore(Restore { task: task.id, ..restore.clone() }),
@@ -142,6 +153,16 @@ impl Cluster {
             Ok((summary, extra.map_err(|error| task.in_doubt(error))?))
         })
     }
+}
+
+pub(crate) fn copy_tables(client: &Client, copies: Vec<messages::copy_tables::Copy>) -> Result<()> {
+    Task::carry_out(client, "copy", |task| {
+        let call = CopyTables { task: task.id, copies: copies.clone() };
+        task.run(request::Call::CopyTables(call), &[], None)?;
+        // From here on, requests wait for a server that has yet to hear of the new tables.
+        let described = client.describe(task.coordinator, task.patience);
+        described.map(drop).map_err(|error| task.in_doubt(error))
+    })
 }
 
 /// The URL as any process can use it, and whether it was a relative folder.
@@ -192,7 +213,9 @@ impl Task<'_> {
         what: &'static str,
         work: impl Fn(&Task<'_>) -> Result<T>,
     ) -> Result<T> {
-        client.routed(&client.begin()?, |topology, patience| {
+        let patience = client.begin()?;
+        client.leases.settle(client, &patience)?;
+        client.routed(&patience, |topology, patience| {
             let coordinator = &topology.coordinator;
             work(&Task { client, what, id: shardwell_wire::random_u64(), coordinator, patience })
         })

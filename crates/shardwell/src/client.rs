@@ -11,6 +11,7 @@ use shardwell_wire::messages::{Changed, Describe, State, request};
 use crate::atlas::Atlas;
 use crate::backlog::Backlog;
 use crate::job::Geo;
+use crate::leases::Leases;
 use crate::net::{Call, Conversation, Credentials, Endpoint, Lane, Patience, Purpose};
 use crate::topology::Topology;
 use crate::{Error, Options, Result};
@@ -25,6 +26,7 @@ pub(crate) struct Client {
     pub(crate) atlas: Arc<Atlas>,
     pub(crate) options: Options,
     pub(crate) backlog: Backlog,
+    pub(crate) leases: Leases,
     idle: Mutex<Vec<Lane>>,
     /// The local copies of the geo job that runs on this connection.
     pub(crate) geo: Mutex<Weak<Geo>>,
@@ -49,8 +51,8 @@ impl Client {
     }
 
     fn with(atlas: Atlas, options: Options) -> Self {
-        let (backlog, idle, geo, closed) = Default::default();
-        Self { atlas: Arc::new(atlas), options, backlog, idle, geo, closed }
+        let (backlog, leases, idle, geo, closed) = Default::default();
+        Self { atlas: Arc::new(atlas), options, backlog, leases, idle, geo, closed }
     }
 
     /// A client for a forked child: the same knowledge, but sessions and sockets of its own.
@@ -100,6 +102,7 @@ impl Client {
             return Ok(());
         }
         let result = self.backlog.finish(&self.patience());
+        self.leases.end(self);
         std::mem::take(&mut *lock(&self.idle)).into_iter().for_each(Lane::end);
         result
     }

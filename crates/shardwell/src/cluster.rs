@@ -12,7 +12,8 @@ use crate::about::About;
 use crate::backlog::Backlog;
 use crate::batch::{self, Distinct, Order, Prepared, Reading, Writing};
 use crate::client::Client;
-use crate::net::Purpose;
+use crate::leases::Leases;
+use crate::net::{Patience, Purpose};
 use crate::per_process::PerProcess;
 use crate::{Error, Options, Pull, Push, Result, SparseSettings, SparseTable, Status, survey};
 
@@ -72,7 +73,9 @@ impl Cluster {
     /// The tables' names, in ascending order.
     pub fn tables(&self) -> Result<Vec<String>> {
         let client = self.client();
-        let state = client.state(&client.begin()?)?;
+        let patience = client.begin()?;
+        client.leases.settle(client, &patience)?;
+        let state = client.state(&patience)?;
         Ok(state
             .tables
             .into_iter()
@@ -132,6 +135,8 @@ impl Cluster {
     /// The cluster's servers and tables. A server that does not answer is reported, not an error.
     pub fn status(&self) -> Result<Status> {
         let client = self.client();
+        // A status is most needed when the coordinator does not answer.
+        let _ = client.leases.settle(client, &Patience::brief(&client.options));
         client.begin()?;
         let topology = client.topology()?;
         // Servers keep a copy of the state, and outlive their coordinator.
@@ -170,8 +175,10 @@ impl Cluster {
         };
         let call = request::Call::Open(open);
         let client = self.client();
+        let patience = client.begin()?;
+        client.leases.settle(client, &patience)?;
         client
-            .coordinate(call, purpose, &client.begin()?)?
+            .coordinate(call, purpose, &patience)?
             .table
             .ok_or_else(|| Error::unexpected("a table"))
     }
@@ -195,6 +202,17 @@ impl fmt::Debug for Cluster {
     }
 }
 
+/// How [`Internal::sparse_table_with`] treats a table.
+#[derive(Debug, Default)]
+pub struct Opening {
+    /// The settings that one which exists keeps, by their names in JSON.
+    pub kept: Vec<String>,
+    /// One that exists gives way to an empty one.
+    pub replace: bool,
+    /// A new one goes once no connection holds it. This one must hold it first.
+    pub temporary: bool,
+}
+
 /// What the Python package and the command line need beyond the public methods.
 #[allow(missing_docs)]
 pub trait Internal: Sized {
@@ -207,6 +225,17 @@ pub trait Internal: Sized {
     /// Returns once the server with this number or address has handed over its slots and left.
     fn drain(&self, server: &str) -> Result<()>;
     fn id(&self) -> u64;
+    fn sparse_table_with(
+        &self,
+        name: &str,
+        settings: SparseSettings,
+        how: Opening,
+    ) -> Result<SparseTable>;
+    /// Keeps a temporary table until it has been released as often, or this connection ends.
+    fn hold(&self, name: &str) -> Result<()>;
+    fn release(&self, name: &str);
+    /// Copies tables on the servers. This connection must hold the names of new ones.
+    fn copy_tables(&self, copies: Vec<messages::copy_tables::Copy>) -> Result<()>;
     /// What another process needs to use a table. A dense one is given as its blocks.
     fn describe_table(table: &SparseTable) -> Vec<u8>;
     fn resume_table(&self, description: &[u8]) -> Result<SparseTable>;
@@ -235,6 +264,31 @@ impl Internal for Cluster {
 
     fn id(&self) -> u64 {
         self.id
+    }
+
+    fn sparse_table_with(
+        &self,
+        name: &str,
+        settings: SparseSettings,
+        how: Opening,
+    ) -> Result<SparseTable> {
+        let Opening { kept, replace, temporary } = how;
+        let settings = Some(settings);
+        let open =
+            Open { name: name.into(), settings, kept, replace, temporary, ..Open::default() };
+        SparseTable::new(self, self.open(open)?)
+    }
+
+    fn hold(&self, name: &str) -> Result<()> {
+        Leases::hold(self.client(), name)
+    }
+
+    fn release(&self, name: &str) {
+        self.client().leases.release(name);
+    }
+
+    fn copy_tables(&self, copies: Vec<messages::copy_tables::Copy>) -> Result<()> {
+        crate::checkpoint::copy_tables(self.client(), copies)
     }
 
     fn describe_table(table: &SparseTable) -> Vec<u8> {

@@ -32,8 +32,15 @@ impl Cluster {
         let settings = dense::settings(shape, optimizer).map_err(named)?;
         let (settings, shape) = (Some(settings), Some(Shape { sizes: shape.into() }));
         let claim = shardwell_wire::random_u64().max(1);
-        let open =
-            Open { name: name.into(), settings, shape: shape.clone(), claim, ..Open::default() };
+        let kept = if optimizer.is_none() { vec!["optimizer".into()] } else { Vec::new() };
+        let open = Open {
+            name: name.into(),
+            settings,
+            shape: shape.clone(),
+            claim,
+            kept,
+            ..Open::default()
+        };
         // Bad values are refused before anything is made, and by every rank alike.
         let unmade = DenseTable::new(
             self,

@@ -34,6 +34,7 @@ pub mod federated;
 mod graph;
 mod items;
 mod job;
+mod leases;
 mod net;
 mod options;
 mod per_process;
@@ -80,5 +81,7 @@ pub fn hash_id(name: &str) -> i64 {
 #[doc(hidden)]
 pub mod internal {
     pub use crate::batch::{Bags, Distinct, Reading, Writing};
-    pub use crate::cluster::Internal;
+    pub use crate::cluster::{Internal, Opening};
+    pub use shardwell_wire::messages::{Target, copy_tables::Copy};
+    pub use xxhash_rust::xxh3::xxh3_64;
 }

@@ -190,6 +190,19 @@ impl SparseTable {
         Items::new(self.clone(), batch)
     }
 
+    /// A handle whose `items` and `assign` read and write the rows' optimizer state.
+    #[doc(hidden)]
+    pub fn optimizer_state(&self) -> Result<Self> {
+        Ok(Self { cluster: self.cluster.clone(), about: Arc::new(self.about.of_state()?) })
+    }
+
+    /// The `init_key` that gives a table of another name this one's initial values.
+    #[doc(hidden)]
+    pub fn init_key(&self) -> Result<Option<u64>> {
+        let table = shardwell_store::Table::new(self.name(), self.settings());
+        Ok(table.map_err(Error::invalid)?.settings_for_copy().init_key)
+    }
+
     pub(crate) fn cluster(&self) -> &Cluster {
         &self.cluster
     }

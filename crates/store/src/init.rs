@@ -7,7 +7,7 @@
 use std::f32::consts::{LN_2, PI, SQRT_2};
 
 use shardwell_wire::mix;
-use shardwell_wire::settings::Init;
+use shardwell_wire::settings::{Init, SparseSettings};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 #[derive(Clone, Copy, Debug)]
@@ -18,15 +18,22 @@ pub(crate) enum Initializer {
 }
 
 impl Initializer {
-    pub(crate) fn new(table: &str, init: Init) -> Self {
-        let key = |seed| xxh3_64_with_seed(table.as_bytes(), seed);
-        match init {
+    pub(crate) fn new(table: &str, settings: &SparseSettings) -> Self {
+        let key = |seed| settings.init_key.unwrap_or(xxh3_64_with_seed(table.as_bytes(), seed));
+        match settings.init.expect("the settings were checked") {
             Init::Normal(it) => Self::Normal { key: key(it.seed), std: it.std as f32 },
             Init::Uniform(it) => {
                 Self::Uniform { key: key(it.seed), low: it.low as f32, high: it.high as f32 }
             }
             Init::Constant(it) => Self::Constant(it.value as f32),
             _ => crate::unknown_setting(),
+        }
+    }
+
+    pub(crate) fn key(&self) -> Option<u64> {
+        match *self {
+            Self::Normal { key, .. } | Self::Uniform { key, .. } => Some(key),
+            Self::Constant(_) => None,
         }
     }
 
@@ -120,7 +127,7 @@ mod tests {
 
     fn row(table: &str, init: impl Into<Init>, id: i64) -> [f32; 3] {
         let mut weights = [0.0; 3];
-        Initializer::new(table, init.into()).fill(id, &mut weights);
+        Initializer::new(table, &SparseSettings::new(3).with_init(init)).fill(id, &mut weights);
         weights
     }
 

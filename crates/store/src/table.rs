@@ -1,6 +1,8 @@
 //! A table's settings, in the form that the kernels use.
 
-use shardwell_wire::settings::{Dtype, SparseSettings};
+use std::ops::Range;
+
+use shardwell_wire::settings::{Dtype, Optimizer, SparseSettings};
 
 use crate::init::Initializer;
 use crate::narrow;
@@ -28,13 +30,31 @@ impl Table {
             settings: *settings,
             dim,
             dtype: settings.dtype(),
-            initializer: Initializer::new(name, settings.init.expect("checked above")),
+            initializer: Initializer::new(name, settings),
             state: StateLayout::new(settings.optimizer, dim),
         })
     }
 
     pub fn dim(&self) -> usize {
         self.dim
+    }
+
+    /// The same table under another optimizer, which must lay its state out alike.
+    pub fn tuned(&self, optimizer: Option<Optimizer>) -> Result<Self, String> {
+        let settings = shardwell_wire::settings::tuned(&self.settings, optimizer)?;
+        Ok(Self { settings, state: StateLayout::new(optimizer, self.dim), ..*self })
+    }
+
+    /// The settings under which a table of any name has this one's initial values.
+    pub fn settings_for_copy(&self) -> SparseSettings {
+        let mut settings = self.settings;
+        settings.init_key = self.initializer.key();
+        settings
+    }
+
+    /// Where a row has its optimizer's state.
+    pub fn state_words(&self) -> Range<usize> {
+        self.weight_words()..self.weight_words() + self.state.width
     }
 
     /// The words in a row.

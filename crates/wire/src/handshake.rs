@@ -15,7 +15,9 @@ use crate::messages::request::Call;
 use crate::messages::{Challenge, Hello, Proof, Refusal, Welcome};
 use crate::random::random_bytes;
 
-const PROTOCOL: u32 = 1;
+const PROTOCOL: u32 = 2;
+/// Protocol 2 only adds to what a client can ask, so servers can be upgraded before their clients.
+const OLDEST_SERVED: u32 = 1;
 const NONCE_BYTES: usize = 16;
 
 /// What both proofs are made from.
@@ -151,15 +153,15 @@ impl Listener {
             return Err(unauthorized("a connection must begin with a handshake"));
         };
         let (oldest, newest) = (hello.oldest_protocol, hello.newest_protocol);
-        if !(oldest..=newest).contains(&PROTOCOL) {
+        let protocol = newest.min(PROTOCOL);
+        if protocol < oldest.max(OLDEST_SERVED) {
             return Err(Refusal::invalid(format!(
                 "the server speaks protocol {PROTOCOL} and the client {oldest} to {newest}; \
                  install the same version of Shardwell on both"
             )));
         }
         let nonce = random_bytes::<NONCE_BYTES>().to_vec();
-        let challenge =
-            Challenge { protocol: PROTOCOL, nonce: nonce.clone(), has_token: token.is_some() };
+        let challenge = Challenge { protocol, nonce: nonce.clone(), has_token: token.is_some() };
         let transcript = Transcript {
             dialler_nonce: hello.nonce,
             listener_nonce: nonce,

@@ -113,6 +113,12 @@ pub const REFUSED_GRACE: Duration = Duration::from_secs(2);
 pub const RECONNECT_GRACE: Duration = Duration::from_secs(3);
 /// How long the maker of a dense table may take over one stretch of its first values.
 pub const CLAIM_LIFETIME: Duration = Duration::from_secs(20);
+/// How often a client renews its lease on temporary tables.
+pub const LEASE_RENEWAL: Duration = Duration::from_secs(5);
+/// How long temporary tables outlive their client's connection, or the coordinator that it knew.
+pub const LEASE_GRACE: Duration = Duration::from_secs(60);
+/// How long they outlive a client that is only silent, since its process may be suspended.
+pub const LEASE_LIFETIME: Duration = Duration::from_secs(24 * 60 * 60);
 /// A save or restore is cancelled when its caller has not asked about it for this long.
 pub const TASK_LIFETIME: Duration = Duration::from_secs(120);
 /// How long a request to an object store is tried again: longer than the 30 s that one may stall.

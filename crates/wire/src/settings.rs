@@ -268,6 +268,47 @@ pub fn check_change(old: &SparseSettings, new: &SparseSettings) -> Result<(), St
     }
 }
 
+/// The settings with `optimizer`, if that can step the rows that were made under them.
+pub fn tuned(
+    settings: &SparseSettings,
+    optimizer: Option<Optimizer>,
+) -> Result<SparseSettings, String> {
+    let tuned = SparseSettings { optimizer, ..*settings };
+    optimizer.as_ref().map_or(Ok(()), check_optimizer)?;
+    check_change(settings, &tuned).map(|()| tuned)
+}
+
+/// The settings that opening a table can leave as they are, by their names in JSON.
+pub const KEEPABLE: [&str; 8] = [
+    "init",
+    "optimizer",
+    "dtype",
+    "admit_after",
+    "max_waiting",
+    "ttl",
+    "max_rows",
+    "drop_when_full",
+];
+
+/// `new`, but with the settings of `old` that `kept` names, and with those that always stay.
+pub fn keeping(old: &SparseSettings, new: &SparseSettings, kept: &[String]) -> SparseSettings {
+    let of = |name: &str| if kept.iter().any(|it| it == name) { old } else { new };
+    SparseSettings {
+        dim: new.dim,
+        init: of("init").init,
+        optimizer: of("optimizer").optimizer,
+        dtype: of("dtype").dtype,
+        admit_after: of("admit_after").admit_after,
+        max_waiting: of("max_waiting").max_waiting,
+        ttl: of("ttl").ttl,
+        max_rows: of("max_rows").max_rows,
+        drop_when_full: of("drop_when_full").drop_when_full,
+        // Counts that took a whole run to gather must not be lost to a script that only reads.
+        track_scores: new.track_scores || old.track_scores,
+        init_key: old.init_key,
+    }
+}
+
 fn describe(init: Init) -> String {
     match init {
         Init::Normal(Normal { std, seed }) => format!("Normal(std={std}, seed={seed})"),

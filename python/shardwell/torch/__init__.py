@@ -1,18 +1,23 @@
-"""PyTorch modules whose weights are Shardwell tables, and the optimizer that trains them.
+"""PyTorch modules whose weights are Shardwell tables.
 
 >>> import torch, shardwell as sw
->>> from shardwell.torch import Embedding, Optimizer
->>> table = sw.connect().sparse_table("ids", 2, optimizer=sw.SGD(lr=0.5), init=sw.Constant(1))
->>> model = Embedding(table)
->>> optimizer = Optimizer(model)
+>>> from shardwell.torch import convert
+>>> model = convert(torch.nn.Embedding.from_pretrained(torch.ones(10, 2), False), sw.connect())
+>>> optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
 >>> model(torch.tensor([7, 7])).sum().backward()
 >>> optimizer.step()
->>> table.pull([7]).tolist()
+>>> model.table.pull([7]).tolist()
 [[0.0, 0.0]]
 """
 
+# These two hook into PyTorch and pickle.
+from . import _copies, _plain  # noqa: F401
 from ._checkpoint import restore, save
-from ._modules import Embedding, EmbeddingBag, EmbeddingCollection
+from ._collection import EmbeddingCollection
+from ._convert import convert
+from ._dense import refresh
+from ._holders import leave_out_rows
+from ._modules import Embedding, EmbeddingBag
 from ._optimizer import Optimizer
 from ._prefetch import prefetch
 
@@ -21,7 +26,10 @@ __all__ = [
     "EmbeddingBag",
     "EmbeddingCollection",
     "Optimizer",
+    "convert",
+    "leave_out_rows",
     "prefetch",
+    "refresh",
     "restore",
     "save",
 ]

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .. import _native
 from .._arrays import Ids, Rows
 from .._sparse import SparseTable
@@ -13,6 +15,8 @@ class Request(NamedTuple):
 
     table: SparseTable
     padding: int | None
+    # The padding id reads as its row, if it has one, and not as zeros.
+    reads_padding: bool
     missing: str
     ids: Ids
 
@@ -25,6 +29,8 @@ class Fetched(NamedTuple):
 
     distinct: _native.Distinct
     rows: Rows
+    # Absent if it is zeros.
+    padding_row: Rows | None = None
 
 
 def by_cluster(tables: Iterable[SparseTable]) -> list[tuple[_native.Cluster, list[int]]]:
@@ -37,9 +43,18 @@ def by_cluster(tables: Iterable[SparseTable]) -> list[tuple[_native.Cluster, lis
 
 def fetch(requests: Sequence[Request]) -> list[Fetched]:
     """Makes one round trip to each server."""
-    fetched: dict[int, tuple[_native.Distinct, Rows]] = {}
+    fetched: dict[int, Fetched] = {}
     for cluster, positions in by_cluster(request.table for request in requests):
         group = [requests[position] for position in positions]
         pulls = [(it.table._native, it.ids, it.padding, it.missing) for it in group]
-        fetched.update(zip(positions, cluster.pull_distinct(pulls), strict=True))
-    return [Fetched(*fetched[position]) for position in range(len(requests))]
+        padded = [position for position in positions if requests[position].reads_padding]
+        for position in padded:
+            table, padding, *_ = requests[position]
+            pulls.append((table._native, np.array([padding], np.int64), None, "zeros"))
+        pulled = cluster.pull_distinct(pulls)
+        for position, (distinct, rows) in zip(positions, pulled, strict=False):
+            fetched[position] = Fetched(distinct, rows)
+        for position, (_, row) in zip(padded, pulled[len(positions) :], strict=True):
+            if row.any():
+                fetched[position] = fetched[position]._replace(padding_row=row)
+    return [fetched[position] for position in range(len(requests))]

@@ -1,17 +1,19 @@
-"""The gradients of one table's rows, between `backward()` and `step()`."""
+"""The gradients of one table's rows, from `backward()` until they are discarded."""
+
+from __future__ import annotations
 
 import threading
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from .. import _native
-from .._arrays import Rows
-from .._sparse import SparseTable
+from .._arrays import Ids, Rows
+from ._binding import Binding
 
 # More lookups than this are merged, so that long accumulation holds each row about once.
-_MOST_LOOKUPS = 32
+_MOST_PARTS = 32
 
 
 def flat(tensor: torch.Tensor) -> Rows:
@@ -20,75 +22,79 @@ def flat(tensor: torch.Tensor) -> Rows:
     return tensor.contiguous().numpy(force=not is_plain).reshape(-1)
 
 
-class Seen(NamedTuple):
-    """The distinct ids of one lookup or of several, and how often each occurred."""
+class Part(NamedTuple):
+    """The distinct ids of one lookup or of several, and a float32 gradient for each."""
 
     distinct: _native.Distinct
-    # With whether any clicks were given. Absent if `distinct` itself tells all.
+    values: torch.Tensor
+    # How often each id occurred and was clicked, with whether any clicks were given. It is absent
+    # if `distinct` itself tells all.
     tallies: tuple[Rows, bool] | None = None
 
     def counts(self) -> Rows:
         return self.tallies[0] if self.tallies else self.distinct.tallies(None)
 
+    def has_clicks(self) -> bool:
+        return self.tallies is not None and self.tallies[1]
 
-class Gradients:
-    """Shared by every module of one table, and by its parameter group.
 
-    A lookup counts once a gradient has reached it, so a forward pass alone leaves nothing here.
-    """
+def part_of(
+    binding: Binding, ids: Ids, values: Rows, tallies: Rows | None = None, has_clicks: bool = False
+) -> Part:
+    """Sums the flat values, and the tallies, of each repeated id."""
+    distinct, dim = binding.cluster._native.distinct(ids, None), binding.table.dim
+    [sums] = _native.collect([(distinct, dim, values, None)])
+    part = Part(distinct, torch.from_numpy(sums.reshape(-1, dim)))
+    if tallies is None:
+        return part
+    [counts] = _native.collect([(distinct, 2, tallies, None)])
+    return part._replace(tallies=(counts, has_clicks))
 
-    def __init__(self, table: SparseTable) -> None:
-        self.table = table
-        # The list is the group's "params": it is changed in place and never replaced.
-        self.leaves: list[torch.Tensor] = []
-        self.steps = 0
-        self._seen: list[Seen] = []
-        self._lock = threading.RLock()
 
-    def add(self, seen: Seen, leaf: torch.Tensor) -> None:
-        """Takes note of pulled rows that have received a gradient."""
+def merge(binding: Binding, parts: list[Part]) -> Part:
+    if len(parts) == 1:
+        return parts[0]
+    merged = part_of(
+        binding,
+        np.concatenate([np.empty(0, np.int64), *(it.distinct.ids() for it in parts)]),
+        np.concatenate([np.empty(0, np.float32), *(flat(it.values) for it in parts)]),
+        np.concatenate([np.empty(0, np.float32), *(it.counts() for it in parts)]),
+        any(it.has_clicks() for it in parts),
+    )
+    return merged._replace(values=merged.values.to(parts[0].values.device)) if parts else merged
+
+
+class Sum:
+    """One gradient of a table, in parts that are merged when it is read."""
+
+    __slots__ = ("binding", "parts")
+    # Threads that share a model may run their backward passes at once.
+    _lock = threading.RLock()
+
+    def __init__(self, binding: Binding, parts: list[Part]) -> None:
+        self.binding = binding
+        self.parts = parts
+
+    def add(self, parts: list[Part]) -> None:
         with self._lock:
-            if not (self.leaves and any(leaf is known for known in self.leaves)):
-                self.leaves.append(leaf)
-                self._seen.append(seen)
-            if len(self.leaves) > _MOST_LOOKUPS:
-                self.merge()
+            self.parts += parts
+            if len(self.parts) > _MOST_PARTS:
+                self.merged()
 
-    def merge(self) -> tuple[Seen, torch.Tensor] | None:
-        """Leaves a single lookup in which each id appears once, and gives its gradient."""
-        with self._lock:
-            if len(self.leaves) == 1 and (only := self.leaves[0].grad) is not None:
-                return self._seen[0], only
-            lookups = zip(self._seen, self.leaves, strict=True)
-            live = [(seen, leaf.grad) for seen, leaf in lookups if leaf.grad is not None]
-            if len(live) <= 1:
-                return live[0] if live else None
-            ids = np.concatenate([seen.distinct.ids() for seen, _ in live])
-            distinct = self.table._cluster._native.distinct(ids, None)
-            values = np.concatenate([flat(gradient) for _, gradient in live])
-            tallies, dim = np.concatenate([seen.counts() for seen, _ in live]), self.table.dim
-            sums, counts = _native.collect(
-                [(distinct, dim, values, None), (distinct, 2, tallies, None)]
-            )
-            gradient = torch.from_numpy(sums.reshape(-1, dim)).to(live[0][1].device)
-            # Only the gradient matters from here on, so the rows need no memory.
-            leaf = gradient.new_zeros(()).expand(gradient.shape).requires_grad_()
-            leaf.grad = gradient
-            merged = Seen(distinct, (counts, any(it.tallies and it.tallies[1] for it, _ in live)))
-            self.clear()
-            self.add(merged, leaf)
-            return merged, gradient
+    def merged(self) -> Part:
+        """It has each id once."""
+        if len(self.parts) != 1:
+            with self._lock:
+                self.parts = [merge(self.binding, self.parts)]
+        return self.parts[0]
 
-    def clear(self) -> None:
-        """Discards the gradients."""
-        if not self.leaves:
-            return
-        with self._lock:
-            for leaf in self.leaves:
-                leaf.grad = None
-            self.leaves.clear()
-            self._seen.clear()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # As with a parameter's `grad`, a copy starts without any.
-        return Gradients, (self.table,)
+class Slot:
+    """Where a weight's gradient is. Weights of one table that train together share one."""
+
+    __slots__ = ("owner", "sum")
+
+    def __init__(self, owner: int) -> None:
+        # The `id` of the one weight that shows it as its `grad`, so that it is counted once.
+        self.owner = owner
+        self.sum: Sum | None = None

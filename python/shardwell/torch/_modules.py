@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -11,24 +10,19 @@ import torch
 from .. import _checks
 from .._arrays import Ids, Rows, as_clicks, as_id, as_ids
 from .._checks import Missing
+from .._cluster import Cluster
 from .._errors import InvalidInputError
+from .._job import Job
 from .._sparse import SparseTable
+from . import _operator
+from ._binding import Binding
 from ._eager import eager
-from ._fetch import Fetched, Request, fetch
-from ._gradients import Gradients, Seen
-from ._spread import Bags, Mode, Source, spread
+from ._fetch import Fetched, Request
+from ._lookup import Bags, Lookup, Mode, look_up
+from ._tracing import check_not_traced, raise_traced
+from ._weight import Weight
 
-
-class Lookup(NamedTuple):
-    """One checked call of a module."""
-
-    module: TableModule
-    request: Request
-    # None for the CPU.
-    device: torch.device | None
-    shape: tuple[int, ...]
-    clicks: Rows | None
-    bags: Bags | None = None
+Module = TypeVar("Module", bound="TableModule")
 
 
 class Prefetched(NamedTuple):
@@ -42,6 +36,147 @@ class Prefetched(NamedTuple):
 class TableModule(torch.nn.Module):
     """What `Embedding` and `EmbeddingBag` share."""
 
+    padding_idx: int | None
+    weight: torch.Tensor
+
+    def _build(
+        self, table: SparseTable, padding_idx: int | None, freeze: bool, missing: Missing | None
+    ) -> None:
+        # Not the constructor of `torch.nn`'s module, which would make the rows in this process.
+        torch.nn.Module.__init__(self)
+        if not isinstance(table, SparseTable):
+            raise InvalidInputError(f"expected a table from sparse_table(), not {table!r}")
+        if missing is not None:
+            _checks.choice("missing", missing, Missing)
+        self.weight = Weight.of(Binding.of(table), requires_grad=not freeze)
+        self.padding_idx = None if padding_idx is None else as_id("padding_idx", padding_idx)
+        vars(self).update(
+            num_embeddings=self._weight()._binding.size,
+            embedding_dim=table.dim,
+            max_norm=None,
+            norm_type=2.0,
+            scale_grad_by_freq=False,
+            sparse=False,
+        )
+        self._start(missing)
+
+    def _start(self, missing: Missing | None) -> None:
+        """Adds what `torch.nn`'s module lacks."""
+        self.missing = missing
+        self._prefetched: Prefetched | None = None
+        self._key = _operator.register(self)
+
+    @classmethod
+    def _from_pretrained(
+        cls: type[Module], module: torch.nn.Module, cluster: Cluster | Job, options: Any
+    ) -> Module:
+        from ._convert import convert
+
+        converted = convert(module, cluster, **options)
+        assert isinstance(converted, cls)
+        return converted
+
+    @property
+    def table(self) -> SparseTable:
+        """The table that `weight` stands for."""
+        return self._weight().table
+
+    @property
+    def freeze(self) -> bool:
+        """The opposite of `weight.requires_grad`."""
+        return not self._weight().requires_grad
+
+    @freeze.setter
+    def freeze(self, freeze: bool) -> None:
+        self._weight().requires_grad_(not freeze)
+
+    def extra_repr(self) -> str:
+        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
+        return f"{self.table.name!r}, dim={self.table.dim}{padding}"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and not isinstance(value, Weight):
+            raise InvalidInputError(
+                "the weight of this module is a table. Assign the tensor before convert(), or copy "
+                'its rows with module.load_state_dict({"weight": tensor})'
+            )
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_prefetched": None, "_key": None}  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._key = _operator.register(self)
+
+    def _weight(self) -> Weight:
+        weight = self._parameters.get("weight")
+        if not isinstance(weight, Weight):
+            raise InvalidInputError(
+                "a table's weight has been replaced by a tensor, as functional_call, DataParallel, "
+                "pruning and parametrizations do. Leave the module out of that, or out of convert()"
+            )
+        return weight
+
+    def _request(self, ids: Ids, weight: Weight) -> Request:
+        # Frozen rows are never written, so they must read the same in training and after it.
+        missing = self.missing or ("init" if self.training or not weight.requires_grad else "zeros")
+        reads_padding = self.padding_idx is not None and isinstance(self, Embedding)
+        return Request(
+            weight._binding.table, self.padding_idx, reads_padding, missing, ids.reshape(-1)
+        )
+
+    def _prepare(
+        self, input: Any, ids: Ids, shape: tuple[int, ...], clicks: Rows | None, bags: Bags | None
+    ) -> Lookup:
+        weight, ahead = self._weight(), self._prefetched
+        request, fetched = self._request(ids, weight), None
+        if ahead and weight._binding.steps <= ahead.last_step and ahead.request.is_same(request):
+            fetched = ahead.fetched
+        device = input.device if isinstance(input, torch.Tensor) and not input.is_cpu else None
+        return Lookup(weight, request, device, shape, clicks, bags, fetched)
+
+    def _lookup(self, *arguments: Any, **keywords: Any) -> Lookup:
+        raise NotImplementedError
+
+    def _arguments(self, *arguments: Any, **keywords: Any) -> tuple[Any, Any, Any, Any]:
+        """The ids, the offsets, the weights for each sample and the clicks of a call."""
+        raise NotImplementedError
+
+    def _hold(self, prefetched: Prefetched | None) -> None:
+        # A module's own `__setattr__` is slow.
+        vars(self)["_prefetched"] = prefetched
+
+    @eager
+    def _forward(self, *arguments: Any) -> torch.Tensor:
+        return look_up([self._lookup(*arguments)])[0]
+
+
+def _either(input: Any, ids: Any) -> Any:
+    if (input is None) == (ids is None):
+        raise TypeError("forward() takes the ids once: first, or as input= or ids=")
+    return ids if input is None else input
+
+
+def id_array(ids: Any) -> Ids:
+    """`as_ids`, with a short cut for the usual tensor."""
+    is_usual = type(ids) is torch.Tensor and ids.dtype is torch.int64 and ids.is_cpu
+    if is_usual and ids.layout is torch.strided:
+        return as_ids(ids.numpy())
+    if isinstance(ids, torch.fx.Proxy):
+        raise_traced()
+    check_not_traced()
+    return as_ids(ids)
+
+
+class Embedding(TableModule, torch.nn.Embedding):
+    """`torch.nn.Embedding` over a table: any 64-bit id is valid, and there is no size to choose.
+
+    The id `padding_idx` gets no gradient, and reads as zeros unless it is given a row. `freeze`
+    turns `requires_grad` off. An id without a row reads as its initial value, but as zeros in
+    `eval()` unless the module is frozen; `missing` can be `"init"`, `"zeros"` or `"error"`.
+    """
+
     def __init__(
         self,
         table: SparseTable,
@@ -49,100 +184,52 @@ class TableModule(torch.nn.Module):
         freeze: bool = False,
         missing: Missing | None = None,
     ) -> None:
-        super().__init__()
-        if not isinstance(table, SparseTable):
-            raise InvalidInputError(f"expected a table from sparse_table(), not {table!r}")
-        if missing is not None:
-            _checks.choice("missing", missing, Missing)
-        self.table = table
-        self.embedding_dim = table.dim
-        self.padding_idx = None if padding_idx is None else as_id("padding_idx", padding_idx)
-        self.freeze = freeze
-        self.missing = missing
-        self._gradients = Gradients(table)
-        self._prefetched: Prefetched | None = None
+        self._build(table, padding_idx, freeze, missing)
 
-    def extra_repr(self) -> str:
-        return f"{self.table.name!r}, dim={self.embedding_dim}"
+    @classmethod
+    def from_pretrained(  # type: ignore[override]
+        cls,
+        embeddings: torch.Tensor,
+        cluster: Cluster | Job,
+        freeze: bool = True,
+        padding_idx: int | None = None,
+        **options: Any,
+    ) -> Embedding:
+        """A module over a new table with these rows. The options are those of `convert`."""
+        rows = _pretrained(embeddings)
+        plain = torch.nn.Embedding.from_pretrained(rows, freeze, padding_idx)  # type: ignore[no-untyped-call]
+        return cls._from_pretrained(plain, cluster, options)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_prefetched": None}  # type: ignore[no-untyped-call]
-
-    def _request(self, ids: Ids) -> Request:
-        missing = self.missing or ("init" if self.training else "zeros")
-        return Request(self.table, self.padding_idx, missing, ids.reshape(-1))
-
-    def _lookup(self, *arguments: Any, **keywords: Any) -> Lookup:
-        raise NotImplementedError
-
-    def _hold(self, prefetched: Prefetched | None) -> None:
-        # A module's own `__setattr__` is slow.
-        vars(self)["_prefetched"] = prefetched
-
-    def _at_hand(self, request: Request) -> Fetched | None:
-        ahead = self._prefetched
-        if ahead and self._gradients.steps <= ahead.last_step and ahead.request.is_same(request):
-            return ahead.fetched
-        return None
-
-    def _source(self, lookup: Lookup, fetched: Fetched) -> Source:
-        distinct = fetched.distinct
-        rows = torch.from_numpy(fetched.rows.reshape(-1, self.embedding_dim))
-        if lookup.device is not None:
-            rows = rows.to(lookup.device)
-        if torch.is_grad_enabled() and not self.freeze:
-            clicked = lookup.clicks is not None
-            seen = Seen(distinct, (distinct.tallies(lookup.clicks), True) if clicked else None)
-            rows.requires_grad_().register_post_accumulate_grad_hook(  # type: ignore[no-untyped-call]
-                lambda leaf: self._gradients.add(seen, leaf)
-            )
-        return Source(fetched, rows, (*lookup.shape, self.embedding_dim), lookup.bags)
-
-
-def _outputs(lookups: Sequence[Lookup]) -> list[torch.Tensor]:
-    at_hand = [lookup.module._at_hand(lookup.request) for lookup in lookups]
-    pairs = list(zip(lookups, at_hand, strict=True))
-    pulled = iter(fetch([lookup.request for lookup, ahead in pairs if ahead is None]))
-    return spread([lookup.module._source(lookup, ahead or next(pulled)) for lookup, ahead in pairs])
-
-
-def _device(ids: object) -> torch.device | None:
-    return ids.device if isinstance(ids, torch.Tensor) and not ids.is_cpu else None
-
-
-def id_array(ids: Any) -> Ids:
-    """`as_ids`, with a short cut for the usual tensor."""
-    is_usual = type(ids) is torch.Tensor and ids.dtype is torch.int64 and ids.is_cpu
-    return as_ids(ids.numpy() if is_usual and ids.layout is torch.strided else ids)
-
-
-class Embedding(TableModule):
-    """`torch.nn.Embedding` over a table: any 64-bit id is valid, and there is no size to choose.
-
-    The id `padding_idx` reads as zeros and never gets a row. With `freeze`, rows get no gradients.
-    An id without a row reads as its initial value in training and as zeros in `eval()`, unless
-    `missing` is `"init"`, `"zeros"` or `"error"`. Only `Optimizer.step` writes.
-    """
-
-    @eager
-    def forward(self, ids: torch.Tensor, clicks: torch.Tensor | None = None) -> torch.Tensor:
-        """Each id's row, on the ids' device.
+    def forward(
+        self, input: Any = None, clicks: torch.Tensor | None = None, *, ids: Any = None
+    ) -> torch.Tensor:
+        """Each id's row, on the ids' device. They come first, or as `input` or `ids`.
 
         `clicks`, for a table with `track_scores`, has the shape of the ids or their leading axes.
         """
-        return _outputs([self._lookup(ids, clicks)])[0]
+        if torch.compiler.is_compiling():
+            return _operator.look_up([(self, self._arguments(input, clicks, ids=ids))])[0]
+        return self._forward(_either(input, ids), clicks)
 
-    def _lookup(self, ids: torch.Tensor, clicks: torch.Tensor | None = None) -> Lookup:
-        array = id_array(ids)
+    def _arguments(
+        self, input: Any = None, clicks: Any = None, *, ids: Any = None
+    ) -> tuple[Any, Any, Any, Any]:
+        return _either(input, ids), None, None, clicks
+
+    def _lookup(self, input: Any = None, clicks: Any = None, *, ids: Any = None) -> Lookup:
+        input = _either(input, ids)
+        array = id_array(input)
         each = None if clicks is None else as_clicks(clicks, array.shape)
-        return Lookup(self, self._request(array), _device(ids), array.shape, each)
+        return self._prepare(input, array, array.shape, each, None)
 
 
-class EmbeddingBag(TableModule):
+class EmbeddingBag(TableModule, torch.nn.EmbeddingBag):
     """`torch.nn.EmbeddingBag` over a table, with the options of `Embedding`.
 
     `mode` is `"sum"`, `"mean"` or `"max"`. An empty bag gives zeros, and padding does not count.
     """
+
+    mode: Mode
 
     def __init__(
         self,
@@ -154,36 +241,77 @@ class EmbeddingBag(TableModule):
         *,
         include_last_offset: bool = False,
     ) -> None:
-        super().__init__(table, padding_idx, freeze, missing)
+        self._build(table, padding_idx, freeze, missing)
         _checks.choice("mode", mode, Mode)
         self.mode = mode
         self.include_last_offset = include_last_offset
 
-    @eager
+    @classmethod
+    def from_pretrained(  # type: ignore[override]
+        cls,
+        embeddings: torch.Tensor,
+        cluster: Cluster | Job,
+        freeze: bool = True,
+        *,
+        mode: Mode = "mean",
+        padding_idx: int | None = None,
+        include_last_offset: bool = False,
+        **options: Any,
+    ) -> EmbeddingBag:
+        """A module over a new table with these rows. The options are those of `convert`."""
+        _checks.choice("mode", mode, Mode)
+        plain = torch.nn.EmbeddingBag.from_pretrained(
+            _pretrained(embeddings),
+            freeze,
+            mode=mode,
+            padding_idx=padding_idx,
+            include_last_offset=include_last_offset,
+        )
+        return cls._from_pretrained(plain, cluster, options)
+
     def forward(
         self,
-        ids: torch.Tensor,
+        input: Any = None,
         offsets: torch.Tensor | None = None,
         per_sample_weights: torch.Tensor | None = None,
         clicks: torch.Tensor | None = None,
+        *,
+        ids: Any = None,
     ) -> torch.Tensor:
         """A row for each bag: for each row of 2-D ids, or from each offset into 1-D ids.
 
         `clicks`, for a table with `track_scores`, has a number for each bag.
         """
-        return _outputs([self._lookup(ids, offsets, per_sample_weights, clicks)])[0]
+        arguments = self._arguments(input, offsets, per_sample_weights, clicks, ids=ids)
+        if torch.compiler.is_compiling():
+            return _operator.look_up([(self, arguments)])[0]
+        return self._forward(*arguments)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
+    def _arguments(
+        self,
+        input: Any = None,
+        offsets: Any = None,
+        per_sample_weights: Any = None,
+        clicks: Any = None,
+        *,
+        ids: Any = None,
+    ) -> tuple[Any, Any, Any, Any]:
+        return _either(input, ids), offsets, per_sample_weights, clicks
+
     def _lookup(
         self,
-        ids: torch.Tensor,
-        offsets: torch.Tensor | None = None,
-        per_sample_weights: torch.Tensor | None = None,
-        clicks: torch.Tensor | None = None,
+        input: Any = None,
+        offsets: Any = None,
+        per_sample_weights: Any = None,
+        clicks: Any = None,
+        *,
+        ids: Any = None,
     ) -> Lookup:
-        array, weights = id_array(ids), per_sample_weights
+        input, weights = _either(input, ids), per_sample_weights
+        array = id_array(input)
         if weights is not None:
             weights = torch.as_tensor(weights, dtype=torch.float32)
             if self.mode != "sum":
@@ -197,7 +325,7 @@ class EmbeddingBag(TableModule):
         bags = Bags(self._bounds(array, offsets), weights, self.mode)
         shape = (len(bags.offsets) - 1,)
         each = None if clicks is None else as_clicks(clicks, shape).repeat(np.diff(bags.offsets))
-        return Lookup(self, self._request(array), _device(ids), shape, each, bags)
+        return self._prepare(input, array, shape, each, bags)
 
     def _bounds(self, ids: Ids, offsets: torch.Tensor | None) -> Ids:
         if ids.ndim == 2 and offsets is None:
@@ -215,53 +343,10 @@ class EmbeddingBag(TableModule):
         return bounds
 
 
-class EmbeddingCollection(torch.nn.Module):
-    """Several embeddings and bags, looked up in one round trip to each server.
-
-    It is called with a dict of some or all of its names. Each value is what that module takes:
-    the ids, a tuple of its arguments, or a dict of them. It returns a dict with the same keys.
-    """
-
-    def __init__(self, modules: Mapping[str, Embedding | EmbeddingBag]) -> None:
-        super().__init__()
-        for name, module in modules.items():
-            if not isinstance(module, TableModule):
-                raise InvalidInputError(f"{name!r} is not an Embedding or EmbeddingBag: {module!r}")
-        # Not a ModuleDict, which refuses such everyday column names as "type" and "user.id".
-        self._positions = {name: str(position) for position, name in enumerate(modules)}
-        self._members = torch.nn.ModuleList(modules.values())
-
-    def __getitem__(self, name: str) -> Embedding | EmbeddingBag:
-        if name not in self._positions:
-            raise InvalidInputError(f"{name!r} is not among {list(self._positions)}")
-        members: Any = self._modules["_members"]
-        member: Embedding | EmbeddingBag = members._modules[self._positions[name]]
-        return member
-
-    @eager
-    def forward(self, inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-        """Each named module's output."""
-        lookups = [lookup_of(module, value) for module, value in self._pair(inputs)]
-        return dict(zip(inputs, _outputs(lookups), strict=True))
-
-    def _pair(self, inputs: Mapping[str, Any]) -> list[tuple[TableModule, Any]]:
-        if not hasattr(inputs, "items"):
-            raise InvalidInputError(
-                f"the collection takes a dict with keys among {list(self._positions)}, "
-                f"not a {type(inputs).__name__}"
-            )
-        return [(self[name], value) for name, value in inputs.items()]
-
-
-def lookup_of(module: TableModule, value: Any) -> Lookup:
-    if isinstance(value, torch.Tensor):
-        return module._lookup(value)
-    if isinstance(value, Mapping):
-        return module._lookup(**value)
-    return module._lookup(*arguments_of(value))
-
-
-def arguments_of(value: Any) -> Sequence[Any]:
-    """A module's positional arguments. A DataLoader turns a tuple of tensors into a list."""
-    listed = isinstance(value, list) and value and isinstance(value[0], torch.Tensor)
-    return value if listed or isinstance(value, tuple) else (value,)
+def _pretrained(embeddings: Any) -> torch.Tensor:
+    rows = torch.as_tensor(embeddings.clone() if isinstance(embeddings, Weight) else embeddings)
+    if rows.ndim != 2 or not rows.is_floating_point():
+        raise InvalidInputError(
+            f"embeddings must be floats with two axes, not {rows.dtype} of {tuple(rows.shape)}"
+        )
+    return rows.detach()

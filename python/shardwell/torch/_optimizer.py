@@ -1,105 +1,175 @@
-"""The optimizer that sends row gradients to the servers."""
+"""The optimizer for jobs, and for dense parameters on the servers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import json
+from collections.abc import Callable, Sequence
 from typing import Any, overload
 
+import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
-from .. import _checks, _native, _settings
-from .._cluster import Cluster
+from .. import _native, _settings
 from .._errors import InvalidInputError, MemoryFullError, UnavailableError
-from .._job import Job
-from .._sparse import SparseTable
-from ._dense import Served, check_local, wrappers
+from .._job import Geo, Job
+from . import _plain, _rules, _stepping
+from ._dense import Served
 from ._eager import eager
 from ._fetch import by_cluster
-from ._gradients import Gradients, flat
-from ._modules import TableModule
+from ._local import check_local, take_out
+from ._names import wrappers
+from ._ranks import JobRanks, Ranks, share_in_job
+from ._replicas import Replicas, replicas_of
 from ._scaling import report_overflow
+from ._stepping import Stepping
+from ._weight import Weight, link, weights_of
+
+Dense = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | _settings.Optimizer
 
 
 class Optimizer(torch.optim.Optimizer):
-    """Trains a model's tables, each with its own optimizer, and its dense parameters with `dense`.
+    """Trains a model's tables and, with `dense`, its other parameters, as steps of a `job`.
 
-    `dense` is a `torch.optim` optimizer, which keeps the parameters in this process, or one of
-    Shardwell's, which moves each to the dense table `f"{name}/{parameter}"`; if that exists, the
-    model takes its values. With a `job`, `step()` is a step of that job.
+    `dense` is one or more `torch.optim` optimizers, which keep the parameters in this process, or
+    one of Shardwell's, which moves each to the dense table `f"{name}/{parameter}"`; if that
+    exists, the model takes its values. `name` defaults to `"dense"`. A table that has no optimizer
+    of its own takes that of `dense`.
 
-    `param_groups` has a group for each table, named by its `"table"`, and then the groups of
-    `dense`. Schedulers and `GradScaler` therefore work on both. Row gradients add up over calls of
-    `backward()`, and `step()` uses them up.
+    `param_groups` has a group for each table that is in none of `dense`'s, named by its `"table"`,
+    and then the groups of `dense`. Schedulers and `GradScaler` therefore work on both. `step()`
+    uses up the rows' gradients.
     """
 
+    _steps_tables = True
     # GradScaler calls `step` even after an overflow, so that the rows' gradients are discarded.
     _step_supports_amp_scaling = True
     # How far a step came that is to be tried again.
     _is_unscaled = _is_dense_sent = _is_applied = False
+    _dense_done = 0
+    _table_groups: list[dict[str, Any]]
 
     def __init__(
         self,
         model: torch.nn.Module,
-        dense: torch.optim.Optimizer | _settings.Optimizer | None = None,
+        dense: Dense | None = None,
         job: Job | None = None,
         *,
-        name: str = "dense",
+        name: str | None = None,
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise InvalidInputError(f"pass the model itself, not {type(model).__name__}")
         if job is not None and not isinstance(job, Job):
             raise InvalidInputError(f"job must come from cluster.job(), not {job!r}")
-        self._job, self._tables = job, _share_gradients(model)
+        self._job, self._weights = job, weights_of(model)
+        self._served: Served | None = None
+        self._is_list = isinstance(dense, list | tuple)
+        self._local: list[Any] = []
+        if not isinstance(dense, _settings.Optimizer):
+            if name is not None:
+                raise InvalidInputError(
+                    "name is for dense tables, which need dense=shardwell.Adam()"
+                )
+            self._local = (
+                list(dense)
+                if isinstance(dense, list | tuple)
+                else [dense]
+                if dense is not None
+                else []
+            )
+            check_local(model, self._local, job)
         if job is not None:
-            for gradients in self._tables:
-                job._check(gradients.table)
-        # Ranks that share local parameters must clip and skip alike, which only a sync job sees to.
-        self._peers: list[Any] = []
+            for weight in self._weights:
+                job._check(weight.table)
+            share_in_job(job, [weight._binding for weight in self._weights])
         if isinstance(dense, _settings.Optimizer):
-            dense = Served(model, dense, _cluster(model, job), _checks.text("name", name))
-        else:
-            check_local(model, dense, job)
-            self._peers = wrappers(model)[:1] if not self._is_sync() else []
-        self._dense = dense
-        if not self._tables and dense is None:
+            self._served = Served(model, dense, job, name)
+        # Ranks under DDP must clip and skip alike, which a sync job sees to by itself.
+        self._peers = [] if self._is_sync() else wrappers(model)[:1]
+        for replicas in filter(None, map(replicas_of, self._weights)):
+            replicas.defers = self._is_sync()
+        self._adopted = self._served and self._served._rule
+        self._group_tables()
+        if not self._table_groups and not self._dense:
             raise InvalidInputError("the model has nothing to train")
-        groups = [
-            {"params": [], "table": it.table.name, "lr": _rate(it.table)} for it in self._tables
-        ]
+        groups = self._table_groups
         super().__init__([{"params": []}], {})
-        self._link(groups)
-        self._follow_dense()
+        self._table_groups = groups
+        self._offer_momentum()
 
-    def _follow_dense(self) -> None:
-        """Loading a state gives `dense` new groups."""
-        if self._dense is not None:
-            self._dense.register_load_state_dict_post_hook(lambda _: self._relink())
+    def _group_tables(self) -> None:
+        """A table that takes on a `torch.optim` optimizer stays in that one's group."""
+        firsts = link(self._weights)
+        self._grouped = [it for it in firsts if self._adopted or not it._binding.adopts]
+        take_out(self._local, [it for it in self._weights if not it._binding.adopts])
+        self._table_groups = []
+        self._tunings = []
+        for first in self._grouped:
+            rule = self._rule_of(first)
+            params = [it for it in self._weights if it._slot is first._slot]
+            group = {"params": params, "table": first.table.name, **_rules.as_group(rule)}
+            self._table_groups.append(group)
+            self._tunings.append(_rules.Tuning(rule))
 
-    def _relink(self) -> None:
-        self._link(self.param_groups[: len(self._tables)])
+    def _rule_of(self, weight: Weight) -> _rules.Rule:
+        rule = self._adopted if weight._binding.adopts else weight.table._settings["optimizer"]
+        assert rule
+        return rule
 
-    def _link(self, table_groups: list[dict[str, Any]]) -> None:
-        for group, gradients in zip(table_groups, self._tables, strict=True):
-            group["params"] = gradients.leaves
-        self.param_groups = table_groups + (self._dense.param_groups if self._dense else [])
+    def _offer_momentum(self) -> None:
+        """`OneCycleLR` and `CyclicLR` cycle every group's betas, or every group's momentum."""
+        if any("betas" in group for group in self.param_groups):
+            self.defaults["betas"] = (0.9, 0.999)
+            for group in self.param_groups:
+                if "betas" not in group:
+                    group.update(betas=(0.9, 0.999), cycles_by_betas="momentum" in group)
+        else:
+            self.defaults["momentum"] = 0.0
+
+    @property
+    def _dense(self) -> list[Any]:
+        return [self._served] if self._served else self._local
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """Those of the tables, and then those of `dense`."""
+        return self._table_groups + [group for it in self._dense for group in it.param_groups]
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self._table_groups = groups[: len(self._grouped)]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds dense parameters to `dense`."""
-        if not param_group["params"] and not self.param_groups:
+        if isinstance(param_group["params"], list) and not param_group["params"]:
             return  # The placeholder from `__init__`.
-        if self._dense is None:
-            raise InvalidInputError("dense parameters need Optimizer(model, dense=...)")
-        self._dense.add_param_group(param_group)
-        self._relink()
+        if len(self._dense) != 1:
+            raise InvalidInputError(
+                "add the group to one of the dense optimizers"
+                if self._dense
+                else "dense parameters need Optimizer(model, dense=...)"
+            )
+        params = param_group["params"]
+        params = [params] if isinstance(params, torch.Tensor) else list(params)
+        known = set(self._weights)
+        if any(isinstance(it, Weight) and it not in known for it in params):
+            raise InvalidInputError("make a new Optimizer for a model that has gained a table")
+        grouped = {it for group in self._table_groups for it in group["params"]}
+        self._dense[0].add_param_group(
+            {**param_group, "params": [it for it in params if it not in grouped]}
+        )
+        self._offer_momentum()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the gradients of rows and of dense parameters."""
         self._is_unscaled = self._is_dense_sent = self._is_applied = False
-        for gradients in self._tables:
-            gradients.clear()
-        if self._dense is not None:
-            self._dense.zero_grad(set_to_none)
+        self._dense_done = 0
+        for weight in self._weights:
+            weight._slot.sum = None
+        for dense in self._dense:
+            dense.zero_grad(set_to_none)
 
+    @torch.no_grad()
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
     ) -> torch.Tensor:
@@ -107,9 +177,8 @@ class Optimizer(torch.optim.Optimizer):
 
         In a sync job all ranks call it, and all scale by one factor, from the largest norm.
         """
-        for gradients in self._tables:
-            gradients.merge()
-        grads = [it.grad for it in self._parameters() if it.grad is not None and it.grad.numel()]
+        self._average()
+        grads = [it for it in self._gradients() if it.numel()]
         norms = [
             torch.linalg.vector_norm(it.to_dense(), norm_type).float().to(grads[0].device)
             for it in grads
@@ -126,7 +195,7 @@ class Optimizer(torch.optim.Optimizer):
             )
         factor = (max_norm / (norm + 1e-6)).clamp(max=1)
         for grad in grads:
-            grad.detach().mul_(factor.to(grad.device))
+            grad.mul_(factor.to(grad.device))
         return norm
 
     @overload
@@ -149,9 +218,10 @@ class Optimizer(torch.optim.Optimizer):
         try:
             skip, full = (False, None) if self._is_applied else self._apply()
             self._is_applied = not skip
-            if self._dense is not None and not skip:
-                self._dense.step()
-            self._is_applied = False
+            for dense in () if skip else self._dense[self._dense_done :]:
+                dense.step()
+                self._dense_done += 1
+            self._is_applied, self._dense_done = False, 0
             if full is not None:
                 raise full
         except BaseException:
@@ -161,33 +231,91 @@ class Optimizer(torch.optim.Optimizer):
             raise
         return loss
 
+    @torch.no_grad()
     def _apply(self) -> tuple[bool, MemoryFullError | None]:
         """The servers' part of a step. Gives whether it was skipped, and what is to be raised."""
+        all_replicas = _stepping.active_replicas(self._weights)
+        if not self._is_sync():
+            self._average()
         overflow = getattr(self, "found_inf", None)
         skip = overflow is not None and bool(
             self._largest_of_peers(torch.as_tensor(overflow).float())
         )
         if not (skip or self._is_unscaled or (scale := getattr(self, "grad_scale", None)) is None):
-            self._unscale(scale)
+            factor = scale.double().reciprocal().float()
+            for gradient in self._gradients():
+                gradient.mul_(factor.to(gradient.device))
         full, spent = None, True
         try:
-            if self._job is not None:
-                skip = not self._job._native.update(
-                    self._update(range(len(self._tables)), True), skip
-                )
-            elif not skip:
-                full = self._push()
+            steppings = self._claim(all_replicas)
+            if self._served is not None:
+                self._served.open_unfrozen()
+            if all_replicas and not self._is_sync():
+                skip, full = all_replicas[0].together(lambda: self._send(steppings, skip))
+            else:
+                skip, full = self._send(steppings, skip)
         except UnavailableError:
             spent = False
             raise
         finally:
             self._is_unscaled, self._is_dense_sent = not spent, self._is_dense_sent and not spent
-            for gradients in self._tables if spent else ():
-                gradients.clear()
-                gradients.steps += 1
+            for weight in self._weights if spent else ():
+                weight._binding.steps += weight._slot.owner == id(weight)
+                weight._slot.sum = None
         if skip and overflow is not None and not overflow:
             report_overflow(self)
         return skip, full
+
+    def _steppings(self) -> list[Stepping]:
+        if "betas" in self.defaults:
+            for group in self.param_groups:
+                if group.get("cycles_by_betas") and "max_momentum" in group:
+                    group["momentum"] = group["betas"][0]
+        steppings = []
+        for weight, group, tuning in zip(
+            self._grouped, self._table_groups, self._tunings, strict=True
+        ):
+            rule = self._rule_of(weight)
+            sent = tuning.of(group, rule)
+            if weight._binding.adopts:
+                steppings.append(
+                    Stepping(weight, rule, (sent[0], sent[1] or json.dumps(rule)), self.state)
+                )
+            else:
+                steppings.append(Stepping(weight, None, sent, self.state))
+        if len(steppings) == len(self._weights):
+            return steppings
+        for dense in self._local:
+            weights = [(at, it) for at, it in _plain.weights_in(dense) if it._slot.owner == id(it)]
+            steppings += _plain.steppings_of(dense, weights)
+        covered = {id(it.weight._slot) for it in steppings}
+        for weight in self._weights:
+            if weight._slot.sum is not None and id(weight._slot) not in covered:
+                raise InvalidInputError(
+                    f"no optimizer would train table {weight.table.name!r}; add its weight to dense"
+                )
+        return steppings
+
+    def _claim(self, all_replicas: list[Replicas]) -> list[Stepping]:
+        """All ranks settle the rows' state for the same tables, whichever they have looked up."""
+        steppings, job = self._steppings(), self._job
+        claimed = [
+            it
+            for it in steppings
+            if it.weight in it.states or (it.adopted and it.weight.requires_grad)
+        ]
+        if claimed:
+            ranks: Ranks | None = all_replicas[0] if all_replicas else None
+            if job is not None and job.size > 1:
+                ranks = JobRanks(job)
+            is_geo = job is not None and isinstance(job._mode, Geo)
+            _stepping.claim(claimed, ranks, may_reset=not is_geo)
+        return steppings
+
+    def _average(self) -> None:
+        for replicas in _stepping.active_replicas(self._weights):
+            if not replicas.is_averaged:
+                replicas.average()
 
     def _is_sync(self) -> bool:
         return self._job is not None and self._job._mode == "sync"
@@ -200,106 +328,117 @@ class Optimizer(torch.optim.Optimizer):
             )
         return number
 
-    def _parameters(self) -> list[torch.Tensor]:
-        return [it for group in self.param_groups for it in group["params"]]
+    def _gradients(self) -> list[torch.Tensor]:
+        """Of a table, just the rows that have one."""
+        sums = [it._slot.sum for it in self._weights if it._slot.owner == id(it)]
+        dense = [
+            it for group in self.param_groups for it in group["params"] if type(it) is not Weight
+        ]
+        return [
+            *(it.merged().values for it in sums if it is not None),
+            *(it.grad for it in dense if it.grad is not None),
+        ]
 
-    def _unscale(self, scale: torch.Tensor) -> None:
-        factor = scale.double().reciprocal().float()
-        for parameter in self._parameters():
-            if parameter.grad is not None:
-                parameter.grad.detach().mul_(factor.to(parameter.grad.device))
+    def _share_of(self, weight: Weight) -> float:
+        """What this rank's gradient is multiplied by. Once all have the mean, one sends it."""
+        replicas, job = replicas_of(weight), self._job
+        if replicas is None or not replicas.is_active or not replicas.is_averaged:
+            return 1
+        if job is not None and isinstance(job._mode, Geo):
+            return 1  # Each rank trains a copy.
+        # The servers divide a sync job's sum by its ranks.
+        return 0 if replicas.rank else replicas.size if self._is_sync() else 1
 
-    def _update(self, positions: Iterable[int], with_dense: bool) -> _native.Update:
-        served = self._dense if with_dense and isinstance(self._dense, Served) else None
-        update: _native.Update = ([], served.gradients() if served else [])
-        for position in positions:
-            gradients, lr = self._tables[position], self.param_groups[position]["lr"]
-            if merged := gradients.merge():
-                (seen, sums), table, lr = merged, gradients.table._native, _checks.real("lr", lr)
-                update[0].append((table, seen.distinct, flat(sums), lr, seen.tallies))
-        return update
+    def _update(self, steppings: list[Stepping], with_dense: bool) -> _native.Update:
+        served = self._served if with_dense else None
+        # DDP has given every rank the mean of the dense gradients too.
+        if served and self._peers and not all(map(self._share_of, self._weights)):
+            served = None
+        updates = [
+            _stepping.rows_update(it, share)
+            for it in steppings
+            if (share := self._share_of(it.weight))
+        ]
+        return [it for it in updates if it is not None], served.gradients() if served else []
 
-    def _push(self) -> MemoryFullError | None:
-        """One round trip for each connection."""
-        full, groups = None, dict(by_cluster(gradients.table for gradients in self._tables))
-        home = self._dense._cluster._native if isinstance(self._dense, Served) else None
+    def _send(self, steppings: list[Stepping], skip: bool) -> tuple[bool, MemoryFullError | None]:
+        """Without a job, one round trip for each connection."""
+        if self._job is not None:
+            return not self._job._native.update(self._update(steppings, True), skip), None
+        if skip:
+            return True, None
+        full, groups = None, dict(by_cluster(it.weight._binding.table for it in steppings))
+        home = self._served.cluster._native if self._served else None
         for cluster, positions in {**({home: []} if home else {}), **groups}.items():
+            its = [steppings[position] for position in positions]
             try:
                 cluster.push_distinct(
-                    self._update(positions, cluster is home and not self._is_dense_sent)
+                    self._update(its, cluster is home and not self._is_dense_sent)
                 )
             except MemoryFullError as error:
                 full = error
             # Should a later connection fail, these must not be sent again.
             self._is_dense_sent |= cluster is home
-            for position in positions:
-                self._tables[position].clear()
-        return full
+            for stepping in its:
+                stepping.weight._slot.sum = None
+        return False, full
 
     def state_dict(self) -> dict[str, Any]:
-        """The tables' groups and the state of `dense`. The rows' state lives on the servers."""
+        """The tables' groups, their rows' state by group number, and the state of `dense`."""
         for before in self._optimizer_state_dict_pre_hooks.values():
             before(self)
-        groups = self.param_groups[: len(self._tables)]
-        state: dict[str, Any] = {
-            "tables": [{**group, "params": []} for group in groups],
-            "dense": self._dense.state_dict() if self._dense else None,
-        }
+        states = [_stepping.state_of(it, self.state.get(it, {})) for it in self._grouped]
+        dense = [it.state_dict() for it in self._dense]
+        state: dict[str, Any] = without_numpy(
+            {
+                "tables": [{**group, "params": []} for group in self._table_groups],
+                "state": {number: it for number, it in enumerate(states) if it},
+                "dense": dense if self._is_list else next(iter(dense), None),
+            }
+        )
         for after in self._optimizer_state_dict_post_hooks.values():
             state = after(self, state) or state
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes what `state_dict` gave."""
+        """Takes what `state_dict` gave. Tables are matched by their order in the model."""
         state_dict = dict(state_dict)
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, state_dict) or state_dict
-        ours = ([it.table.name for it in self._tables], self._dense is not None)
-        groups = [dict(group) for group in state_dict.get("tables", [])]
-        theirs = ([group["table"] for group in groups], state_dict.get("dense") is not None)
-        if ours != theirs:
+        if "tables" not in state_dict:
             raise InvalidInputError(
-                f"the state is for (tables, dense) = {theirs}, but this optimizer has {ours}"
+                "this is the state of a torch.optim optimizer; load it into one"
             )
-        if self._dense is not None:
-            self._dense.load_state_dict(state_dict["dense"])
-        self._link(groups)
+        groups, dense = state_dict["tables"], state_dict["dense"]
+        dense = dense if isinstance(dense, list) else [dense] if dense is not None else []
+        names, theirs = ([it["table"] for it in its] for its in (self._table_groups, groups))
+        is_reordered = names != theirs and sorted(names) == sorted(theirs)
+        if is_reordered or (len(names), len(self._dense)) != (len(theirs), len(dense)):
+            raise InvalidInputError(
+                f"the state is for the tables {theirs} and {len(dense)} dense optimizers, but this "
+                f"optimizer has {names} and {len(self._dense)}"
+            )
+        states = {self._grouped[at]: it for at, it in state_dict.get("state", {}).items()}
+        for weight, state in states.items():
+            _stepping.check_loaded(weight, state, self._rule_of(weight))
+        for optimizer, state in zip(self._dense, dense, strict=True):
+            optimizer.load_state_dict(state)
+        self._table_groups = [
+            {**ours, **saved, "params": ours["params"], "table": ours["table"]}
+            for ours, saved in zip(self._table_groups, groups, strict=True)
+        ]
+        self.state.clear()
+        self.state.update({weight: _stepping.own_copy(it) for weight, it in states.items()})
+        self._offer_momentum()
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            **super().__getstate__(),
-            **{it: getattr(self, it) for it in ("_dense", "_tables", "_job", "_peers")},
-        }
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._relink()
-        self._follow_dense()
+        names = ["defaults", "state", "_job", "_weights", "_served", "_local", "_is_list", "_peers"]
+        names += ["_adopted", "_grouped", "_table_groups", "_tunings"]
+        return {name: getattr(self, name) for name in names}
 
 
-def _cluster(model: torch.nn.Module, job: Job | None) -> Cluster:
-    owners = [job] if job else [it.table for it in model.modules() if isinstance(it, TableModule)]
-    if not owners:
-        raise InvalidInputError("a model without tables needs a job, to say which cluster is meant")
-    return owners[0]._cluster
-
-
-def _rate(table: SparseTable) -> float:
-    return float(table._settings["optimizer"]["lr"])
-
-
-def _share_gradients(model: torch.nn.Module) -> list[Gradients]:
-    """One for each table that can be trained, so that its modules' gradients are summed."""
-    shared: dict[SparseTable, Gradients] = {}
-    for module in model.modules():
-        if not isinstance(module, TableModule):
-            continue
-        if module.table._settings["optimizer"] is not None:
-            module._gradients = shared.setdefault(module.table, module._gradients)
-        elif not module.freeze:
-            raise InvalidInputError(
-                f"table {module.table.name!r} has no optimizer; give it one, or pass freeze=True"
-            )
-    return list(shared.values())
+def without_numpy(state: Any) -> Any:
+    """A scheduler may leave a NumPy number as a rate, which `weights_only` would refuse."""
+    return tree_map_only(np.generic, lambda number: number.item(), state)

@@ -8,8 +8,9 @@ from typing import Any, Generic, TypeVar
 
 from .. import _checks
 from .._errors import InvalidInputError
+from ._collection import Call, EmbeddingCollection, call_of
 from ._fetch import fetch
-from ._modules import EmbeddingCollection, Prefetched, TableModule, arguments_of, id_array
+from ._modules import Prefetched, TableModule, id_array
 
 Batch = TypeVar("Batch")
 
@@ -37,16 +38,21 @@ class _Pull(Generic[Batch]):
 
     def __init__(self, batch: Batch, ids: Mapping[Any, Callable[[Batch], Any]], depth: int) -> None:
         self.batch = batch
-        inputs: list[tuple[TableModule, Any]] = []
+        calls: list[Call] = []
         for module, ids_of in ids.items():
             if isinstance(module, EmbeddingCollection):
-                inputs += [(member, _ids(value)) for member, value in module._pair(ids_of(batch))]
+                calls += module._calls(ids_of(batch)).values()
             else:
-                inputs.append((module, _ids(ids_of(batch))))
-        self._modules = [module for module, _ in inputs]
+                calls.append(call_of(module, ids_of(batch)))
+        self._modules = [module for module, _, _ in calls]
         # A copy, since the script may change the batch before it calls the module.
-        self._requests = [module._request(id_array(value).copy()) for module, value in inputs]
-        self._last_steps = [module._gradients.steps + depth for module in self._modules]
+        self._requests = [
+            module._request(
+                id_array(module._arguments(*given, **named)[0]).copy(), module._weight()
+            )
+            for module, given, named in calls
+        ]
+        self._last_steps = [module._weight()._binding.steps + depth for module in self._modules]
         self._error: BaseException | None = None
         self._done = threading.Event()
 
@@ -68,10 +74,6 @@ class _Pull(Generic[Batch]):
     def take_back(self) -> None:
         for module in self._modules:
             module._hold(None)
-
-
-def _ids(value: Any) -> Any:
-    return value["ids"] if isinstance(value, Mapping) else arguments_of(value)[0]
 
 
 def _work(pulls: "SimpleQueue[_Pull[Any] | None]") -> None:

@@ -1,22 +1,22 @@
-//! Saves and restores. The coordinator leads them, one at a time, and every server does its share.
+//! Saves, restores and copies. The coordinator leads them, one at a time, and every server does its share.
 
+mod fill;
 mod shares;
 mod steady;
 
 use std::sync::Arc;
 
-use shardwell_checkpoint::{Chain, Draft, Location, Manifest, Share, Storage, TableEntry};
+use shardwell_checkpoint::{Draft, Location, Manifest, Share, Storage, TableEntry};
 use shardwell_wire::limits::MAX_EXTRA_BYTES;
 use shardwell_wire::messages::progress::End;
 use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{
-    Checkpoint, LoadShare, Refusal, Restore, Save, SaveShare, Shape, State, Table,
-};
-use shardwell_wire::{SlotSet, random_u64, wall_micros};
+use shardwell_wire::messages::{Refusal, Save, SaveShare, State, Table};
+use shardwell_wire::{random_u64, wall_micros};
 
+pub(crate) use self::fill::{copy, restore};
 use self::shares::on_servers;
-pub(crate) use self::shares::{load_share, save_share};
+pub(crate) use self::shares::{copy_share, load_share, save_share};
 use self::steady::Turn;
 use crate::node::Node;
 use crate::tasks::{Task, blocking};
@@ -149,85 +149,4 @@ fn entries(tables: Vec<Table>, reports: Vec<Vec<u8>>) -> Result<Vec<TableEntry>,
         entries.iter_mut().zip(shares).for_each(|(entry, share)| entry.data.merge(share));
     }
     Ok(entries)
-}
-
-/// Fills new tables beside the live ones, which they replace only when all are whole.
-pub(crate) async fn restore(
-    node: Arc<Node>,
-    task: Arc<Task>,
-    call: Restore,
-) -> Result<End, Refusal> {
-    let storage = open(&node, &task, &call.url).await.map_err(of_coordinator(&node))?;
-    let coordinator = node.coordinator()?;
-    let mut turn = Turn::take(&coordinator).await;
-    let (url, offered) = (call.url.clone(), task.clone());
-    let found = blocking(move || {
-        let manifest = match shardwell_checkpoint::find(&storage, call.number) {
-            Err(refusal) if call.missing_ok && refusal.reason() == Reason::NotFound => {
-                return Ok(None);
-            }
-            found => found?,
-        };
-        let all = || manifest.tables.iter().map(|table| table.name.clone()).collect();
-        let mut names: Vec<String> = call.tables.map_or_else(all, |it| it.names);
-        names.sort();
-        names.dedup();
-        let (chain, mut tables) = (Chain::open(&storage, manifest)?, Vec::new());
-        for name in names {
-            chain.bytes(&name, &SlotSet::all())?;
-            let entry = chain.entry(&name)?;
-            let (settings, shape) =
-                (Some(entry.settings), entry.shape.clone().map(|sizes| Shape { sizes }));
-            tables.push((
-                Table { name, settings, shape, schema: entry.schema.clone(), ..Table::default() },
-                entry.clock,
-            ));
-        }
-        offered.offer(chain.head().read_extra(&storage)?);
-        Ok(Some((chain.head().clone(), tables)))
-    });
-    let Some((manifest, tables)): Option<(_, Vec<_>)> = found.await? else {
-        return Ok(End::Checkpoint(Checkpoint::default()));
-    };
-    if tables.is_empty() {
-        return Ok(End::Checkpoint(manifest.summary()));
-    }
-
-    let stamp = manifest.stamp;
-    let restored = loop {
-        coordinator.change(|machine, now| {
-            machine.handle_give_up();
-            machine.handle_tick(now);
-            machine.handle_stage(tables.clone(), wall_micros());
-        });
-        let stored = coordinator.stored().await;
-        let (state, id) = (turn.steady().await, random_u64());
-        let (number, checkpoint_id, tables) = (stamp.number, stamp.id, state.staged.clone());
-        let load = Call::LoadShare(LoadShare {
-            task: id,
-            url: url.clone(),
-            number,
-            checkpoint_id,
-            tables,
-        });
-        let loaded = match stored {
-            Ok(_) => on_servers(&node, &task, &state, id, load).await,
-            Err(refusal) => Err(Refusal::unavailable(refusal.message)),
-        };
-        match loaded {
-            Ok(_) => {
-                break task.commit().and_then(|()| {
-                    coordinator.change(|machine, _| machine.handle_restored(wall_micros()))
-                });
-            }
-            Err(refusal) if turn.retries(&state, &refusal).await => {}
-            Err(refusal) => break Err(refusal),
-        }
-    };
-    if restored.is_err() {
-        coordinator.change(|machine, _| machine.handle_stage(Vec::new(), 0));
-    }
-    let settled = coordinator.settled(None).await;
-    restored.and(settled).inspect(|_| tracing::info!("restored checkpoint {}", stamp.number))?;
-    Ok(End::Checkpoint(manifest.summary()))
 }

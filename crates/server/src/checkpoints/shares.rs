@@ -1,4 +1,4 @@
-//! A server's share of a save or a restore, as the coordinator asks for it and as it is begun.
+//! A server's share of a save, a restore or a copy, as the coordinator asks for it and as it is begun.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -10,7 +10,7 @@ use shardwell_wire::messages::progress::End;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::{
-    Empty, LoadShare, Member, Poll, Progress, Refusal, SaveShare, State,
+    CopyShare, Empty, LoadShare, Member, Poll, Progress, Refusal, SaveShare, State,
 };
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -54,9 +54,21 @@ pub(crate) async fn load_share(
                 storage.location()
             )));
         }
-        shard.load(&view, &storage, &Chain::open(&storage, manifest)?, &call.tables)
+        shard.load(&view, &storage, &Chain::open(&storage, manifest)?, &call.fillings)
     })
     .await?;
+    Ok(End::Share(Empty {}))
+}
+
+pub(crate) async fn copy_share(
+    node: Arc<Node>,
+    task: Arc<Task>,
+    version: u64,
+    call: CopyShare,
+) -> Result<End, Refusal> {
+    let shard = node.shard()?.clone();
+    let view = shard.view_at(version).await?;
+    blocking(move || shard.copy_tables(&view, &task.meter, &call.fillings)).await?;
     Ok(End::Share(Empty {}))
 }
 

@@ -1,16 +1,19 @@
-//! Fills staged tables with this server's slots of a checkpoint.
+//! Fills staged tables with this server's slots of a checkpoint, or of live tables.
 
 use rayon::prelude::*;
-use shardwell_checkpoint::{Chain, Location, Sink, Storage};
+use shardwell_checkpoint::{Chain, Location, Meter, Sink, Storage};
 use shardwell_memory::OutOfMemory;
-use shardwell_store::{Addition, Records, Rows};
+use shardwell_store::{Addition, RecordBuffer, Records, Rows, Table, refit};
 use shardwell_wire::messages::refusal::Reason;
-use shardwell_wire::messages::{self, Edit, Refusal};
-use shardwell_wire::wall_micros;
+use shardwell_wire::messages::{self, Edit, Filling, Refusal};
+use shardwell_wire::{slot_of, wall_micros};
 
 use super::graph_write::growth;
 use super::view::{Entry, View};
 use super::{Shard, SharedGraph, side_pool};
+
+/// How much a copy takes under one lock.
+const COPIED_WORDS: usize = 256 << 10;
 
 /// One staged table in one stripe.
 struct Target<'a> {
@@ -18,6 +21,11 @@ struct Target<'a> {
     name: &'a str,
     entry: &'a Entry,
     stripe: usize,
+    source: &'a messages::Table,
+    /// The source's layout, if its optimizer's state is left behind.
+    refitted: Option<Table>,
+    /// The live table whose rows give their state instead.
+    donor: Option<&'a Entry>,
 }
 
 impl Shard {
@@ -26,44 +34,89 @@ impl Shard {
         view: &View,
         storage: &Storage,
         chain: &Chain,
-        tables: &[messages::Table],
+        fillings: &[Filling],
     ) -> Result<(), Refusal> {
         // Or a sweep that is under way would take the new rows with the old.
         self.sweep();
         let mut targets = Vec::new();
-        for table in tables {
+        for filling in fillings {
+            let (table, source) = ends(filling)?;
             if table.schema.is_some() {
                 self.load_graph(view, storage, chain, table)?;
                 continue;
             }
-            let entry =
-                view.staged.iter().find(|it| it.id == table.id).ok_or_else(Refusal::cancelled)?;
-            if chain.entry(&table.name)?.settings != entry.table.settings {
-                return Err(Refusal::invalid(format!(
-                    "table {:?} is not the checkpoint's",
-                    table.name
-                )));
+            if Some(chain.entry(&source.name)?.settings) != source.settings {
+                let why = format!("table {:?} is not the checkpoint's", source.name);
+                return Err(Refusal::invalid(why));
             }
-            storage.meter().expect(chain.bytes(&table.name, &view.roles.held)?);
-            targets.extend((0..self.stripes.len()).map(|stripe| Target {
-                shard: self,
-                name: &table.name,
-                entry,
-                stripe,
-            }));
+            storage.meter().expect(chain.bytes(&source.name, &view.roles.held)?);
+            targets.extend(self.targets(view, filling)?);
         }
         let load = |mut target: Target<'_>| {
-            chain.read(target.name, &self.within(target.stripe, &view.roles.held), &mut target)?;
-            target.with_rows(|rows| {
-                rows.end_import(chain.head().stamp.id);
-                Ok(())
-            })
+            let slots = self.within(target.stripe, &view.roles.held);
+            chain.read(&target.source.name, &slots, &mut target)?;
+            let is_as_saved = target.name == target.source.name && target.refitted.is_none();
+            target.finish(is_as_saved.then_some(chain.head().stamp.id))
         };
         // A store's requests mostly wait.
         let remote = matches!(storage.location(), Location::Bucket { .. });
         let threads = self.pools.cores() * if remote { 2 } else { 1 };
         side_pool(threads)?.install(|| targets.into_par_iter().with_max_len(1).try_for_each(load))
     }
+
+    /// Every holder of a slot copies its own rows, so none crosses the network.
+    pub(crate) fn copy_tables(
+        &self,
+        view: &View,
+        meter: &Meter,
+        fillings: &[Filling],
+    ) -> Result<(), Refusal> {
+        self.sweep();
+        let mut targets = Vec::new();
+        for filling in fillings {
+            targets.extend(self.targets(view, filling)?);
+        }
+        let copy = |target: Target<'_>| target.copy(view, meter);
+        side_pool(self.pools.cores())?
+            .install(|| targets.into_par_iter().with_max_len(1).try_for_each(copy))
+    }
+
+    fn targets<'a>(
+        &'a self,
+        view: &'a View,
+        filling: &'a Filling,
+    ) -> Result<impl Iterator<Item = Target<'a>>, Refusal> {
+        let (table, source) = ends(filling)?;
+        let staged = view.staged.iter().find(|it| it.id == table.id);
+        let entry = staged.ok_or_else(Refusal::cancelled)?;
+        let from = Table::new(&source.name, &source.settings.unwrap_or_default())
+            .map_err(Refusal::invalid)?;
+        let to = &entry.table;
+        let donor = view.with_id(filling.state_from);
+        let fits = (from.dim(), from.settings.dtype) == (to.dim(), to.settings.dtype)
+            && (filling.weights_only || from.width() == to.width())
+            && donor.is_none_or(|it| it.table.state_words().len() == to.state_words().len());
+        if !fits {
+            return Err(Refusal::invalid(format!("table {:?} is unlike its source", table.name)));
+        }
+        let refitted = filling.weights_only.then_some(from);
+        let name = &table.name;
+        Ok((0..self.stripes.len()).map(move |stripe| Target {
+            shard: self,
+            name,
+            entry,
+            stripe,
+            source,
+            refitted,
+            donor,
+        }))
+    }
+}
+
+/// The staged table and its source.
+fn ends(filling: &Filling) -> Result<(&messages::Table, &messages::Table), Refusal> {
+    let ends = filling.table.as_ref().zip(filling.source.as_ref());
+    ends.ok_or_else(|| Refusal::invalid("a table to fill needs a source"))
 }
 
 impl Shard {
@@ -94,7 +147,7 @@ impl Shard {
 fn no_room(name: &str) -> Refusal {
     let why = format!(
         "there is no memory for table {name:?} beside the live tables, which stay until a restore \
-         has succeeded; drop them first, or add memory or servers"
+         or a copy has succeeded; drop them first, or add memory or servers"
     );
     Refusal::new(Reason::MemoryFull, why)
 }
@@ -127,10 +180,54 @@ impl Target<'_> {
         fill(stripe.tables.get_mut(&self.entry.id).ok_or_else(Refusal::cancelled)?)
             .map_err(|_| no_room(self.name))
     }
+
+    fn finish(&self, checkpoint: Option<u64>) -> Result<(), Refusal> {
+        self.with_rows(|rows| {
+            rows.end_import(checkpoint);
+            Ok(())
+        })
+    }
+
+    fn copy(mut self, view: &View, meter: &Meter) -> Result<(), Refusal> {
+        let (shard, index) = (self.shard, self.stripe);
+        let source_name = &self.source.name;
+        let gone = || Refusal::no_table(source_name);
+        let source = view.with_id(self.source.id).ok_or_else(gone)?;
+        if Some(source.table.settings) != self.source.settings {
+            let why = format!("the settings of table {:?} changed meanwhile", self.source.name);
+            return Err(Refusal::unavailable(why));
+        }
+        let slots = shard.within(index, &view.roles.held);
+        let mut buffer = RecordBuffer::default();
+        let mut next = Some(0);
+        while let Some(position) = next {
+            let stripe = shard.stripe(index);
+            let rows = stripe.tables.get(&source.id).ok_or_else(gone)?;
+            let mut ids;
+            (ids, next) = rows.scan(position, COPIED_WORDS.div_ceil(source.table.width()));
+            ids.retain(|&id| slots.contains(slot_of(id)));
+            buffer.clear();
+            rows.export(&source.table, &ids, &mut buffer);
+            drop(stripe);
+            self.rows(buffer.records())?;
+            meter.advance(size_of_val(&*buffer.words) as u64)?;
+        }
+        for slot in slots.iter().filter(|_| source.table.settings.admit_after > 1) {
+            let counts = shard.stripe(index).tables.get(&source.id).map(|it| it.counts_in(slot));
+            self.waiting(&counts.ok_or_else(gone)?)?;
+        }
+        self.finish(None)
+    }
 }
 
 impl Sink for Target<'_> {
     fn rows(&mut self, records: Records<'_>) -> Result<(), Refusal> {
+        let refitted = self.refitted.map(|from| {
+            let stripe = self.shard.stripe(self.stripe);
+            let donor = self.donor.and_then(|it| Some((&it.table, stripe.tables.get(&it.id)?)));
+            refit(&from, &self.entry.table, records, donor)
+        });
+        let records = Records { words: refitted.as_deref().unwrap_or(records.words), ..records };
         self.with_rows(|rows| rows.import(records, self.entry.clock(wall_micros())))
     }
 

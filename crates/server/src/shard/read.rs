@@ -91,6 +91,9 @@ impl Shard {
         bytes_per_id: fn(&Part) -> usize,
         fill: impl Fn(&Rows, Piece<'_, &mut [u8]>) -> Result<(), Refusal> + Send + Sync,
     ) -> Outcome {
+        if parts.iter().any(|part| part.state) {
+            return Err(Refusal::invalid("only a scan reads an optimizer's state"));
+        }
         let (ids, _) = arrays(parts, payload, |_| 0)?;
         let mut reply = Buffer::dirty(total(parts, bytes_per_id)).map_err(no_buffer)?;
         let mut rest = &mut reply[..];
@@ -121,7 +124,12 @@ impl Shard {
         let mut reply =
             Buffer::dirty(id_bytes + ids.len() * row_bytes(&part)).map_err(no_buffer)?;
         reply[..id_bytes].copy_from_slice(bytemuck::cast_slice(&ids));
-        rows.read(table, &ids, Absent::Zeros, bytemuck::cast_slice_mut(&mut reply[id_bytes..]));
+        let out = bytemuck::cast_slice_mut(&mut reply[id_bytes..]);
+        if part.state {
+            rows.read_state(table, &ids, out);
+        } else {
+            rows.read(table, &ids, Absent::Zeros, out);
+        }
         Ok((Answer::Page(Page { count: ids.len() as u32, slots: slots.to_bytes(), next }), reply))
     }
 

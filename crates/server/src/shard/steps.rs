@@ -168,14 +168,19 @@ impl Shard {
                 let Some(entry) = entry.filter(|it| it.table.settings.optimizer.is_some()) else {
                     continue;
                 };
+                let Ok(tuned) = entry.tuned(part) else { continue };
                 let runs = pick(Batch { micros: entry.clock(micros), ..batch }, &staged.slots);
-                tables.entry(entry.id).or_insert((entry, part.lr, Vec::new())).2.extend(runs);
+                tables
+                    .entry(entry.id)
+                    .or_insert((entry, (tuned, part.lr), Vec::new()))
+                    .2
+                    .extend(runs);
             }
         }
         tables.retain(|_, (.., batches)| !batches.is_empty());
-        for (entry, lr, batches) in tables.values() {
+        for (entry, (tuned, lr), batches) in tables.values() {
             if let Some(rows) = stripe.tables.get_mut(&entry.id) {
-                rows.push_mean(&entry.table, *lr, batches, apply.ranks);
+                rows.push_mean(tuned, *lr, batches, apply.ranks);
             }
         }
         if !stripe.roles.teams.is_empty() {

@@ -16,6 +16,8 @@ pub(super) struct Entry {
     pub(super) most_rows: Option<usize>,
     /// Of a dense table.
     pub(super) size: Option<u64>,
+    /// It is being copied into its replacement, which would miss a write.
+    pub(super) is_fenced: bool,
     paused_micros: i64,
     lost: u32,
 }
@@ -24,6 +26,14 @@ impl Entry {
     /// The table's clock at this time of day.
     pub(super) fn clock(&self, micros: u64) -> u64 {
         micros.saturating_add_signed(self.paused_micros.saturating_neg())
+    }
+
+    /// The table, with the optimizer's settings that a push asks for.
+    pub(super) fn tuned(&self, part: &Part) -> Result<Table, Refusal> {
+        let Some(tuned) = part.tuned else { return Ok(self.table) };
+        self.table
+            .tuned(tuned.optimizer)
+            .map_err(|why| Refusal::invalid(format!("table {:?} exists with {why}", part.table)))
     }
 }
 
@@ -53,6 +63,7 @@ impl View {
                 table,
                 most_rows,
                 size: it.shape.as_ref().map(|shape| shape.sizes.iter().product()),
+                is_fenced: state.staged.iter().any(|new| new.fences && new.name == it.name),
                 paused_micros: it.paused_micros,
                 lost: it.lost,
             })
@@ -96,7 +107,12 @@ impl View {
         if entry.lost > 0 {
             return Err(Refusal::lost(name, entry.lost));
         }
-        if table.dim() != part.dim as usize {
+        if part.state {
+            if part.dim == 0 || table.state_words().len() != part.dim as usize {
+                let why = format!("table {name:?} has another optimizer now; open it again");
+                return Err(Refusal::invalid(why));
+            }
+        } else if table.dim() != part.dim as usize {
             let (now, then) = (table.dim(), part.dim);
             let why =
                 format!("table {name:?} was made again with dim {now}, not {then}; open it again");

@@ -207,7 +207,12 @@ fn check_part(view: &View, action: Action, part: &Part) -> Result<(), Refusal> {
     if part.table_id != entry.id || push && needs_tallies(settings) && !part.tallied {
         return Err(Refusal::new(Reason::Stale, format!("table {name:?} has changed")));
     }
+    if entry.is_fenced {
+        return Err(Refusal::moved(format!("table {name:?} is getting another optimizer")));
+    }
+    entry.tuned(part)?;
     let why = match action {
+        _ if part.state && action != Action::Assign => "takes its optimizer's state only by assign",
         _ if part.tallied && !push && action != Action::Add => {
             "takes tallies only with a push or an add"
         }
@@ -230,9 +235,9 @@ fn check_part(view: &View, action: Action, part: &Part) -> Result<(), Refusal> {
 
 fn check_values(action: Action, piece: &Stretch<'_>) -> Result<(), Refusal> {
     let (table, Batch { values, tallies, .. }) = (&piece.entry.table, piece.data);
-    let limit = action.largest(table.settings.dtype());
+    let limit = if piece.part.state { f32::MAX } else { action.largest(table.settings.dtype()) };
     for (numbers, limit, each) in
-        [(values, limit, table.dim()), (tallies.as_flattened(), f32::MAX, 2)]
+        [(values, limit, piece.part.dim as usize), (tallies.as_flattened(), f32::MAX, 2)]
     {
         if let Some(at) = first_beyond(numbers, limit) {
             let id = piece.entry.size.is_none().then(|| piece.ids[at / each]);
@@ -246,7 +251,11 @@ fn check_values(action: Action, piece: &Stretch<'_>) -> Result<(), Refusal> {
 fn change(rows: &mut Rows, action: Action, piece: &Stretch<'_>, batch: Batch<'_>) -> Vec<i64> {
     let table = &piece.entry.table;
     match action {
-        Action::Push => return rows.write(table, Change::Push(piece.part.lr), batch),
+        Action::Push => {
+            let tuned = piece.entry.tuned(piece.part).expect("the write was checked");
+            return rows.write(&tuned, Change::Push(piece.part.lr), batch);
+        }
+        Action::Assign if piece.part.state => return rows.write_state(table, batch),
         Action::Assign => return rows.write(table, Change::Assign, batch),
         Action::Add => return rows.write(table, Change::Add, batch),
         Action::Remove => rows.remove(batch.ids),
@@ -263,7 +272,7 @@ fn change_only(
     batch: Batch<'_>,
     fresh: &SlotSet,
 ) -> Vec<i64> {
-    let width = action.values_per_id(piece.entry.table.dim());
+    let width = action.values_per_id(piece.part.dim as usize);
     let kept = || (0..batch.ids.len()).filter(|&at| fresh.contains(slot_of(batch.ids[at])));
     let ids: &Vec<_> = &kept().map(|at| batch.ids[at]).collect();
     let values: &Vec<_> =

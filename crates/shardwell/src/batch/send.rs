@@ -12,7 +12,7 @@ use crate::about::About;
 use crate::client::Client;
 use crate::net::{Call, Conversation, Lane, Patience, Purpose};
 use crate::topology::Topology;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, SparseSettings};
 
 const MOST_ATTEMPTS: usize = 4;
 
@@ -184,6 +184,7 @@ fn call<'a>(
             (write.action().values_per_id(writing.table.dim()), writing.tallies.is_some());
         write.parts.push(Part {
             lr: writing.lr,
+            tuned: writing.optimizer.map(|it| SparseSettings::default().with_optimizer(it)),
             table_id,
             tallied,
             ..writing.table.part(count(runs))

@@ -15,7 +15,7 @@ use super::send::send;
 use crate::about::About;
 use crate::client::Client;
 use crate::net::Patience;
-use crate::{Error, Push, Result, SparseTable};
+use crate::{Error, Optimizer, Push, Result, SparseTable};
 
 /// What a write does, and when its caller asked for it.
 #[derive(Clone, Copy)]
@@ -41,6 +41,7 @@ pub struct Writing<'a> {
     pub(crate) distinct: &'a Distinct,
     pub(crate) values: &'a [f32],
     pub(crate) lr: Option<f64>,
+    pub(crate) optimizer: Option<Optimizer>,
     pub(crate) tallies: Option<&'a [f32]>,
     pub(crate) has_clicks: bool,
 }
@@ -53,7 +54,13 @@ impl<'a> Writing<'a> {
         values: &'a [f32],
         lr: Option<f64>,
     ) -> Self {
-        Self { table: table.about(), distinct, values, lr, tallies: None, has_clicks: false }
+        let table = table.about();
+        Self { table, distinct, values, lr, optimizer: None, tallies: None, has_clicks: false }
+    }
+
+    /// Takes this step with other settings of the table's kind of optimizer.
+    pub fn with_optimizer(self, optimizer: Option<Optimizer>) -> Self {
+        Self { optimizer, ..self }
     }
 
     /// Takes these in place of [`Distinct::tallies`] without clicks.
@@ -150,6 +157,7 @@ impl OwnedWriting {
             distinct,
             values,
             lr: *lr,
+            optimizer: None,
             tallies: tallies.as_deref(),
             has_clicks: tallies.is_some(),
         }

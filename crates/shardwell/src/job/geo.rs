@@ -181,7 +181,9 @@ impl Geo {
                 .settings
                 .optimizer
                 .map(shardwell_wire::settings::rate_of));
-            copy.local.1.push_mean(&copy.local.0, lr, &batches, 1);
+            let tuned =
+                writings[0].optimizer.map_or(Ok(copy.local.0), |it| copy.local.0.tuned(Some(it)));
+            copy.local.1.push_mean(&tuned.expect("`fetch` checked it"), lr, &batches, 1);
         }
         Ok(())
     }
@@ -200,6 +202,11 @@ impl Geo {
             let handle = cluster.resume_table(&about.describe())?;
             if !copies.get(&about.name).is_some_and(|it| it.is_for(&handle)) {
                 copies.insert(about.name.clone(), Local::new(handle.clone())?);
+            }
+            if let Some(optimizer) = writings[0].optimizer {
+                copies[&about.name].local.0.tuned(Some(optimizer)).map_err(|why| {
+                    Error::invalid(format!("table {:?} exists with {why}", about.name))
+                })?;
             }
             let lacking: Vec<_> = writings
                 .iter()

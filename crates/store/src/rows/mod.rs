@@ -4,6 +4,7 @@ mod mean;
 mod parcel;
 mod read;
 mod removal;
+mod state;
 mod transfer;
 mod write;
 
@@ -13,6 +14,7 @@ use shardwell_wire::{SLOTS, SlotSet, slot_of};
 pub use self::parcel::{Parcel, stretch_of};
 pub use self::read::Absent;
 pub use self::removal::evict;
+pub use self::state::refit;
 pub use self::write::{Batch, Change};
 use crate::arena::Arena;
 use crate::changes::Changes;

@@ -40,6 +40,11 @@ impl Rows {
         self.waiting.changed(slot, cut.since)
     }
 
+    /// All of a slot's counts towards admission.
+    pub fn counts_in(&self, slot: usize) -> Vec<(i64, u32)> {
+        self.waiting.changed(slot, 0).0
+    }
+
     /// Adds the rows of those ids that have one to `out`, with the columns that `table` asks for.
     pub fn export(&self, table: &Table, ids: &[i64], out: &mut RecordBuffer) {
         let mut block = Block::new();
@@ -98,8 +103,8 @@ impl Rows {
         counts.iter().try_for_each(|&(id, count)| self.waiting.set(&settings, id, count, 0))
     }
 
-    /// Takes the rows to be those of `checkpoint`, so that an incremental save can follow it.
-    pub fn end_import(&mut self, checkpoint: u64) {
+    /// If the rows are just those of a `checkpoint`, an incremental save can follow it.
+    pub fn end_import(&mut self, checkpoint: Option<u64>) {
         self.recency.iter_mut().for_each(|recency| recency.sort());
         // Pages that were made ready for more rows may be what the next table needs.
         self.index.trim();
@@ -107,6 +112,8 @@ impl Rows {
             self.truncate(self.arena.end());
         }
         self.index.budget().set_overdraft(0);
-        self.begin_epoch(checkpoint, None);
+        if let Some(checkpoint) = checkpoint {
+            self.begin_epoch(checkpoint, None);
+        }
     }
 }

@@ -1,0 +1,240 @@
+//! Restores and copies. Both fill new tables beside the live ones, which they replace only when all
+//! are whole.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use shardwell_checkpoint::Chain;
+use shardwell_wire::limits::MAX_TABLES;
+use shardwell_wire::messages::copy_tables::Copy;
+use shardwell_wire::messages::progress::End;
+use shardwell_wire::messages::refusal::Reason;
+use shardwell_wire::messages::request::Call;
+use shardwell_wire::messages::{
+    Checkpoint, CopyShare, CopyTables, Filling, LoadShare, Refusal, Restore, Shape, State, Table,
+    Target,
+};
+use shardwell_wire::settings::{self, SparseSettings};
+use shardwell_wire::{SlotSet, random_u64, wall_micros};
+
+use super::shares::on_servers;
+use super::steady::Turn;
+use super::{of_coordinator, open};
+use crate::node::Node;
+use crate::tasks::{Task, blocking};
+
+/// A table to fill, and what its clock is to show.
+type Plan = (Filling, u64);
+
+pub(crate) async fn restore(
+    node: Arc<Node>,
+    task: Arc<Task>,
+    call: Restore,
+) -> Result<End, Refusal> {
+    let storage = open(&node, &task, &call.url).await.map_err(of_coordinator(&node))?;
+    let coordinator = node.coordinator()?;
+    let mut turn = Turn::take(&coordinator).await;
+    let (url, offered, state) = (call.url.clone(), task.clone(), coordinator.state());
+    let found = blocking(move || {
+        let manifest = match shardwell_checkpoint::find(&storage, call.number) {
+            Err(refusal) if call.missing_ok && refusal.reason() == Reason::NotFound => {
+                return Ok(None);
+            }
+            found => found?,
+        };
+        let all = || manifest.tables.iter().map(|table| table.name.clone()).collect();
+        let mut names: Vec<String> = call.tables.map_or_else(all, |it| it.names);
+        names.sort();
+        names.dedup();
+        let chain = Chain::open(&storage, manifest)?;
+        let as_saved = names.iter().map(|name| plan_as_saved(&state, &chain, name));
+        let targeted = call.targets.iter().map(|target| plan_target(&state, &chain, target));
+        let plans = as_saved.chain(targeted).collect::<Result<Vec<_>, _>>()?;
+        offered.offer(chain.head().read_extra(&storage)?);
+        Ok(Some((chain.head().clone(), plans)))
+    });
+    let Some((manifest, plans)) = found.await? else {
+        return Ok(End::Checkpoint(Checkpoint::default()));
+    };
+    if !plans.is_empty() {
+        let (number, checkpoint_id) = (manifest.stamp.number, manifest.stamp.id);
+        let share = |task, fillings| {
+            Call::LoadShare(LoadShare { task, url: url.clone(), number, checkpoint_id, fillings })
+        };
+        fill(&node, &task, &mut turn, &plans, share).await?;
+        tracing::info!("restored checkpoint {number}");
+    }
+    Ok(End::Checkpoint(manifest.summary()))
+}
+
+pub(crate) async fn copy(
+    node: Arc<Node>,
+    task: Arc<Task>,
+    call: CopyTables,
+) -> Result<End, Refusal> {
+    let coordinator = node.coordinator()?;
+    let mut turn = Turn::take(&coordinator).await;
+    let state = coordinator.state();
+    let plans = call.copies.iter().filter_map(|copy| plan_copy(&state, copy).transpose());
+    let plans = plans.collect::<Result<Vec<_>, _>>()?;
+    if !plans.is_empty() {
+        let share = |task, fillings| Call::CopyShare(CopyShare { task, fillings });
+        fill(&node, &task, &mut turn, &plans, share).await?;
+    }
+    Ok(End::Checkpoint(Checkpoint::default()))
+}
+
+fn find<'a>(state: &'a State, name: &str) -> Option<&'a Table> {
+    state.tables.iter().find(|table| table.name == name)
+}
+
+fn find_sparse<'a>(state: &'a State, name: &str) -> Result<(&'a Table, SparseSettings), Refusal> {
+    match find(state, name).ok_or_else(|| Refusal::no_table(name))? {
+        table @ Table { shape: None, settings: Some(settings), .. } => Ok((table, *settings)),
+        _ => Err(Refusal::invalid(format!("{name:?} is not a sparse table"))),
+    }
+}
+
+/// The settings under which the table `name` has the initial values of `source`.
+fn settings_as(name: &str, source: &Table) -> Result<SparseSettings, Refusal> {
+    let settings = source.settings.unwrap_or_default();
+    if name == source.name {
+        return Ok(settings);
+    }
+    let table = shardwell_store::Table::new(&source.name, &settings).map_err(Refusal::invalid)?;
+    Ok(table.settings_for_copy())
+}
+
+fn plan_as_saved(state: &State, chain: &Chain, name: &str) -> Result<Plan, Refusal> {
+    chain.bytes(name, &SlotSet::all())?;
+    let entry = chain.entry(name)?;
+    let table = Table {
+        name: name.into(),
+        settings: Some(entry.settings),
+        shape: entry.shape.clone().map(|sizes| Shape { sizes }),
+        schema: entry.schema.clone(),
+        temporary: find(state, name).is_some_and(|live| live.temporary),
+        ..Table::default()
+    };
+    let filling = Filling { source: Some(table.clone()), table: Some(table), ..Filling::default() };
+    Ok((filling, entry.clock))
+}
+
+fn plan_target(state: &State, chain: &Chain, target: &Target) -> Result<Plan, Refusal> {
+    let Target { name, warm, same_optimizer, .. } = target;
+    let (saved, clock) = plan_as_saved(state, chain, &target.source)?;
+    let source = saved.source.unwrap_or_default();
+    let (live, live_settings) = find_sparse(state, name)?;
+    let mut settings = settings_as(name, &source)?;
+    let unfit = |why| {
+        Refusal::invalid(format!("table {name:?} does not fit the checkpoint's, which has {why}"))
+    };
+    if source.shape.is_some() || source.schema.is_some() {
+        return Err(unfit("no rows by id".into()));
+    }
+    if settings.dim != live_settings.dim {
+        return Err(unfit(format!("dim {}, not {}", settings.dim, live_settings.dim)));
+    }
+    if *warm {
+        settings.optimizer = live_settings.optimizer;
+    } else if *same_optimizer {
+        settings::tuned(&settings, live_settings.optimizer).map_err(unfit)?;
+    }
+    let table = Table {
+        name: name.clone(),
+        settings: Some(settings),
+        temporary: live.temporary,
+        ..Table::default()
+    };
+    let state_from = if *warm { live.id } else { 0 };
+    Ok((
+        Filling { table: Some(table), source: Some(source), weights_only: *warm, state_from },
+        clock,
+    ))
+}
+
+/// Gives `None` if there is nothing to do.
+fn plan_copy(state: &State, copy: &Copy) -> Result<Option<Plan>, Refusal> {
+    let name = &copy.name;
+    settings::check_name(name).map_err(Refusal::invalid)?;
+    let (source, source_settings) = find_sparse(state, &copy.source)?;
+    if source.lost > 0 {
+        return Err(Refusal::lost(&source.name, source.lost));
+    }
+    let replaces_source = *name == source.name;
+    // A temporary table of that name is from an earlier try of this copy.
+    if !replaces_source && find(state, name).is_some_and(|live| !live.temporary) {
+        return Err(Refusal::invalid(format!("table {name:?} exists")));
+    }
+    let mut settings = settings_as(name, source)?;
+    if let Some(tuned) = copy.tuned {
+        if copy.unless_fit && settings::tuned(&source_settings, tuned.optimizer).is_ok() {
+            return Ok(None);
+        }
+        settings.optimizer = tuned.optimizer;
+        settings::check(&settings).map_err(Refusal::invalid)?;
+    }
+    let table = Table {
+        name: name.clone(),
+        settings: Some(settings),
+        temporary: source.temporary || !replaces_source,
+        fences: replaces_source,
+        ..Table::default()
+    };
+    let filling = Filling {
+        table: Some(table),
+        source: Some(source.clone()),
+        weights_only: copy.tuned.is_some(),
+        state_from: 0,
+    };
+    Ok(Some((filling, wall_micros().wrapping_sub(source.paused_micros as u64))))
+}
+
+/// `share` makes the call that starts each server's task, from the task's id.
+async fn fill(
+    node: &Arc<Node>,
+    task: &Arc<Task>,
+    turn: &mut Turn<'_>,
+    plans: &[Plan],
+    share: impl Fn(u64, Vec<Filling>) -> Call,
+) -> Result<(), Refusal> {
+    let coordinator = node.coordinator()?;
+    let to_stage = |(filling, clock): &Plan| (filling.table.clone().unwrap_or_default(), *clock);
+    let tables: Vec<_> = plans.iter().map(to_stage).collect();
+    let names: HashSet<_> = tables.iter().map(|(table, _)| &table.name).collect();
+    if names.len() < tables.len() || tables.len() > MAX_TABLES {
+        return Err(Refusal::invalid(format!("name each table once, and at most {MAX_TABLES}")));
+    }
+    let filled = loop {
+        coordinator.change(|machine, now| {
+            machine.handle_give_up();
+            machine.handle_tick(now);
+            machine.handle_stage(tables.clone(), wall_micros());
+        });
+        let stored = coordinator.stored().await;
+        let state = turn.steady().await;
+        let id = random_u64();
+        let staged = plans
+            .iter()
+            .zip(&state.staged)
+            .map(|((filling, _), table)| Filling { table: Some(table.clone()), ..filling.clone() });
+        let loaded = match stored {
+            Ok(_) => on_servers(node, task, &state, id, share(id, staged.collect())).await,
+            Err(refusal) => Err(Refusal::unavailable(refusal.message)),
+        };
+        match loaded {
+            Ok(_) => {
+                break task.commit().and_then(|()| {
+                    coordinator.change(|machine, _| machine.handle_restored(wall_micros()))
+                });
+            }
+            Err(refusal) if turn.retries(&state, &refusal).await => {}
+            Err(refusal) => break Err(refusal),
+        }
+    };
+    if filled.is_err() {
+        coordinator.change(|machine, _| machine.handle_stage(Vec::new(), 0));
+    }
+    let settled = coordinator.settled(None).await;
+    filled.and(settled).map(drop)
+}

@@ -1,0 +1,142 @@
+"""What this process knows of a table that is a parameter."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import secrets
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from .._cluster import Cluster
+from .._sparse import SparseTable
+
+if TYPE_CHECKING:
+    from .._job import Job
+    from ._replicas import Replicas
+
+# More steps than any prefetch runs ahead.
+_EVERY_STEP = 2**32
+_MOST_PATH_BYTES = 200
+
+
+class Binding:
+    """One for each table and connection, shared by all of the table's weights."""
+
+    def __init__(self, table: SparseTable) -> None:
+        self.table = table
+        # The `num_embeddings` of the module that it came from, if there was one.
+        self.size: int | None = None
+        # It was given no optimizer, and takes that of whatever steps it.
+        self.adopts = table._settings["optimizer"] is None
+        # The optimizer whose `state` holds this same number owns the rows' state.
+        self.token: int | None = None
+        self.leaves_out_rows = False
+        # Other ranks train this table too: in this job, or under this DDP wrapper.
+        self.job: Job | None = None
+        self.replicas: weakref.ref[Replicas] | None = None
+        self.is_shared = False
+        # Rises with every write, so that rows which were pulled earlier can be told to be old.
+        self.steps = 0
+        self._release: weakref.finalize[Any, Any] | None = None
+        table._cluster._bindings[table.name] = self
+
+    @staticmethod
+    def of(table: SparseTable) -> Binding:
+        binding: Binding | None = table._cluster._bindings.get(table.name)
+        if binding is None or binding.table.dim != table.dim:
+            return Binding(table)
+        if not binding.adopts:
+            binding.table = table
+        return binding
+
+    @staticmethod
+    def create(cluster: Cluster, name: str, settings: dict[str, Any]) -> Binding:
+        """A new temporary table."""
+        cluster._native.hold(name)
+        try:
+            binding = Binding(cluster._open(name, settings, replace=True, temporary=True))
+            binding.hold()
+            return binding
+        finally:
+            cluster._native.release(name)
+
+    @property
+    def cluster(self) -> Cluster:
+        return self.table._cluster
+
+    @property
+    def is_temporary(self) -> bool:
+        return self._release is not None
+
+    @property
+    def traits(self) -> dict[str, Any]:
+        """What a copy of the table takes over."""
+        names = ("size", "adopts", "token", "leaves_out_rows")
+        return {name: getattr(self, name) for name in names}
+
+    def hold(self) -> None:
+        """Keeps the table, which is a temporary one, for as long as this lives."""
+        native, name = self.cluster._native, self.table.name
+        native.hold(name)
+        # Closing the connection ends its lease at once.
+        self.cluster._flush_at_the_end()
+        self._release = weakref.finalize(self, native.release, name)
+        self._release.atexit = False
+
+    def move_to(self, name: str) -> None:
+        """Lets go of its temporary table, for another rank's."""
+        old, release = self.table, self._release
+        self.follow(self.cluster.sparse_table(name))
+        self.hold()
+        if release is not None:
+            release()
+        self.cluster._limits[name] = self.cluster._limits.get(old.name, {})
+        self.cluster._forget(old.name)
+        self.cluster._bindings[name] = self
+
+    def follow(self, table: SparseTable) -> None:
+        """Takes a new handle, after the table was replaced."""
+        self.table = table
+        self.outdate()
+
+    def reopen(self) -> None:
+        """Learns the table's settings, which another rank may have changed."""
+        self.table = self.cluster.sparse_table(self.table.name)
+
+    def outdate(self) -> None:
+        """After a write that was no step, no row that was pulled ahead may be used."""
+        self.steps += _EVERY_STEP
+
+    def snapshot(self) -> Binding:
+        """A temporary copy, which the servers make."""
+        cluster, name = self.cluster, unnamed("copy")
+        cluster._native.hold(name)
+        try:
+            cluster._native.copy_tables([(self.table.name, name, None, False)])
+            twin = Binding(cluster.sparse_table(name))
+            vars(twin).update(self.traits)
+            twin.hold()
+            return twin
+        finally:
+            cluster._native.release(name)
+
+
+def unnamed(path: str, scope: str | None = None) -> str:
+    """A name for a temporary table: a new one, or the same for the same `scope` and `path`."""
+    text = secrets.token_hex() if scope is None else f"{scope}/{path}"
+    digest = hashlib.sha256(text.encode()).hexdigest()[:12]
+    return f"~{digest}/{path.encode()[:_MOST_PATH_BYTES].decode(errors='ignore')}"
+
+
+def refit(changes: list[tuple[Binding, dict[str, Any], bool]]) -> None:
+    """Gives each table an optimizer. The flag resets state that could otherwise be kept."""
+    for cluster in {binding.cluster for binding, _, _ in changes}:
+        copies = [
+            (binding.table.name, binding.table.name, json.dumps(rule), not resets)
+            for binding, rule, resets in changes
+            if binding.cluster is cluster
+        ]
+        cluster._native.copy_tables(copies)
+    for binding, _, _ in changes:
+        binding.reopen()
