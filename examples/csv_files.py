@@ -1,13 +1,21 @@
-"""Reads CSV files as people and spreadsheets save them."""
+"""Reads delimited text with pandas, compressed or not, as people download and save it."""
 
-import codecs
-import csv
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
-SEPARATORS = ",;\t|"
+import pandas as pd
+
+SEPARATORS = ",;\t|:"
 HEADER_WITHIN_LINES = 20
+# Room for the empty cells that spreadsheets leave at the end of a line.
+SPARE_COLUMNS = 8
+CHUNK_LINES = 1 << 16
+
+# Gives the columns' names, from the separator and the first line of a file without a header.
+Layout = Callable[[str, list[str]], list[str] | None]
 
 
 class DataError(Exception):
@@ -19,50 +27,67 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-def lines(
-    path: Path, is_header: Callable[[list[str]], bool], wanted: str
-) -> Iterator[tuple[str, list[str]]]:
-    """Yields the header and then each record, with where it is. Any title above is skipped."""
+def read(path: Path, separator: str, **options: Any) -> Any:
+    """Every cell is text. A byte that is not UTF-8 becomes an escape, so values stay distinct."""
+    return pd.read_csv(
+        path,
+        sep=separator,
+        header=None,
+        dtype=str,
+        na_filter=False,
+        skip_blank_lines=False,
+        skipinitialspace=True,
+        encoding_errors="backslashreplace",
+        **options,
+    )
+
+
+def frames(
+    path: Path, is_header: Callable[[list[str]], bool], wanted: str, layout: Layout | None = None
+) -> Iterator[pd.DataFrame]:
+    """Yields the records in chunks, indexed by their line. Any title above them is skipped."""
     try:
-        with path.open(encoding=encoding_of(path), errors="replace", newline="") as file:
-            found = find_header(file, is_header)
-            if found is None:
-                raise DataError(f"{path} needs a header that names {wanted}")
-            line, separator, header = found
-            yield f"{path}:{line}", header
-            reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
-            for record in reader:
-                cells, where = [cell.strip() for cell in record], f"{path}:{line + reader.line_num}"
-                if any(cells[len(header) :]):
-                    raise DataError(f"{where}: more cells than the header has; is a quote missing?")
-                if any(cells):
-                    yield where, cells[: len(header)] + [""] * (len(header) - len(cells))
-    except OSError as error:
-        raise DataError(f"cannot read {path}: {error.strerror}") from None
-    except (csv.Error, UnicodeError) as error:
-        raise DataError(f"{path} is not valid CSV: {error}") from None
+        skipped, separator, names = find_columns(path, is_header, wanted, layout)
+        width = len(names)
+        options = {"names": range(width + SPARE_COLUMNS), "index_col": False, "skiprows": skipped}
+        with read(path, separator, chunksize=CHUNK_LINES, **options) as chunks:
+            for chunk in chunks:
+                chunk = chunk.fillna("").apply(lambda column: column.str.strip())
+                chunk.index += skipped + 1
+                is_filled = chunk != ""
+                too_long = is_filled.iloc[:, width:].any(axis=1)
+                refuse(path, too_long, lambda _: "more cells than columns; is a quote missing?")
+                yield chunk[is_filled.any(axis=1)].iloc[:, :width].set_axis(names, axis=1)
+    except (OSError, EOFError) as error:
+        raise DataError(
+            f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
+        ) from None
+    except ValueError as error:
+        raise DataError(f"{path} is not valid CSV: {str(error).strip()}") from None
 
 
-def encoding_of(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.read(1 << 20)
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(start)
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8-sig"
+def find_columns(
+    path: Path, is_header: Callable[[list[str]], bool], wanted: str, layout: Layout | None
+) -> tuple[int, str, list[str]]:
+    """The number of lines before the first record, the separator, and the columns' names."""
+    for line, separator in itertools.product(range(HEADER_WITHIN_LINES), SEPARATORS):
+        try:
+            cells = [
+                it.strip()
+                for row in read(path, separator, skiprows=line, nrows=1).to_numpy()
+                for it in row
+            ]
+        except (pd.errors.EmptyDataError, pd.errors.ParserError):
+            continue
+        if len(cells) > 1 and is_header(cells):
+            return line + 1, separator, cells
+        if layout and (names := layout(separator, cells)):
+            return line, separator, names
+    raise DataError(f"{path} needs to be UTF-8, with a header that names {wanted}")
 
 
-def find_header(
-    lines: Iterator[str], is_header: Callable[[list[str]], bool]
-) -> tuple[int, str, list[str]] | None:
-    """The header's line number, separator and names."""
-    for number, line in zip(range(1, HEADER_WITHIN_LINES + 1), lines, strict=False):
-        for separator in SEPARATORS:
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            header = [cell.strip() for cell in cells]
-            if len(header) > 1 and is_header(header):
-                return number, separator, header
-    return None
+def refuse(path: Path, is_wrong: pd.Series, why: Callable[[int], str]) -> None:
+    """Raises for the first record that is wrong. `why` gets its line."""
+    if is_wrong.any():
+        line = is_wrong.idxmax()
+        raise DataError(f"{path}:{line}: {why(line)}")

@@ -1,6 +1,7 @@
 """DeepFM (Guo et al., 2017), a click model, on a CSV or Parquet file of categorical columns.
 
 python examples/deepfm.py clicks.csv
+python examples/deepfm.py day_0.gz  # Criteo's click logs
 shardwell run --servers 2 --workers 4 examples/deepfm.py clicks.parquet
 """
 

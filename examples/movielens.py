@@ -94,7 +94,7 @@ def positive(text: str) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("ratings", nargs="?", type=Path, help="a CSV of userId, movieId, rating")
+    parser.add_argument("ratings", nargs="?", type=Path, help="u.data, ratings.dat or a CSV")
     parser.add_argument("--dim", type=positive, default=16)
     parser.add_argument("--epochs", type=positive, default=10)
     parser.add_argument("--mode", choices=MODES, default="sync", help="for several workers")
@@ -102,7 +102,7 @@ def main() -> None:
     parser.add_argument("--checkpoint", metavar="URL", help="save each epoch here, and resume")
     arguments = parser.parse_args()
     if arguments.ratings:
-        ratings = movielens_data.from_csv(arguments.ratings)
+        ratings = movielens_data.from_file(arguments.ratings)
     else:
         ratings = movielens_data.packaged()
 

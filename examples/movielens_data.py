@@ -3,14 +3,13 @@
 MovieLens is the work of GroupLens (Harper and Konstan, 2015), and is for non-commercial use.
 """
 
-import math
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from csv_files import DataError, lines, plain
+import pandas as pd
+from csv_files import DataError, Layout, frames, plain, refuse
 from numpy.typing import NDArray
 
 import shardwell as sw
@@ -46,57 +45,72 @@ def packaged() -> Ratings:
     )
 
 
-def from_csv(path: Path) -> Ratings:
-    """The ratings in `path`, with titles from a `movies.csv` beside it if there is one."""
-    users, movies, stars, titles = [], [], [], {}
-    for where, (user, movie, rating) in records(path, ["userId", "movieId", "rating"]):
-        users.append(to_id(user))
-        movies.append(to_id(movie))
-        stars.append(to_number(rating, where))
-        titles.setdefault(movies[-1], f"movie {movie}")
-    if len(stars) < 5:
-        raise DataError(f"{path} has {len(stars)} ratings, too few to hold every fifth one out")
-    if (catalogue := path.with_name("movies.csv")).exists():
-        titles |= {to_id(id): title for _, (id, title) in records(catalogue, ["movieId", "title"])}
-    return Ratings(np.array(users), np.array(movies), np.array(stars, np.float32), titles)
+def from_file(path: Path) -> Ratings:
+    """The ratings in `path`, with titles from MovieLens's file of movies if one is beside it."""
+    frame = columns(path, ["userId", "movieId", "rating"], movielens_layout)
+    if len(frame) < 5:
+        raise DataError(f"{path} has {len(frame)} ratings, too few to hold every fifth one out")
+    names = frame.movieId.drop_duplicates()
+    titles = dict(zip(to_ids(names), "movie " + names, strict=True)) | titles_beside(path)
+    return Ratings(
+        to_ids(frame.userId), to_ids(frame.movieId), to_stars(path, frame.rating), titles
+    )
 
 
-def to_id(text: str) -> int:
+def movielens_layout(separator: str, cells: list[str]) -> list[str] | None:
+    """`u.data` has tabs, and `ratings.dat` has `::`, which reads as an empty cell between two."""
+    names = ["userId", "movieId", "rating", "timestamp"]
+    if separator == ":" and len(cells) == 7 and not any(cells[1::2]):
+        names, cells = [it for name in names for it in (name, "")][:-1], cells[::2]
+    elif separator != "\t" or len(cells) != 4:
+        return None
+    return names if all(re.fullmatch(r"[0-9.]+", cell) for cell in cells) else None
+
+
+def titles_beside(path: Path) -> dict[int, str]:
+    if (file := path.with_name("movies.csv")).exists():
+        frame = columns(file, ["movieId", "title"])
+        return dict(zip(to_ids(frame.movieId), frame.title, strict=True))
+    for name, separator in {"u.item": "|", "movies.dat": "::"}.items():
+        if (file := path.with_name(name)).exists():
+            # That is the encoding of the 100K and 1M sets, and it can read any file.
+            lines = pd.Series(file.read_text(encoding="latin-1").split("\n"))
+            cells = lines.str.split(separator, regex=False)
+            cells = cells[cells.str.len() > 1]
+            return dict(zip(to_ids(cells.str[0]), cells.str[1], strict=True))
+    return {}
+
+
+def to_ids(column: pd.Series) -> NDArray[np.int64]:
     """A whole number is its own id, even as a spreadsheet writes it. Other text is hashed."""
-    if number := re.fullmatch(r"([-+]?[0-9]{1,18})([.,]0+)?", text):
-        return int(number[1])
-    return int(sw.hash_ids(text))
+    codes, texts = pd.factorize(column)
+    numbers = [re.fullmatch(r"([-+]?[0-9]{1,18})([.,]0+)?", text) for text in texts]
+    ids = [int(it[1]) if it else sw.hash_ids(text) for it, text in zip(numbers, texts, strict=True)]
+    return np.array(ids, np.int64)[codes]
 
 
-def to_number(text: str, where: str) -> float:
-    if re.fullmatch(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}", text):
-        raise DataError(
-            f"{where}: the comma in {text!r} could mean two things; use a point or none"
-        )
-    try:
-        number = float(text.replace(",", "."))
-    except ValueError:
-        number = math.nan
-    if not math.isfinite(number):
-        raise DataError(f"{where}: the rating {text!r} is not a number")
-    return number
+def to_stars(path: Path, column: pd.Series) -> NDArray[np.float32]:
+    refuse(
+        path,
+        column.str.fullmatch(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}"),
+        lambda at: f"the comma in {column[at]!r} could mean two things; use a point or none",
+    )
+    stars = pd.to_numeric(column.str.replace(",", "."), errors="coerce").astype(np.float32)
+    refuse(path, ~np.isfinite(stars), lambda at: f"the rating {column[at]!r} is not a number")
+    return stars.to_numpy()
 
 
-def records(path: Path, columns: list[str]) -> Iterator[tuple[str, list[str]]]:
-    """Yields where each record is, and its cells in `columns`."""
+def columns(path: Path, wanted: list[str], layout: Layout | None = None) -> pd.DataFrame:
+    """The columns with these names, whatever the file calls them."""
     known = {name: column for column, names in NAMES.items() for name in names}
 
-    def named(header: list[str]) -> list[str | None]:
-        return [known.get(plain(cell)) for cell in header]
-
     def is_header(cells: list[str]) -> bool:
-        return all(named(cells).count(column) == 1 for column in columns)
+        named = [known.get(plain(cell)) for cell in cells]
+        return all(named.count(column) == 1 for column in wanted)
 
-    found = lines(path, is_header, f"each of {', '.join(columns)} once")
-    header = named(next(found)[1])
-    positions = [header.index(column) for column in columns]
-    for where, cells in found:
-        for column, position in zip(columns, positions, strict=True):
-            if not cells[position]:
-                raise DataError(f"{where}: {column} is missing")
-        yield where, [cells[position] for position in positions]
+    chunks = frames(path, is_header, f"each of {', '.join(wanted)} once", layout)
+    chosen = [it.rename(columns=lambda name: known.get(plain(name)))[wanted] for it in chunks]
+    frame = pd.concat(chosen) if chosen else pd.DataFrame(columns=wanted)
+    is_empty = frame == ""
+    refuse(path, is_empty.any(axis=1), lambda at: f"{is_empty.loc[at].idxmax()} is missing")
+    return frame

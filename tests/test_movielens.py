@@ -60,12 +60,23 @@ def test_a_users_own_files(tmp_path):
     assert done.stdout.endswith("  Thirty, The (1999)\n")
 
 
+@pytest.mark.parametrize(("name", "separator"), [("u.item", "|"), ("movies.dat", "::")])
+def test_titles_come_from_the_downloaded_list_of_movies(tmp_path, name, separator):
+    (tmp_path / "ratings").write_text(CLEAN)
+    line = separator.join(["30", 'Misérables: "Les" (1995)', "Drama|War"])
+    (tmp_path / name).write_text(line + "\n", encoding="latin-1")
+    titles = movielens_data.from_file(tmp_path / "ratings").titles
+    assert titles == {10: "movie 10", 20: "movie 20", 30: 'Misérables: "Les" (1995)'}
+
+
 @pytest.mark.parametrize(
     "content",
     [
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r").encode(),
-        CLEAN.replace(",", "\t").encode("utf-16"),
+        CLEAN.replace(",", "\t").encode(),
+        "".join(f"{u}\t{m}\t{r}\t881250949\n" for u, m, r in RATINGS).encode(),
+        "".join(f"{u}::{m}::{r}::978300760\r\n" for u, m, r in RATINGS).encode(),
         CLEAN.replace(",", ";").replace(".", ",").encode(),
         CLEAN.replace(",", " , ").replace("\n", ",\n\n").encode(),
         ("Évaluations\n\n" + CLEAN.replace("userId,movieId", '"User ID",ITEM_ID')).encode("cp1252"),
@@ -74,7 +85,7 @@ def test_a_users_own_files(tmp_path):
 )
 def test_files_as_people_save_them(tmp_path, content):
     (path := tmp_path / "ratings.csv").write_bytes(content)
-    read = movielens_data.from_csv(path)
+    read = movielens_data.from_file(path)
     assert list(zip(read.users, read.movies, read.stars, strict=True)) == RATINGS
 
 
@@ -82,8 +93,9 @@ def test_files_as_people_save_them(tmp_path, content):
     ("content", "why"),
     [
         (None, "cannot read"),
-        ("", "needs a header"),
-        (CLEAN.partition("\n")[2], "needs a header"),
+        ("", "with a header"),
+        (CLEAN.encode("utf-16").decode("latin-1"), "UTF-8"),
+        (CLEAN.partition("\n")[2], "with a header"),
         (CLEAN.partition("\n")[0], "too few"),
         (CLEAN + "4,10,good\n", ":7: the rating 'good'"),
         (CLEAN + "4,10,nan\n", ":7: the rating 'nan'"),
@@ -97,4 +109,4 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, content, why):
     if content is not None:
         (tmp_path / "ratings.csv").write_text(content)
     with pytest.raises(movielens_data.DataError, match=why):
-        movielens_data.from_csv(tmp_path / "ratings.csv")
+        movielens_data.from_file(tmp_path / "ratings.csv")
