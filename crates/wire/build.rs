@@ -3,7 +3,7 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
     let files = protox::compile(
-        ["settings.proto", "cluster.proto", "jobs.proto", "graphs.proto", "messages.proto"],
+        ["settings.proto", "cluster.proto", "job.proto", "graph.proto", "messages.proto"],
         ["proto"],
     )?;
     let serde = "#[derive(serde::Serialize, serde::Deserialize)]";
@@ -16,22 +16,13 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     config.field_attribute(".settings.SparseSettings.dtype", r#"#[serde(with = "super::dtype")]"#);
     let if_set = r#"#[serde(skip_serializing_if = "Option::is_none")]"#;
     config.field_attribute(".settings.SparseSettings.init_key", if_set);
-    let of_jobs = [
-        "Act",
-        "Apply",
-        "Attempt",
-        "JobSettings",
-        "JobUsage",
-        "Pace",
-        "Rate",
-        "Refusal",
-        "Verdict",
-    ];
+    let of_jobs =
+        ["Act", "Decision", "TxnId", "JobSettings", "JobUsage", "Pace", "Rate", "Verdict"];
     for message in ["Schema", "EdgeSet", "EdgeType", "Feature"].into_iter().chain(of_jobs) {
         config.type_attribute(format!(".messages.{message}"), serde);
     }
     config.message_attribute(".messages.ListKey", "#[derive(PartialOrd, Ord)]");
-    config.btree_map([".federation"]);
+    config.btree_map([".federated"]);
     config.compile_fds(files)?;
     Ok(())
 }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use shardwell_checkpoint::{Access, Chain, Result, Sink, Storage};
 use shardwell_memory::Budget;
+use shardwell_model::{Error, SlotSet};
 use shardwell_store::{Addition, Graph, RecordBuffer, Records, Rows, Table};
-use shardwell_wire::SlotSet;
-use shardwell_wire::messages::{Edit, Refusal};
+use shardwell_wire::messages::Edit;
 use xxhash_rust::xxh3::xxh3_64;
 
 pub fn open(folder: &Path) -> Storage {
@@ -29,11 +29,11 @@ struct RowSink(Table, Rows, u64);
 
 impl Sink for RowSink {
     fn rows(&mut self, records: Records<'_>) -> Result<()> {
-        self.1.import(records, self.2).map_err(|_| Refusal::cancelled())
+        self.1.import(records, self.2).map_err(|_| Error::cancelled())
     }
 
     fn waiting(&mut self, counts: &[(i64, u32)]) -> Result<()> {
-        self.1.import_waiting(&self.0, counts).map_err(|_| Refusal::cancelled())
+        self.1.import_waiting(&self.0, counts).map_err(|_| Error::cancelled())
     }
 }
 
@@ -41,7 +41,7 @@ struct GraphSink(Graph, Vec<usize>);
 
 impl Sink for GraphSink {
     fn rows(&mut self, _: Records<'_>) -> Result<()> {
-        Err(Refusal::cancelled())
+        Err(Error::cancelled())
     }
 
     fn edit(&mut self, slot: usize, edit: &Edit, payload: &[u8]) -> Result<()> {

@@ -3,12 +3,13 @@
 use std::io::Write;
 use std::path::PathBuf;
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use shardwell_ingest::Format;
-use shardwell_wire::messages::Refusal;
+use shardwell_model::Error;
 
 /// What the reader takes at once.
 const BLOCK_BYTES: usize = 2 << 20;
@@ -53,7 +54,7 @@ pub fn read<F: Format>(format: &F, wrapping: u8, bytes: &[u8], mut check: impl F
     // A few bytes of Parquet can rightly hold billions of rows.
     let take = |batch, _, _| {
         batches.extend(batch);
-        if batches.len() < 2 || wrapping == b'b' { Ok(()) } else { Err(Refusal::cancelled()) }
+        if batches.len() < 2 || wrapping == b'b' { Ok(()) } else { Err(Error::cancelled()) }
     };
     let _ = shardwell_ingest::read(std::slice::from_ref(&*PATH), format, |batch| batch, take);
     IS_PARQUET.store(false, Relaxed);

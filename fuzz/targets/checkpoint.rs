@@ -14,10 +14,10 @@ use serde_json::json;
 use shardwell_checkpoint::{Chain, Manifest, Stamp, export, record_bytes, verify};
 use shardwell_fuzz::checkpoints::{envelope, manifest_name, open, restore};
 use shardwell_fuzz::{scratch, write};
+use shardwell_model::{SlotSet, slot_of};
 use shardwell_store::Table;
 use shardwell_wire::messages::{EdgeSet, EdgeType, Edit, Feature, Schema};
-use shardwell_wire::settings::{Adagrad, Adam, Dtype, SparseSettings};
-use shardwell_wire::{SlotSet, slot_of};
+use shardwell_wire::table::settings::{Adagrad, Adam, Dtype, SparseSettings};
 use xxhash_rust::xxh3::xxh3_64;
 
 const HEADER: &[u8] = b"SHWLROWS\x01\0\0\0\0\0\0\0";

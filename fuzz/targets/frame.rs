@@ -6,21 +6,22 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 use shardwell_fuzz::Aligned;
+use shardwell_model::{SLOTS, SlotSet};
 use shardwell_store::Table;
 use shardwell_store::federated::{Aggregator, Format, Source, Worth, begin_state, check_model};
-use shardwell_wire::federation::command::Order;
-use shardwell_wire::federation::errand::Wish;
-use shardwell_wire::federation::{Command, Errand, Settings};
-use shardwell_wire::frame::{self, Lengths, PREFIX_BYTES};
-use shardwell_wire::gather::{ABSENT, Gather, Input};
-use shardwell_wire::handshake::{Dialler, Listener};
+use shardwell_wire::federated::command::Order;
+use shardwell_wire::federated::participant_call::Wish;
+use shardwell_wire::federated::{Command, ParticipantCall, Settings};
+use shardwell_wire::graph::gather::{ABSENT, Gather, Input};
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::{
     self, Edit, Found, GraphRead, Hello, Reply, Request, Schema, Shape, State, change,
 };
-use shardwell_wire::settings::{self, SparseSettings};
-use shardwell_wire::{SLOTS, SlotSet, dense};
+use shardwell_wire::table::dense;
+use shardwell_wire::table::settings::{self, SparseSettings};
+use shardwell_wire::transport::frame::{self, Lengths, PREFIX_BYTES};
+use shardwell_wire::transport::handshake::{Dialler, Listener};
 
 const TOKENS: [Option<&str>; 2] = [None, Some("token")];
 
@@ -43,12 +44,14 @@ impl Seen {
             Call::Command(Command { order: Some(Order::Open(open)), .. }) => {
                 open.settings.into_iter().for_each(|settings| federate(&settings, payload));
             }
-            Call::Errand(Errand { wish: Some(Wish::Upload(upload)) }) => drop(upload.check()),
+            Call::ParticipantCall(ParticipantCall { wish: Some(Wish::Upload(upload)) }) => {
+                drop(upload.check())
+            }
             Call::GraphRead(read) => {
                 let inputs = payload.chunks_exact(16).map(bytemuck::pod_read_unaligned);
                 self.read = Some((read, inputs.collect()));
             }
-            Call::Feed(feed) => {
+            Call::Replicate(feed) => {
                 for event in feed.entries.into_iter().filter_map(|it| it.change?.event) {
                     if let change::Event::GraphWrite(it) = event {
                         self.edit(it.edit, &it.slots, payload);
@@ -63,7 +66,7 @@ impl Seen {
         match answer {
             Answer::Challenge(_) | Answer::Welcome(_) | Answer::Refusal(_) => dial(&answer),
             Answer::State(state) => self.state(state),
-            Answer::Tidings(it) => self.state(it.state.unwrap_or_default()),
+            Answer::HeartbeatReply(it) => self.state(it.state.unwrap_or_default()),
             Answer::Changed(it) => self.tables(it.table),
             Answer::Found(found) => self.answers.push((found, Aligned::new(payload))),
             _ => {}

@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 use shardwell_checkpoint::{Chain, export, find, verify};
 use shardwell_fuzz::checkpoints::{envelope, manifest_name, open, restore};
 use shardwell_fuzz::{scratch, write};
-use shardwell_wire::SlotSet;
+use shardwell_model::SlotSet;
 
 static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     let inside = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten();

@@ -7,8 +7,8 @@ use shardwell_checkpoint::{Chain, verify};
 use shardwell_fuzz::checkpoints::open;
 use shardwell_fuzz::files::gzip;
 use shardwell_fuzz::scratch;
+use shardwell_model::SlotSet;
 use shardwell_store::Records;
-use shardwell_wire::SlotSet;
 
 const RULES: [Rule; 5] = [Rule::Sgd, Rule::Adagrad, Rule::StdAdagrad, Rule::Adam, Rule::SharedAdam];
 const BETAS: [[f64; 2]; 4] = [[0.9, 0.999], [0.0, 0.5], [0.5, 0.0], [0.999_999_9; 2]];

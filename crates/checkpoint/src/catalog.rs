@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use shardwell_wire::messages::Refusal;
-use shardwell_wire::messages::refusal::Reason;
+use shardwell_model::{Error, ErrorKind};
 
 use crate::storage::Listing;
 use crate::{Manifest, Result, Stamp, Storage, names};
@@ -18,7 +17,7 @@ fn numbers_in(listing: &Listing) -> Vec<u64> {
 /// Ascending. A folder or bucket that does not exist is an error.
 pub fn numbers(storage: &Storage) -> Result<Vec<u64>> {
     let missing =
-        || Refusal::new(Reason::NotFound, format!("{} does not exist", storage.location()));
+        || Error::new(ErrorKind::NotFound, format!("{} does not exist", storage.location()));
     Ok(numbers_in(&storage.list("")?.ok_or_else(missing)?))
 }
 
@@ -45,7 +44,7 @@ pub fn find(storage: &Storage, number: Option<u64>) -> Result<Manifest> {
         }
         (_, None) => format!("{place} has no checkpoint"),
     };
-    Err(Refusal::new(Reason::NotFound, why))
+    Err(Error::new(ErrorKind::NotFound, why))
 }
 
 /// Deletes what failed saves left behind and, with `keep`, every checkpoint but the newest few and
@@ -66,7 +65,7 @@ pub fn prune(storage: &Storage, keep: Option<u64>) -> Result<()> {
     let mut manifests = BTreeMap::new();
     for &number in &numbers {
         match Manifest::read(storage, number) {
-            Err(error) if error.reason() != Reason::Corrupt => return Err(error),
+            Err(error) if error.kind != ErrorKind::Corrupt => return Err(error),
             read => manifests.insert(number, read.ok()),
         };
     }

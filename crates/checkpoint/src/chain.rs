@@ -3,10 +3,9 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
+use shardwell_model::{Error, ErrorKind, SlotSet};
 use shardwell_store::{RecordBuffer, Records, Table};
-use shardwell_wire::SlotSet;
-use shardwell_wire::messages::refusal::Reason;
-use shardwell_wire::messages::{Edit, Refusal};
+use shardwell_wire::messages::Edit;
 
 use crate::data::{Cursor, DataFile, Kind};
 use crate::manifest::FileEntry;
@@ -85,7 +84,7 @@ impl Chain {
             let names: Vec<_> = self.head().tables.iter().map(|it| &it.name).collect();
             let why =
                 format!("checkpoint {number} in {place} has no table {name:?}, only {names:?}");
-            Refusal::new(Reason::NotFound, why)
+            Error::new(ErrorKind::NotFound, why)
         })
     }
 
@@ -172,13 +171,13 @@ impl Chain {
             }
             let stamp = manifest.stamp;
             let fits = |it: &&TableEntry| {
-                shardwell_wire::settings::check_change(&it.settings, &newest).is_ok()
+                shardwell_wire::table::settings::check_change(&it.settings, &newest).is_ok()
             };
             let entry = manifest.table(name).filter(fits).ok_or_else(|| {
                 let why = format!("it lacks the table {name:?} that a later checkpoint builds on");
                 self.storage.corrupt(&names::manifest(stamp.number), why)
             })?;
-            let table = Table::new(name, &entry.settings).map_err(Refusal::invalid)?;
+            let table = Table::new(name, &entry.settings).map_err(Error::invalid)?;
             layers.push(Layer { stamp, entry, table, slots, waiting_slots });
             slots = slots.difference(&entry.data.whole);
             waiting_slots =
@@ -204,7 +203,7 @@ impl Chain {
 pub fn verify(storage: &Storage, manifest: &Manifest) -> Result<()> {
     manifest.read_extra(storage)?;
     for entry in &manifest.tables {
-        let table = Table::new(&entry.name, &entry.settings).map_err(Refusal::invalid)?;
+        let table = Table::new(&entry.name, &entry.settings).map_err(Error::invalid)?;
         for file in &entry.data.files {
             let opened = DataFile::open(storage, manifest.stamp, file, table)?;
             for kind in [Kind::Waiting, Kind::Rows, Kind::Removed, Kind::Edit] {

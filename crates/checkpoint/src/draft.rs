@@ -1,8 +1,7 @@
 //! A checkpoint that is being written, and that nobody can see until it is committed.
 
-use shardwell_wire::limits::MAX_CHAIN;
-use shardwell_wire::messages::Refusal;
-use shardwell_wire::messages::refusal::Reason;
+use shardwell_model::limits::MAX_CHAIN;
+use shardwell_model::{Error, ErrorKind};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::manifest::Blob;
@@ -19,14 +18,14 @@ pub struct Draft {
 impl Draft {
     pub fn begin(storage: &Storage, incremental: bool) -> Result<Self> {
         let latest = match catalog::numbers(storage) {
-            Err(error) if error.reason() == Reason::NotFound => None,
+            Err(error) if error.kind == ErrorKind::NotFound => None,
             numbers => numbers?.pop(),
         };
         let parent = match latest.filter(|_| incremental).map(|number| sound(storage, number)) {
-            Some(Err(error)) if error.reason() != Reason::Corrupt => return Err(error),
+            Some(Err(error)) if error.kind != ErrorKind::Corrupt => return Err(error),
             parent => parent.and_then(|it| it.ok().flatten()),
         };
-        let stamp = Stamp { number: latest.unwrap_or(0) + 1, id: shardwell_wire::random_u64() };
+        let stamp = Stamp { number: latest.unwrap_or(0) + 1, id: shardwell_model::random_u64() };
         storage.make_folder(&stamp.folder())?;
         Ok(Self { storage: storage.clone(), stamp, parent })
     }
@@ -49,13 +48,14 @@ impl Draft {
             (None, _) => None,
             (Some(_), Some(parent)) => Some(parent.stamp),
             (Some(table), None) => {
-                return Err(Refusal::unavailable(format!(
+                return Err(Error::unavailable(format!(
                     "some of table {:?} was not saved",
                     table.name
                 )));
             }
         };
-        let (created, extra) = (shardwell_wire::wall_micros(), (!extra.is_empty()).then_some(blob));
+        let (created, extra) =
+            (shardwell_model::wall_micros(), (!extra.is_empty()).then_some(blob));
         let manifest = Manifest {
             stamp: self.stamp,
             parent,
@@ -65,9 +65,9 @@ impl Draft {
             extra,
             tables,
         };
-        manifest.check_files(&self.storage).map_err(|error| match error.reason() {
-            Reason::Corrupt => {
-                Refusal::unavailable(format!("{error}; do all servers see the same storage?"))
+        manifest.check_files(&self.storage).map_err(|error| match error.kind {
+            ErrorKind::Corrupt => {
+                Error::unavailable(format!("{error}; do all servers see the same storage?"))
             }
             _ => error,
         })?;
@@ -81,7 +81,7 @@ impl Draft {
         if self.storage.commit(&draft, &name, &manifest.to_bytes())? {
             return Ok(());
         }
-        Err(Refusal::unavailable(format!(
+        Err(Error::unavailable(format!(
             "another cluster saved checkpoint {number} in {place} meanwhile; give each a place of its own"
         )))
     }

@@ -11,10 +11,9 @@ use parquet::data_type::{FloatType, Int64Type};
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
 use serde_json::json;
+use shardwell_model::{Error, SlotSet};
 use shardwell_store::{Records, Table};
-use shardwell_wire::SlotSet;
-use shardwell_wire::dense::Blocks;
-use shardwell_wire::messages::Refusal;
+use shardwell_wire::table::dense::Blocks;
 
 use crate::{Chain, Result, Storage};
 
@@ -39,15 +38,15 @@ pub fn export(storage: &Storage, chain: &Chain, name: &str, out: &Path) -> Resul
     let parquet = match out.extension().and_then(|it| it.to_str()) {
         Some("safetensors") => false,
         Some("parquet") => true,
-        _ => return Err(Refusal::invalid(format!("{out:?} must end in .safetensors or .parquet"))),
+        _ => return Err(Error::invalid(format!("{out:?} must end in .safetensors or .parquet"))),
     };
     let entry = chain.entry(name)?;
     if entry.schema.is_some() {
-        return Err(Refusal::invalid(format!(
+        return Err(Error::invalid(format!(
             "{name:?} is a graph, and only tables can be exported"
         )));
     }
-    let table = Table::new(name, &entry.settings).map_err(Refusal::invalid)?;
+    let table = Table::new(name, &entry.settings).map_err(Error::invalid)?;
     let export = Export { chain, name, table, out };
     storage.meter().expect(
         chain.bytes(name, &SlotSet::all())? * if parquet || entry.shape.is_some() { 1 } else { 2 },
@@ -56,9 +55,9 @@ pub fn export(storage: &Storage, chain: &Chain, name: &str, out: &Path) -> Resul
     let draft =
         tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder);
     let draft = export.told(draft)?;
-    let rows = match (entry.blocks().map_err(Refusal::invalid)?, parquet) {
+    let rows = match (entry.blocks().map_err(Error::invalid)?, parquet) {
         (Some(_), true) => {
-            Err(Refusal::invalid(format!("table {name:?} is dense; export it to .safetensors")))
+            Err(Error::invalid(format!("table {name:?} is dense; export it to .safetensors")))
         }
         (Some(blocks), false) => {
             export.dense(draft.as_file(), blocks, entry.shape.as_deref().unwrap_or_default())
@@ -73,8 +72,7 @@ pub fn export(storage: &Storage, chain: &Chain, name: &str, out: &Path) -> Resul
 
 impl Export<'_> {
     fn told<T, E: std::fmt::Display>(&self, result: std::result::Result<T, E>) -> Result<T> {
-        result
-            .map_err(|error| Refusal::unavailable(format!("cannot write {:?}: {error}", self.out)))
+        result.map_err(|error| Error::unavailable(format!("cannot write {:?}: {error}", self.out)))
     }
 
     /// Gives `take` ids and their weights, and counts them.

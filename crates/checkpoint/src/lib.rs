@@ -27,4 +27,4 @@ pub use names::Stamp;
 pub use storage::Storage;
 
 /// Errors are those of the protocol, since most of them end up there.
-pub type Result<T> = std::result::Result<T, shardwell_wire::messages::Refusal>;
+pub type Result<T> = std::result::Result<T, shardwell_model::Error>;

@@ -1,12 +1,10 @@
 //! Where checkpoints are, and where a node lets them be.
 
-use std::fmt;
-use std::io::ErrorKind;
 use std::path::{Component, Path, PathBuf};
+use std::{fmt, io};
 
 use object_store::path::Path as Key;
-use shardwell_wire::messages::Refusal;
-use shardwell_wire::messages::refusal::Reason;
+use shardwell_model::{Error, ErrorKind};
 
 use crate::Result;
 
@@ -35,12 +33,12 @@ impl Location {
     /// A relative folder is this process's.
     pub fn parse(url: &str) -> Result<Self> {
         let bad = |why: &dyn fmt::Display| {
-            Refusal::invalid(format!("{url:?} is no place for checkpoints: {why}"))
+            Error::invalid(format!("{url:?} is no place for checkpoints: {why}"))
         };
         if url.contains('\0') {
             return Err(bad(&"it holds a NUL"));
         }
-        let Some((scheme, rest)) = shardwell_wire::split_scheme(url) else {
+        let Some((scheme, rest)) = shardwell_wire::transport::split_scheme(url) else {
             return std::path::absolute(url).map(Self::Folder).map_err(|error| bad(&error));
         };
         let known = SCHEMES.iter().find(|(name, _)| *name == scheme);
@@ -86,7 +84,7 @@ pub enum Access {
 
 impl Access {
     pub(crate) fn check(&self, location: &Location) -> Result<()> {
-        let refuse = |why| Err(Refusal::new(Reason::Unauthorized, why));
+        let refuse = |why| Err(Error::new(ErrorKind::Unauthorized, why));
         let root = match self {
             Self::Anywhere => return Ok(()),
             Self::Under(root) => root,
@@ -118,7 +116,9 @@ impl Access {
 /// will lead: past a dangling link, or up from a folder that is yet to be made.
 fn resolve(path: &Path) -> Option<PathBuf> {
     let (existing, rest) = path.ancestors().find_map(|start| match start.symlink_metadata() {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+        Err(error)
+            if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>
+        {
             None
         }
         _ => Some((start, path.strip_prefix(start).ok()?)),

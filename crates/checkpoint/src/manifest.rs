@@ -4,11 +4,11 @@ use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use shardwell_wire::SlotSet;
-use shardwell_wire::dense::Blocks;
-use shardwell_wire::limits::{MAX_EXTRA_BYTES, MAX_TABLES};
+use shardwell_model::SlotSet;
+use shardwell_model::limits::{MAX_EXTRA_BYTES, MAX_TABLES};
 use shardwell_wire::messages::{Checkpoint, Schema};
-use shardwell_wire::settings::{self, SparseSettings};
+use shardwell_wire::table::dense::Blocks;
+use shardwell_wire::table::settings::{self, SparseSettings};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::names::{self, Stamp, hex};

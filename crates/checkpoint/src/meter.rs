@@ -1,9 +1,10 @@
 //! How far long work has come, and a way to call it off.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use shardwell_wire::messages::Refusal;
+use shardwell_model::Error;
 
 use crate::Result;
 
@@ -26,7 +27,7 @@ impl Meter {
     pub fn advance(&self, bytes: u64) -> Result<()> {
         self.done.fetch_add(bytes, Relaxed);
         self.beat();
-        if self.is_cancelled() { Err(Refusal::cancelled()) } else { Ok(()) }
+        if self.is_cancelled() { Err(Error::cancelled()) } else { Ok(()) }
     }
 
     pub fn beat(&self) {

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use shardwell_model::limits::{MAX_REPLICAS, MAX_SERVERS};
 use shardwell_server::parse_max_memory;
-use shardwell_wire::DEFAULT_ADDRESS;
-use shardwell_wire::limits::{MAX_REPLICAS, MAX_SERVERS};
+use shardwell_wire::transport::DEFAULT_ADDRESS;
 
 /// A parameter server for PyTorch.
 #[derive(Parser)]

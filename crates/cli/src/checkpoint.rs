@@ -7,7 +7,7 @@ use std::time::Duration;
 use chrono::{DateTime, SecondsFormat};
 use shardwell_checkpoint::paddle::{self, Layout, Rule};
 use shardwell_checkpoint::{Access, Bar, Chain, Manifest, Storage, find, numbers};
-use shardwell_wire::messages::Refusal;
+use shardwell_model::Error;
 
 use crate::arguments::{self, Checkpoint, ImportPaddle};
 use crate::failure::Failure;
@@ -53,7 +53,7 @@ fn with_bar<T: Send>(what: &'static str, storage: &Storage, work: impl FnOnce() 
     })
 }
 
-fn fail_if_any(errors: impl IntoIterator<Item = Refusal>) -> Result<(), Failure> {
+fn fail_if_any(errors: impl IntoIterator<Item = Error>) -> Result<(), Failure> {
     let mut seen = HashSet::new();
     let lines: Vec<_> =
         errors.into_iter().map(|it| it.message).filter(|it| seen.insert(it.clone())).collect();
@@ -90,7 +90,7 @@ fn verify(storage: &Storage, number: Option<u64>) -> Result<(), Failure> {
     let sizes = read.iter().flatten().map(Manifest::summary).map(|it| it.bytes - it.extra_bytes);
     sizes.for_each(|bytes| storage.meter().expect(bytes));
     let verdicts = with_bar("verifying", storage, || {
-        let mut verdicts = BTreeMap::<u64, Result<(), Refusal>>::new();
+        let mut verdicts = BTreeMap::<u64, Result<(), Error>>::new();
         for (&number, manifest) in numbers.iter().zip(read) {
             let verdict = manifest.and_then(|manifest| {
                 shardwell_checkpoint::verify(storage, &manifest)?;

@@ -13,8 +13,8 @@ use crate::failure::Failure;
 
 impl Target {
     pub(crate) fn options(&self) -> Result<Options, Failure> {
-        let token =
-            shardwell_wire::find_token(self.token_file.as_deref()).map_err(Failure::wrong_call)?;
+        let token = shardwell_wire::transport::find_token(self.token_file.as_deref())
+            .map_err(Failure::wrong_call)?;
         let options = Options::from_env().with_token(token.unwrap_or_default());
         Ok(self.tls_ca.iter().fold(options, Options::with_tls_ca))
     }

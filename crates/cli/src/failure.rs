@@ -4,8 +4,8 @@ use std::io::Write;
 
 use shardwell::ErrorKind;
 use shardwell_launch::{Ending, LaunchError};
+use shardwell_model::Error;
 use shardwell_server::StartError;
-use shardwell_wire::messages::Refusal;
 
 const FAILED: u8 = 1;
 const WRONG_CALL: u8 = 2;
@@ -43,9 +43,9 @@ impl From<shardwell::Error> for Failure {
     }
 }
 
-impl From<Refusal> for Failure {
-    fn from(refusal: Refusal) -> Self {
-        shardwell::Error::from(refusal).into()
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        shardwell::Error::from(error).into()
     }
 }
 

@@ -1,6 +1,6 @@
 //! The log on standard error.
 
-use shardwell_wire::variable;
+use shardwell_wire::transport::variable;
 use tracing::level_filters::LevelFilter;
 
 use crate::arguments::LogFormat;

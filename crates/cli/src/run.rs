@@ -31,7 +31,9 @@ pub(crate) fn run(program: &Program, run: Run, arguments: &[OsString]) -> Result
 
 fn plan(run: Run) -> Result<Plan, Failure> {
     // The cluster's own token is random, so the page takes the user's.
-    let page = |listen| shardwell_wire::find_token(None).map(|token| HttpConfig { listen, token });
+    let page = |listen| {
+        shardwell_wire::transport::find_token(None).map(|token| HttpConfig { listen, token })
+    };
     let http = run.watching.http.map(page).transpose().map_err(Failure::wrong_call)?;
     let reach = run.interface.map(Reach::Interface).or(run.advertise.map(Reach::Advertised));
     Ok(Plan {

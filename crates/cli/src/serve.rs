@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use shardwell_checkpoint::{Access, Location};
+use shardwell_model::limits::IDLE_TIMEOUT;
 use shardwell_server::{Config, EtcdConfig, HttpConfig, Phase, Role, Server, TlsConfig};
-use shardwell_wire::limits::IDLE_TIMEOUT;
-use shardwell_wire::{find_token, variable};
+use shardwell_wire::transport::{find_token, variable};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use tracing::level_filters::LevelFilter;
 

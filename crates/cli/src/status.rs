@@ -2,7 +2,7 @@
 
 use shardwell::internal::Internal;
 use shardwell::{Cluster, FederationStatus, Status};
-use shardwell_wire::messages::Refusal;
+use shardwell_model::Error;
 
 use crate::arguments::Target;
 use crate::failure::Failure;
@@ -130,7 +130,7 @@ fn describe(status: &Status) -> String {
         format!("table {:?} has found no memory for a row {} times", it.name, it.dropped)
     }));
     let lost = status.tables.iter().filter(|table| table.lost_slots > 0);
-    paragraphs.extend(lost.map(|it| Refusal::lost(&it.name, it.lost_slots).message));
+    paragraphs.extend(lost.map(|it| Error::lost(&it.name, it.lost_slots).message));
     paragraphs.extend(status.servers.iter().filter_map(|server| server.error.clone()));
     paragraphs.join("\n\n")
 }

@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use shardwell_wire::dense::Blocks;
-use shardwell_wire::limits::{CLAIM_LIFETIME, MAX_TABLES};
-use shardwell_wire::messages::{Member, Open, Refusal, Schema, Shape, State, Table};
-use shardwell_wire::settings::{self, SparseSettings};
+use shardwell_model::Error;
+use shardwell_model::limits::{CLAIM_LIFETIME, MAX_TABLES};
+use shardwell_wire::messages::{Member, Open, Schema, Shape, State, Table};
+use shardwell_wire::table::dense::Blocks;
+use shardwell_wire::table::settings::{self, SparseSettings};
 
 use crate::leases::Leases;
 use crate::membership::Report;
@@ -61,7 +62,7 @@ impl Coordinator {
     }
 
     /// Opens a table, creates it, or changes those of its settings that can change.
-    pub fn handle_open(&mut self, open: Open, micros: u64) -> Result<Table, Refusal> {
+    pub fn handle_open(&mut self, open: Open, micros: u64) -> Result<Table, Error> {
         let Open {
             name,
             settings,
@@ -74,7 +75,7 @@ impl Coordinator {
             replace,
             temporary,
         } = open;
-        settings::check_name(&name).map_err(Refusal::invalid)?;
+        settings::check_name(&name).map_err(Error::invalid)?;
         if let Some(schema) = schema {
             return self.open_graph(name, &schema, graph_id, micros);
         }
@@ -90,7 +91,7 @@ impl Coordinator {
         }
         let old = find(&self.state.tables).ok().map(|at| &self.state.tables[at]);
         let Some(mut new) = settings else {
-            return old.cloned().ok_or_else(|| Refusal::no_table(&name));
+            return old.cloned().ok_or_else(|| Error::no_table(&name));
         };
         let replaced = old.filter(|it| replace && it.shape.is_none() && it.schema.is_none());
         if let (Some(old), None) = (old.and_then(|it| it.settings), replaced) {
@@ -100,7 +101,7 @@ impl Coordinator {
                 new.dim = old.dim;
             }
         }
-        let named = |why| Refusal::invalid(format!("table {name:?}: {why}"));
+        let named = |why| Error::invalid(format!("table {name:?}: {why}"));
         settings::check(&new).map_err(named)?;
         shape.as_ref().map(|it| Blocks::new(&name, &it.sizes, &new)).transpose().map_err(named)?;
         if let (Some(&Table { id, .. }), None) = (replaced, &shape) {
@@ -112,7 +113,7 @@ impl Coordinator {
             Ok(at) => {
                 let (old, table) = (tables[at].settings.unwrap_or_default(), &mut tables[at]);
                 check_change(table, &shape, &new)
-                    .map_err(|why| Refusal::invalid(format!("table {name:?} exists {why}")))?;
+                    .map_err(|why| Error::invalid(format!("table {name:?} exists {why}")))?;
                 let ready = filled && table.filler == claim && claim != 0;
                 if old == new && !ready {
                     return Ok(table.clone());
@@ -126,10 +127,10 @@ impl Coordinator {
             }
             Err(_) if tables.len() == MAX_TABLES => {
                 let why = format!("table {name:?} would be over the limit of {MAX_TABLES} tables");
-                return Err(Refusal::invalid(why));
+                return Err(Error::invalid(why));
             }
             Err(_) if shape.is_some() && (claim == 0 || filled) => {
-                return Err(Refusal::no_table(&name));
+                return Err(Error::no_table(&name));
             }
             Err(at) => {
                 self.state.last_table_id += 1;
@@ -163,9 +164,9 @@ impl Coordinator {
         more: &Schema,
         id: Option<u64>,
         micros: u64,
-    ) -> Result<Table, Refusal> {
+    ) -> Result<Table, Error> {
         let (tables, wrong) =
-            (&mut self.state.tables, |why: &str| Refusal::invalid(format!("graph {name:?}{why}")));
+            (&mut self.state.tables, |why: &str| Error::invalid(format!("graph {name:?}{why}")));
         let position = tables.binary_search_by(|table| table.name.cmp(&name));
         let old = match position.map(|at| &tables[at]) {
             Ok(table) if id.is_some_and(|id| id != table.id) => {
@@ -176,7 +177,7 @@ impl Coordinator {
                 return Err(wrong(" exists without in_edges"));
             }
             Ok(Table { schema: Some(old), .. }) => old.clone(),
-            Err(_) if id.is_some() => return Err(Refusal::no_table(&name)),
+            Err(_) if id.is_some() => return Err(Error::no_table(&name)),
             Err(_) if tables.len() == MAX_TABLES => {
                 return Err(wrong(" would be over the limit of tables"));
             }
@@ -233,7 +234,7 @@ impl Coordinator {
     }
 
     /// Gives the staged tables their names, all at one version.
-    pub fn handle_restored(&mut self, micros: u64) -> Result<(), Refusal> {
+    pub fn handle_restored(&mut self, micros: u64) -> Result<(), Error> {
         let mut tables = self.state.tables.clone();
         for mut table in self.state.staged.iter().cloned() {
             table.paused_micros =
@@ -246,9 +247,7 @@ impl Coordinator {
             }
         }
         if tables.len() > MAX_TABLES {
-            return Err(Refusal::invalid(format!(
-                "the cluster would have over {MAX_TABLES} tables"
-            )));
+            return Err(Error::invalid(format!("the cluster would have over {MAX_TABLES} tables")));
         }
         (self.state.tables, self.state.staged) = (tables, Vec::new());
         self.leases.unswept = true;
@@ -278,7 +277,7 @@ fn check_change(table: &Table, shape: &Option<Shape>, new: &SparseSettings) -> R
 
 #[cfg(test)]
 mod tests {
-    use shardwell_wire::settings::{Adam, Sgd};
+    use shardwell_wire::table::settings::{Adam, Sgd};
 
     use super::*;
 
@@ -286,7 +285,7 @@ mod tests {
         Member { node_id, address: address.into(), ..Member::default() }
     }
 
-    fn open(coordinator: &mut Coordinator, settings: SparseSettings) -> Result<Table, Refusal> {
+    fn open(coordinator: &mut Coordinator, settings: SparseSettings) -> Result<Table, Error> {
         coordinator
             .handle_open(Open { name: "t".into(), settings: Some(settings), ..Open::default() }, 0)
     }
@@ -300,8 +299,8 @@ mod tests {
         assert_eq!((changed.id, changed.settings), (first.id, Some(sgd(2.0))));
         let version = coordinator.state().version;
         open(&mut coordinator, sgd(2.0)).unwrap();
-        let refusal = open(&mut coordinator, sgd(1.0).with_optimizer(Adam::default())).unwrap_err();
-        assert_eq!(refusal.message, "table \"t\" exists with optimizer SGD, not Adam");
+        let error = open(&mut coordinator, sgd(1.0).with_optimizer(Adam::default())).unwrap_err();
+        assert_eq!(error.message, "table \"t\" exists with optimizer SGD, not Adam");
         assert_eq!(coordinator.state().version, version);
 
         coordinator.handle_drop(first.id);

@@ -3,8 +3,9 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use shardwell_wire::limits::{LEASE_GRACE, LEASE_LIFETIME, MAX_TABLES};
-use shardwell_wire::messages::{Lease, Refusal, State};
+use shardwell_model::Error;
+use shardwell_model::limits::{LEASE_GRACE, LEASE_LIFETIME, MAX_TABLES};
+use shardwell_wire::messages::{Lease, State};
 
 use crate::Coordinator;
 
@@ -28,9 +29,9 @@ impl Leases {
 
 impl Coordinator {
     /// Replaces the client's lease, and drops the temporary tables that have none now.
-    pub fn handle_lease(&mut self, lease: Lease, now: Duration) -> Result<(), Refusal> {
+    pub fn handle_lease(&mut self, lease: Lease, now: Duration) -> Result<(), Error> {
         if lease.client == 0 || lease.tables.len() > 2 * MAX_TABLES {
-            return Err(Refusal::invalid(format!("a cluster has at most {MAX_TABLES} tables")));
+            return Err(Error::invalid(format!("a cluster has at most {MAX_TABLES} tables")));
         }
         let old = self.leases.held.get(&lease.client).map(|(old, _)| old);
         if old.is_some_and(|old| old.serial >= lease.serial) {
@@ -76,7 +77,7 @@ impl Coordinator {
 #[cfg(test)]
 mod tests {
     use shardwell_wire::messages::{Member, Open};
-    use shardwell_wire::settings::SparseSettings;
+    use shardwell_wire::table::settings::SparseSettings;
 
     use super::*;
 

@@ -6,8 +6,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use shardwell_wire::messages::Refusal;
-use shardwell_wire::{SLOTS, SlotSet};
+use shardwell_model::{Error, SLOTS, SlotSet};
 
 use crate::Roles;
 
@@ -71,24 +70,24 @@ impl<R: Clone> Log<R> {
     }
 
     /// How a request ends that was done when the log had this index, once that is known.
-    pub fn outcome(&self, ticket: Ticket, index: u64) -> Option<Result<(), Refusal>> {
+    pub fn outcome(&self, ticket: Ticket, index: u64) -> Option<Result<(), Error>> {
         match ticket == self.ticket() {
             true => (self.stable() >= index).then_some(Ok(())),
-            false => Some(Err(Refusal::moved("some slots have another primary now"))),
+            false => Some(Err(Error::moved("some slots have another primary now"))),
         }
     }
 
-    pub fn append(&mut self, roles: &Roles, team: &[u64], slots: SlotSet, record: R) {
+    pub fn append(&mut self, roles: &Roles, chain: &[u64], slots: SlotSet, record: R) {
         let stamp = (roles.version, self.index + 1);
         slots.iter().for_each(|slot| self.stamps[slot] = stamp);
-        self.enqueue(team, Entry { index: 0, stamp, slots, record });
+        self.enqueue(chain, Entry { index: 0, stamp, slots, record });
     }
 
-    fn enqueue(&mut self, team: &[u64], entry: Entry<R>) {
+    fn enqueue(&mut self, chain: &[u64], entry: Entry<R>) {
         self.index += 1;
-        for (turn, &follower) in team.iter().enumerate() {
+        for (turn, &follower) in chain.iter().enumerate() {
             let entry = Entry { index: self.index, ..entry.clone() };
-            self.queues.entry(follower).or_default().push_back((entry, team[..turn].into()));
+            self.queues.entry(follower).or_default().push_back((entry, chain[..turn].into()));
         }
     }
 
@@ -116,7 +115,7 @@ impl<R: Clone> Log<R> {
         primary: u64,
         entry: &Entry<R>,
         within: &SlotSet,
-    ) -> Result<SlotSet, Refusal> {
+    ) -> Result<SlotSet, Error> {
         let (mut fresh, mut kept) = (SlotSet::default(), SlotSet::default());
         for number in entry.slots.intersection(within).iter() {
             let slot = roles.slots.get(number).filter(|slot| slot.primary == primary);
@@ -125,7 +124,7 @@ impl<R: Clone> Log<R> {
                 .find(|it| it.node_id == roles.node_id)
                 .is_none_or(|it| it.since > entry.stamp.0)
             {
-                return Err(Refusal::moved("the change is of an earlier epoch"));
+                return Err(Error::moved("the change is of an earlier epoch"));
             }
             if entry.stamp > self.stamps[number] {
                 fresh.insert(number);
@@ -153,7 +152,7 @@ impl<R: Clone> Log<R> {
     /// Follows a change of roles in the slots `within`.
     pub fn handle_roles(&mut self, old: &Roles, new: &Roles, within: &SlotSet) {
         let (before, void) =
-            (old.owned.intersection(within), new.void_since(old).intersection(within));
+            (old.owned.intersection(within), new.discarded_since(old).intersection(within));
         self.losses += u64::from(!before.is_subset(&new.owned));
         for (&follower, queue) in &mut self.queues {
             let place = |roles: &Roles, slot: usize| {
@@ -172,14 +171,14 @@ impl<R: Clone> Log<R> {
 
         let promoted = new.owned.intersection(within).difference(&old.owned);
         for (sender, mut entry) in std::mem::take(&mut self.tail) {
-            let mut teams = BTreeMap::<Vec<_>, SlotSet>::new();
+            let mut chains = BTreeMap::<Vec<_>, SlotSet>::new();
             for slot in entry.slots.intersection(&promoted).iter() {
                 let lacking = new.slots[slot].backups.iter().filter(|it| it.since <= entry.stamp.0);
-                teams.entry(lacking.map(|it| it.node_id).collect()).or_default().insert(slot);
+                chains.entry(lacking.map(|it| it.node_id).collect()).or_default().insert(slot);
             }
-            teams
+            chains
                 .into_iter()
-                .for_each(|(team, slots)| self.enqueue(&team, Entry { slots, ..entry.clone() }));
+                .for_each(|(chain, slots)| self.enqueue(&chain, Entry { slots, ..entry.clone() }));
             entry.slots = entry.slots.difference(&promoted).difference(&void);
             self.tail.extend((!entry.slots.is_empty()).then_some((sender, entry)));
         }

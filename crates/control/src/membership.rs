@@ -3,11 +3,10 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use shardwell_wire::limits::{FAILURE_TIMEOUT, FOLLOWER_BAN, MAX_SERVERS, SERVER_HEARTBEAT};
+use shardwell_model::limits::{FAILURE_TIMEOUT, FOLLOWER_BAN, MAX_SERVERS, SERVER_HEARTBEAT};
+use shardwell_model::{Error, ErrorKind, SLOTS, SlotSet};
 use shardwell_wire::messages::member::Health;
-use shardwell_wire::messages::refusal::Reason;
-use shardwell_wire::messages::{Follower, Join, Member, Refusal, Slot, SlotMap, State, Watch};
-use shardwell_wire::{SLOTS, SlotSet};
+use shardwell_wire::messages::{Follower, Heartbeat, Join, Member, Slot, SlotMap, State};
 
 use crate::Coordinator;
 use crate::placement::Planner;
@@ -23,24 +22,24 @@ pub(crate) struct Report {
     banned_until: Duration,
     unswept: SlotSet,
     /// The version at which it last lost a slot. An earlier report cannot know of those rows.
-    voided: u64,
+    discarded_at: u64,
 }
 
 impl Coordinator {
     /// Admits a server, and deals the slots once the expected ones have come. Repeats are harmless.
-    pub fn handle_join(&mut self, join: Join, now: Duration) -> Result<(), Refusal> {
+    pub fn handle_join(&mut self, join: Join, now: Duration) -> Result<(), Error> {
         let member = Member { health: 0, draining: 0, ..join.member.unwrap_or_default() };
-        shardwell_wire::check_address(&member.address).map_err(Refusal::invalid)?;
+        shardwell_wire::transport::check_address(&member.address).map_err(Error::invalid)?;
         let state = &mut self.state;
         if let Some(replicas) = join.replicas.filter(|&it| it != state.replicas) {
             let why = format!("the cluster has --replicas {}, not {replicas}", state.replicas);
-            return Err(Refusal::invalid(why));
+            return Err(Error::invalid(why));
         }
         if state.member(member.node_id).is_some() {
             return Ok(());
         }
         if state.servers.len() == MAX_SERVERS || member.node_id == 0 {
-            return Err(Refusal::invalid(format!("a cluster has at most {MAX_SERVERS} servers")));
+            return Err(Error::invalid(format!("a cluster has at most {MAX_SERVERS} servers")));
         }
         self.reports.insert(member.node_id, Report { heard: now, ..Report::default() });
         self.revise(|it| {
@@ -58,29 +57,29 @@ impl Coordinator {
     }
 
     /// Notes that a server is alive, and how far it has come.
-    pub fn handle_watch(&mut self, watch: &Watch, now: Duration) -> Result<(), Refusal> {
+    pub fn handle_heartbeat(&mut self, watch: &Heartbeat, now: Duration) -> Result<(), Error> {
         let at = self.state.position(watch.node_id);
         let at =
-            at.ok_or_else(|| Refusal::new(Reason::NotFound, "this server is not in the cluster"))?;
+            at.ok_or_else(|| Error::new(ErrorKind::NotFound, "this server is not in the cluster"))?;
         let report = self.reports.entry(watch.node_id).or_default();
         // Others wait for a server that is late, and for the last word of one that drains.
         self.unplanned |= now - report.heard > LATE || self.state.servers[at].draining > 0;
         (report.version, report.heard) = (report.version.max(watch.version), now);
-        if watch.version >= report.voided {
+        if watch.version >= report.discarded_at {
             report.unswept = SlotSet::from_bytes(&watch.unswept);
         }
         let copied = SlotSet::from_bytes(&watch.copied);
         let has_learnt = |number, slot: &Slot| {
             copied.contains(number) && slot.learner.is_some_and(|it| it.since <= watch.version)
         };
-        let has_yielded =
-            |slot: &Slot| watch.flushed && (1..=watch.version).contains(&slot.yielding);
+        let has_transferred =
+            |slot: &Slot| watch.flushed && (1..=watch.version).contains(&slot.transfer_since);
         let is_failing =
             |it: &Follower| watch.failing.contains(&it.node_id) && it.since <= watch.version;
         let concerned = |(number, slot): (usize, &Slot)| {
             slot.primary == watch.node_id
                 && (has_learnt(number, slot)
-                    || has_yielded(slot)
+                    || has_transferred(slot)
                     || slot.followers().any(is_failing))
         };
         if self.state.servers[at].is_up() && !self.state.slots().iter().enumerate().any(concerned) {
@@ -98,10 +97,10 @@ impl Coordinator {
                 if has_learnt(number, slot) {
                     slot.backups.extend(slot.learner.take());
                 }
-                if has_yielded(slot) {
-                    slot.backups.retain(|it| it.node_id != slot.heir);
+                if has_transferred(slot) {
+                    slot.backups.retain(|it| it.node_id != slot.transferee);
                     slot.backups.push(Follower { node_id: slot.primary, since: 0 });
-                    (slot.primary, slot.yielding, slot.heir) = (slot.heir, 0, 0);
+                    (slot.primary, slot.transfer_since, slot.transferee) = (slot.transferee, 0, 0);
                 }
             }
         });
@@ -124,11 +123,11 @@ impl Coordinator {
     }
 
     /// Has a server hand over its slots and leave. One that is down is given up, with its slots.
-    pub fn handle_drain(&mut self, node_id: u64) -> Result<(), Refusal> {
+    pub fn handle_drain(&mut self, node_id: u64) -> Result<(), Error> {
         let Some(at) = self.state.position(node_id) else { return Ok(()) };
         let stays = |it: &Member| it.node_id != node_id && it.is_up() && it.draining == 0;
         if self.state.map.is_some() && !self.state.servers.iter().any(stays) {
-            return Err(Refusal::invalid(format!(
+            return Err(Error::invalid(format!(
                 "no other server could take the slots of server {at}"
             )));
         }
@@ -274,7 +273,7 @@ impl Coordinator {
             for node_id in old.holders().filter(|&it| new.holders().all(|holder| holder != it)) {
                 self.reports.entry(node_id).and_modify(|report| {
                     report.unswept.insert(number);
-                    report.voided = self.state.version + 1;
+                    report.discarded_at = self.state.version + 1;
                 });
             }
         }
@@ -292,7 +291,7 @@ fn drop_followers(slot: &mut Slot, doomed: impl Fn(&Follower) -> bool) {
     slot.backups.retain(|it| !doomed(it));
     slot.learner.take_if(|it| doomed(it));
     if slot.followers().count() < before {
-        (slot.leaving, slot.yielding, slot.heir) = (0, 0, 0);
+        (slot.leaving, slot.transfer_since, slot.transferee) = (0, 0, 0);
     }
 }
 
@@ -321,8 +320,9 @@ mod tests {
             copies += coordinator.state().slots_where(|slot| slot.learner.is_some()).len();
             for Member { node_id, .. } in servers {
                 let copied = SlotSet::all().to_bytes();
-                let watch = Watch { node_id, version, flushed: true, copied, ..Watch::default() };
-                coordinator.handle_watch(&watch, Duration::ZERO).unwrap();
+                let watch =
+                    Heartbeat { node_id, version, flushed: true, copied, ..Heartbeat::default() };
+                coordinator.handle_heartbeat(&watch, Duration::ZERO).unwrap();
             }
             if !coordinator.unplanned {
                 return copies;

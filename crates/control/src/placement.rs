@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use shardwell_wire::SLOTS;
+use shardwell_model::SLOTS;
 use shardwell_wire::messages::{Follower, Member, Slot, State};
 
 /// This server's part of `total`, by its slots. All servers' parts add up to `total`.
@@ -42,7 +42,11 @@ impl<'a> Planner<'a> {
         for slot in state.slots() {
             let all = slot.holders().chain(slot.learner.map(|it| it.node_id));
             all.filter(|&it| it != slot.leaving).for_each(|it| count(&mut planner.copies, it, 1));
-            count(&mut planner.leads, if slot.yielding > 0 { slot.heir } else { slot.primary }, 1);
+            count(
+                &mut planner.leads,
+                if slot.transfer_since > 0 { slot.transferee } else { slot.primary },
+                1,
+            );
         }
         planner
     }
@@ -81,7 +85,7 @@ impl<'a> Planner<'a> {
     fn each_idle(&mut self, slots: &mut [Slot], step: impl Fn(&mut Self, &mut Slot, usize)) {
         for (number, slot) in slots.iter_mut().enumerate() {
             if slot.learner.is_none()
-                && slot.yielding == 0
+                && slot.transfer_since == 0
                 && slot.holders().all(|it| self.members[&it].is_up())
             {
                 step(self, slot, number);
@@ -113,9 +117,9 @@ impl<'a> Planner<'a> {
         let Some(leaving) = leaving else { return };
         self.set_leaving(slot, leaving);
         if leaving == slot.primary {
-            let heirs = slot.holders().skip(1).filter(|it| self.members[it].draining == 0);
-            let heir = heirs.min_by_key(|it| self.leads[it]).expect("some stay");
-            return self.begin_yield(slot, heir);
+            let candidates = slot.holders().skip(1).filter(|it| self.members[it].draining == 0);
+            let transferee = candidates.min_by_key(|it| self.leads[it]).expect("some stay");
+            return self.begin_transfer(slot, transferee);
         }
         slot.backups.retain(|it| it.node_id != leaving);
         slot.leaving = 0;
@@ -135,10 +139,12 @@ impl<'a> Planner<'a> {
     }
 
     fn share_leads(&mut self, slot: &mut Slot, _: usize) {
-        let heirs = slot.holders().skip(1).filter(|it| self.members[it].draining == 0);
-        let heir = heirs.min_by_key(|it| self.leads[it]);
-        if let Some(heir) = heir.filter(|it| self.leads[it] + 1 < self.leads[&slot.primary]) {
-            self.begin_yield(slot, heir);
+        let candidates = slot.holders().skip(1).filter(|it| self.members[it].draining == 0);
+        let transferee = candidates.min_by_key(|it| self.leads[it]);
+        if let Some(transferee) =
+            transferee.filter(|it| self.leads[it] + 1 < self.leads[&slot.primary])
+        {
+            self.begin_transfer(slot, transferee);
         }
     }
 
@@ -150,7 +156,7 @@ impl<'a> Planner<'a> {
 
     fn best_taker(&self, slot: &Slot, instead_of: u64, number: usize) -> Option<u64> {
         // Ties go round, so that a dead server's load falls on all the others.
-        let start = shardwell_wire::mix(number as u64) as usize % self.takers.len().max(1);
+        let start = shardwell_model::mix(number as u64) as usize % self.takers.len().max(1);
         let takers = self.takers[start..].iter().chain(&self.takers[..start]).copied();
         let others = takers.filter(|&it| slot.holders().all(|holder| holder != it));
         others.min_by_key(|&it| (self.neighbours(slot, instead_of, it), self.copies[&it]))
@@ -167,10 +173,10 @@ impl<'a> Planner<'a> {
         self.set_leaving(slot, leaving);
     }
 
-    fn begin_yield(&mut self, slot: &mut Slot, heir: u64) {
-        (slot.yielding, slot.heir) = (self.version, heir);
+    fn begin_transfer(&mut self, slot: &mut Slot, transferee: u64) {
+        (slot.transfer_since, slot.transferee) = (self.version, transferee);
         count(&mut self.leads, slot.primary, -1);
-        count(&mut self.leads, heir, 1);
+        count(&mut self.leads, transferee, 1);
     }
 }
 

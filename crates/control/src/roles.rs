@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use shardwell_wire::SlotSet;
+use shardwell_model::SlotSet;
 use shardwell_wire::messages::{Slot, State};
 
 #[derive(Default)]
@@ -18,34 +18,34 @@ pub struct Roles {
     pub held: SlotSet,
     pub learning: SlotSet,
     /// The owned slots that have followers, by those.
-    pub teams: Vec<(Vec<u64>, SlotSet)>,
+    pub chains: Vec<(Vec<u64>, SlotSet)>,
 }
 
 impl Roles {
     pub fn new(state: &State, node_id: u64) -> Self {
         let owned = state.slots_where(|slot| slot.primary == node_id);
-        let mut teams = BTreeMap::<Vec<_>, SlotSet>::new();
+        let mut chains = BTreeMap::<Vec<_>, SlotSet>::new();
         for number in owned.iter() {
-            let team = state.slots()[number].followers().map(|it| it.node_id).collect();
-            teams.entry(team).or_default().insert(number);
+            let chain = state.slots()[number].followers().map(|it| it.node_id).collect();
+            chains.entry(chain).or_default().insert(number);
         }
-        teams.remove(&Vec::new());
+        chains.remove(&Vec::new());
         let followed = state.slots_where(|slot| slot.followers().any(|it| it.node_id == node_id));
         Self {
             version: state.version,
             node_id,
             slots: state.slots().into(),
             owned,
-            led: owned.intersection(&state.slots_where(|slot| slot.yielding == 0)),
+            led: owned.intersection(&state.slots_where(|slot| slot.transfer_since == 0)),
             held: owned.union(&followed),
             learning: state
                 .slots_where(|slot| slot.learner.is_some_and(|it| it.node_id == node_id)),
-            teams: teams.into_iter().collect(),
+            chains: chains.into_iter().collect(),
         }
     }
 
     /// The slots whose rows must go: it no longer holds them, or begins a new copy of them.
-    pub fn void_since(&self, old: &Self) -> SlotSet {
+    pub fn discarded_since(&self, old: &Self) -> SlotSet {
         let anew =
             |&slot: &usize| self.slots[slot].learner.is_some_and(|it| it.since > old.version);
         let kept = self.held.difference(&self.learning.iter().filter(anew).collect());

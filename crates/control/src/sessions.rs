@@ -8,8 +8,8 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::time::Instant;
 
-use shardwell_wire::SlotSet;
-use shardwell_wire::limits::SESSION_LIFETIME;
+use shardwell_model::SlotSet;
+use shardwell_model::limits::SESSION_LIFETIME;
 
 struct Session<T> {
     /// For each slot of the range.
@@ -87,7 +87,7 @@ impl<T> Sessions<T> {
     }
 
     /// Forgets what some slots have applied, along with their rows.
-    pub fn handle_void(&mut self, slots: &SlotSet) {
+    pub fn handle_discarded(&mut self, slots: &SlotSet) {
         for session in self.sessions.values_mut() {
             slots.iter().for_each(|slot| session.applied[slot - self.slots.start] = 0);
         }
@@ -112,7 +112,7 @@ impl<T> Sessions<T> {
 mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
-    use shardwell_wire::limits::RESEND_WINDOW;
+    use shardwell_model::limits::RESEND_WINDOW;
 
     use super::*;
 

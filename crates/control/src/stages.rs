@@ -1,4 +1,4 @@
-//! The writes that wait on one server for their attempt to be committed.
+//! The writes that wait on one server for their txn to be committed.
 //!
 //! Each waits slot by slot, so that it can be copied, moved and applied along with the slot's rows.
 //! Calls that concern a slot must be made under the lock of those.
@@ -6,9 +6,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
 
-use shardwell_wire::SlotSet;
-use shardwell_wire::limits::{SESSION_LIFETIME, TASK_LIFETIME};
-use shardwell_wire::messages::{Apply, Attempt, Refusal};
+use shardwell_model::limits::{SESSION_LIFETIME, TASK_LIFETIME};
+use shardwell_model::{Error, SlotSet};
+use shardwell_wire::messages::{Decision, TxnId};
 
 /// A session and a sequence.
 type WriteId = (u64, u64);
@@ -16,7 +16,7 @@ type WriteId = (u64, u64);
 #[derive(Clone)]
 pub struct Staged<T> {
     pub member: u64,
-    pub attempt: Attempt,
+    pub txn: TxnId,
     pub id: WriteId,
     /// Those in which it still waits.
     pub slots: SlotSet,
@@ -24,11 +24,11 @@ pub struct Staged<T> {
 }
 
 struct Caller<T> {
-    /// By attempt and id. One that its caller gave up on may have been committed all the same.
+    /// By txn and id. One that its caller gave up on may have been committed all the same.
     open: BTreeMap<(u64, WriteId), Vec<Staged<T>>>,
     /// Attempts up to this one were given up on.
     expired: u64,
-    /// An attempt, and what applying it has come to.
+    /// An txn, and what applying it has come to.
     outcome: (u64, u64),
     used: Instant,
 }
@@ -45,13 +45,13 @@ impl<T> Default for Stages<T> {
 }
 
 impl<T: Clone + PartialEq> Stages<T> {
-    /// Whether a primary may keep a write of this attempt.
-    pub fn check(&self, member: u64, attempt: Attempt) -> Result<(), Refusal> {
+    /// Whether a primary may keep a write of this txn.
+    pub fn check(&self, member: u64, txn: TxnId) -> Result<(), Error> {
         if self.gone.contains_key(&member) {
-            return Err(Refusal::invalid("this rank has finished or was lost"));
+            return Err(Error::invalid("this rank has finished or was lost"));
         }
-        match self.callers.get(&attempt.caller).is_some_and(|it| attempt.number <= it.expired) {
-            true => Err(Refusal::unavailable(format!(
+        match self.callers.get(&txn.caller).is_some_and(|it| txn.number <= it.expired) {
+            true => Err(Error::unavailable(format!(
                 "the write was given up after {TASK_LIFETIME:?} of silence"
             ))),
             false => Ok(()),
@@ -61,9 +61,9 @@ impl<T: Clone + PartialEq> Stages<T> {
     /// Keeps a write for those of its slots in which it does not wait already.
     pub fn handle_stage(&mut self, mut staged: Staged<T>, now: Instant) {
         let new = || Caller { open: BTreeMap::new(), expired: 0, outcome: (0, 0), used: now };
-        let caller = self.callers.entry(staged.attempt.caller).or_insert_with(new);
+        let caller = self.callers.entry(staged.txn.caller).or_insert_with(new);
         caller.used = now;
-        let known = caller.open.entry((staged.attempt.number, staged.id)).or_default();
+        let known = caller.open.entry((staged.txn.number, staged.id)).or_default();
         known.iter().for_each(|it| staged.slots = staged.slots.difference(&it.slots));
         match known.iter_mut().find(|it| it.write == staged.write) {
             Some(same) => same.slots = same.slots.union(&staged.slots),
@@ -71,40 +71,37 @@ impl<T: Clone + PartialEq> Stages<T> {
         }
     }
 
-    /// What waits in some slots: of these attempts in their order, or of all.
-    pub fn waiting_in(&self, attempts: Option<&[Attempt]>, slots: &SlotSet) -> Vec<Staged<T>> {
-        let of = |attempt: &Attempt| {
-            let range = (attempt.number, (0, 0))..=(attempt.number, (u64::MAX, u64::MAX));
-            self.callers.get(&attempt.caller).map(|it| it.open.range(range))
+    /// What waits in some slots: of these txns in their order, or of all.
+    pub fn waiting_in(&self, txns: Option<&[TxnId]>, slots: &SlotSet) -> Vec<Staged<T>> {
+        let of = |txn: &TxnId| {
+            let range = (txn.number, (0, 0))..=(txn.number, (u64::MAX, u64::MAX));
+            self.callers.get(&txn.caller).map(|it| it.open.range(range))
         };
-        let lists: Vec<_> = match attempts {
-            Some(attempts) => attempts.iter().filter_map(of).flatten().collect(),
+        let lists: Vec<_> = match txns {
+            Some(txns) => txns.iter().filter_map(of).flatten().collect(),
             None => self.callers.values().flat_map(|it| &it.open).collect(),
         };
         let met = lists.into_iter().flat_map(|(_, list)| list).filter(|it| it.slots.meets(slots));
         met.map(|it| Staged { slots: it.slots.intersection(slots), ..it.clone() }).collect()
     }
 
-    /// Ends attempts in some slots. Gives the writes to
+    /// Ends txns in some slots. Gives the writes to
     /// apply, in order, and whether anything ended. A repeat gives none.
     pub fn handle_apply(
         &mut self,
-        apply: &Apply,
+        apply: &Decision,
         slots: &SlotSet,
         now: Instant,
     ) -> (Vec<Staged<T>>, bool) {
-        let writes = if apply.ranks > 0 {
-            self.waiting_in(Some(&apply.attempts), slots)
-        } else {
-            Vec::new()
-        };
+        let writes =
+            if apply.ranks > 0 { self.waiting_in(Some(&apply.txns), slots) } else { Vec::new() };
         let mut ended = false;
-        for attempt in &apply.attempts {
-            let Some(caller) = self.callers.get_mut(&attempt.caller) else { continue };
-            ended |= caller.end(slots, |it| it.attempt == *attempt);
+        for txn in &apply.txns {
+            let Some(caller) = self.callers.get_mut(&txn.caller) else { continue };
+            ended |= caller.end(slots, |it| it.txn == *txn);
             caller.used = now;
             if apply.expired {
-                caller.expired = caller.expired.max(attempt.number);
+                caller.expired = caller.expired.max(txn.number);
             }
         }
         if let Some(member) = apply.gone {
@@ -116,10 +113,10 @@ impl<T: Clone + PartialEq> Stages<T> {
         (writes, ended)
     }
 
-    /// Adds to what applying an attempt has come to, and gives all of that.
-    pub fn handle_outcome(&mut self, attempt: Attempt, more: u64) -> u64 {
-        let Some(Caller { outcome, .. }) = self.callers.get_mut(&attempt.caller) else { return 0 };
-        *outcome = (attempt.number, more + if outcome.0 == attempt.number { outcome.1 } else { 0 });
+    /// Adds to what applying an txn has come to, and gives all of that.
+    pub fn handle_outcome(&mut self, txn: TxnId, more: u64) -> u64 {
+        let Some(Caller { outcome, .. }) = self.callers.get_mut(&txn.caller) else { return 0 };
+        *outcome = (txn.number, more + if outcome.0 == txn.number { outcome.1 } else { 0 });
         outcome.1
     }
 
@@ -136,27 +133,25 @@ impl<T: Clone + PartialEq> Stages<T> {
         }
     }
 
-    /// Forgets what is too old to be resent, and gives the attempts that are to expire in `slots`.
-    pub fn handle_tick(&mut self, slots: &SlotSet, now: Instant) -> Vec<Attempt> {
+    /// Forgets what is too old to be resent, and gives the txns that are to expire in `slots`.
+    pub fn handle_tick(&mut self, slots: &SlotSet, now: Instant) -> Vec<TxnId> {
         self.callers.retain(|_, it| !it.open.is_empty() || now - it.used < SESSION_LIFETIME);
         self.gone.retain(|_, &mut since| now - since < SESSION_LIFETIME);
         // Nobody reports the death of a caller that is in no job.
         let silent = self.callers.values().filter(|it| now - it.used > TASK_LIFETIME);
         let writes = silent.flat_map(|it| it.open.values().flatten());
-        let mut attempts: Vec<_> = writes
-            .filter(|it| it.member == 0 && it.slots.meets(slots))
-            .map(|it| it.attempt)
-            .collect();
-        attempts.dedup();
-        attempts
+        let mut txns: Vec<_> =
+            writes.filter(|it| it.member == 0 && it.slots.meets(slots)).map(|it| it.txn).collect();
+        txns.dedup();
+        txns
     }
 
-    /// The number of attempts that wait.
+    /// The number of txns that wait.
     pub fn waiting(&self) -> usize {
-        let attempts = |it: &Caller<T>| {
+        let txns = |it: &Caller<T>| {
             Vec::from_iter(it.open.keys()).chunk_by(|left, right| left.0 == right.0).count()
         };
-        self.callers.values().map(attempts).sum()
+        self.callers.values().map(txns).sum()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use shardwell_control::Jobs;
-use shardwell_wire::SlotSet;
+use shardwell_model::SlotSet;
 use shardwell_wire::messages::act::{Fetch, Op, Publish, Step};
 use shardwell_wire::messages::{Act, Enter, JobSettings, Rate};
 
@@ -37,8 +37,7 @@ fn jobs() -> Jobs {
     jobs.handle_act(act(7, 1, Op::Publish(publish)), b"kept", NOW).unwrap();
     for member in [7, 8] {
         let rates = vec![Rate { table: "rows".into(), lr: Some(0.5) }];
-        let step =
-            Step { attempt: 1, slots: SlotSet::from_iter([3]).to_bytes(), rates, skip: false };
+        let step = Step { txn: 1, slots: SlotSet::from_iter([3]).to_bytes(), rates, skip: false };
         jobs.handle_act(act(member, 2, Op::Step(step)), &[], NOW).unwrap();
     }
     jobs
@@ -51,13 +50,13 @@ fn the_format_is_unchanged() {
 
 #[test]
 fn a_successor_has_the_step_and_the_value() {
-    let (mut jobs, now) = Jobs::from_memo(GOLDEN).unwrap();
-    let [shardwell_control::Effect::Apply { job, apply, commit: Some(commit) }] =
+    let (mut jobs, now) = Jobs::from_snapshot(GOLDEN).unwrap();
+    let [shardwell_control::Effect::Decision { job, apply, commit: Some(commit) }] =
         &jobs.take_effects()[..]
     else {
         panic!("the step is not delivered again");
     };
-    assert_eq!((now, apply.attempts.len()), (NOW, 2));
+    assert_eq!((now, apply.txns.len()), (NOW, 2));
     jobs.handle_applied(*job, *commit, Ok(()), now);
     let fetch = Fetch { rank: 0, name: "value".into(), optional: false };
     let (_, value) = jobs.handle_act(act(8, 3, Op::Fetch(fetch)), &[], now).unwrap();

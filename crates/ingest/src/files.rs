@@ -3,19 +3,18 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use shardwell_wire::messages::Refusal;
-use shardwell_wire::messages::refusal::Reason;
+use shardwell_model::{Error, ErrorKind};
 
 use crate::Result;
 
-pub(crate) fn unreadable(path: &Path) -> impl Fn(io::Error) -> Refusal {
+pub(crate) fn unreadable(path: &Path) -> impl Fn(io::Error) -> Error {
     move |error| {
         let reason = if error.kind() == io::ErrorKind::NotFound {
-            Reason::NotFound
+            ErrorKind::NotFound
         } else {
-            Reason::InvalidInput
+            ErrorKind::InvalidInput
         };
-        Refusal::new(reason, format!("cannot read {}: {error}", path.display()))
+        Error::new(reason, format!("cannot read {}: {error}", path.display()))
     }
 }
 
@@ -32,9 +31,9 @@ pub(crate) fn expand(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
                     ..glob::MatchOptions::new()
                 };
                 for found in glob::glob_with(pattern, options)
-                    .map_err(|error| Refusal::invalid(format!("{pattern}: {error}")))?
+                    .map_err(|error| Error::invalid(format!("{pattern}: {error}")))?
                 {
-                    let found = found.map_err(|error| Refusal::invalid(error.to_string()))?;
+                    let found = found.map_err(|error| Error::invalid(error.to_string()))?;
                     if !is_litter(&found) {
                         walk(&found, 0, &mut files)?;
                     }
@@ -42,13 +41,13 @@ pub(crate) fn expand(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
             }
         }
         if files.len() == before {
-            return Err(Refusal::new(
-                Reason::NotFound,
+            return Err(Error::new(
+                ErrorKind::NotFound,
                 format!("{} names no file", path.display()),
             ));
         }
     }
-    if files.is_empty() { Err(Refusal::invalid("no file was given")) } else { Ok(files) }
+    if files.is_empty() { Err(Error::invalid("no file was given")) } else { Ok(files) }
 }
 
 /// What systems and batch jobs leave beside data.
@@ -63,7 +62,7 @@ fn walk(path: &Path, depth: usize, files: &mut Vec<PathBuf>) -> Result<()> {
         return Ok(());
     }
     if depth == 32 {
-        return Err(Refusal::invalid(format!(
+        return Err(Error::invalid(format!(
             "{} is too deep; does a link lead back?",
             path.display()
         )));

@@ -14,6 +14,6 @@ pub use edges::{Column, EdgeFormat, Edges};
 pub use nodes::{NodeFormat, Nodes};
 pub use pipeline::{Format, read};
 
-type Result<T> = std::result::Result<T, shardwell_wire::messages::Refusal>;
+type Result<T> = std::result::Result<T, shardwell_model::Error>;
 /// What is wrong with a line, before it is known which.
 type Parsed<T> = std::result::Result<T, String>;

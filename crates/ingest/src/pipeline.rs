@@ -5,12 +5,13 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{RecvTimeoutError, SyncSender, sync_channel};
 use std::thread::ScopedJoinHandle;
 use std::time::Duration;
 
-use shardwell_wire::messages::Refusal;
+use shardwell_model::Error;
 
 use crate::columnar::Parquet;
 use crate::files::{expand, unreadable};
@@ -53,7 +54,7 @@ enum Work<F: Format> {
 
 /// Gives `take` what `prepare` makes of each batch, with the bytes read and the bytes in all. While
 /// there is nothing, it is called with `None` now and then.
-pub fn read<F: Format, T: Send, E: From<Refusal>>(
+pub fn read<F: Format, T: Send, E: From<Error>>(
     paths: &[PathBuf],
     format: &F,
     prepare: impl Fn(F::Batch) -> T + Sync,
@@ -65,10 +66,10 @@ pub fn read<F: Format, T: Send, E: From<Refusal>>(
     std::thread::scope(|scope| {
         let ((sender, receiver), counted, prepare) = (sync_channel(1), done.clone(), &prepare);
         scope.spawn(move || {
-            if let Err(refusal) =
+            if let Err(error) =
                 files.iter().try_for_each(|path| feed(path, format, &counted, &sender))
             {
-                let _ = sender.send(Err(refusal));
+                let _ = sender.send(Err(error));
             }
         });
         let mut parsing = VecDeque::<ScopedJoinHandle<'_, Result<T>>>::new();
@@ -94,8 +95,8 @@ pub fn read<F: Format, T: Send, E: From<Refusal>>(
     })
 }
 
-fn at(path: &Path, line: u64) -> impl Fn(String) -> Refusal {
-    move |why| Refusal::invalid(format!("{}:{line}: {why}", path.display()))
+fn at(path: &Path, line: u64) -> impl Fn(String) -> Error {
+    move |why| Error::invalid(format!("{}:{line}: {why}", path.display()))
 }
 
 fn feed<F: Format>(
@@ -104,9 +105,9 @@ fn feed<F: Format>(
     done: &Arc<AtomicU64>,
     sender: &SyncSender<Result<Work<F>>>,
 ) -> Result<()> {
-    let send = |work| sender.send(Ok(work)).map_err(|_| Refusal::cancelled());
+    let send = |work| sender.send(Ok(work)).map_err(|_| Error::cancelled());
     let empty = || {
-        Refusal::invalid(format!(
+        Error::invalid(format!(
             "{} has no {}; leave it out if that is right",
             path.display(),
             F::WHAT
@@ -117,7 +118,7 @@ fn feed<F: Format>(
     if source.fill_buf().map_err(unreadable(path))?.starts_with(b"PAR1") {
         let in_file = |(row, why): (u64, String)| {
             let row = if row > 0 { format!(", row {row}") } else { String::new() };
-            Refusal::invalid(format!("{}{row}: {why}", path.display()))
+            Error::invalid(format!("{}{row}: {why}", path.display()))
         };
         let (file, mut batches) = (Parquet::open(path).map_err(|why| in_file((0, why)))?, 0);
         let mut take = |batch| {

@@ -5,8 +5,8 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
+use shardwell_model::limits::{JOIN_TIMEOUT, MOVE_TIMEOUT};
 use shardwell_server::{Config, HttpConfig, Role, Server, default_max_memory};
-use shardwell_wire::limits::{JOIN_TIMEOUT, MOVE_TIMEOUT};
 use shardwell_wire::messages::{Slot, State};
 
 use crate::reach::Place;
@@ -48,7 +48,7 @@ impl LocalCluster {
         &LocalOptions { servers, replicas, stay, max_memory, ref reach, ref http }: &LocalOptions,
         interrupted: impl FnMut() -> bool,
     ) -> Result<Self, LaunchError> {
-        let token = shardwell_wire::random_token();
+        let token = shardwell_model::random_token();
         let place = reach.place()?.unwrap_or(Place::LOOPBACK);
         let config = place.config(Role::Coordinator { servers }, 0, Some(&token));
         let coordinator =

@@ -105,7 +105,7 @@ fn run_here(program: &Program, plan: &Plan, events: &Events) -> Result<Ending, L
         reach: plan.reach.clone(),
     };
     let cluster = LocalCluster::start(program, &options, || events.is_interrupted())?;
-    let team = Team {
+    let chain = Team {
         address: cluster.address(),
         workers,
         local_workers: workers,
@@ -113,7 +113,7 @@ fn run_here(program: &Program, plan: &Plan, events: &Events) -> Result<Ending, L
         master_port: reach::free_port()?.into(),
     };
     let start = |rank, restarts| {
-        let mut variables = team.variables(Some(cluster.token()), rank);
+        let mut variables = chain.variables(Some(cluster.token()), rank);
         variables
             .extend(host.as_ref().map(|it| it.variables(rank)).transpose()?.unwrap_or_default());
         Worker::start(&command_line, variables, rank, restarts)

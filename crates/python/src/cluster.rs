@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use shardwell::internal::{Copy, Internal, Opening, Reading};
 use shardwell::{Missing, Options, Pull, SparseSettings};
 use shardwell_memory::Buffer;
-use shardwell_wire::settings::KEEPABLE;
+use shardwell_wire::table::settings::KEEPABLE;
 
 use crate::arrays::{Ids, Rows, Values, into_array};
 use crate::dense::Dense;
@@ -34,7 +34,7 @@ impl Profile {
 
 #[pyfunction]
 pub(crate) fn find_token() -> PyResult<Option<String>> {
-    shardwell_wire::find_token(None).map_err(invalid)
+    shardwell_wire::transport::find_token(None).map_err(invalid)
 }
 
 pub(crate) fn options(

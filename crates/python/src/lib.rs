@@ -39,11 +39,11 @@ mod _native {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
-    const MAX_DIM: u32 = shardwell_wire::limits::MAX_DIM;
+    const MAX_DIM: u32 = shardwell_model::limits::MAX_DIM;
     #[pymodule_export]
-    const MAX_IDS_PER_CALL: usize = shardwell_wire::limits::MAX_IDS_PER_CALL;
+    const MAX_IDS_PER_CALL: usize = shardwell_model::limits::MAX_IDS_PER_CALL;
     #[pymodule_export]
-    const MAX_SERVERS: usize = shardwell_wire::limits::MAX_SERVERS;
+    const MAX_SERVERS: usize = shardwell_model::limits::MAX_SERVERS;
     #[pymodule_export]
-    const MAX_REPLICAS: u32 = shardwell_wire::limits::MAX_REPLICAS;
+    const MAX_REPLICAS: u32 = shardwell_model::limits::MAX_REPLICAS;
 }

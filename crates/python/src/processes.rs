@@ -28,7 +28,7 @@ pub(crate) struct PrivateServer {
 impl PrivateServer {
     #[new]
     fn new(token: Option<String>) -> PyResult<Self> {
-        let token = token.unwrap_or_else(shardwell_wire::random_token);
+        let token = token.unwrap_or_else(shardwell_model::random_token);
         let server = Server::start(Config::local(Role::First { servers: 1 }, &token))
             .map_err(unavailable)?;
         Ok(Self { address: server.address().to_string(), token, server: Mutex::new(Some(server)) })

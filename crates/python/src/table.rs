@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyString;
 use shardwell::SparseTable;
 use shardwell::internal::Internal;
-use shardwell_wire::settings;
+use shardwell_wire::table::settings;
 
 use crate::arrays::{Ids, Rows, Values};
 use crate::errors::{detached, exception, invalid};

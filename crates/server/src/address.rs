@@ -3,7 +3,7 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 
-use shardwell_wire::check_address;
+use shardwell_wire::transport::check_address;
 use socket2::{Domain, Socket, Type};
 
 use crate::StartError;

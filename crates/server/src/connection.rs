@@ -1,27 +1,27 @@
 //! Accepts connections, and answers each one's requests in order.
 
-use std::io::ErrorKind;
+use std::io;
 use std::net::Shutdown;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use shardwell_memory::Buffer;
-use shardwell_wire::frame::Lengths;
-use shardwell_wire::handshake::Listener;
-use shardwell_wire::limits::{
-    HANDSHAKE_TIMEOUT, LEASE_LIFETIME, MAX_CONNECTIONS, MAX_FEED_BYTES, MAX_PAYLOAD_BYTES,
+use shardwell_model::limits::{
+    HANDSHAKE_TIMEOUT, LEASE_LIFETIME, MAX_CONNECTIONS, MAX_PAYLOAD_BYTES, MAX_REPLICATION_BYTES,
 };
-use shardwell_wire::messages::refusal::Reason;
+use shardwell_model::{Error, ErrorKind};
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{Act, Beat, Refusal, Reply, Request, Work};
-use shardwell_wire::traffic::Span;
+use shardwell_wire::messages::{Act, RankHeartbeat, Reply, Request, Work};
+use shardwell_wire::observe::traffic::Span;
+use shardwell_wire::transport::frame::Lengths;
+use shardwell_wire::transport::handshake::Listener;
 use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 
-use crate::federations::{self, Guest};
+use crate::federations::{self, Participant};
 use crate::framed::{Encryption, Framed, LinkError};
 use crate::node::Node;
 use crate::room::{Counted, graph_reply_bytes};
@@ -32,7 +32,7 @@ use crate::{Phase, profile};
 pub(crate) enum Ending {
     /// The peer is gone or silent, and cannot be told anything.
     Lost(std::io::Error),
-    Refused(Refusal),
+    Refused(Error),
 }
 
 impl From<std::io::Error> for Ending {
@@ -41,9 +41,9 @@ impl From<std::io::Error> for Ending {
     }
 }
 
-impl From<Refusal> for Ending {
-    fn from(refusal: Refusal) -> Self {
-        Self::Refused(refusal)
+impl From<Error> for Ending {
+    fn from(error: Error) -> Self {
+        Self::Refused(error)
     }
 }
 
@@ -51,7 +51,7 @@ impl From<LinkError> for Ending {
     fn from(error: LinkError) -> Self {
         match error {
             LinkError::Io(error) => Self::Lost(error),
-            LinkError::Frame(error) => Self::Refused(Refusal::invalid(error.to_string())),
+            LinkError::Frame(error) => Self::Refused(Error::invalid(error.to_string())),
         }
     }
 }
@@ -106,7 +106,7 @@ pub(crate) async fn accept(listener: std::net::TcpListener, node: Arc<Node>) {
 /// What is remembered of one connection.
 struct Visit {
     number: u64,
-    last_beat: Option<Beat>,
+    last_beat: Option<RankHeartbeat>,
     /// Its client and its serial.
     last_lease: Option<(u64, u64)>,
     /// Once a later write of a session is applied, an earlier one's resend would be skipped.
@@ -116,8 +116,8 @@ struct Visit {
     _counted: Counted,
 }
 
-/// Gives a refusal too if the peer should have used TLS.
-async fn open(socket: TcpStream, node: &Node) -> std::io::Result<(Framed, Option<Refusal>)> {
+/// Gives a error too if the peer should have used TLS.
+async fn open(socket: TcpStream, node: &Node) -> std::io::Result<(Framed, Option<Error>)> {
     let mut first = [0];
     let is_tls = node.tls.is_some()
         && socket.peek(&mut first).await? == 1
@@ -127,8 +127,8 @@ async fn open(socket: TcpStream, node: &Node) -> std::io::Result<(Framed, Option
         .as_ref()
         .filter(|_| is_tls)
         .map_or(Encryption::None, |tls| Encryption::Accept(&tls.acceptor));
-    let refusal = || Refusal::new(Reason::Unauthorized, "it uses TLS; set SHARDWELL_TLS_CA");
-    Ok((Framed::new(socket, encryption).await?, (node.tls.is_some() && !is_tls).then(refusal)))
+    let error = || Error::new(ErrorKind::Unauthorized, "it uses TLS; set SHARDWELL_TLS_CA");
+    Ok((Framed::new(socket, encryption).await?, (node.tls.is_some() && !is_tls).then(error)))
 }
 
 impl Visit {
@@ -140,7 +140,7 @@ impl Visit {
         node: Arc<Node>,
         limit: Option<usize>,
     ) {
-        let (mut link, refusal) = match timeout(HANDSHAKE_TIMEOUT, open(socket, &node)).await {
+        let (mut link, error) = match timeout(HANDSHAKE_TIMEOUT, open(socket, &node)).await {
             Ok(Ok(opened)) => opened,
             Ok(Err(error)) => {
                 return shardwell_tls::explain(&error)
@@ -150,17 +150,17 @@ impl Visit {
             Err(_) => return,
         };
         let crowded = |most| {
-            Refusal::unavailable(format!(
+            Error::unavailable(format!(
                 "it is at its limit of {most} connections, which follows from `ulimit -n`"
             ))
         };
-        let ending = self.converse(&mut link, &node, refusal.or(limit.map(crowded))).await;
+        let ending = self.converse(&mut link, &node, error.or(limit.map(crowded))).await;
         if let (Some(beat), Ok(coordinator)) = (self.last_beat, node.coordinator()) {
             let _ = coordinator.with_jobs(&node, |jobs, now| jobs.handle_disconnect(&beat, now));
         }
         // A connection that only timed out says nothing of whether its client lives.
         let timed_out =
-            matches!(&ending, Err(Ending::Lost(it)) if it.kind() == ErrorKind::TimedOut);
+            matches!(&ending, Err(Ending::Lost(it)) if it.kind() == io::ErrorKind::TimedOut);
         if let (Some((client, serial)), Ok(coordinator)) = (self.last_lease, node.coordinator())
             && !timed_out
         {
@@ -169,13 +169,13 @@ impl Visit {
         match ending {
             Ok(()) => {}
             Err(Ending::Lost(error)) => tracing::debug!("lost {peer}: {error}"),
-            Err(Ending::Refused(refusal)) => {
-                match refusal.reason() {
+            Err(Ending::Refused(error)) => {
+                match error.kind {
                     // Clients keep knocking until their federation is open.
-                    Reason::Moved => tracing::debug!("refused {peer}: {refusal}"),
-                    _ => tracing::warn!("refused {peer}: {refusal}"),
+                    ErrorKind::Moved => tracing::debug!("refused {peer}: {error}"),
+                    _ => tracing::warn!("refused {peer}: {error}"),
                 }
-                let _ = send(&mut link, Answer::Refusal(refusal), &[]).await;
+                let _ = send(&mut link, Answer::Refusal(error.into()), &[]).await;
             }
         }
     }
@@ -184,11 +184,11 @@ impl Visit {
         &mut self,
         link: &mut Framed,
         node: &Arc<Node>,
-        refusal: Option<Refusal>,
+        error: Option<Error>,
     ) -> Result<(), Ending> {
-        let greeted = timeout(HANDSHAKE_TIMEOUT, shake_hands(link, node, refusal)).await;
-        if let Some(guest) = greeted.map_err(std::io::Error::from)?? {
-            return Box::pin(guest.converse(link, node)).await;
+        let greeted = timeout(HANDSHAKE_TIMEOUT, shake_hands(link, node, error)).await;
+        if let Some(participant) = greeted.map_err(std::io::Error::from)?? {
+            return Box::pin(participant.converse(link, node)).await;
         }
         loop {
             let patience = match self.is_node {
@@ -205,20 +205,19 @@ impl Visit {
     }
 
     async fn serve(&mut self, link: &mut Framed, node: &Arc<Node>) -> Result<(), Ending> {
-        let most = Lengths { payload_bytes: MAX_FEED_BYTES, ..Lengths::MOST };
+        let most = Lengths { payload_bytes: MAX_REPLICATION_BYTES, ..Lengths::MOST };
         let (request, payload_bytes) = link.read_header::<Request>(most).await?;
-        let call =
-            request.call.ok_or_else(|| Refusal::invalid("the request is of no known kind"))?;
-        if payload_bytes > MAX_PAYLOAD_BYTES && !matches!(call, Call::Feed(_)) {
+        let call = request.call.ok_or_else(|| Error::invalid("the request is of no known kind"))?;
+        if payload_bytes > MAX_PAYLOAD_BYTES && !matches!(call, Call::Replicate(_)) {
             let why = format!(
                 "{payload_bytes} bytes of arrays are over the limit of {MAX_PAYLOAD_BYTES}"
             );
-            return Err(Refusal::invalid(why).into());
+            return Err(Error::invalid(why).into());
         }
         match &call {
-            Call::Beat(beat) => self.last_beat = Some(*beat),
+            Call::RankHeartbeat(beat) => self.last_beat = Some(*beat),
             Call::Lease(lease) => self.last_lease = Some((lease.client, lease.serial)),
-            Call::Watch(_) | Call::Feed(_) => self.is_node = true,
+            Call::Heartbeat(_) | Call::Replicate(_) => self.is_node = true,
             _ => {}
         }
         let (work, is_profiled, start) = (Work::of(&call), node.profiler.is_on(), Instant::now());
@@ -244,21 +243,20 @@ impl Visit {
         let is_numbered = matches!(call, Call::Write(_) | Call::GraphWrite(_));
         let answer = node.answer(call, request.state_version, payload);
         let (outcome, working) = match is_numbered && self.has_moved {
-            true => (
-                Err(Refusal::moved("an earlier write on this connection must be sent again")),
-                None,
-            ),
+            true => {
+                (Err(Error::moved("an earlier write on this connection must be sent again")), None)
+            }
             false if is_profiled => profile::watch(Box::pin(answer)).await,
             false => (answer.await, None),
         };
         let (answered, (answer, arrays)) =
-            (mark(), outcome.unwrap_or_else(|it| (Answer::Refusal(it), Buffer::default())));
+            (mark(), outcome.unwrap_or_else(|it| (Answer::Refusal(it.into()), Buffer::default())));
         let refused = match &answer {
-            Answer::Refusal(refusal) => Some(refusal.reason()),
-            Answer::Written(written) if !written.refused.is_empty() => Some(Reason::MemoryFull),
+            Answer::Refusal(refusal) => Some(refusal.kind()),
+            Answer::Written(written) if !written.refused.is_empty() => Some(ErrorKind::MemoryFull),
             _ => None,
         };
-        self.has_moved |= is_numbered && refused == Some(Reason::Moved);
+        self.has_moved |= is_numbered && refused == Some(ErrorKind::Moved);
         let sent = send(link, answer, &arrays).await;
         link.crowd = None;
         if let Some((work, ids)) = work {
@@ -299,32 +297,32 @@ async fn answer_act(
         Ok((verdict, value)) => {
             send(link, Answer::Verdict(verdict), value.as_deref().unwrap_or_default()).await
         }
-        Err(refusal) => send(link, Answer::Refusal(refusal), &[]).await,
+        Err(error) => send(link, Answer::Refusal(error.into()), &[]).await,
     }
 }
 
 async fn shake_hands(
     link: &mut Framed,
     node: &Node,
-    refusal: Option<Refusal>,
-) -> Result<Option<Guest>, Ending> {
+    error: Option<Error>,
+) -> Result<Option<Participant>, Ending> {
     let hello = greeting(link).await?;
-    refusal.map_or(Ok(()), Err)?;
+    error.map_or(Ok(()), Err)?;
     let (listener, challenge) = Listener::handle_hello(node.token(), hello)?;
     send(link, challenge, &[]).await?;
     let proof = greeting(link).await?;
-    let (guest, welcome) = match listener.guest {
+    let (participant, welcome) = match listener.participant {
         Some(claim) => {
             federations::admit(node, listener, claim, proof).map(|it| (Some(it.0), it.1))?
         }
         None => (None, listener.handle_proof(proof, node.member.node_id)?),
     };
-    Ok(send(link, welcome, &[]).await.map(|()| guest)?)
+    Ok(send(link, welcome, &[]).await.map(|()| participant)?)
 }
 
 async fn greeting(link: &mut Framed) -> Result<Call, Ending> {
     let (request, _) = link.read_header::<Request>(Lengths::HANDSHAKE).await?;
-    Ok(request.call.ok_or_else(|| Refusal::invalid("the handshake is empty"))?)
+    Ok(request.call.ok_or_else(|| Error::invalid("the handshake is empty"))?)
 }
 
 pub(crate) async fn send(link: &mut Framed, answer: Answer, payload: &[u8]) -> std::io::Result<()> {

@@ -1,19 +1,18 @@
 //! Gives the coordinator's state machine a lock, a clock, and ways to wait.
 
-use std::io::ErrorKind;
+use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use shardwell_control::Coordinator;
-use shardwell_wire::limits::{CATCH_UP_TIMEOUT, HEARTBEAT, SERVER_HEARTBEAT};
+use shardwell_model::limits::{CATCH_UP_TIMEOUT, HEARTBEAT, SERVER_HEARTBEAT};
+use shardwell_model::{Error, ErrorKind, SlotSet, wall_micros};
 use shardwell_wire::messages::act::Step;
-use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{
-    Changed, JobList, Join, Lease, Open, Refusal, State, Table, Tidings, Watch,
+    Changed, Heartbeat, HeartbeatReply, JobList, Join, Lease, Open, State, Table,
 };
-use shardwell_wire::settings::rate_of;
-use shardwell_wire::{SlotSet, wall_micros};
+use shardwell_wire::table::settings::rate_of;
 use tokio::sync::watch::Sender;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -87,13 +86,13 @@ impl SharedCoordinator {
     }
 
     /// The state, once all that has been decided so far is in it.
-    pub(crate) async fn stored(&self) -> Result<Arc<Published>, Refusal> {
+    pub(crate) async fn stored(&self) -> Result<Arc<Published>, Error> {
         let (version, mut published) = (*self.decided.borrow(), self.published.subscribe());
         let stored = self.while_in_office(published.wait_for(|it| it.state.version >= version));
         match timeout(CATCH_UP_TIMEOUT, stored).await {
             Ok(stored) => Ok(stored?.expect("this holds the sender").clone()),
-            Err(_) => Err(Refusal::new(
-                Reason::OutcomeUnknown,
+            Err(_) => Err(Error::new(
+                ErrorKind::OutcomeUnknown,
                 "etcd does not answer; the change takes effect once it does",
             )),
         }
@@ -102,46 +101,48 @@ impl SharedCoordinator {
     pub(crate) async fn while_in_office<T>(
         &self,
         work: impl Future<Output = T>,
-    ) -> Result<T, Refusal> {
+    ) -> Result<T, Error> {
         let mut deposed = self.deposed.subscribe();
         tokio::select! {
             biased;
             done = work => Ok(done),
-            _ = deposed.wait_for(|&deposed| deposed) => Err(Refusal::moved("another server coordinates now")),
+            _ = deposed.wait_for(|&deposed| deposed) => Err(Error::moved("another server coordinates now")),
         }
     }
 
-    pub(crate) async fn join(&self, join: Join) -> Result<Answer, Refusal> {
+    pub(crate) async fn join(&self, join: Join) -> Result<Answer, Error> {
         self.change(|machine, now| machine.handle_join(join, now))?;
-        Ok(Answer::Tidings(Tidings {
+        Ok(Answer::HeartbeatReply(HeartbeatReply {
             state: Some(self.stored().await?.state.clone()),
             lease: None,
         }))
     }
 
-    pub(crate) async fn watch(&self, watch: Watch) -> Result<Answer, Refusal> {
-        self.change(|machine, now| machine.handle_watch(&watch, now))?;
+    pub(crate) async fn watch(&self, watch: Heartbeat) -> Result<Answer, Error> {
+        self.change(|machine, now| machine.handle_heartbeat(&watch, now))?;
         self.reports.send_replace(());
-        let Some(known) = watch.known else { return Ok(Answer::Tidings(Tidings::default())) };
+        let Some(known) = watch.known else {
+            return Ok(Answer::HeartbeatReply(HeartbeatReply::default()));
+        };
         let mut published = self.published.subscribe();
         let newer = timeout(SERVER_HEARTBEAT, published.wait_for(|it| it.state.version > known));
         let state = newer.await.ok().and_then(|it| Some(it.ok()?.state.clone()));
         let holds = |office: &Mutex<Instant>| *lock(office) > Instant::now();
         let lease = self.office.as_ref().is_none_or(holds).then(|| *self.decided.borrow());
-        Ok(Answer::Tidings(Tidings { state, lease }))
+        Ok(Answer::HeartbeatReply(HeartbeatReply { state, lease }))
     }
 
-    pub(crate) async fn open(&self, open: Open) -> Result<Answer, Refusal> {
+    pub(crate) async fn open(&self, open: Open) -> Result<Answer, Error> {
         let table = self.change(|machine, _| machine.handle_open(open, wall_micros()))?;
         self.settled(Some(table)).await
     }
 
-    pub(crate) async fn drop_table(&self, id: u64) -> Result<Answer, Refusal> {
+    pub(crate) async fn drop_table(&self, id: u64) -> Result<Answer, Error> {
         self.change(|machine, _| machine.handle_drop(id));
         self.settled(None).await
     }
 
-    pub(crate) async fn lease(&self, lease: Lease) -> Result<Answer, Refusal> {
+    pub(crate) async fn lease(&self, lease: Lease) -> Result<Answer, Error> {
         let has_dropped = self.change(|machine, now| {
             let version = machine.state().version;
             machine.handle_lease(lease, now).map(|()| machine.state().version != version)
@@ -149,7 +150,7 @@ impl SharedCoordinator {
         if has_dropped { self.settled(None).await } else { Ok(Answer::Changed(Changed::default())) }
     }
 
-    pub(crate) async fn drain(&self, node_id: u64) -> Result<Answer, Refusal> {
+    pub(crate) async fn drain(&self, node_id: u64) -> Result<Answer, Error> {
         self.change(|machine, _| machine.handle_drain(node_id))?;
         // A server that asks this for itself reports nothing meanwhile, so it is not waited for.
         let state_version = self.stored().await?.state.version;
@@ -160,7 +161,7 @@ impl SharedCoordinator {
         self: &Arc<Self>,
         node: &Arc<Node>,
         member: Option<u64>,
-    ) -> Result<JobList, Refusal> {
+    ) -> Result<JobList, Error> {
         let federations = if member.is_none() { self.federations.list() } else { Vec::new() };
         self.with_jobs(node, |jobs, _| JobList { jobs: jobs.list(member), federations })
     }
@@ -176,7 +177,7 @@ impl SharedCoordinator {
 
     /// Waits for the servers to catch up, so that other clients see the change too. This client
     /// sees it in any case, since its requests name the version.
-    pub(crate) async fn settled(&self, table: Option<Table>) -> Result<Answer, Refusal> {
+    pub(crate) async fn settled(&self, table: Option<Table>) -> Result<Answer, Error> {
         let mut published = self.published.borrow().clone();
         // A table that is unchanged opens while etcd is away.
         if table.as_ref().is_none_or(|table| !published.state.tables.contains(table)) {
@@ -222,7 +223,7 @@ pub(crate) async fn govern(node: Arc<Node>, coordinator: Arc<SharedCoordinator>)
 /// Only if nothing, or another process, listens at its address.
 pub(crate) async fn is_dead(node: &Node, server: &shardwell_wire::messages::Member) -> bool {
     let knocked = timeout(SERVER_HEARTBEAT, Peer::dial_member(server, node)).await;
-    matches!(knocked, Ok(Err(Trouble::Link(LinkError::Io(error)))) if error.kind() == ErrorKind::ConnectionRefused)
+    matches!(knocked, Ok(Err(Trouble::Link(LinkError::Io(error)))) if error.kind() == io::ErrorKind::ConnectionRefused)
 }
 
 fn log_changes(old: &State, new: &State) {

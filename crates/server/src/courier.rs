@@ -4,11 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use shardwell_memory::Buffer;
-use shardwell_wire::SlotSet;
-use shardwell_wire::limits::SERVER_HEARTBEAT;
-use shardwell_wire::messages::Refusal;
+use shardwell_model::limits::SERVER_HEARTBEAT;
+use shardwell_model::{Error, ErrorKind, SlotSet};
 use shardwell_wire::messages::member::Health;
-use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::request::Call;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -18,9 +16,9 @@ use crate::node::{Node, bug, copy};
 use crate::peer::Trouble;
 
 pub(crate) enum Undelivered {
-    Refused(Refusal),
+    Refused(Error),
     /// A dead server had the only copy of some slots. It goes on if they are given up.
-    Stranded(Refusal),
+    Stranded(Error),
 }
 
 impl SharedCoordinator {
@@ -61,16 +59,16 @@ impl SharedCoordinator {
                 let name = || format!("server {index} at {}", server.address);
                 match answered {
                     Ok((_, payload)) => (*left, answer) = (left.difference(&slots), payload),
-                    Err(Trouble::Refused(refusal)) if refusal.reason() == Reason::Moved => {}
-                    Err(Trouble::Refused(refusal)) => {
-                        failure = Some(Undelivered::Refused(refusal.within(name())))
+                    Err(Trouble::Refused(error)) if error.kind == ErrorKind::Moved => {}
+                    Err(Trouble::Refused(error)) => {
+                        failure = Some(Undelivered::Refused(error.within(name())))
                     }
                     Err(trouble) => {
                         let loss = state
                             .describe_loss(server.node_id)
                             .filter(|_| server.health() == Health::Dead);
                         let why = |loss| {
-                            Refusal::unavailable(format!(
+                            Error::unavailable(format!(
                                 "{}: it cannot be reached ({trouble}); {loss}",
                                 name()
                             ))

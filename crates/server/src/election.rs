@@ -4,17 +4,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use shardwell_control::Coordinator;
-use shardwell_wire::limits::{ELECTION_LEASE, JOIN_TIMEOUT, SERVER_HEARTBEAT};
+use shardwell_model::limits::{ELECTION_LEASE, JOIN_TIMEOUT, SERVER_HEARTBEAT};
+use shardwell_model::{random_u64, wall_micros};
 use shardwell_wire::messages::Member;
-use shardwell_wire::{random_u64, wall_micros};
 use tokio::sync::watch::Sender;
 use tokio::time::sleep;
 
-use crate::Phase;
 use crate::coordinator::{SharedCoordinator, govern, is_dead};
 use crate::etcd::{Etcd, EtcdError, Office};
-use crate::lock;
 use crate::node::Node;
+use crate::{Phase, lock};
 
 const PAUSE: Duration = Duration::from_millis(200);
 
@@ -138,7 +137,7 @@ impl Candidate {
             () = renew => "its lease has ended".into(),
             () = store => "its office was taken".into(),
             () = govern(self.node.clone(), coordinator.clone()) => unreachable!(),
-            refusal = coordinator.keep_memos(&self.node) => refusal.message,
+            error = coordinator.keep_memos(&self.node) => error.message,
         }
     }
 }

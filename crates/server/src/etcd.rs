@@ -4,13 +4,14 @@
 
 use std::path::PathBuf;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use prost::Message;
 use serde_json::{Value, json};
-use shardwell_wire::limits::ELECTION_LEASE;
+use shardwell_model::limits::ELECTION_LEASE;
 use shardwell_wire::messages::{Member, State};
 
 use crate::lock;

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use shardwell_wire::frame;
-use shardwell_wire::limits::FEED_TIMEOUT;
+use shardwell_model::limits::REPLICATION_TIMEOUT;
 use shardwell_wire::messages::Member;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
+use shardwell_wire::transport::frame;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
@@ -26,7 +26,7 @@ pub(crate) async fn run(node: Arc<Node>, shard: Arc<Shard>) {
     loop {
         let view = views.borrow_and_update().clone();
         let follows =
-            |node_id: u64| view.roles.teams.iter().any(|(team, _)| team.contains(&node_id));
+            |node_id: u64| view.roles.chains.iter().any(|(chain, _)| chain.contains(&node_id));
         feeders.extract_if(|&node_id, _| !follows(node_id)).for_each(
             |(node_id, feeder): (_, tokio::task::AbortHandle)| {
                 feeder.abort();
@@ -58,7 +58,7 @@ async fn feed(node: Arc<Node>, shard: Arc<Shard>, follower: Member) {
             .iter()
             .flat_map(|it| [it.arrays(), frame::padding(it.arrays().len())])
             .collect();
-        let patience = FEED_TIMEOUT
+        let patience = REPLICATION_TIMEOUT
             + Duration::from_secs(
                 (arrays.iter().map(|it| it.len()).sum::<usize>() / SLOWEST_BYTES) as u64,
             );
@@ -67,12 +67,12 @@ async fn feed(node: Arc<Node>, shard: Arc<Shard>, follower: Member) {
                 Some(link) => link,
                 None => Peer::dial_member(&follower, &node).await?,
             };
-            let (answer, _) = link.ask_with(Call::Feed(feed), version, &arrays).await?;
+            let (answer, _) = link.ask_with(Call::Replicate(feed), version, &arrays).await?;
             peer = Some(link);
             Ok::<_, Trouble>(answer)
         };
         let why = match timeout(patience, sent).await {
-            Ok(Ok(Answer::Fed(fed))) => {
+            Ok(Ok(Answer::Replicated(fed))) => {
                 shard.acknowledge(follower.node_id, last);
                 failing_since = None;
                 fed.full.then(|| "it is over its memory budget".to_owned())
@@ -84,7 +84,7 @@ async fn feed(node: Arc<Node>, shard: Arc<Shard>, follower: Member) {
                     .ok()
                     .and_then(Result::err)
                     .map_or("it does not answer".into(), |it| it.to_string());
-                (failing >= FEED_TIMEOUT).then_some(why)
+                (failing >= REPLICATION_TIMEOUT).then_some(why)
             }
         };
         if shard.set_failing(follower.node_id, why.is_some())

@@ -3,12 +3,13 @@
 use std::io::{self, IoSlice};
 use std::net::Shutdown;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use prost::Message;
-use shardwell_wire::frame::{self, FrameError, Lengths, PREFIX_BYTES};
-use shardwell_wire::limits::{CROWDED_BYTES_A_SECOND, CROWDED_STALL_TIMEOUT, STALL_TIMEOUT};
+use shardwell_model::limits::{CROWDED_BYTES_A_SECOND, CROWDED_STALL_TIMEOUT, STALL_TIMEOUT};
+use shardwell_wire::transport::frame::{self, FrameError, Lengths, PREFIX_BYTES};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{
     AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader,

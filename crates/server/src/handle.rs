@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use shardwell_checkpoint::Access;
 use shardwell_control::Coordinator;
-use shardwell_wire::limits::{
+use shardwell_model::limits::{
     IDLE_TIMEOUT, MAX_REPLICAS, MAX_SERVERS, MOVE_TIMEOUT, STALL_TIMEOUT,
 };
 use shardwell_wire::messages::{Member, State};
@@ -115,13 +115,13 @@ impl Server {
             check_sizes(servers, config.replicas.unwrap_or(1)).map_err(StartError::Invalid)?;
         }
         if let Role::Join { coordinator } = &config.role {
-            shardwell_wire::check_address(coordinator).map_err(StartError::Invalid)?;
+            shardwell_wire::transport::check_address(coordinator).map_err(StartError::Invalid)?;
         }
         let (listener, address) = address::bind(&config.listen, config.token.is_some())?;
         let pid = std::process::id();
         let advertised = address::advertised(address, config.advertise.as_deref())?;
         let machine = config.machine.clone().unwrap_or_else(this_machine);
-        let node_id = shardwell_wire::random_u64().max(1);
+        let node_id = shardwell_model::random_u64().max(1);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let member = Member {
             node_id,
@@ -174,7 +174,7 @@ impl Server {
         let replicas = given.unwrap_or(1);
         if let Role::First { servers } | Role::Coordinator { servers } = role {
             let machine = Coordinator::new(
-                shardwell_wire::random_u64().max(1),
+                shardwell_model::random_u64().max(1),
                 node.member.clone(),
                 servers as u32,
                 replicas,

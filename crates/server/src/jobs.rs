@@ -6,14 +6,13 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use shardwell_control::{Effect, Jobs, Reply};
-use shardwell_wire::SlotSet;
-use shardwell_wire::limits::{HEARTBEAT, STALL_TIMEOUT};
+use shardwell_model::limits::{HEARTBEAT, STALL_TIMEOUT};
+use shardwell_model::{Error, ErrorKind, SlotSet};
 use shardwell_wire::messages::act::Op;
-use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::verdict::Kind;
-use shardwell_wire::messages::{Act, Apply, Enter, Memo, Refusal};
+use shardwell_wire::messages::{Act, Decision, Enter, JobSnapshot};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{sleep, timeout};
 
@@ -65,7 +64,7 @@ impl SharedCoordinator {
         self: &Arc<Self>,
         node: &Arc<Node>,
         work: impl FnOnce(&mut Jobs, Duration) -> T,
-    ) -> Result<T, Refusal> {
+    ) -> Result<T, Error> {
         self.with_inner(node, |inner, now| work(&mut inner.machine, now))
     }
 
@@ -81,10 +80,9 @@ impl SharedCoordinator {
         self: &Arc<Self>,
         node: &Arc<Node>,
         work: impl FnOnce(&mut Inner, Duration) -> T,
-    ) -> Result<T, Refusal> {
+    ) -> Result<T, Error> {
         let mut inner = self.jobs.lock();
-        let inner =
-            inner.as_mut().ok_or_else(|| Refusal::moved("the coordinator is taking over"))?;
+        let inner = inner.as_mut().ok_or_else(|| Error::moved("the coordinator is taking over"))?;
         let now = inner.clock.now();
         let (result, effects) = (work(inner, now), inner.machine.take_effects());
         if !effects.is_empty() {
@@ -94,7 +92,7 @@ impl SharedCoordinator {
             match effect {
                 Effect::Wake(member) => drop(inner.waiters.remove(&member)),
                 Effect::Lost(why) => tracing::warn!("{why}"),
-                Effect::Apply { job, apply, commit } => {
+                Effect::Decision { job, apply, commit } => {
                     let (earlier, (busy, done)) =
                         (inner.deliveries.get(&job).cloned(), watch::channel(()));
                     inner.deliveries.extend(commit.map(|_| (job, done)));
@@ -122,22 +120,23 @@ impl SharedCoordinator {
         self: &Arc<Self>,
         node: &Arc<Node>,
         job: u64,
-        apply: Apply,
+        apply: Decision,
         mut commit: Option<u64>,
     ) {
         let mut left = SlotSet::from_bytes(&apply.slots);
-        let call = |slots: SlotSet| Call::Apply(Apply { slots: slots.to_bytes(), ..apply.clone() });
+        let call =
+            |slots: SlotSet| Call::Decision(Decision { slots: slots.to_bytes(), ..apply.clone() });
         if commit.is_none() {
             return drop(timeout(STALL_TIMEOUT, self.deliver(node, &mut left, call, &[])).await);
         }
         loop {
             let (result, is_over) = match self.deliver(node, &mut left, call, &[]).await {
                 Ok(_) => (Ok(()), true),
-                Err(Undelivered::Refused(refusal)) if refusal.reason() == Reason::Unavailable => {
-                    (Err(refusal), false)
+                Err(Undelivered::Refused(error)) if error.kind == ErrorKind::Unavailable => {
+                    (Err(error), false)
                 }
-                Err(Undelivered::Refused(refusal)) => (Err(refusal), true),
-                Err(Undelivered::Stranded(refusal)) => (Err(refusal), false),
+                Err(Undelivered::Refused(error)) => (Err(error), true),
+                Err(Undelivered::Stranded(error)) => (Err(error), false),
             };
             commit.take().map(|commit| {
                 self.with_jobs(node, |jobs, now| jobs.handle_applied(job, commit, result, now))
@@ -150,28 +149,28 @@ impl SharedCoordinator {
     }
 
     /// Waits until a successor would know all that has happened so far.
-    async fn remembered(&self) -> Result<(), Refusal> {
+    async fn remembered(&self) -> Result<(), Error> {
         let Some([serial, safe]) = &self.jobs.serials else { return Ok(()) };
         let (serial, mut safe) = (*serial.borrow(), safe.subscribe());
         self.while_in_office(safe.wait_for(|&safe| safe >= serial)).await.map(drop)
     }
 
     /// Takes up the predecessor's jobs, and then leaves memos until a successor forbids it.
-    pub(crate) async fn keep_memos(self: &Arc<Self>, node: &Arc<Node>) -> Refusal {
+    pub(crate) async fn keep_memos(self: &Arc<Self>, node: &Arc<Node>) -> Error {
         let [serial, safe] = self.jobs.serials.as_ref().expect("it was elected");
         let (term, mut serials) = (self.published.borrow().state.term, serial.subscribe());
         let _ = self.published.subscribe().wait_for(|it| it.state.map.is_some()).await;
         let (mut serial, mut memo) = (0, Vec::new());
         loop {
-            let call = |_| Call::Memo(Memo { term, serial });
+            let call = |_| Call::JobSnapshot(JobSnapshot { term, serial });
             let found = match self.deliver(node, &mut SlotSet::from_iter([0]), call, &memo).await {
                 Ok(found) => found,
-                Err(Undelivered::Refused(refusal)) => return refusal,
+                Err(Undelivered::Refused(error)) => return error,
                 // Jobs must go on, since they are how a script restores what was lost.
                 Err(Undelivered::Stranded(_)) => Default::default(),
             };
             self.jobs.lock().get_or_insert_with(|| {
-                let jobs = Jobs::from_memo(&found);
+                let jobs = Jobs::from_snapshot(&found);
                 if let (None, Some(format)) = (&jobs, found.first()) {
                     tracing::error!("the running jobs are lost: this release cannot read their memo, of format {format}");
                 }
@@ -189,7 +188,7 @@ impl SharedCoordinator {
         self: &Arc<Self>,
         node: &Arc<Node>,
         enter: &Enter,
-    ) -> Result<Answer, Refusal> {
+    ) -> Result<Answer, Error> {
         let verdict = self.with_jobs(node, |jobs, now| jobs.handle_enter(enter, now))??;
         self.jobs.note_change();
         self.remembered().await.map(|()| Answer::Verdict(verdict))

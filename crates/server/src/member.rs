@@ -4,11 +4,11 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use shardwell_wire::limits::{FAILURE_TIMEOUT, HEARTBEAT, JOIN_TIMEOUT, READ_LEASE};
-use shardwell_wire::messages::refusal::Reason;
+use shardwell_model::limits::{FAILURE_TIMEOUT, HEARTBEAT, JOIN_TIMEOUT, READ_LEASE};
+use shardwell_model::{Error, ErrorKind};
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{Describe, Drain, Join, Refusal, State, Tidings, Watch};
+use shardwell_wire::messages::{Describe, Drain, Heartbeat, HeartbeatReply, Join, State};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
@@ -59,7 +59,7 @@ pub(crate) async fn run(
         let joined = member.newest.borrow().version > 0;
         // Servers may start before their coordinator, so only an answer is final at once.
         let absent = matches!(trouble, Trouble::Link(LinkError::Io(_)))
-            || matches!(&trouble, Trouble::Refused(it) if matches!(it.reason(), Reason::Moved | Reason::OutcomeUnknown));
+            || matches!(&trouble, Trouble::Refused(it) if matches!(it.kind, ErrorKind::Moved | ErrorKind::OutcomeUnknown));
         if !(joined || absent && start.elapsed() < JOIN_TIMEOUT) {
             let why = format!("cannot join the coordinator at {address}: {trouble}");
             return member.node.enter(Phase::Failed(why));
@@ -85,7 +85,7 @@ async fn adopt(node: Arc<Node>, shard: Arc<Shard>, mut newest: watch::Receiver<S
             Ok(()) = newest.changed() => {
                 let state = newest.borrow_and_update().clone();
                 node.peers.retain(&state);
-                shard.adopt(state).await.map_err(|refusal| refusal.message)
+                shard.adopt(state).await.map_err(|error| error.message)
             }
             _ = fatal.changed() => Err("there is no memory to keep the copies of its slots alike".into()),
         };
@@ -105,7 +105,7 @@ impl Membership {
         // This server's rows belong to its own cluster's map and tables.
         if matches!(ask(&mut peer, Call::Describe(Describe::default())).await?, Answer::State(it) if cluster_id != 0 && it.cluster_id != cluster_id)
         {
-            return Err(Refusal::invalid("another cluster's coordinator is there now").into());
+            return Err(Error::invalid("another cluster's coordinator is there now").into());
         }
         let mut reporter = Peer::dial(address, &self.node).await?;
         let mut is_member = cluster_id != 0;
@@ -121,7 +121,7 @@ impl Membership {
                     Err(trouble) => trouble,
                 },
             };
-            if !matches!(&trouble, Trouble::Refused(it) if it.reason() == Reason::NotFound) {
+            if !matches!(&trouble, Trouble::Refused(it) if it.kind == ErrorKind::NotFound) {
                 return Err(trouble);
             }
             if *self.node.leaving.borrow() {
@@ -137,7 +137,10 @@ impl Membership {
     async fn beat(&self, peer: &mut Peer, heard: &mut Instant) -> Result<Infallible, Trouble> {
         loop {
             let (known, asked) = (Some(self.newest.borrow().version), Instant::now());
-            self.hear(ask(peer, Call::Watch(Watch { known, ..self.shard.report() })).await?, asked);
+            self.hear(
+                ask(peer, Call::Heartbeat(Heartbeat { known, ..self.shard.report() })).await?,
+                asked,
+            );
             self.node.set_in_touch(true);
             *heard = Instant::now();
         }
@@ -147,12 +150,12 @@ impl Membership {
     async fn report(&self, peer: &mut Peer) -> Result<(), Trouble> {
         let (mut news, mut leaving) = (self.shard.news.subscribe(), self.node.leaving.subscribe());
         loop {
-            ask(peer, Call::Watch(self.shard.report())).await?;
+            ask(peer, Call::Heartbeat(self.shard.report())).await?;
             let is_leaving = *leaving.borrow_and_update();
             if is_leaving && !self.node.has_own_coordinator() {
                 match ask(peer, Call::Drain(Drain { node_id: self.node.member.node_id })).await {
-                    Err(Trouble::Refused(refusal)) if refusal.reason() == Reason::InvalidInput => {
-                        tracing::warn!("leaving without a handover: {refusal}");
+                    Err(Trouble::Refused(error)) if error.kind == ErrorKind::InvalidInput => {
+                        tracing::warn!("leaving without a handover: {error}");
                         return Ok(());
                     }
                     answered => drop(answered?),
@@ -166,7 +169,7 @@ impl Membership {
     }
 
     fn hear(&self, answer: Answer, asked: Instant) {
-        let Answer::Tidings(Tidings { state, lease }) = answer else { return };
+        let Answer::HeartbeatReply(HeartbeatReply { state, lease }) = answer else { return };
         lease.inspect(|&version| self.shard.grant_lease(version, asked + READ_LEASE));
         if let Some(state) = state.filter(|state| state.version > self.newest.borrow().version) {
             if state.member(self.node.member.node_id).is_some_and(|it| it.draining > 0) {

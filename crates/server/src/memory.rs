@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use shardwell_wire::limits::SERVER_BYTES_IN_FLIGHT;
+use shardwell_model::limits::SERVER_BYTES_IN_FLIGHT;
 
 /// The shares of `--max-memory`.
 #[derive(Clone, Copy, Debug)]

@@ -1,16 +1,17 @@
 //! Hands each call to the coordinator or to the shard.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use shardwell_checkpoint::Access;
 use shardwell_memory::{Budget, Buffer};
-use shardwell_wire::limits::MAX_PAYLOAD_BYTES;
-use shardwell_wire::messages::refusal::Reason;
+use shardwell_model::limits::MAX_PAYLOAD_BYTES;
+use shardwell_model::{Error, ErrorKind};
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{Empty, Member, Refusal, State};
+use shardwell_wire::messages::{Empty, Member, State};
 use tokio::sync::watch;
 
 use crate::coordinator::SharedCoordinator;
@@ -26,21 +27,21 @@ use crate::traffic::Counters;
 use crate::{Config, Phase, checkpoints, federations};
 
 /// A reply's header and payload, or why there is none.
-pub(crate) type Outcome = Result<(Answer, Buffer<u8>), Refusal>;
+pub(crate) type Outcome = Result<(Answer, Buffer<u8>), Error>;
 
 pub(crate) const DONE: Answer = Answer::Done(Empty {});
 
 /// Among more, a heartbeat could wait behind too many blocks if they ran on its thread.
 const QUIET_CONNECTIONS: usize = 16;
 
-pub(crate) fn bug() -> Refusal {
-    Refusal::new(Reason::Internal, "the server met a bug; see its log")
+pub(crate) fn bug() -> Error {
+    Error::new(ErrorKind::Internal, "the server met a bug; see its log")
 }
 
 /// A reply's payload.
-pub(crate) fn copy(bytes: &[u8]) -> Result<Buffer<u8>, Refusal> {
+pub(crate) fn copy(bytes: &[u8]) -> Result<Buffer<u8>, Error> {
     if bytes.len() > MAX_PAYLOAD_BYTES {
-        return Err(Refusal::invalid(format!("{} bytes are too many for one reply", bytes.len())));
+        return Err(Error::invalid(format!("{} bytes are too many for one reply", bytes.len())));
     }
     Buffer::concat(&[bytes]).map_err(no_buffer)
 }
@@ -180,7 +181,7 @@ impl Node {
         payload: Buffer<u8>,
     ) -> Outcome {
         let answer = match call {
-            Call::Hello(_) | Call::Proof(_) => Err(Refusal::invalid("the handshake is over")),
+            Call::Hello(_) | Call::Proof(_) => Err(Error::invalid("the handshake is over")),
             Call::Describe(describe) => {
                 Ok(self.state_after(describe.known).map_or(DONE, Answer::State))
             }
@@ -193,13 +194,13 @@ impl Node {
                 Ok(DONE)
             }
             Call::Join(join) => self.coordinator()?.join(join).await,
-            Call::Watch(watch) => self.coordinator()?.watch(watch).await,
+            Call::Heartbeat(watch) => self.coordinator()?.watch(watch).await,
             Call::Drain(drain) => self.coordinator()?.drain(drain.node_id).await,
             Call::Open(open) => self.coordinator()?.open(open).await,
             Call::DropTable(table) => self.coordinator()?.drop_table(table.id).await,
             Call::Lease(lease) => self.coordinator()?.lease(lease).await,
             Call::Enter(enter) => self.coordinator()?.enter(self, &enter).await,
-            Call::Beat(beat) => self
+            Call::RankHeartbeat(beat) => self
                 .coordinator()?
                 .with_jobs(self, |jobs, now| jobs.handle_beat(&beat, now))?
                 .map(Answer::Verdict),
@@ -207,8 +208,8 @@ impl Node {
                 self.coordinator()?.list(self, list.member).map(Answer::JobList)
             }
             Call::Command(command) => return federations::answer(self, command, payload).await,
-            Call::Errand(_) => {
-                Err(Refusal::invalid("that needs the token of a federation's client"))
+            Call::ParticipantCall(_) => {
+                Err(Error::invalid("that needs the token of a federation's client"))
             }
             Call::GraphRead(read) if read.relay => {
                 return self.relay(read, state_version, payload).await;
@@ -241,16 +242,16 @@ impl Node {
         Ok((answer?, Buffer::default()))
     }
 
-    pub(crate) fn coordinator(&self) -> Result<Arc<SharedCoordinator>, Refusal> {
+    pub(crate) fn coordinator(&self) -> Result<Arc<SharedCoordinator>, Error> {
         let coordinator = self.coordinator.borrow().clone();
         coordinator.ok_or_else(|| {
             let coordinator = self.state().coordinator.unwrap_or_default().address;
             let why = format!("this server is not the coordinator, which is at {coordinator}");
-            if self.etcd.is_some() { Refusal::moved(why) } else { Refusal::invalid(why) }
+            if self.etcd.is_some() { Error::moved(why) } else { Error::invalid(why) }
         })
     }
 
-    pub(crate) fn shard(&self) -> Result<&Arc<Shard>, Refusal> {
-        self.shard.as_ref().ok_or_else(|| Refusal::invalid("this coordinator holds no rows"))
+    pub(crate) fn shard(&self) -> Result<&Arc<Shard>, Error> {
+        self.shard.as_ref().ok_or_else(|| Error::invalid("this coordinator holds no rows"))
     }
 }

@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 
 use shardwell_memory::Buffer;
-use shardwell_wire::frame::Lengths;
-use shardwell_wire::handshake::Dialler;
-use shardwell_wire::limits::HANDSHAKE_TIMEOUT;
-use shardwell_wire::messages::refusal::Reason;
+use shardwell_model::limits::HANDSHAKE_TIMEOUT;
+use shardwell_model::{Error, ErrorKind};
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{Member, Refusal, Reply, Request, State};
+use shardwell_wire::messages::{Member, Reply, Request, State};
+use shardwell_wire::transport::frame::Lengths;
+use shardwell_wire::transport::handshake::Dialler;
 use tokio::net::TcpStream;
 
 use crate::framed::{Encryption, Framed, LinkError};
@@ -23,7 +23,7 @@ pub(crate) enum Trouble {
     #[error(transparent)]
     Link(#[from] LinkError),
     #[error("{0}")]
-    Refused(Refusal),
+    Refused(Error),
 }
 
 impl From<std::io::Error> for Trouble {
@@ -32,9 +32,9 @@ impl From<std::io::Error> for Trouble {
     }
 }
 
-impl From<Refusal> for Trouble {
-    fn from(refusal: Refusal) -> Self {
-        Self::Refused(refusal)
+impl From<Error> for Trouble {
+    fn from(error: Error) -> Self {
+        Self::Refused(error)
     }
 }
 
@@ -53,7 +53,7 @@ impl Peer {
         let connected =
             tokio::time::timeout(HANDSHAKE_TIMEOUT, connect).await.map_err(std::io::Error::from)?;
         let link = connected.map_err(|error| match shardwell_tls::explain(&error) {
-            Some(why) => Trouble::Refused(Refusal::new(Reason::Unauthorized, why)),
+            Some(why) => Trouble::Refused(Error::new(ErrorKind::Unauthorized, why)),
             None => error.into(),
         })?;
         let mut peer = Self { link, node_id: 0 };
@@ -73,7 +73,7 @@ impl Peer {
         Ok(peer)
     }
 
-    /// The answer, unless it is a refusal, and its payload.
+    /// The answer, unless it is a error, and its payload.
     pub(crate) async fn ask(
         &mut self,
         call: Call,
@@ -92,8 +92,8 @@ impl Peer {
         let (reply, payload_bytes) = self.link.read_header::<Reply>(Lengths::MOST).await?;
         let mut payload = Buffer::dirty(payload_bytes).map_err(no_buffer)?;
         self.link.read_exact(&mut payload).await?;
-        match reply.answer.ok_or_else(|| Refusal::invalid("the answer is of no known kind"))? {
-            Answer::Refusal(refusal) => Err(refusal.into()),
+        match reply.answer.ok_or_else(|| Error::invalid("the answer is of no known kind"))? {
+            Answer::Refusal(refusal) => Err(Error::from(refusal).into()),
             answer => Ok((answer, payload)),
         }
     }

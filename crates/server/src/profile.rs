@@ -1,15 +1,17 @@
 //! Keeps each request's times while a profile is recorded. Otherwise it costs one flag's load.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard};
 use std::time::Instant;
 
 use shardwell_memory::Buffer;
-use shardwell_wire::limits::MAX_SPANS;
+use shardwell_model::Error;
+use shardwell_model::limits::MAX_SPANS;
 use shardwell_wire::messages::reply::Answer;
-use shardwell_wire::messages::{Profile, Refusal, Trace};
-use shardwell_wire::traffic::Span;
+use shardwell_wire::messages::{Profile, Trace};
+use shardwell_wire::observe::traffic::Span;
 
 use crate::lock;
 use crate::node::{DONE, Outcome, copy};
@@ -80,13 +82,12 @@ impl Profiler {
         let mut recording = self.lock();
         let own = recording.take_if(|it| it.id == id);
         if !stop {
-            let start = (Instant::now(), shardwell_wire::wall_micros() * 1000);
+            let start = (Instant::now(), shardwell_model::wall_micros() * 1000);
             *recording = own.or(Some(Recording { id, start, spans: Vec::new() }));
             self.is_on.store(true, Relaxed);
             return Ok((DONE, Buffer::default()));
         }
-        let own =
-            own.ok_or_else(|| Refusal::unavailable("another profile was started meanwhile"))?;
+        let own = own.ok_or_else(|| Error::unavailable("another profile was started meanwhile"))?;
         self.is_on.store(false, Relaxed);
         drop(recording);
         Ok((

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use shardwell_memory::Buffer;
-use shardwell_wire::gather::{Gather, Input, REPLY_BYTES};
+use shardwell_model::Error;
+use shardwell_wire::graph::gather::{Gather, Input, REPLY_BYTES};
 use shardwell_wire::messages::graph_read::Op;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{Found, GraphRead, Refusal};
+use shardwell_wire::messages::{Found, GraphRead};
 use tokio::task::JoinSet;
 
 use crate::node::{Node, Outcome, bug, copy};
@@ -25,7 +26,7 @@ impl Node {
         let (view, Some(Op::Sample(_)), Ok(inputs)) =
             (shard.view_at(version).await?, read.op, inputs)
         else {
-            return Err(Refusal::invalid("only samples are relayed"));
+            return Err(Error::invalid("only samples are relayed"));
         };
         read.relay = false;
         if inputs.is_empty() {
@@ -44,16 +45,16 @@ impl Node {
                 asked.spawn(async move {
                     match node.forward(&server, Call::GraphRead(read), version, inputs).await {
                         Ok(answered) => Ok((index, answered)),
-                        Err(Trouble::Refused(refusal)) => Err(refusal),
+                        Err(Trouble::Refused(error)) => Err(error),
                         Err(trouble) => {
                             let why = format!(
                                 "server {index} at {} is unavailable: {trouble}",
                                 server.address
                             );
                             Err(if is_replicated {
-                                Refusal::moved(why)
+                                Error::moved(why)
                             } else {
-                                Refusal::unavailable(why)
+                                Error::unavailable(why)
                             })
                         }
                     }
@@ -69,7 +70,7 @@ impl Node {
                 };
                 gather.accept(index, header, &payload)?;
                 if gather.items() > REPLY_BYTES / 8 {
-                    return Err(Refusal::invalid(format!(
+                    return Err(Error::invalid(format!(
                         "over {} neighbours are too many to come via one server",
                         REPLY_BYTES / 8
                     )));

@@ -1,9 +1,10 @@
 //! The memory for requests' arrays, in shares, so that no kind of work can take it all.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
-use shardwell_wire::gather::REPLY_BYTES;
+use shardwell_wire::graph::gather::REPLY_BYTES;
 use shardwell_wire::messages::graph_read::{Op, Sample};
 use shardwell_wire::messages::request::Call;
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -37,7 +38,7 @@ impl Rooms {
     pub(crate) fn of(&self, call: &Call, bytes: usize) -> Option<&Room> {
         match call {
             _ if bytes == 0 => None,
-            Call::Feed(_) | Call::Memo(_) => None,
+            Call::Replicate(_) | Call::JobSnapshot(_) => None,
             Call::GraphRead(read) if read.relay => None,
             _ if bytes <= SMALL_BYTES => Some(&self.small),
             Call::Pull(_) | Call::Contains(_) | Call::Write(_) | Call::GraphRead(_) => {

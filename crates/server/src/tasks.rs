@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 
 use shardwell_checkpoint::Meter;
 use shardwell_memory::Buffer;
-use shardwell_wire::limits::{HEARTBEAT, MAX_EXTRA_BYTES, RESEND_WINDOW, TASK_LIFETIME};
+use shardwell_model::Error;
+use shardwell_model::limits::{HEARTBEAT, MAX_EXTRA_BYTES, RESEND_WINDOW, TASK_LIFETIME};
 use shardwell_wire::messages::progress::End;
 use shardwell_wire::messages::reply::Answer;
-use shardwell_wire::messages::{Extra, Poll, Progress, Refusal};
+use shardwell_wire::messages::{Extra, Poll, Progress};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
@@ -45,19 +46,19 @@ impl Task {
         self.state.send_modify(|state| {
             if !state.committing && state.end.is_none() {
                 self.meter.cancel();
-                state.end = Some(End::Failed(Refusal::cancelled()));
+                state.end = Some(End::Failed(Error::cancelled().into()));
             }
         });
     }
 
     /// The point of no return.
-    pub(crate) fn commit(&self) -> Result<(), Refusal> {
+    pub(crate) fn commit(&self) -> Result<(), Error> {
         self.state.send_modify(|state| state.committing = state.end.is_none());
         self.meter.advance(0)
     }
 
     /// Waits for the caller to send this many bytes.
-    pub(crate) async fn receive(&self, bytes: u64) -> Result<Vec<u8>, Refusal> {
+    pub(crate) async fn receive(&self, bytes: u64) -> Result<Vec<u8>, Error> {
         self.wait(|state| state.bytes.len() as u64 >= bytes).await?;
         let mut taken = Vec::new();
         self.state.send_modify(|state| taken = std::mem::take(&mut state.bytes));
@@ -69,13 +70,13 @@ impl Task {
     }
 
     /// Waits for the caller to see a path.
-    pub(crate) async fn show(&self, path: String) -> Result<(), Refusal> {
+    pub(crate) async fn show(&self, path: String) -> Result<(), Error> {
         self.state.send_modify(|state| state.witness = path);
         self.wait(|state| state.witness.is_empty()).await
     }
 
     /// Ends, since a task that nobody asks about is called off.
-    async fn wait(&self, done: impl Fn(&State) -> bool) -> Result<(), Refusal> {
+    async fn wait(&self, done: impl Fn(&State) -> bool) -> Result<(), Error> {
         let mut states = self.state.subscribe();
         while timeout(POLL_WAIT, states.wait_for(&done)).await.is_err() {
             self.meter.advance(0)?;
@@ -99,7 +100,7 @@ impl Tasks {
     /// Starts the work, unless it has been started before.
     pub(crate) fn start<F>(&self, id: u64, work: impl FnOnce(Arc<Task>) -> F) -> Answer
     where
-        F: Future<Output = Result<End, Refusal>> + Send + 'static,
+        F: Future<Output = Result<End, Error>> + Send + 'static,
     {
         let started = Answer::Progress(Progress::default());
         let mut tasks = lock(&self.tasks);
@@ -117,7 +118,9 @@ impl Tasks {
                 }
             };
             task.state.send_modify(|state| {
-                _ = state.end.get_or_insert(result.unwrap_or_else(End::Failed))
+                _ = state
+                    .end
+                    .get_or_insert(result.unwrap_or_else(|error| End::Failed(error.into())))
             });
             while !task.is_abandoned() {
                 sleep(TASK_LIFETIME).await;
@@ -176,7 +179,7 @@ impl Tasks {
         }
         let state = task.state.borrow();
         let stretch = state.bytes.get(start..).and_then(|rest| rest.get(..extra.bytes as usize));
-        Ok((DONE, copy(stretch.ok_or_else(|| Refusal::invalid("the task holds no such bytes"))?)?))
+        Ok((DONE, copy(stretch.ok_or_else(|| Error::invalid("the task holds no such bytes"))?)?))
     }
 
     /// Whether any runs, or has a caller that may have more to ask.
@@ -191,9 +194,9 @@ impl Tasks {
         lock(&self.tasks).values().for_each(|task| task.cancel());
     }
 
-    fn get(&self, id: u64) -> Result<Arc<Task>, Refusal> {
+    fn get(&self, id: u64) -> Result<Arc<Task>, Error> {
         let task = lock(&self.tasks).get(&id).cloned();
-        let task = task.ok_or_else(|| Refusal::unavailable("the task is not known here"))?;
+        let task = task.ok_or_else(|| Error::unavailable("the task is not known here"))?;
         *lock(&task.asked) = Instant::now();
         Ok(task)
     }
@@ -201,7 +204,7 @@ impl Tasks {
 
 /// Runs work that waits for storage, off the threads that serve requests.
 pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, Refusal> + Send + 'static,
-) -> Result<T, Refusal> {
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
     tokio::task::spawn_blocking(work).await.unwrap_or_else(|_| Err(bug()))
 }

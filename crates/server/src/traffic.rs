@@ -1,12 +1,13 @@
 //! Counts the requests that a node answers.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
-use shardwell_wire::messages::refusal::Reason;
+use shardwell_model::ErrorKind;
 use shardwell_wire::messages::{Traffic, Usage, Work};
-use shardwell_wire::traffic::LATENCY_BOUNDS;
+use shardwell_wire::observe::traffic::LATENCY_BOUNDS;
 
 #[derive(Default)]
 pub(crate) struct Counters {
@@ -30,7 +31,7 @@ impl Counters {
         work: Work,
         time: Duration,
         [ids, received, sent]: [u64; 3],
-        refused: Option<Reason>,
+        refused: Option<ErrorKind>,
     ) {
         let of = &self.works[work as usize];
         of.buckets[LATENCY_BOUNDS.partition_point(|&bound| Duration::from_micros(bound) < time)]

@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config as Cases, RngSeed, TestRunner};
+use shardwell_model::ErrorKind;
 use shardwell_server::{Config, Role, Server};
-use shardwell_wire::frame::{self, Lengths};
-use shardwell_wire::handshake::Dialler;
-use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::{Contains, Measure, Open, Part, Pull, Reply, Request, Scan, Write};
-use shardwell_wire::settings::{Constant, Sgd, SparseSettings};
+use shardwell_wire::table::settings::{Constant, Sgd, SparseSettings};
+use shardwell_wire::transport::frame::{self, Lengths};
+use shardwell_wire::transport::handshake::Dialler;
 
 struct Peer(TcpStream);
 
@@ -39,7 +39,7 @@ impl Peer {
         (frame::decode::<Reply>(&header, lengths).unwrap().answer.unwrap(), payload)
     }
 
-    fn push(&mut self, sequence: u64, ids: &[i64]) -> Option<Reason> {
+    fn push(&mut self, sequence: u64, ids: &[i64]) -> Option<ErrorKind> {
         let parts = vec![part(ids.len())];
         let write = Write { parts, session: 7, sequence, ..Write::default() };
         reason(&self.ask(Call::Write(write), &payload(ids, &vec![1.0; ids.len()])).0)
@@ -52,8 +52,8 @@ impl Peer {
     }
 }
 
-fn reason(answer: &Answer) -> Option<Reason> {
-    if let Answer::Refusal(refusal) = answer { Some(refusal.reason()) } else { None }
+fn reason(answer: &Answer) -> Option<ErrorKind> {
+    if let Answer::Refusal(refusal) = answer { Some(refusal.kind()) } else { None }
 }
 
 fn part(count: usize) -> Part {
@@ -93,8 +93,8 @@ fn a_resend_that_is_split_otherwise_applies_once() {
 #[test]
 fn another_order_changes_nothing() {
     let (_server, mut peer) = start();
-    assert_eq!(peer.push(2, &[2, 1, 0]), Some(Reason::InvalidInput));
-    assert_eq!(peer.push(0, &[0]), Some(Reason::InvalidInput));
+    assert_eq!(peer.push(2, &[2, 1, 0]), Some(ErrorKind::InvalidInput));
+    assert_eq!(peer.push(0, &[0]), Some(ErrorKind::InvalidInput));
     assert_eq!(peer.pull(&[0, 1, 2]), [0.0; 3]);
 }
 
@@ -136,7 +136,7 @@ fn any_call() -> impl Strategy<Value = (Call, Vec<u8>)> {
                 0 => Call::Pull(Pull { parts }),
                 1 => Call::Contains(Contains { parts }),
                 2 => Call::Write(write),
-                3 => Call::Write(Write { attempt: Some(Default::default()), ..write }),
+                3 => Call::Write(Write { txn: Some(Default::default()), ..write }),
                 _ => Call::Scan(Scan {
                     part: parts.into_iter().next(),
                     slots,
@@ -159,7 +159,10 @@ fn no_request_panics() {
     };
     // A panic shows as an internal error, or as a connection that ends without an answer.
     let answered = TestRunner::new(cases).run(&any_call(), |(call, payload)| {
-        prop_assert_ne!(reason(&Peer::new(&server).ask(call, &payload).0), Some(Reason::Internal));
+        prop_assert_ne!(
+            reason(&Peer::new(&server).ask(call, &payload).0),
+            Some(ErrorKind::Internal)
+        );
         Ok(())
     });
     answered.unwrap();

@@ -1,14 +1,15 @@
 //! What a request must know of a table.
 
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
 use std::time::Duration;
 
 use prost::Message;
+use shardwell_model::limits::MAX_DIM;
 use shardwell_store::Table;
-use shardwell_wire::dense::Blocks;
-use shardwell_wire::limits::MAX_DIM;
 use shardwell_wire::messages::{self, Open, Shape, request};
-use shardwell_wire::settings::{self, Dtype};
+use shardwell_wire::table::dense::Blocks;
+use shardwell_wire::table::settings::{self, Dtype};
 
 use crate::client::Client;
 use crate::net::{Patience, Purpose};

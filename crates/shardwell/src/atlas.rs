@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
-use shardwell_wire::limits::{RESEND_WINDOW, SERVER_HEARTBEAT};
+use shardwell_model::limits::{RESEND_WINDOW, SERVER_HEARTBEAT};
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{Describe, State, request};
 
@@ -53,7 +53,7 @@ impl Atlas {
         let scout = Scout {
             lane: Lane::new(),
             looked: Instant::now(),
-            turn: shardwell_wire::random_u64() as u16 as usize,
+            turn: shardwell_model::random_u64() as u16 as usize,
         };
         Self {
             entrance,

@@ -1,40 +1,35 @@
-//! Ends an attempt whose writes wait on the servers.
+//! Ends an txn whose writes wait on the servers.
 
 use std::collections::HashMap;
 
-use shardwell_wire::SlotSet;
+use shardwell_model::SlotSet;
 use shardwell_wire::messages::reply::Answer;
-use shardwell_wire::messages::{Apply, Attempt, request};
+use shardwell_wire::messages::{Decision, TxnId, request};
 
 use crate::Result;
 use crate::client::Client;
 use crate::net::{Patience, Purpose};
 
-fn call(attempt: Attempt, ranks: u32) -> impl Fn(Vec<u8>) -> request::Call {
+fn call(txn: TxnId, ranks: u32) -> impl Fn(Vec<u8>) -> request::Call {
     move |slots| {
-        request::Call::Apply(Apply { attempts: vec![attempt], ranks, slots, ..Apply::default() })
+        request::Call::Decision(Decision { txns: vec![txn], ranks, slots, ..Decision::default() })
     }
 }
 
 impl Client {
     /// Gives the number of a graph's nodes that were new.
-    pub(crate) fn apply(
-        &self,
-        attempt: Attempt,
-        slots: SlotSet,
-        patience: &Patience,
-    ) -> Result<u64> {
-        let answers = self.ask_slots(slots, call(attempt, 1), Purpose::Write, patience)?;
+    pub(crate) fn apply(&self, txn: TxnId, slots: SlotSet, patience: &Patience) -> Result<u64> {
+        let answers = self.ask_slots(slots, call(txn, 1), Purpose::Write, patience)?;
         // A server's last answer counts all that it has added.
         let added = |answer| if let Answer::Written(written) = answer { written.added } else { 0 };
         Ok(HashMap::<_, _>::from_iter(answers).into_values().map(added).sum())
     }
 
-    pub(crate) fn discard(&self, attempt: Attempt, slots: SlotSet) {
+    pub(crate) fn discard(&self, txn: TxnId, slots: SlotSet) {
         if !slots.is_empty() {
             let _ = self.ask_slots(
                 slots,
-                call(attempt, 0),
+                call(txn, 0),
                 Purpose::Survey,
                 &Patience::brief(&self.options),
             );

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use shardwell_wire::limits::CLIENT_BYTES_IN_FLIGHT;
+use shardwell_model::limits::CLIENT_BYTES_IN_FLIGHT;
 
 use crate::batch::Prepared;
 use crate::client::{Client, lock};

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Instant;
 
-use shardwell_wire::limits::{BLOCK_BYTES, MAX_EXTRA_BYTES, MAX_TABLES};
+use shardwell_model::limits::{BLOCK_BYTES, MAX_EXTRA_BYTES, MAX_TABLES};
 use shardwell_wire::messages::progress::End;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{
@@ -174,7 +174,7 @@ pub(crate) fn absolute(url: &str) -> Result<(String, bool)> {
             url.len()
         )));
     }
-    if shardwell_wire::split_scheme(url).is_some() || url.starts_with('/') {
+    if shardwell_wire::transport::split_scheme(url).is_some() || url.starts_with('/') {
         return Ok((url.into(), false));
     }
     let path =
@@ -193,7 +193,7 @@ fn names(tables: Option<&[&str]>) -> Result<Option<Names>> {
     }
     tables
         .iter()
-        .try_for_each(|name| shardwell_wire::settings::check_name(name))
+        .try_for_each(|name| shardwell_wire::table::settings::check_name(name))
         .map_err(Error::invalid)?;
     Ok(Some(Names { names: tables.iter().map(|&name| name.into()).collect() }))
 }
@@ -217,7 +217,7 @@ impl Task<'_> {
         client.leases.settle(client, &patience)?;
         client.routed(&patience, |topology, patience| {
             let coordinator = &topology.coordinator;
-            work(&Task { client, what, id: shardwell_wire::random_u64(), coordinator, patience })
+            work(&Task { client, what, id: shardwell_model::random_u64(), coordinator, patience })
         })
     }
 

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use shardwell_wire::SlotSet;
+use shardwell_model::SlotSet;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{Changed, Describe, State, request};
 
@@ -40,7 +40,7 @@ impl Client {
         let addresses: Vec<String> = addresses.split(',').map(|it| it.trim().into()).collect();
         addresses
             .iter()
-            .try_for_each(|it| shardwell_wire::check_address(it))
+            .try_for_each(|it| shardwell_wire::transport::check_address(it))
             .map_err(Error::invalid)?;
         if options.timeout.is_zero() {
             return Err(Error::invalid("the timeout must be above zero"));

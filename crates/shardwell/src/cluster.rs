@@ -167,7 +167,7 @@ impl Cluster {
     }
 
     pub(crate) fn open(&self, open: Open) -> Result<messages::Table> {
-        shardwell_wire::settings::check_name(&open.name).map_err(Error::invalid)?;
+        shardwell_wire::table::settings::check_name(&open.name).map_err(Error::invalid)?;
         let purpose = if open.settings.is_some() || open.schema.is_some() {
             Purpose::Write
         } else {

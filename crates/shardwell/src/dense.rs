@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
-use shardwell_wire::dense::{self, Blocks};
 use shardwell_wire::messages::write::Action;
 use shardwell_wire::messages::{self, DropTable, Open, Shape, request};
+use shardwell_wire::table::dense::{self, Blocks};
 
 use crate::batch::{self, Distinct, Order, Reading, Writing};
 use crate::net::{Purpose, TICK};
@@ -31,7 +31,7 @@ impl Cluster {
         let named = |why| Error::invalid(format!("table {name:?}: {why}"));
         let settings = dense::settings(shape, optimizer).map_err(named)?;
         let (settings, shape) = (Some(settings), Some(Shape { sizes: shape.into() }));
-        let claim = shardwell_wire::random_u64().max(1);
+        let claim = shardwell_model::random_u64().max(1);
         let kept = if optimizer.is_none() { vec!["optimizer".into()] } else { Vec::new() };
         let open = Open {
             name: name.into(),

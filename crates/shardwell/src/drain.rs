@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use shardwell_wire::limits::MOVE_TIMEOUT;
+use shardwell_model::limits::MOVE_TIMEOUT;
 use shardwell_wire::messages::{Drain, request};
 
 use crate::client::Client;

@@ -1,8 +1,7 @@
 //! What can go wrong.
 
 use shardwell_memory::OutOfMemory;
-use shardwell_wire::messages::Refusal;
-use shardwell_wire::messages::refusal::Reason;
+use shardwell_model::{Error as Refusal, ErrorKind as Reason};
 
 /// The result of a call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -143,7 +142,7 @@ impl Error {
 #[doc(hidden)]
 impl From<Refusal> for Error {
     fn from(refusal: Refusal) -> Self {
-        let kind = match refusal.reason() {
+        let kind = match refusal.kind {
             Reason::InvalidInput => ErrorKind::InvalidInput,
             Reason::NotFound => ErrorKind::NotFound,
             Reason::Unauthorized => ErrorKind::Unauthorized,
@@ -157,8 +156,15 @@ impl From<Refusal> for Error {
             | Reason::Stale
             | Reason::Overtaken => ErrorKind::Unavailable,
         };
-        let detour = (refusal.reason() == Reason::Moved).then_some(Detour::Moved);
+        let detour = (refusal.kind == Reason::Moved).then_some(Detour::Moved);
         Self { ranks: refusal.ranks, detour, ..Self::new(kind, refusal.message) }
+    }
+}
+
+#[doc(hidden)]
+impl From<shardwell_wire::messages::Refusal> for Error {
+    fn from(refusal: shardwell_wire::messages::Refusal) -> Self {
+        Refusal::from(refusal).into()
     }
 }
 

@@ -1,7 +1,7 @@
 //! Pages through a table.
 
-use shardwell_wire::SlotSet;
-use shardwell_wire::limits::BLOCK_BYTES;
+use shardwell_model::SlotSet;
+use shardwell_model::limits::BLOCK_BYTES;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{Scan, request};
 

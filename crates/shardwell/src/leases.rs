@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex};
 
-use shardwell_wire::limits::LEASE_RENEWAL;
+use shardwell_model::limits::LEASE_RENEWAL;
 use shardwell_wire::messages::{Lease, request};
 
 use crate::client::{Client, lock};
@@ -53,7 +53,7 @@ impl Leases {
                 .name("shardwell-lease".into())
                 .spawn(move || renew(&theirs, &woken))
                 .map_err(|error| Error::unavailable(format!("cannot start a thread: {error}")))?;
-            held.client = shardwell_wire::random_u64().max(1);
+            held.client = shardwell_model::random_u64().max(1);
             held.wake = Some(wake);
         }
         *held.tables.entry(name.into()).or_default() += 1;

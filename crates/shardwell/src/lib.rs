@@ -45,13 +45,13 @@ mod topology;
 
 pub use shardwell_ingest::Column;
 pub use shardwell_wire::messages::{EdgeSet, EdgeType, Feature, Schema};
-pub use shardwell_wire::settings::{
-    Adagrad, Adam, AdamW, Constant, Dtype, Ftrl, Init, Normal, Optimizer, RowwiseAdagrad, Sgd,
-    SparseSettings, Uniform,
-};
-pub use shardwell_wire::status::{
+pub use shardwell_wire::observe::status::{
     FederationStatus, JobStatus, RoundStatus, ServerRole, ServerStatus, Standing, Status,
     TableStatus, WorkerStatus,
+};
+pub use shardwell_wire::table::settings::{
+    Adagrad, Adam, AdamW, Constant, Dtype, Ftrl, Init, Normal, Optimizer, RowwiseAdagrad, Sgd,
+    SparseSettings, Uniform,
 };
 
 pub use crate::checkpoint::{Checkpoint, RestoreOptions, SaveOptions};

@@ -9,7 +9,7 @@ use std::time::Duration;
 pub struct Options {
     pub(crate) token: Option<String>,
     /// The token is that of a federation's client.
-    pub(crate) is_guest: bool,
+    pub(crate) is_participant: bool,
     pub(crate) tls_ca: Option<PathBuf>,
     pub(crate) tls_cert: Option<PathBuf>,
     pub(crate) tls_key: Option<PathBuf>,
@@ -24,7 +24,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             token: None,
-            is_guest: false,
+            is_participant: false,
             tls_ca: None,
             tls_cert: None,
             tls_key: None,
@@ -42,7 +42,7 @@ impl Options {
         let path = |name| std::env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
         let [tls_ca, tls_cert, tls_key] =
             ["SHARDWELL_TLS_CA", "SHARDWELL_TLS_CERT", "SHARDWELL_TLS_KEY"].map(path);
-        let (token, mistake) = shardwell_wire::find_token(None)
+        let (token, mistake) = shardwell_wire::transport::find_token(None)
             .map_or_else(|why| (None, Some(why)), |token| (token, None));
         Self { token, tls_ca, tls_cert, tls_key, mistake, ..Self::default() }
     }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{self, Work, request};
-use shardwell_wire::traffic::Span;
+use shardwell_wire::observe::traffic::Span;
 
 use crate::net::{Endpoint, Purpose};
 use crate::survey::impatience;
@@ -32,9 +32,9 @@ impl Cluster {
     /// Starts the profiler on every server, in place of any that runs. The trace goes to `path`.
     pub fn profile(&self, path: impl AsRef<Path>) -> Result<Profile> {
         let (client, path) = (self.client(), path.as_ref().to_owned());
-        let (patience, id) = (client.begin()?, shardwell_wire::random_u64());
+        let (patience, id) = (client.begin()?, shardwell_model::random_u64());
         let file = File::create(&path).map_err(cannot_write(&path))?;
-        let start_nanos = shardwell_wire::wall_micros() * 1000;
+        let start_nanos = shardwell_model::wall_micros() * 1000;
         client.state(&patience)?;
         let start = request::Call::Profile(messages::Profile { id, stop: false });
         // Dropping it stops those that have started, if another cannot.

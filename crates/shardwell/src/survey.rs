@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{Empty, ListJobs, Measure, State, request};
-use shardwell_wire::status::{Status, summarize};
+use shardwell_wire::observe::status::{Status, summarize};
 
 use crate::client::Client;
 use crate::net::{Endpoint, Patience, Purpose, TICK};

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use shardwell_wire::SlotSet;
+use shardwell_model::{Error as Refusal, SlotSet};
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::write::Action;
-use shardwell_wire::messages::{self, Measure, Refusal, request};
+use shardwell_wire::messages::{self, Measure, request};
 
 use crate::about::About;
 use crate::batch::{self, Order, Reading};

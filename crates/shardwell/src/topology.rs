@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use shardwell_wire::limits::{BLOCK_BYTES, CACHED_BLOCK_BYTES};
+use shardwell_model::limits::{BLOCK_BYTES, CACHED_BLOCK_BYTES};
+use shardwell_model::{SLOTS, SlotSet};
 use shardwell_wire::messages::member::Health;
 use shardwell_wire::messages::{Follower, Member, State};
-use shardwell_wire::{SLOTS, SlotSet};
 
 use crate::error::Duty;
 use crate::net::{Call, Conversation, Endpoint};

@@ -8,7 +8,7 @@ use std::num::NonZero;
 
 use bytemuck::{Pod, Zeroable};
 use shardwell_memory::{Budget, Column, OutOfMemory, prefetch};
-use shardwell_wire::mix;
+use shardwell_model::mix;
 
 use crate::arena::NO_ROW;
 use crate::block::BLOCK_IDS;

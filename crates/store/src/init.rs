@@ -6,8 +6,8 @@
 
 use std::f32::consts::{LN_2, PI, SQRT_2};
 
-use shardwell_wire::mix;
-use shardwell_wire::settings::{Init, SparseSettings};
+use shardwell_model::mix;
+use shardwell_wire::table::settings::{Init, SparseSettings};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 #[derive(Clone, Copy, Debug)]
@@ -121,7 +121,7 @@ fn sin_cos(x: f32) -> (f32, f32) {
 
 #[cfg(test)]
 mod tests {
-    use shardwell_wire::settings::{Normal, Uniform};
+    use shardwell_wire::table::settings::{Normal, Uniform};
 
     use super::*;
 

@@ -18,7 +18,7 @@ mod waiting;
 pub use changes::{Cut, Overtaken};
 pub use graph::{Addition, Doomed, Graph, Page};
 pub use records::{RecordBuffer, Records};
-pub use rows::{Absent, Batch, Change, Losses, Parcel, Rows, evict, refit, stretch_of};
+pub use rows::{Absent, Batch, Change, Losses, RowImages, Rows, evict, refit, stretch_of};
 pub use table::Table;
 
 /// An id's occurrences and clicks.

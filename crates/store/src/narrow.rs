@@ -3,7 +3,7 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
-use shardwell_wire::settings::{Dtype, largest};
+use shardwell_wire::table::settings::{Dtype, largest};
 
 use crate::init::Stream;
 
@@ -41,7 +41,7 @@ pub(crate) fn narrow(dtype: Dtype, weights: &[f32], words: &mut [f32]) {
 /// The chance is a function of the id and of `turn`, so training repeats to the bit.
 #[inline(always)]
 pub(crate) fn round_by_chance(dtype: Dtype, id: i64, turn: u32, weights: &mut [f32]) {
-    let (stream, most) = (Stream::new(shardwell_wire::mix(turn.into()), id), largest(dtype));
+    let (stream, most) = (Stream::new(shardwell_model::mix(turn.into()), id), largest(dtype));
     for (column, weight) in weights.iter_mut().enumerate() {
         let (size, noise) = (weight.abs().min(most), stream.bits(column as u32));
         let chop =

@@ -3,7 +3,7 @@
 //! The loops are plain, and are vectorized where `rows` inlines them. None fuses or reorders
 //! arithmetic, so every processor computes the same bits.
 
-use shardwell_wire::settings::{self, Optimizer};
+use shardwell_wire::table::settings::{self, Optimizer};
 
 /// Moves one row by one gradient.
 pub(crate) trait Rule {

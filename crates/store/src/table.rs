@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use shardwell_wire::settings::{Dtype, Optimizer, SparseSettings};
+use shardwell_wire::table::settings::{Dtype, Optimizer, SparseSettings};
 
 use crate::init::Initializer;
 use crate::narrow;
@@ -24,7 +24,7 @@ pub struct Table {
 impl Table {
     /// Checks the settings, and says what is wrong with them.
     pub fn new(name: &str, settings: &SparseSettings) -> Result<Self, String> {
-        shardwell_wire::settings::check(settings)?;
+        shardwell_wire::table::settings::check(settings)?;
         let dim = settings.dim as usize;
         Ok(Self {
             settings: *settings,
@@ -41,7 +41,7 @@ impl Table {
 
     /// The same table under another optimizer, which must lay its state out alike.
     pub fn tuned(&self, optimizer: Option<Optimizer>) -> Result<Self, String> {
-        let settings = shardwell_wire::settings::tuned(&self.settings, optimizer)?;
+        let settings = shardwell_wire::table::settings::tuned(&self.settings, optimizer)?;
         Ok(Self { settings, state: StateLayout::new(optimizer, self.dim), ..*self })
     }
 

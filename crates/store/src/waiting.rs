@@ -7,9 +7,9 @@ use std::collections::BTreeMap;
 
 use hashbrown::HashTable;
 use shardwell_memory::{Budget, Charge, OutOfMemory};
-use shardwell_wire::limits::MAX_ADMIT_AFTER;
-use shardwell_wire::settings::SparseSettings;
-use shardwell_wire::{SLOTS, SlotSet, mix, slot_of};
+use shardwell_model::limits::MAX_ADMIT_AFTER;
+use shardwell_model::{SLOTS, SlotSet, mix, slot_of};
+use shardwell_wire::table::settings::SparseSettings;
 
 use crate::changes::Epoch;
 

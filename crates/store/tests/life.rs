@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use shardwell_memory::Budget;
+use shardwell_model::SlotSet;
 use shardwell_store::{Batch, Change, RecordBuffer, Rows, Table, evict};
-use shardwell_wire::SlotSet;
-use shardwell_wire::settings::{Constant, Sgd, SparseSettings};
+use shardwell_wire::table::settings::{Constant, Sgd, SparseSettings};
 
 /// Wide enough that removing a few hundred rows packs the arena.
 const DIM: usize = 64;
@@ -68,7 +68,7 @@ proptest! {
                     waiting.retain(|id| !ids.contains(id));
                 }
                 1 => {
-                    evict(&mut [&mut rows], &shardwell_wire::SlotSet::all(), len as usize);
+                    evict(&mut [&mut rows], &shardwell_model::SlotSet::all(), len as usize);
                     let mut times: Vec<u64> = model.values().map(|row| row.1).collect();
                     times.sort_unstable();
                     times.truncate(times.len().saturating_sub(len as usize));

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use shardwell_memory::Budget;
 use shardwell_store::{Absent, Batch, Change, Rows, Table};
-use shardwell_wire::settings::{Constant, Sgd, SparseSettings};
+use shardwell_wire::table::settings::{Constant, Sgd, SparseSettings};
 
 #[derive(Clone, Debug)]
 enum Operation {

@@ -2,71 +2,26 @@
 #![allow(clippy::large_enum_variant, reason = "headers are short-lived")]
 
 use std::collections::HashMap;
-use std::fmt;
 
-use self::refusal::Reason;
-use crate::{SLOTS, SlotSet};
+use shardwell_model::{Error, ErrorKind, SLOTS, SlotSet};
 
 include!(concat!(env!("OUT_DIR"), "/messages.rs"));
 
-impl Refusal {
-    pub fn new(reason: Reason, message: impl Into<String>) -> Self {
-        Self { reason: reason.into(), message: message.into(), ranks: Vec::new() }
-    }
-
-    pub fn invalid(message: impl Into<String>) -> Self {
-        Self::new(Reason::InvalidInput, message)
-    }
-
-    pub fn unavailable(message: impl Into<String>) -> Self {
-        Self::new(Reason::Unavailable, message)
-    }
-
-    pub fn moved(message: impl Into<String>) -> Self {
-        Self::new(Reason::Moved, message)
-    }
-
-    pub fn lost(table: &str, slots: u32) -> Self {
-        Self::unavailable(format!(
-            "table {table:?} lost {slots} of its {SLOTS} slots with their last copy; restore it \
-             from a checkpoint with cluster.restore(url), or drop it"
-        ))
-    }
-
-    pub fn cancelled() -> Self {
-        Self::unavailable("it was called off")
-    }
-
-    /// The same refusal, with `context` before its message.
-    pub fn within(self, context: impl fmt::Display) -> Self {
-        Self { message: format!("{context}: {}", self.message), ..self }
-    }
-
-    pub fn no_table(name: &str) -> Self {
-        Self::new(Reason::NotFound, format!("there is no table {name:?}"))
-    }
-
-    pub fn corrupt(file: impl fmt::Display, why: impl fmt::Display) -> Self {
-        Self::new(Reason::Corrupt, format!("{file}: {why}"))
-    }
-
-    /// For a value that is not finite, or too large for the table's dtype.
-    pub fn bad_value(table: &str, id: Option<i64>, value: f32) -> Self {
-        let what = match value {
-            _ if value.is_nan() => "a NaN".into(),
-            _ if value.is_infinite() => "an infinity".into(),
-            _ => format!("{value}, which is too large for its dtype"),
-        };
-        let whose = id.map_or(String::new(), |id| format!(" for id {id}"));
-        Self::invalid(format!(
-            "table {table:?}: the values{whose} hold {what}; nothing was written"
-        ))
+impl From<Error> for Refusal {
+    fn from(Error { kind, message, ranks }: Error) -> Self {
+        Self { kind: kind.into(), message, ranks }
     }
 }
 
-impl fmt::Display for Refusal {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.message)
+impl From<Refusal> for Error {
+    fn from(Refusal { kind, message, ranks }: Refusal) -> Self {
+        Self { kind: kind.into(), message, ranks }
+    }
+}
+
+impl Refusal {
+    pub fn kind(&self) -> ErrorKind {
+        self.kind.into()
     }
 }
 
@@ -77,7 +32,7 @@ impl Slot {
     }
 
     pub fn is_moving(&self) -> bool {
-        self.learner.is_some() || self.leaving != 0 || self.yielding != 0
+        self.learner.is_some() || self.leaving != 0 || self.transfer_since != 0
     }
 
     pub fn missing_copies(&self, replicas: u32, is_there: impl Fn(&u64) -> bool) -> usize {
@@ -92,7 +47,7 @@ impl Slot {
 
 impl Member {
     pub fn has_few_cores(&self) -> bool {
-        (1..=crate::limits::FEW_CORES).contains(&self.cores)
+        (1..=shardwell_model::limits::FEW_CORES).contains(&self.cores)
     }
 
     pub fn is_up(&self) -> bool {
@@ -182,9 +137,9 @@ impl write::Action {
     }
 
     /// The largest value that it takes for a table of this dtype.
-    pub fn largest(self, dtype: crate::settings::Dtype) -> f32 {
+    pub fn largest(self, dtype: crate::table::settings::Dtype) -> f32 {
         if matches!(self, Self::Assign | Self::Add) {
-            crate::settings::largest(dtype)
+            crate::table::settings::largest(dtype)
         } else {
             f32::MAX
         }

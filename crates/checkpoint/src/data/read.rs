@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use prost::Message;
+use shardwell_model::{SLOTS, SlotSet, slot_of};
 use shardwell_store::{Records, Table};
 use shardwell_wire::messages::{Edit, edit};
-use shardwell_wire::{SLOTS, SlotSet, slot_of};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Block, HEADER, Kind, MOST_BLOCK_BYTES, record_bytes};

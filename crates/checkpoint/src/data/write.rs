@@ -64,7 +64,7 @@ impl<'a> TableWriter<'a> {
             return Ok(());
         }
         if self.open.is_none() {
-            let id = shardwell_wire::random_u64();
+            let id = shardwell_model::random_u64();
             let mut file = self.storage.create(self.stamp.path(&names::data_file(id)))?;
             file.write(&HEADER)?;
             let entry = FileEntry { id, bytes: HEADER.len() as u64, ..FileEntry::default() };

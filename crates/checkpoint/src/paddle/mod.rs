@@ -7,10 +7,9 @@ mod spill;
 use std::collections::HashMap;
 use std::path::Path;
 
+use shardwell_model::{Error, ErrorKind, SLOTS, SlotSet};
 use shardwell_store::{RecordBuffer, Records, Table};
-use shardwell_wire::messages::Refusal;
-use shardwell_wire::messages::refusal::Reason;
-use shardwell_wire::{SLOTS, SlotSet, settings};
+use shardwell_wire::table::settings;
 
 use self::parts::Parts;
 pub use self::row::{Layout, Rule};
@@ -20,8 +19,8 @@ use crate::{Draft, Location, Manifest, Result, Share, Storage, TableEntry, Table
 /// Adds a checkpoint with the table, and with all else that the latest one holds, so that several
 /// tables can be imported one after another.
 pub fn import(folder: &Path, layout: &Layout, name: &str, storage: &Storage) -> Result<Manifest> {
-    settings::check_name(name).map_err(Refusal::invalid)?;
-    let table = Table::new(name, &layout.settings()).map_err(Refusal::invalid)?;
+    settings::check_name(name).map_err(Error::invalid)?;
+    let table = Table::new(name, &layout.settings()).map_err(Error::invalid)?;
     let parts = Parts::find(folder)?;
     let draft = Draft::begin(storage, true)?;
     let work = || {
@@ -30,7 +29,7 @@ pub fn import(folder: &Path, layout: &Layout, name: &str, storage: &Storage) -> 
                 "the latest checkpoint in {} cannot be built on; import to another place",
                 storage.location()
             );
-            return Err(Refusal::invalid(why));
+            return Err(Error::invalid(why));
         }
         let share = convert(&parts, layout, &table, storage, &draft)?;
         let mut tables = vec![TableEntry::new(name.into(), table.settings, 0, share)];
@@ -46,7 +45,7 @@ pub fn import(folder: &Path, layout: &Layout, name: &str, storage: &Storage) -> 
         draft.commit(&manifest).map(|()| manifest)
     };
     work().inspect_err(|error| {
-        if error.reason() != Reason::OutcomeUnknown {
+        if error.kind != ErrorKind::OutcomeUnknown {
             draft.abandon();
         }
     })
@@ -68,12 +67,12 @@ fn convert(
     let (mut words, mut numbers) = (vec![0.0; table.width()], Vec::new());
     parts.each_line(storage.meter(), |origin, line| {
         let row = layout.parse(line, &mut numbers, &mut words);
-        let (id, tally) = row.map_err(|why| Refusal::corrupt(parts.describe(origin), why))?;
+        let (id, tally) = row.map_err(|why| Error::corrupt(parts.describe(origin), why))?;
         spill.add(id, origin, tally, &words)
     })?;
 
     if spill.bytes() == 0 {
-        return Err(Refusal::invalid("every part file is empty, so there is nothing to import"));
+        return Err(Error::invalid("every part file is empty, so there is nothing to import"));
     }
     storage.meter().expect(spill.bytes());
     let mut writer = TableWriter::new(storage, draft.stamp);
@@ -84,7 +83,7 @@ fn convert(
             for (&id, &origin) in buffer.ids.iter().zip(&buffer.micros) {
                 if let Some(other) = origins.insert(id, origin) {
                     let why = format!("id {} is also at {}", id as u64, parts.describe(other));
-                    return Err(Refusal::corrupt(parts.describe(origin), why));
+                    return Err(Error::corrupt(parts.describe(origin), why));
                 }
             }
             writer.rows(slot, Records { micros: &[], ..buffer.records() })?;

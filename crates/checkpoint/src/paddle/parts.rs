@@ -5,8 +5,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use flate2::bufread::MultiGzDecoder;
-use shardwell_wire::messages::Refusal;
-use shardwell_wire::messages::refusal::Reason;
+use shardwell_model::{Error, ErrorKind};
 
 use crate::{Meter, Result};
 
@@ -23,11 +22,11 @@ fn shard_of(name: &str) -> Option<u64> {
     rank.parse::<u64>().ok().and(shard.parse().ok())
 }
 
-fn unreadable(path: &Path) -> impl Fn(io::Error) -> Refusal {
+fn unreadable(path: &Path) -> impl Fn(io::Error) -> Error {
     move |error| {
         let missing = error.kind() == io::ErrorKind::NotFound;
-        let reason = if missing { Reason::NotFound } else { Reason::Unavailable };
-        Refusal::new(reason, format!("cannot read {}: {error}", path.display()))
+        let reason = if missing { ErrorKind::NotFound } else { ErrorKind::Unavailable };
+        Error::new(reason, format!("cannot read {}: {error}", path.display()))
     }
 }
 
@@ -41,7 +40,7 @@ impl Parts {
                 Some(shard) if entry.path().is_file() => parts.push((shard, entry.path())),
                 // Skipping it could lose rows in silence.
                 _ if name.starts_with("part-") => {
-                    return Err(Refusal::corrupt(
+                    return Err(Error::corrupt(
                         entry.path().display(),
                         "it is not a file named part-RRR-SSSSS[.gz]",
                     ));
@@ -50,8 +49,8 @@ impl Parts {
             }
         }
         if parts.is_empty() {
-            return Err(Refusal::new(
-                Reason::NotFound,
+            return Err(Error::new(
+                ErrorKind::NotFound,
                 format!(
                     "{} has no part-RRR-SSSSS files; give one table's folder, such as DIR/000",
                     folder.display()
@@ -63,7 +62,7 @@ impl Parts {
         let before = std::iter::once(0).chain(shards().map(|shard| shard.saturating_add(1)));
         if let Some((missing, _)) = before.zip(shards()).find(|(expected, shard)| shard > expected)
         {
-            return Err(Refusal::corrupt(
+            return Err(Error::corrupt(
                 folder.display(),
                 format!("the file part-???-{missing:05} is missing"),
             ));
@@ -92,7 +91,7 @@ impl Parts {
             let mut reader = open(path, meter).map_err(unreadable(path))?;
             for origin in (index as u64) << LINE_BITS | 1.. {
                 line.clear();
-                let bad = |why: &str| Refusal::corrupt(self.describe(origin), why);
+                let bad = |why: &str| Error::corrupt(self.describe(origin), why);
                 match reader.by_ref().take(MOST_LINE_BYTES).read_line(&mut line) {
                     Ok(0) => break,
                     Ok(_) if line.trim().is_empty() => {}

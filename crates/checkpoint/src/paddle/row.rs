@@ -3,7 +3,9 @@
 //! The embedding is `w`, one number, and then `x`. Each of the two has a state of its own.
 
 use shardwell_store::Tally;
-use shardwell_wire::settings::{Adagrad, Adam, Optimizer, RowwiseAdagrad, Sgd, SparseSettings};
+use shardwell_wire::table::settings::{
+    Adagrad, Adam, Optimizer, RowwiseAdagrad, Sgd, SparseSettings,
+};
 
 /// The numbers between the id and `w`.
 const HEAD: usize = 5;

@@ -6,9 +6,8 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use bytemuck::{bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
+use shardwell_model::{Error, SLOTS, slot_of};
 use shardwell_store::{RecordBuffer, Tally};
-use shardwell_wire::messages::Refusal;
-use shardwell_wire::{SLOTS, slot_of};
 
 use crate::Result;
 
@@ -32,8 +31,8 @@ pub(super) struct Spill {
     slots: Vec<Slot>,
 }
 
-fn failed(folder: &Path) -> impl Fn(std::io::Error) -> Refusal {
-    move |error| Refusal::unavailable(format!("cannot sort the rows in {folder:?}: {error}"))
+fn failed(folder: &Path) -> impl Fn(std::io::Error) -> Error {
+    move |error| Error::unavailable(format!("cannot sort the rows in {folder:?}: {error}"))
 }
 
 impl Spill {

@@ -10,8 +10,8 @@ use object_store::path::Path as Key;
 use object_store::{
     BackoffConfig, Error, ObjectStore, ObjectStoreExt, PutMode, RetryConfig, WriteMultipart,
 };
-use shardwell_wire::limits::STORAGE_RETRY_TIMEOUT;
-use shardwell_wire::messages::refusal::Reason;
+use shardwell_model::ErrorKind;
+use shardwell_model::limits::STORAGE_RETRY_TIMEOUT;
 use tokio::runtime::Runtime;
 
 use super::{Attempt, Backend, Fault, Listing, Upload};
@@ -27,11 +27,13 @@ impl From<Error> for Fault {
         let reason = match error {
             Error::NotFound { .. } => return Self::Missing,
             Error::AlreadyExists { .. } | Error::Precondition { .. } => return Self::Exists,
-            Error::PermissionDenied { .. } | Error::Unauthenticated { .. } => Reason::Unauthorized,
+            Error::PermissionDenied { .. } | Error::Unauthenticated { .. } => {
+                ErrorKind::Unauthorized
+            }
             // A listing's errors come without their kind. A bare 404 may be a proxy's.
             _ if NO_BUCKET.iter().any(|it| error.to_string().contains(it)) => return Self::Missing,
-            _ if error.to_string().contains("403 Forbidden") => Reason::Unauthorized,
-            _ => Reason::Unavailable,
+            _ if error.to_string().contains("403 Forbidden") => ErrorKind::Unauthorized,
+            _ => ErrorKind::Unavailable,
         };
         Self::Other(reason, error.to_string())
     }
@@ -132,7 +134,7 @@ impl Backend for Bucket {
         let range = offset..offset + out.len() as u64;
         let bytes = self.threads.run(self.store.get_range(&self.key(file), range))?;
         if bytes.len() != out.len() {
-            return Err(Fault::Other(Reason::Corrupt, "it ends too soon".into()));
+            return Err(Fault::Other(ErrorKind::Corrupt, "it ends too soon".into()));
         }
         out.copy_from_slice(&bytes);
         Ok(())
@@ -150,7 +152,7 @@ impl Backend for Bucket {
     fn commit(&self, _: &str, file: &str, bytes: &[u8]) -> Attempt<()> {
         let key = self.key(file);
         let put = self.store.put_opts(&key, bytes.to_vec().into(), PutMode::Create.into());
-        let doubt = |why: String| Fault::Other(Reason::OutcomeUnknown, why);
+        let doubt = |why: String| Fault::Other(ErrorKind::OutcomeUnknown, why);
         match self.threads.run(put).map_err(Fault::from) {
             // A request that was sent twice meets its own first copy.
             Err(Fault::Exists) => {

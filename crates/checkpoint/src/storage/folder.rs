@@ -1,11 +1,11 @@
 //! A folder, on a local or a shared file system.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, ErrorKind, Write};
+use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use shardwell_wire::messages::refusal::Reason;
+use shardwell_model::ErrorKind;
 use tempfile::TempPath;
 
 use super::{Attempt, Backend, Fault, Listing, Upload};
@@ -18,14 +18,14 @@ const UNSYNCED_BYTES: u64 = 256 << 20;
 
 impl From<io::Error> for Fault {
     fn from(error: io::Error) -> Self {
-        use ErrorKind::*;
+        use io::ErrorKind::*;
         let reason = match error.kind() {
             NotFound => return Self::Missing,
             AlreadyExists => return Self::Exists,
-            PermissionDenied | ReadOnlyFilesystem => Reason::Unauthorized,
-            NotADirectory | IsADirectory | InvalidFilename => Reason::InvalidInput,
-            UnexpectedEof => Reason::Corrupt,
-            _ => Reason::Unavailable,
+            PermissionDenied | ReadOnlyFilesystem => ErrorKind::Unauthorized,
+            NotADirectory | IsADirectory | InvalidFilename => ErrorKind::InvalidInput,
+            UnexpectedEof => ErrorKind::Corrupt,
+            _ => ErrorKind::Unavailable,
         };
         Self::Other(reason, error.to_string())
     }
@@ -49,7 +49,9 @@ impl Folder {
 fn sync_parent(path: &Path) -> io::Result<()> {
     match File::open(path.parent().unwrap_or(path)).and_then(|folder| folder.sync_all()) {
         // Some network file systems cannot sync a folder, and have no need to.
-        Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => {
+        Err(error)
+            if matches!(error.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported) =>
+        {
             Ok(())
         }
         synced => synced,
@@ -91,7 +93,7 @@ impl Backend for Folder {
         match fs::metadata(self.path(file)?)? {
             about if about.is_file() => Ok(about.len()),
             // Opening a pipe would wait for ever.
-            _ => Err(Fault::Other(Reason::Corrupt, "it is not a plain file".into())),
+            _ => Err(Fault::Other(ErrorKind::Corrupt, "it is not a plain file".into())),
         }
     }
 
@@ -111,7 +113,8 @@ impl Backend for Folder {
         let path = self.path(file)?;
         let draft = TempPath::try_from_path(self.path(draft)?)?;
         draft.persist_noclobber(&path).map_err(|failed| failed.error)?;
-        sync_parent(&path).map_err(|error| Fault::Other(Reason::OutcomeUnknown, error.to_string()))
+        sync_parent(&path)
+            .map_err(|error| Fault::Other(ErrorKind::OutcomeUnknown, error.to_string()))
     }
 
     fn delete(&self, file: &str) -> Attempt<()> {

@@ -5,8 +5,7 @@ mod folder;
 
 use std::sync::Arc;
 
-use shardwell_wire::messages::Refusal;
-use shardwell_wire::messages::refusal::Reason;
+use shardwell_model::{Error, ErrorKind};
 
 use self::bucket::Bucket;
 use self::folder::Folder;
@@ -17,8 +16,8 @@ use crate::{Access, Location, Meter, Result};
 enum Fault {
     Missing,
     Exists,
-    Refused(Refusal),
-    Other(Reason, String),
+    Refused(Error),
+    Other(ErrorKind, String),
 }
 
 type Attempt<T> = std::result::Result<T, Fault>;
@@ -73,7 +72,7 @@ impl Storage {
                 let bucket = Bucket::new(*cloud, name, prefix.clone());
                 Arc::new(
                     bucket
-                        .map_err(|why| Refusal::invalid(format!("cannot use {location}: {why}")))?,
+                        .map_err(|why| Error::invalid(format!("cannot use {location}: {why}")))?,
                 )
             }
         };
@@ -93,8 +92,8 @@ impl Storage {
         format!("{}/{path}", self.location).trim_end_matches('/').into()
     }
 
-    pub(crate) fn corrupt(&self, path: &str, why: impl std::fmt::Display) -> Refusal {
-        Refusal::corrupt(self.describe(path), why)
+    pub(crate) fn corrupt(&self, path: &str, why: impl std::fmt::Display) -> Error {
+        Error::corrupt(self.describe(path), why)
     }
 
     /// `None` if there is no such folder.
@@ -112,7 +111,7 @@ impl Storage {
     /// Checks that this machine sees a folder that another has made.
     pub fn check_shared(&self, folder: &str) -> Result<()> {
         match self.backend.has_folder(folder) {
-            Err(Fault::Missing) => Err(Refusal::invalid(format!(
+            Err(Fault::Missing) => Err(Error::invalid(format!(
                 "its {} is not the coordinator's; checkpoints need a file system that all \
                  servers share, or an object store",
                 self.location
@@ -168,13 +167,13 @@ impl Storage {
 
     fn told<T>(&self, verb: &str, path: &str, attempt: Attempt<T>) -> Result<T> {
         let cannot = |reason, why: &str| {
-            Refusal::new(reason, format!("cannot {verb} {}: {why}", self.describe(path)))
+            Error::new(reason, format!("cannot {verb} {}: {why}", self.describe(path)))
         };
         let value = attempt.map_err(|fault| match fault {
             Fault::Missing if verb == "read" => self.corrupt(path, "the file is missing"),
-            Fault::Missing => cannot(Reason::NotFound, "its folder or bucket does not exist"),
-            Fault::Exists => cannot(Reason::InvalidInput, "something else has that name"),
-            Fault::Refused(refusal) => refusal,
+            Fault::Missing => cannot(ErrorKind::NotFound, "its folder or bucket does not exist"),
+            Fault::Exists => cannot(ErrorKind::InvalidInput, "something else has that name"),
+            Fault::Refused(error) => error,
             Fault::Other(reason, why) => cannot(reason, &why),
         })?;
         self.meter.beat();

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use shardwell_model::Error;
 use shardwell_wire::messages::act::Op;
 use shardwell_wire::messages::job_usage::Standing;
 use shardwell_wire::messages::verdict::Kind;
-use shardwell_wire::messages::{Act, JobMode, Refusal, Verdict};
+use shardwell_wire::messages::{Act, JobMode, Verdict};
 
 use super::Reply;
 use super::job::{Job, Pending, Wait};
@@ -70,7 +71,7 @@ impl Job {
         match begun {
             Ok(Some(kind)) => self.answer(rank, kind, now),
             Ok(None) => {}
-            Err(refusal) => self.reply(rank, Err(refusal), now),
+            Err(error) => self.reply(rank, Err(error), now),
         }
         self.meet(now);
     }
@@ -82,7 +83,7 @@ impl Job {
         op: Op,
         payload: &[u8],
         now: Duration,
-    ) -> Result<Option<Kind>, Refusal> {
+    ) -> Result<Option<Kind>, Error> {
         self.ranks[rank].era = self.era;
         match op {
             Op::Step(_) if !self.is_sync() => {

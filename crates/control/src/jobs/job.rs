@@ -5,12 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use shardwell_model::Error;
 use shardwell_wire::messages::act::Op;
 use shardwell_wire::messages::job_usage::{Standing, Worker};
 use shardwell_wire::messages::verdict::Kind;
-use shardwell_wire::messages::{
-    Apply, Attempt, JobMode, JobSettings, JobUsage, Pace, Refusal, Verdict,
-};
+use shardwell_wire::messages::{Decision, JobMode, JobSettings, JobUsage, Pace, TxnId, Verdict};
 
 use super::mailbox::{Mailbox, Value};
 use super::{Effect, Reply};
@@ -70,7 +69,7 @@ pub(super) struct Rank {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Commit {
     pub(super) number: u64,
-    pub(super) apply: Apply,
+    pub(super) apply: Decision,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -144,8 +143,8 @@ impl Job {
         if self.is_sync() { self.steps } else { self.ranks[rank].pace.steps }
     }
 
-    pub(super) fn invalid(&self, why: impl std::fmt::Display) -> Refusal {
-        Refusal::invalid(format!("job {:?}: {why}", self.settings.name))
+    pub(super) fn invalid(&self, why: impl std::fmt::Display) -> Error {
+        Error::invalid(format!("job {:?}: {why}", self.settings.name))
     }
 
     pub(super) fn block(&mut self, rank: usize, caller: u64, wait: Wait) {
@@ -172,12 +171,12 @@ impl Job {
         if let Wait::For(Op::Step(step)) = wait
             && !step.slots.is_empty()
         {
-            let apply = Apply {
-                attempts: vec![Attempt { caller, number: step.attempt }],
+            let apply = Decision {
+                txns: vec![TxnId { caller, number: step.txn }],
                 slots: step.slots,
-                ..Apply::default()
+                ..Decision::default()
             };
-            self.effects.push(Effect::Apply { job: self.id, apply, commit: None });
+            self.effects.push(Effect::Decision { job: self.id, apply, commit: None });
         }
     }
 

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use shardwell_wire::limits::RECONNECT_GRACE;
+use shardwell_model::limits::RECONNECT_GRACE;
+use shardwell_model::{Error, ErrorKind};
 use shardwell_wire::messages::job_usage::Standing;
-use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::verdict::Kind;
-use shardwell_wire::messages::{Beat, JobSettings, Pace, Refusal, Verdict};
+use shardwell_wire::messages::{JobSettings, Pace, RankHeartbeat, Verdict};
 
 use super::Effect;
 use super::job::{Job, Pending, Rank, Wait};
@@ -22,7 +22,7 @@ impl Job {
         rank: usize,
         member: u64,
         now: Duration,
-    ) -> Result<bool, Refusal> {
+    ) -> Result<bool, Error> {
         if let Some(((what, theirs), (_, ours))) = describe(&self.settings)
             .into_iter()
             .zip(describe(settings))
@@ -69,7 +69,7 @@ impl Job {
     }
 
     /// An error for a member that no longer has its rank.
-    pub(super) fn standing_of(&self, rank: usize, member: u64) -> Result<Verdict, Refusal> {
+    pub(super) fn standing_of(&self, rank: usize, member: u64) -> Result<Verdict, Error> {
         let state = &self.ranks[rank];
         if state.member != member || state.standing == Standing::Lost {
             return Err(self.loss(&[rank]).within("this process is out of the job"));
@@ -84,9 +84,9 @@ impl Job {
     pub(super) fn beat(
         &mut self,
         rank: usize,
-        beat: &Beat,
+        beat: &RankHeartbeat,
         now: Duration,
-    ) -> Result<Verdict, Refusal> {
+    ) -> Result<Verdict, Error> {
         let verdict = self.standing_of(rank, beat.member)?;
         let (deadline, state) = (now + self.heartbeat_timeout(), &mut self.ranks[rank]);
         // A beat that is sent again shows that the connection is back.
@@ -106,7 +106,7 @@ impl Job {
         }
     }
 
-    pub(super) fn disconnect(&mut self, rank: usize, beat: &Beat, now: Duration) {
+    pub(super) fn disconnect(&mut self, rank: usize, beat: &RankHeartbeat, now: Duration) {
         let state = &mut self.ranks[rank];
         if (state.member, state.beat) == (beat.member, beat.number) {
             (state.deadline, state.disconnected) =
@@ -168,9 +168,9 @@ impl Job {
                 }
                 // A committed step has happened, and its ranks hear of the loss at their next.
                 if !matches!(state.pending, None | Some(Pending { wait: Wait::Applying, .. }))
-                    && let Err(refusal) = self.tell_losses(other)
+                    && let Err(error) = self.tell_losses(other)
                 {
-                    self.reply(other, Err(refusal), now);
+                    self.reply(other, Err(error), now);
                 }
             }
         }
@@ -199,7 +199,7 @@ impl Job {
     }
 
     /// An error if the rank should hear of a loss.
-    pub(super) fn tell_losses(&mut self, rank: usize) -> Result<(), Refusal> {
+    pub(super) fn tell_losses(&mut self, rank: usize) -> Result<(), Error> {
         let (mut lost, era) = (std::mem::take(&mut self.ranks[rank].untold), self.ranks[rank].era);
         if self.lost > 0 && !self.settings.go_on {
             let visible = |&other: &usize| {
@@ -212,7 +212,7 @@ impl Job {
         if lost.is_empty() { Ok(()) } else { Err(self.loss(&lost)) }
     }
 
-    pub(super) fn loss(&self, ranks: &[usize]) -> Refusal {
+    pub(super) fn loss(&self, ranks: &[usize]) -> Error {
         let fate = |&rank: &usize| format!("rank {rank} {}", self.ranks[rank].why_lost);
         let mut fates: Vec<_> = ranks.iter().take(MOST_NAMED).map(fate).collect();
         fates.extend(
@@ -220,9 +220,9 @@ impl Job {
                 .then(|| format!("{} more were lost", ranks.len() - MOST_NAMED)),
         );
         let message = format!("job {:?}: {}", self.settings.name, fates.join("; "));
-        Refusal {
+        Error {
             ranks: ranks.iter().map(|&rank| rank as u32).collect(),
-            ..Refusal::new(Reason::WorkerLost, message)
+            ..Error::new(ErrorKind::WorkerLost, message)
         }
     }
 

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use shardwell_wire::limits::MAX_PUBLISHED_BYTES;
+use shardwell_model::limits::MAX_PUBLISHED_BYTES;
+use shardwell_model::{Error, ErrorKind};
+use shardwell_wire::messages::Verdict;
 use shardwell_wire::messages::act::{Op, Publish};
 use shardwell_wire::messages::job_usage::Standing;
-use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::verdict::Kind;
-use shardwell_wire::messages::{Refusal, Verdict};
 
 use super::job::{Job, Pending, Wait};
 
@@ -51,9 +51,10 @@ impl Job {
         publish: Publish,
         payload: &[u8],
         now: Duration,
-    ) -> Result<Option<Kind>, Refusal> {
+    ) -> Result<Option<Kind>, Error> {
         let Publish { name, part, last, wait } = publish;
-        shardwell_wire::settings::check_name_of("value", &name).map_err(|why| self.invalid(why))?;
+        shardwell_wire::table::settings::check_name_of("value", &name)
+            .map_err(|why| self.invalid(why))?;
         let mut parts = std::mem::take(&mut self.ranks[rank].upload);
         if part == 0 {
             self.mailbox.release(std::mem::take(&mut parts));
@@ -65,7 +66,7 @@ impl Job {
                 "{name:?} would make over {MAX_PUBLISHED_BYTES} bytes that are published and not yet fetched by every rank"
             );
             return Err(match bytes > MAX_PUBLISHED_BYTES {
-                true => Refusal::new(Reason::MemoryFull, self.invalid(why).message),
+                true => Error::new(ErrorKind::MemoryFull, self.invalid(why).message),
                 false => self.invalid("the value's parts are out of order"),
             });
         }
@@ -90,7 +91,7 @@ impl Job {
         Ok((!wait).then_some(Kind::Done))
     }
 
-    pub(super) fn more(&mut self, rank: usize, part: usize, now: Duration) -> Result<(), Refusal> {
+    pub(super) fn more(&mut self, rank: usize, part: usize, now: Duration) -> Result<(), Error> {
         let part = self.ranks[rank].download.as_ref().and_then(|value| value.get(part)).cloned();
         let part = part.ok_or_else(|| self.invalid("the value has no such part"))?;
         self.reply(rank, Ok((Verdict::default(), Some(part))), now);
@@ -132,7 +133,7 @@ impl Job {
                     "rank {} finished without publishing {:?}",
                     key.0, key.1
                 ));
-                Err(Refusal::new(Reason::NotFound, why.message))
+                Err(Error::new(ErrorKind::NotFound, why.message))
             }
         };
         self.reply(rank, reply, now);

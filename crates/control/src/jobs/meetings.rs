@@ -3,12 +3,11 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use shardwell_wire::SlotSet;
+use shardwell_model::{Error, ErrorKind, SlotSet};
 use shardwell_wire::messages::act::{Conclusion, Op};
 use shardwell_wire::messages::job_usage::Standing;
-use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::verdict::Kind;
-use shardwell_wire::messages::{Apply, Attempt, Refusal, Verdict};
+use shardwell_wire::messages::{Decision, TxnId, Verdict};
 
 use super::Effect;
 use super::job::{Commit, Job, Pending, Wait};
@@ -109,12 +108,12 @@ impl Job {
             false => "",
         };
         let places = places.join(", while ");
-        let refusal = self.invalid(format_args!("no rank can go on: {places}{remedy}"));
-        ranks.iter().for_each(|&rank| self.reply(rank, Err(refusal.clone()), now));
+        let error = self.invalid(format_args!("no rank can go on: {places}{remedy}"));
+        ranks.iter().for_each(|&rank| self.reply(rank, Err(error.clone()), now));
     }
 
     fn step(&mut self, ranks: &[usize], now: Duration) {
-        let (mut attempts, mut slots, mut skip) = (Vec::new(), SlotSet::default(), false);
+        let (mut txns, mut slots, mut skip) = (Vec::new(), SlotSet::default(), false);
         let (mut rates, mut clash) = (HashMap::new(), None);
         for &rank in ranks {
             let Some(Pending { caller, wait: Wait::For(Op::Step(step)) }) =
@@ -122,9 +121,8 @@ impl Job {
             else {
                 unreachable!("all agree")
             };
-            attempts.extend(
-                (!step.slots.is_empty())
-                    .then_some(Attempt { caller: *caller, number: step.attempt }),
+            txns.extend(
+                (!step.slots.is_empty()).then_some(TxnId { caller: *caller, number: step.txn }),
             );
             slots = slots.union(&SlotSet::from_bytes(&step.slots));
             skip |= step.skip;
@@ -148,29 +146,29 @@ impl Job {
             return self.end_step(Ok(()), now);
         }
         self.commits += 1;
-        let apply = Apply {
-            attempts,
+        let apply = Decision {
+            txns,
             ranks: ranks.len() as u32,
             slots: slots.to_bytes(),
-            ..Apply::default()
+            ..Decision::default()
         };
         self.commit = Some(Commit { number: self.commits, apply: apply.clone() });
-        self.effects.push(Effect::Apply { job: self.id, apply, commit: Some(self.commits) });
+        self.effects.push(Effect::Decision { job: self.id, apply, commit: Some(self.commits) });
     }
 
-    pub(super) fn applied(&mut self, number: u64, result: Result<(), Refusal>, now: Duration) {
+    pub(super) fn applied(&mut self, number: u64, result: Result<(), Error>, now: Duration) {
         if self.commit.take_if(|commit| commit.number == number).is_some() {
             let doubt = |why| {
                 let why =
                     format!("{why}; the step is committed, but may not have been applied there");
-                Refusal::new(Reason::OutcomeUnknown, why)
+                Error::new(ErrorKind::OutcomeUnknown, why)
             };
             self.end_step(result.map_err(doubt), now);
             self.meet(now);
         }
     }
 
-    fn end_step(&mut self, result: Result<(), Refusal>, now: Duration) {
+    fn end_step(&mut self, result: Result<(), Error>, now: Duration) {
         for rank in 0..self.ranks.len() {
             if matches!(self.ranks[rank].pending, Some(Pending { wait: Wait::Applying, .. })) {
                 self.reply(rank, result.clone().map(|()| (Verdict::default(), None)), now);

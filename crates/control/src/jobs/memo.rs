@@ -5,8 +5,8 @@
 
 use std::time::Duration;
 
-use shardwell_wire::limits::MAX_KEPT_BYTES;
-use shardwell_wire::messages::Apply;
+use shardwell_model::limits::MAX_KEPT_BYTES;
+use shardwell_wire::messages::Decision;
 use shardwell_wire::messages::job_usage::Standing;
 
 use super::job::Job;
@@ -16,7 +16,7 @@ use super::{Effect, Jobs};
 /// type in it is a new format.
 const FORMAT: u8 = 1;
 
-type Memo<J> = (u8, Duration, u64, Vec<J>, Vec<(u64, Apply)>);
+type JobSnapshot<J> = (u8, Duration, u64, Vec<J>, Vec<(u64, Decision)>);
 
 impl Job {
     fn is_too_large(&self) -> bool {
@@ -34,21 +34,21 @@ impl Jobs {
         let (large, kept): (Vec<_>, Vec<_>) =
             self.jobs.values().partition(|job| job.is_too_large());
         let commit = |job: &Job| Some((job.id, job.commit.as_ref()?.apply.clone()));
-        let memo: Memo<&Job> =
+        let memo: JobSnapshot<&Job> =
             (FORMAT, now, self.last_id, kept, large.into_iter().filter_map(commit).collect());
         postcard::to_stdvec(&memo).expect("plain data")
     }
 
     /// The jobs and their time. Each rank has a whole timeout to find this coordinator.
-    pub fn from_memo(memo: &[u8]) -> Option<(Self, Duration)> {
+    pub fn from_snapshot(memo: &[u8]) -> Option<(Self, Duration)> {
         let (_, now, last_id, jobs, orphans) =
-            postcard::from_bytes::<Memo<Job>>(memo).ok().filter(|it| it.0 == FORMAT)?;
-        let commit = |(job, apply)| Effect::Apply { job, apply, commit: Some(0) };
+            postcard::from_bytes::<JobSnapshot<Job>>(memo).ok().filter(|it| it.0 == FORMAT)?;
+        let commit = |(job, apply)| Effect::Decision { job, apply, commit: Some(0) };
         let mut all =
             Self { last_id, effects: orphans.into_iter().map(commit).collect(), ..Self::default() };
         for mut job in jobs {
             let (id, deadline) = (job.id, now + job.heartbeat_timeout());
-            all.effects.extend(job.commit.iter().map(|it| Effect::Apply {
+            all.effects.extend(job.commit.iter().map(|it| Effect::Decision {
                 job: id,
                 apply: it.apply.clone(),
                 commit: Some(it.number),

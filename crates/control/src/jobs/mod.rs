@@ -13,19 +13,18 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use shardwell_wire::SlotSet;
-use shardwell_wire::limits::{MAX_JOBS, MAX_RANKS, SESSION_LIFETIME};
+use shardwell_model::limits::{MAX_JOBS, MAX_RANKS, SESSION_LIFETIME};
+use shardwell_model::{Error, ErrorKind, SlotSet};
 use shardwell_wire::messages::job_usage::Standing;
-use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::verdict::Kind;
 use shardwell_wire::messages::{
-    Act, Apply, Beat, Enter, JobMode, JobSettings, JobUsage, Refusal, Verdict,
+    Act, Decision, Enter, JobMode, JobSettings, JobUsage, RankHeartbeat, Verdict,
 };
 
 use self::job::Job;
 
 /// A verdict and its payload.
-pub type Reply = Result<(Verdict, Option<Arc<[u8]>>), Refusal>;
+pub type Reply = Result<(Verdict, Option<Arc<[u8]>>), Error>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Effect {
@@ -33,9 +32,9 @@ pub enum Effect {
     Wake(u64),
     /// A job's commits must reach their slots in order, however long that takes, and before what
     /// follows them. With a `commit`, [`Jobs::handle_applied`] is to be told.
-    Apply {
+    Decision {
         job: u64,
-        apply: Apply,
+        apply: Decision,
         commit: Option<u64>,
     },
     Lost(String),
@@ -43,9 +42,12 @@ pub enum Effect {
 
 impl Effect {
     fn farewell(job: u64, member: u64) -> Self {
-        let apply =
-            Apply { gone: Some(member), slots: SlotSet::all().to_bytes(), ..Apply::default() };
-        Self::Apply { job, apply, commit: None }
+        let apply = Decision {
+            gone: Some(member),
+            slots: SlotSet::all().to_bytes(),
+            ..Decision::default()
+        };
+        Self::Decision { job, apply, commit: None }
     }
 }
 
@@ -65,13 +67,13 @@ impl Jobs {
     }
 
     /// Repeats are harmless, and the only way to hear how a pending one ends.
-    pub fn handle_enter(&mut self, enter: &Enter, now: Duration) -> Result<Verdict, Refusal> {
+    pub fn handle_enter(&mut self, enter: &Enter, now: Duration) -> Result<Verdict, Error> {
         if self.members.contains_key(&enter.member) {
             return self.with(enter.member, |job, rank| job.standing_of(rank, enter.member))?;
         }
         let (settings, rank) = (enter.settings.clone().unwrap_or_default(), enter.rank as usize);
         check(&settings, enter.rank)
-            .map_err(|why| Refusal::invalid(format!("job {:?}: {why}", settings.name)))?;
+            .map_err(|why| Error::invalid(format!("job {:?}: {why}", settings.name)))?;
         let named = || self.jobs.values().filter(|job| job.settings.name == settings.name);
         let newest = named().next_back().map(|job| job.id);
         let open = named()
@@ -90,12 +92,12 @@ impl Jobs {
         job.standing_of(rank, enter.member)
     }
 
-    pub fn handle_beat(&mut self, beat: &Beat, now: Duration) -> Result<Verdict, Refusal> {
+    pub fn handle_beat(&mut self, beat: &RankHeartbeat, now: Duration) -> Result<Verdict, Error> {
         self.with(beat.member, |job, rank| job.beat(rank, beat, now))?
     }
 
     /// The connection has closed on which this beat was the last.
-    pub fn handle_disconnect(&mut self, beat: &Beat, now: Duration) {
+    pub fn handle_disconnect(&mut self, beat: &RankHeartbeat, now: Duration) {
         let _ = self.with(beat.member, |job, rank| job.disconnect(rank, beat, now));
     }
 
@@ -109,7 +111,7 @@ impl Jobs {
         &mut self,
         job: u64,
         commit: u64,
-        result: Result<(), Refusal>,
+        result: Result<(), Error>,
         now: Duration,
     ) {
         if let Some(job) = self.jobs.get_mut(&job) {
@@ -149,11 +151,11 @@ impl Jobs {
         place.into_iter().for_each(|(job, rank)| job.ranks[rank].waited += time);
     }
 
-    fn create(&mut self, settings: &JobSettings, now: Duration) -> Result<u64, Refusal> {
+    fn create(&mut self, settings: &JobSettings, now: Duration) -> Result<u64, Error> {
         if self.jobs.len() == MAX_JOBS {
             let oldest =
                 self.jobs.values().filter(|job| job.is_dormant()).min_by_key(|job| job.heard);
-            let too_many = || Refusal::invalid(format!("{MAX_JOBS} jobs are running already"));
+            let too_many = || Error::invalid(format!("{MAX_JOBS} jobs are running already"));
             self.remove(oldest.ok_or_else(too_many)?.id);
         }
         self.last_id += 1;
@@ -170,8 +172,9 @@ impl Jobs {
         &mut self,
         member: u64,
         work: impl FnOnce(&mut Job, usize) -> T,
-    ) -> Result<T, Refusal> {
-        let unknown = || Refusal::new(Reason::NotFound, "the coordinator no longer knows this job");
+    ) -> Result<T, Error> {
+        let unknown =
+            || Error::new(ErrorKind::NotFound, "the coordinator no longer knows this job");
         let &(id, rank) = self.members.get(&member).ok_or_else(unknown)?;
         let job = self.jobs.get_mut(&id).expect("members go with their job");
         let result = work(job, rank);
@@ -182,7 +185,7 @@ impl Jobs {
 
 fn check(settings: &JobSettings, rank: u32) -> Result<(), String> {
     let size = settings.size;
-    shardwell_wire::settings::check_name_of("job", &settings.name)?;
+    shardwell_wire::table::settings::check_name_of("job", &settings.name)?;
     match JobMode::try_from(settings.mode) {
         _ if !(1..=MAX_RANKS).contains(&size) => {
             Err(format!("size must be from 1 to {MAX_RANKS}, not {size}"))

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use shardwell_wire::federation::ask::Aim;
-use shardwell_wire::federation::{Ask, Contribution, Upload};
-use shardwell_wire::limits::RECONNECT_GRACE;
-use shardwell_wire::messages::Refusal;
+use shardwell_model::Error;
+use shardwell_model::limits::RECONNECT_GRACE;
+use shardwell_wire::federated::ask::Aim;
+use shardwell_wire::federated::{Ask, Contribution, Upload};
 
 use super::{Phase, Rounds};
 
@@ -93,10 +93,10 @@ impl Rounds {
     }
 
     /// For each block of an update.
-    pub fn admit(&mut self, name: &str, upload: &Upload) -> Result<Admission, Refusal> {
+    pub fn admit(&mut self, name: &str, upload: &Upload) -> Result<Admission, Error> {
         let (Upload { ticket, round, .. }, current) = (upload, self.completed() + 1);
         let refuse = |why: &str| {
-            Err(Refusal::invalid(format!("the update for round {round} was refused: {why}")))
+            Err(Error::invalid(format!("the update for round {round} was refused: {why}")))
         };
         let mut earlier =
             self.tally.counted.get(name).into_iter().chain(self.ledger.contributions.get(name));
@@ -133,13 +133,13 @@ impl Rounds {
     }
 
     /// Notes why an update is refused. Its client may send another.
-    pub fn handle_flaw(&mut self, name: &str, upload: &Upload, why: &str) -> Refusal {
+    pub fn handle_flaw(&mut self, name: &str, upload: &Upload, why: &str) -> Error {
         if let Some(assignment) =
             self.assignments.get_mut(name).filter(|it| it.ticket == upload.ticket)
         {
-            assignment.refusal = Some(tame(why));
+            assignment.error = Some(tame(why));
         }
-        Refusal::invalid(format!("the update for round {} was refused: {why}", upload.round))
+        Error::invalid(format!("the update for round {} was refused: {why}", upload.round))
     }
 
     /// For an update that is whole and sound. With `Now` it counts, and the caller must fold it in
@@ -149,7 +149,7 @@ impl Rounds {
         name: &str,
         upload: &Upload,
         now: Duration,
-    ) -> Result<Admission, Refusal> {
+    ) -> Result<Admission, Error> {
         let admission = self.admit(name, upload)?;
         if admission == Admission::Now {
             let assignment = self.assignments.remove(name).expect("it was admitted");

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use shardwell_wire::federation::offer::Candidate;
-use shardwell_wire::federation::stage::News;
-use shardwell_wire::federation::{Drive, Offer, Plan, Settings};
-use shardwell_wire::limits::MAX_SETTINGS_BYTES;
-use shardwell_wire::messages::Refusal;
+use shardwell_model::Error;
+use shardwell_model::limits::MAX_SETTINGS_BYTES;
+use shardwell_wire::federated::offer::Candidate;
+use shardwell_wire::federated::stage::News;
+use shardwell_wire::federated::{Drive, Offer, Plan, Settings};
 
 use super::{Assignment, Phase, Rounds};
 
@@ -86,14 +86,14 @@ impl Rounds {
     }
 
     /// One for another attempt is ignored.
-    pub fn handle_plan(&mut self, plan: Plan, now: Duration) -> Result<(), Refusal> {
+    pub fn handle_plan(&mut self, plan: Plan, now: Duration) -> Result<(), Error> {
         if plan.serial != self.serial || !matches!(self.phase, Phase::Choosing { .. }) {
             return Ok(());
         }
         let is_stranger =
             |name: &&String| !self.reports.contains_key(*name) && !self.revoked.contains(*name);
         if let Some(name) = plan.join.keys().chain(&plan.finish).find(is_stranger) {
-            return Err(Refusal::invalid(format!(
+            return Err(Error::invalid(format!(
                 "the selector chose {name:?}, who is not enrolled"
             )));
         }
@@ -102,7 +102,7 @@ impl Rounds {
             let why = format!(
                 "a client's config or the selector's state is over {MAX_SETTINGS_BYTES} bytes"
             );
-            return Err(Refusal::invalid(why));
+            return Err(Error::invalid(why));
         }
         for name in plan.finish.into_iter().filter(|it| self.reports.contains_key(it)) {
             self.assignments.remove(&name);
@@ -151,7 +151,7 @@ impl Rounds {
                 until,
                 config,
                 has_arrived: false,
-                refusal: None,
+                error: None,
             };
             self.assignments.insert(name, assignment);
         }

@@ -9,9 +9,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use shardwell_wire::federation::{Failure, Ledger, Settings, Usage};
-use shardwell_wire::limits::FAREWELL_TIMEOUT;
-use shardwell_wire::messages::Refusal;
+use shardwell_model::Error;
+use shardwell_model::limits::FAREWELL_TIMEOUT;
+use shardwell_wire::federated::{Failure, Ledger, Settings, Usage};
 
 pub use self::clients::{Admission, Instruction};
 use self::tally::Tally;
@@ -47,7 +47,7 @@ struct Assignment {
     config: String,
     /// Its update is here, and waits for a round to take it.
     has_arrived: bool,
-    refusal: Option<String>,
+    error: Option<String>,
 }
 
 pub struct Rounds {
@@ -156,16 +156,16 @@ impl Rounds {
         })
     }
 
-    pub fn handle_closed(&mut self, saved: Result<Ledger, Refusal>, now: Duration) {
+    pub fn handle_closed(&mut self, saved: Result<Ledger, Error>, now: Duration) {
         (self.tally, self.failed_attempts) = (Tally::default(), 0);
         let phase = match saved {
             Ok(ledger) => {
                 self.ledger = ledger;
                 Phase::Idle
             }
-            Err(refusal) => {
+            Err(error) => {
                 let round = self.completed() + 1;
-                Phase::Failed(refusal.within(format_args!("round {round} was undone")).into(), None)
+                Phase::Failed(error.within(format_args!("round {round} was undone")).into(), None)
             }
         };
         if matches!(self.phase, Phase::Closing) {
@@ -268,7 +268,7 @@ impl Rounds {
             "round {round} fell short of min_clients={least} in {attempts} attempts; in the last, {why}"
         );
         self.tally = Tally::default();
-        self.enter(Phase::Failed(Refusal::unavailable(why).into(), None));
+        self.enter(Phase::Failed(Error::unavailable(why).into(), None));
     }
 
     fn end(&mut self, now: Duration) {

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use shardwell_wire::federation::{Contribution, Ledger, Mark, Outcome};
-use shardwell_wire::limits::MAX_MARKS;
+use shardwell_model::limits::MAX_MARKS;
+use shardwell_wire::federated::{Contribution, Ledger, Mark, Outcome};
 
 use super::Assignment;
 
@@ -19,7 +19,7 @@ pub(super) struct Tally {
 
 impl Tally {
     pub(super) fn drop(&mut self, name: &str, assignment: &Assignment, why: &str, now: Duration) {
-        let why = assignment.refusal.as_deref().unwrap_or(why);
+        let why = assignment.error.as_deref().unwrap_or(why);
         self.dropped.insert(name.into(), (why.into(), now - assignment.since));
     }
 

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use shardwell_control::{Effect, Jobs, Reply, Sessions, Staged, Stages};
-use shardwell_wire::SlotSet;
+use shardwell_model::{ErrorKind, SlotSet};
 use shardwell_wire::messages::act::{Op, Plain, Step};
-use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::verdict::Kind;
-use shardwell_wire::messages::{Act, Apply, Attempt, Beat, Enter, JobMode, JobSettings, Pace};
+use shardwell_wire::messages::{
+    Act, Decision, Enter, JobMode, JobSettings, Pace, RankHeartbeat, TxnId,
+};
 
 use crate::network::Network;
 
@@ -22,13 +23,13 @@ const STALL_TIMEOUT: u64 = 20_000;
 enum Message {
     Enter(usize),
     Act(Act),
-    Beat(Beat),
-    Disconnect(Beat),
+    RankHeartbeat(RankHeartbeat),
+    Disconnect(RankHeartbeat),
     /// To a process, about its act of this number, or with 0 about its entry.
     Reply(usize, u64, Reply),
     Stage(usize, u64, u32),
     Staged(usize, u64, u32, bool),
-    Apply(u32, u64, Apply),
+    Decision(u32, u64, Decision),
     Applied(u32, u64),
 }
 
@@ -45,7 +46,7 @@ struct Process {
     rank: usize,
     state: State,
     acts: u64,
-    attempts: u64,
+    txns: u64,
     beats: u64,
     pace: Pace,
     paused_until: u64,
@@ -59,7 +60,7 @@ struct Server {
     stages: Stages<(usize, u64)>,
     applied: Vec<(usize, u64)>,
     /// What the coordinator has yet to deliver, and how much it has.
-    queue: VecDeque<(Apply, Option<(u64, u64)>)>,
+    queue: VecDeque<(Decision, Option<(u64, u64)>)>,
     delivered: u64,
 }
 
@@ -84,8 +85,8 @@ pub(crate) struct World {
     /// By rank: the steps that it has yet to make, and how often it may be restarted.
     left: Vec<u64>,
     restarts: Vec<u64>,
-    /// Each attempt's servers, and whether its rank was told that it was applied or that it was not.
-    attempts: BTreeMap<(usize, u64), (Vec<u32>, Option<bool>)>,
+    /// Each txn's servers, and whether its rank was told that it was applied or that it was not.
+    txns: BTreeMap<(usize, u64), (Vec<u32>, Option<bool>)>,
     trace: Vec<(u64, &'static str)>,
 }
 
@@ -110,7 +111,7 @@ impl World {
             processes: Vec::new(),
             left: (0..size).map(|_| 5 + network.below(10)).collect(),
             restarts: (0..size).map(|_| network.below(3)).collect(),
-            attempts: BTreeMap::new(),
+            txns: BTreeMap::new(),
             trace: Vec::new(),
             network,
         };
@@ -140,9 +141,9 @@ impl World {
                 busy = self.network.millis;
             }
         }
-        for (attempt, (servers, told)) in &self.attempts {
+        for (txn, (servers, told)) in &self.txns {
             let counts: BTreeSet<_> =
-                servers.iter().map(|&it| self.times_applied(it, *attempt)).collect();
+                servers.iter().map(|&it| self.times_applied(it, *txn)).collect();
             assert!(
                 counts.len() <= 1 && counts.iter().all(|&it| it <= 1),
                 "half-applied or doubled"
@@ -165,8 +166,8 @@ impl World {
         self.trace.push((self.network.millis, what));
     }
 
-    fn times_applied(&self, server: u32, attempt: (usize, u64)) -> usize {
-        self.servers[server as usize].applied.iter().filter(|&&it| it == attempt).count()
+    fn times_applied(&self, server: u32, txn: (usize, u64)) -> usize {
+        self.servers[server as usize].applied.iter().filter(|&&it| it == txn).count()
     }
 
     fn start(&mut self, rank: usize) {
@@ -176,7 +177,7 @@ impl World {
             rank,
             state,
             acts: 0,
-            attempts: 0,
+            txns: 0,
             beats: 0,
             pace,
             paused_until,
@@ -194,8 +195,8 @@ impl World {
         }
     }
 
-    fn beat(&self, at: usize) -> Beat {
-        Beat {
+    fn beat(&self, at: usize) -> RankHeartbeat {
+        RankHeartbeat {
             member: at as u64,
             number: self.processes[at].beats,
             pace: Some(self.processes[at].pace),
@@ -228,14 +229,14 @@ impl World {
         }
         if millis % 500 == 0 && self.processes[at].state != State::Entering {
             self.processes[at].beats += 1;
-            self.network.send(Message::Beat(self.beat(at)));
+            self.network.send(Message::RankHeartbeat(self.beat(at)));
         }
         let Process { acts: number, pace, stuck, .. } = self.processes[at];
         match self.processes[at].state.clone() {
             _ if stuck || millis % 30 != 0 => {}
             State::Entering => self.network.send(Message::Enter(at)),
             State::Staging(step, left) => {
-                left.iter().for_each(|&it| self.network.send(Message::Stage(at, step.attempt, it)))
+                left.iter().for_each(|&it| self.network.send(Message::Stage(at, step.txn, it)))
             }
             State::Acting(op) => {
                 let (member, caller, pace, op) = (at as u64, at as u64, Some(pace), Some(op));
@@ -254,13 +255,10 @@ impl World {
 
     fn carry_effects(&mut self) {
         for effect in self.jobs.take_effects() {
-            let Effect::Apply { job, apply, commit } = effect else { continue };
+            let Effect::Decision { job, apply, commit } = effect else { continue };
             if commit.is_some() {
-                let ranks: Vec<_> = apply
-                    .attempts
-                    .iter()
-                    .map(|it| self.processes[it.caller as usize].rank)
-                    .collect();
+                let ranks: Vec<_> =
+                    apply.txns.iter().map(|it| self.processes[it.caller as usize].rank).collect();
                 assert!(
                     ranks.is_sorted_by(|left, right| left < right),
                     "not in the order of ranks"
@@ -288,7 +286,7 @@ impl World {
             if let Some((apply, _)) =
                 server.queue.front().filter(|_| self.network.millis.is_multiple_of(30))
             {
-                self.network.send(Message::Apply(index, server.delivered, apply.clone()));
+                self.network.send(Message::Decision(index, server.delivered, apply.clone()));
             }
         }
     }
@@ -307,7 +305,7 @@ impl World {
                 let (at, number) = (act.member as usize, act.number);
                 self.network.send(Message::Reply(at, number, self.jobs.handle_act(act, &[], now)));
             }
-            Message::Beat(beat) => {
+            Message::RankHeartbeat(beat) => {
                 let at = beat.member as usize;
                 // A stuck process that has been given up on is killed by whoever started it.
                 if self.jobs.handle_beat(&beat, now).is_err()
@@ -321,34 +319,29 @@ impl World {
             Message::Stage(at, number, server) => {
                 let Server { stages, sessions, .. } = &mut self.servers[server as usize];
                 let (member, now) = (at as u64, Instant::now());
-                let attempt = Attempt { caller: member, number };
-                let staged = stages.check(member, attempt).map(|()| {
+                let txn = TxnId { caller: member, number };
+                let staged = stages.check(member, txn).map(|()| {
                     let slots = sessions.handle_write(
                         member,
                         number,
                         &SlotSet::from_iter([server as usize]),
                         now,
                     );
-                    let staged = Staged {
-                        member,
-                        attempt,
-                        id: (member, number),
-                        slots,
-                        write: (at, number),
-                    };
+                    let staged =
+                        Staged { member, txn, id: (member, number), slots, write: (at, number) };
                     (!slots.is_empty()).then(|| stages.handle_stage(staged, now))
                 });
                 self.network.send(Message::Staged(at, number, server, staged.is_ok()));
             }
             Message::Staged(at, number, server, accepted) => match &mut self.processes[at].state {
-                State::Staging(step, _) if step.attempt == number && !accepted => self.die(at),
-                State::Staging(step, left) if step.attempt == number => {
+                State::Staging(step, _) if step.txn == number && !accepted => self.die(at),
+                State::Staging(step, left) if step.txn == number => {
                     left.retain(|&it| it != server);
                     self.arrive(at);
                 }
                 _ => {}
             },
-            Message::Apply(index, turn, apply) => {
+            Message::Decision(index, turn, apply) => {
                 let server = &mut self.servers[index as usize];
                 let (writes, _) =
                     server.stages.handle_apply(&apply, &SlotSet::all(), Instant::now());
@@ -375,15 +368,14 @@ impl World {
         let verdict = match reply {
             Ok((verdict, _)) if matches!(verdict.kind(), Kind::Pending | Kind::Applying) => return,
             Ok((verdict, _)) => verdict,
-            Err(refusal) => {
-                assert!(self.faulty, "{refusal}");
-                if refusal.reason() == Reason::WorkerLost
-                    && !refusal.message.contains("out of the job")
+            Err(error) => {
+                assert!(self.faulty, "{error}");
+                if error.kind == ErrorKind::WorkerLost && !error.message.contains("out of the job")
                 {
                     assert!(!self.settings.go_on);
                     self.note("told of a loss");
                     if let State::Acting(Op::Step(step)) = state {
-                        self.attempts.get_mut(&(at, step.attempt)).unwrap().1 = Some(false);
+                        self.txns.get_mut(&(at, step.txn)).unwrap().1 = Some(false);
                     }
                 }
                 return self.die(at);
@@ -404,12 +396,12 @@ impl World {
                 self.note("passed");
             }
             State::Acting(Op::Step(step)) => {
-                let attempt = (at, step.attempt);
+                let txn = (at, step.txn);
                 assert!(
-                    servers_of(&step.slots).all(|it| self.times_applied(it, attempt) == 1),
+                    servers_of(&step.slots).all(|it| self.times_applied(it, txn) == 1),
                     "told too soon"
                 );
-                self.attempts.get_mut(&attempt).unwrap().1 = Some(true);
+                self.txns.get_mut(&txn).unwrap().1 = Some(true);
                 self.left[rank] -= 1;
                 self.note("stepped");
             }
@@ -441,13 +433,13 @@ impl World {
             self.left[process.rank] -= 1;
             return self.act(at, Op::Check(Plain {}));
         }
-        process.attempts += 1;
+        process.txns += 1;
         let servers: Vec<_> =
             (0..self.servers.len() as u32).filter(|_| !self.network.one_in(3)).collect();
-        self.attempts.insert((at, process.attempts), (servers.clone(), None));
+        self.txns.insert((at, process.txns), (servers.clone(), None));
         process.state = State::Staging(
             Step {
-                attempt: process.attempts,
+                txn: process.txns,
                 slots: SlotSet::from_iter(servers.iter().map(|&it| it as usize)).to_bytes(),
                 ..Step::default()
             },

@@ -12,12 +12,12 @@ pub(crate) struct Network<M> {
 
 impl<M: Clone> Network<M> {
     pub(crate) fn new(seed: u64) -> Self {
-        Self { random: shardwell_wire::mix(seed), millis: 0, sent: 0, flying: BTreeMap::new() }
+        Self { random: shardwell_model::mix(seed), millis: 0, sent: 0, flying: BTreeMap::new() }
     }
 
     pub(crate) fn below(&mut self, bound: u64) -> u64 {
         self.random = self.random.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        shardwell_wire::mix(self.random) % bound
+        shardwell_model::mix(self.random) % bound
     }
 
     pub(crate) fn one_in(&mut self, times: u64) -> bool {

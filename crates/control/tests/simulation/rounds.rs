@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use shardwell_control::{Admission, Instruction, Rounds};
-use shardwell_wire::federation::stage::News;
-use shardwell_wire::federation::strategy::Kind;
-use shardwell_wire::federation::{Ask, Drive, Ledger, Plan, Settings, Strategy, Upload};
-use shardwell_wire::messages::Refusal;
+use shardwell_model::Error;
+use shardwell_wire::federated::stage::News;
+use shardwell_wire::federated::strategy::Kind;
+use shardwell_wire::federated::{Ask, Drive, Ledger, Plan, Settings, Strategy, Upload};
 
 use crate::Trace;
 use crate::network::Network;
@@ -26,7 +26,7 @@ enum Message {
     Ask(usize, Ask),
     Told(usize, Instruction),
     Upload(usize, Upload, bool),
-    Receipt(usize, u64, Result<Admission, Refusal>),
+    Receipt(usize, u64, Result<Admission, Error>),
     Drive(Drive, Option<Plan>),
     Stage(u64, News),
 }
@@ -170,7 +170,7 @@ impl World {
         if self.is_unlucky(20) {
             return self
                 .machine
-                .handle_closed(Err(Refusal::unavailable("the disk is full")), self.now());
+                .handle_closed(Err(Error::unavailable("the disk is full")), self.now());
         }
         let (serial, mut updates) = std::mem::take(&mut self.pot);
         updates.sort();
@@ -256,12 +256,7 @@ impl World {
         }
     }
 
-    fn take(
-        &mut self,
-        name: String,
-        upload: &Upload,
-        is_sound: bool,
-    ) -> Result<Admission, Refusal> {
+    fn take(&mut self, name: String, upload: &Upload, is_sound: bool) -> Result<Admission, Error> {
         let (serial, round, update) =
             (self.machine.serial(), self.machine.completed() + 1, (name.clone(), upload.ticket));
         if !is_sound && self.machine.admit(&name, upload) == Ok(Admission::Now) {

@@ -21,7 +21,7 @@ pub(crate) enum Launcher {
 }
 
 fn variable(name: &str) -> Option<String> {
-    shardwell_wire::variable(name).ok().flatten()
+    shardwell_wire::transport::variable(name).ok().flatten()
 }
 
 fn required(name: &str) -> Result<String, LaunchError> {

@@ -155,9 +155,10 @@ impl Leader {
         let master =
             &tasks[posts.iter().position(|post| post.rank == Some(0)).expect("there is a worker")];
         for (post, task) in posts.iter_mut().zip(tasks) {
-            (post.ip, post.team.address) =
+            (post.ip, post.chain.address) =
                 (ip_of(task), SocketAddr::new(own.advertised, port).to_string());
-            (post.team.master_host, post.team.master_port) = (ip_of(master), master.card.free_port);
+            (post.chain.master_host, post.chain.master_port) =
+                (ip_of(master), master.card.free_port);
             tell([task], Order::Begin(post.clone()));
         }
         Ok((posts, coordinator))

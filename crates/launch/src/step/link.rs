@@ -5,12 +5,13 @@ use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
 use prost::Message;
-use shardwell_wire::frame::{self, Lengths, PREFIX_BYTES};
-use shardwell_wire::handshake::{Dialler, Listener};
-use shardwell_wire::limits::HANDSHAKE_TIMEOUT;
+use shardwell_model::Error;
+use shardwell_model::limits::HANDSHAKE_TIMEOUT;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{Refusal, Reply, Request};
+use shardwell_wire::messages::{Reply, Request};
+use shardwell_wire::transport::frame::{self, Lengths, PREFIX_BYTES};
+use shardwell_wire::transport::handshake::{Dialler, Listener};
 use socket2::{SockRef, TcpKeepalive};
 
 use crate::Ending;
@@ -70,7 +71,7 @@ pub(crate) struct Post {
     #[prost(string, tag = "4")]
     pub(super) ip: String,
     #[prost(message, required, tag = "5")]
-    pub(super) team: Team,
+    pub(super) chain: Team,
     #[prost(uint32, tag = "6")]
     pub(super) replicas: u32,
 }
@@ -95,8 +96,8 @@ pub(super) struct Envelope {
 /// Both ends have proven the token.
 pub(super) struct Link(pub(super) TcpStream);
 
-fn refused(refusal: Refusal) -> io::Error {
-    io::Error::new(io::ErrorKind::PermissionDenied, refusal.message)
+fn refused(error: Error) -> io::Error {
+    io::Error::new(io::ErrorKind::PermissionDenied, error.message)
 }
 
 impl Link {
@@ -118,9 +119,9 @@ impl Link {
                 link.receive::<Request>()?.call.ok_or(io::ErrorKind::InvalidData.into())
             };
             let answer = |answer| link.send(&Reply { answer: Some(answer) });
-            let refuse = |refusal: Refusal| {
-                let _ = answer(Answer::Refusal(refusal.clone()));
-                refused(refusal)
+            let refuse = |error: Error| {
+                let _ = answer(Answer::Refusal(error.clone().into()));
+                refused(error)
             };
             let (listener, challenge) = Listener::handle_hello(token, call()?).map_err(refuse)?;
             answer(challenge)?;

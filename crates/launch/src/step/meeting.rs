@@ -4,7 +4,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::mpsc::channel;
 use std::time::{Duration, Instant};
 
-use shardwell_wire::limits::{JOIN_TIMEOUT, MAX_RANKS, MAX_SERVERS};
+use shardwell_model::limits::{JOIN_TIMEOUT, MAX_RANKS, MAX_SERVERS};
 
 use super::Launcher;
 use super::board::{Board, Invitation};
@@ -38,7 +38,8 @@ impl Meeting {
                 (*rank, *size, Board::Folder(folder), JOIN_TIMEOUT, None)
             }
             Launcher::Paddle { rank, size, servers } => {
-                let token = shardwell_wire::find_token(None).map_err(LaunchError::Invalid)?;
+                let token =
+                    shardwell_wire::transport::find_token(None).map_err(LaunchError::Invalid)?;
                 if token.is_none() && !servers.iter().all(|server| server.ip().is_loopback()) {
                     let why = "Paddle's variables carry no secret; give every role the same SHARDWELL_TOKEN";
                     return Err(LaunchError::Invalid(why.into()));
@@ -82,7 +83,7 @@ impl Meeting {
         let listener = blocking(listener).map_err(cannot("listen"))?;
         let token = match &self.board {
             Board::Fixed(invitation) => invitation.token.clone(),
-            _ => Some(shardwell_wire::random_token()),
+            _ => Some(shardwell_model::random_token()),
         };
         let own = shardwell_server::of_self(address);
         let others = ips.into_iter().map(|ip| SocketAddr::new(ip, address.port()));

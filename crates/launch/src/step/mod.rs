@@ -144,7 +144,7 @@ impl Task<'_> {
     }
 
     fn work(&mut self, post: &Post, rank: usize, command_line: &[OsString]) {
-        let variables = post.team.variables(self.token.as_deref(), post.local_rank as usize);
+        let variables = post.chain.variables(self.token.as_deref(), post.local_rank as usize);
         let start = |rank, restarts| Worker::start(command_line, variables.clone(), rank, restarts);
         let mut crew = Crew::new(self.plan, [rank], &start);
         while crew.tend() {
@@ -162,15 +162,15 @@ impl Task<'_> {
     ) -> Result<Server, LaunchError> {
         let place = place.map_or_else(|| reach::resolve(&post.ip).map(Place::at), Ok)?;
         let role = match (meeting.serve_at, meeting.rank) {
-            (Some(_), 0) => Role::First { servers: (meeting.size - post.team.workers) as usize },
-            _ => Role::Join { coordinator: post.team.address.clone() },
+            (Some(_), 0) => Role::First { servers: (meeting.size - post.chain.workers) as usize },
+            _ => Role::Join { coordinator: post.chain.address.clone() },
         };
         let mut config =
             place.config(role, meeting.serve_at.map_or(0, |it| it.port()), self.token.as_deref());
         config.replicas = Some(post.replicas);
         config.http = self.plan.http.clone().filter(|_| matches!(config.role, Role::First { .. }));
-        let given =
-            shardwell_wire::variable("SHARDWELL_MAX_MEMORY").map_err(LaunchError::Invalid)?;
+        let given = shardwell_wire::transport::variable("SHARDWELL_MAX_MEMORY")
+            .map_err(LaunchError::Invalid)?;
         let given =
             given.map(|it| parse_max_memory(&it)).transpose().map_err(LaunchError::Invalid)?;
         config.max_memory = given.or(Some(default_max_memory() / u64::from(post.local_servers)));

@@ -27,8 +27,8 @@ pub(super) fn deal(cards: &[Card]) -> Result<Vec<Post>, LaunchError> {
         counts[node][usize::from(serves)] += 1;
     }
     for (post, &node) in posts.iter_mut().zip(&nodes) {
-        [post.team.local_workers, post.local_servers] = counts[node];
-        (post.team.workers, post.replicas) = (workers, replicas);
+        [post.chain.local_workers, post.local_servers] = counts[node];
+        (post.chain.workers, post.replicas) = (workers, replicas);
     }
     match agreed(cards, "--workers", |card| card.workers)? {
         Some(wanted) if wanted != workers => Err(LaunchError::Invalid(format!(

@@ -5,17 +5,15 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use shardwell_checkpoint::Chain;
-use shardwell_wire::limits::MAX_TABLES;
+use shardwell_model::limits::MAX_TABLES;
+use shardwell_model::{Error, ErrorKind, SlotSet, random_u64, wall_micros};
 use shardwell_wire::messages::copy_tables::Copy;
 use shardwell_wire::messages::progress::End;
-use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::{
-    Checkpoint, CopyShare, CopyTables, Filling, LoadShare, Refusal, Restore, Shape, State, Table,
-    Target,
+    Checkpoint, CopyShare, CopyTables, Filling, LoadShare, Restore, Shape, State, Table, Target,
 };
-use shardwell_wire::settings::{self, SparseSettings};
-use shardwell_wire::{SlotSet, random_u64, wall_micros};
+use shardwell_wire::table::settings::{self, SparseSettings};
 
 use super::shares::on_servers;
 use super::steady::Turn;
@@ -26,18 +24,14 @@ use crate::tasks::{Task, blocking};
 /// A table to fill, and what its clock is to show.
 type Plan = (Filling, u64);
 
-pub(crate) async fn restore(
-    node: Arc<Node>,
-    task: Arc<Task>,
-    call: Restore,
-) -> Result<End, Refusal> {
+pub(crate) async fn restore(node: Arc<Node>, task: Arc<Task>, call: Restore) -> Result<End, Error> {
     let storage = open(&node, &task, &call.url).await.map_err(of_coordinator(&node))?;
     let coordinator = node.coordinator()?;
     let mut turn = Turn::take(&coordinator).await;
     let (url, offered, state) = (call.url.clone(), task.clone(), coordinator.state());
     let found = blocking(move || {
         let manifest = match shardwell_checkpoint::find(&storage, call.number) {
-            Err(refusal) if call.missing_ok && refusal.reason() == Reason::NotFound => {
+            Err(error) if call.missing_ok && error.kind == ErrorKind::NotFound => {
                 return Ok(None);
             }
             found => found?,
@@ -67,11 +61,7 @@ pub(crate) async fn restore(
     Ok(End::Checkpoint(manifest.summary()))
 }
 
-pub(crate) async fn copy(
-    node: Arc<Node>,
-    task: Arc<Task>,
-    call: CopyTables,
-) -> Result<End, Refusal> {
+pub(crate) async fn copy(node: Arc<Node>, task: Arc<Task>, call: CopyTables) -> Result<End, Error> {
     let coordinator = node.coordinator()?;
     let mut turn = Turn::take(&coordinator).await;
     let state = coordinator.state();
@@ -88,24 +78,24 @@ fn find<'a>(state: &'a State, name: &str) -> Option<&'a Table> {
     state.tables.iter().find(|table| table.name == name)
 }
 
-fn find_sparse<'a>(state: &'a State, name: &str) -> Result<(&'a Table, SparseSettings), Refusal> {
-    match find(state, name).ok_or_else(|| Refusal::no_table(name))? {
+fn find_sparse<'a>(state: &'a State, name: &str) -> Result<(&'a Table, SparseSettings), Error> {
+    match find(state, name).ok_or_else(|| Error::no_table(name))? {
         table @ Table { shape: None, settings: Some(settings), .. } => Ok((table, *settings)),
-        _ => Err(Refusal::invalid(format!("{name:?} is not a sparse table"))),
+        _ => Err(Error::invalid(format!("{name:?} is not a sparse table"))),
     }
 }
 
 /// The settings under which the table `name` has the initial values of `source`.
-fn settings_as(name: &str, source: &Table) -> Result<SparseSettings, Refusal> {
+fn settings_as(name: &str, source: &Table) -> Result<SparseSettings, Error> {
     let settings = source.settings.unwrap_or_default();
     if name == source.name {
         return Ok(settings);
     }
-    let table = shardwell_store::Table::new(&source.name, &settings).map_err(Refusal::invalid)?;
+    let table = shardwell_store::Table::new(&source.name, &settings).map_err(Error::invalid)?;
     Ok(table.settings_for_copy())
 }
 
-fn plan_as_saved(state: &State, chain: &Chain, name: &str) -> Result<Plan, Refusal> {
+fn plan_as_saved(state: &State, chain: &Chain, name: &str) -> Result<Plan, Error> {
     chain.bytes(name, &SlotSet::all())?;
     let entry = chain.entry(name)?;
     let table = Table {
@@ -120,14 +110,14 @@ fn plan_as_saved(state: &State, chain: &Chain, name: &str) -> Result<Plan, Refus
     Ok((filling, entry.clock))
 }
 
-fn plan_target(state: &State, chain: &Chain, target: &Target) -> Result<Plan, Refusal> {
+fn plan_target(state: &State, chain: &Chain, target: &Target) -> Result<Plan, Error> {
     let Target { name, warm, same_optimizer, .. } = target;
     let (saved, clock) = plan_as_saved(state, chain, &target.source)?;
     let source = saved.source.unwrap_or_default();
     let (live, live_settings) = find_sparse(state, name)?;
     let mut settings = settings_as(name, &source)?;
     let unfit = |why| {
-        Refusal::invalid(format!("table {name:?} does not fit the checkpoint's, which has {why}"))
+        Error::invalid(format!("table {name:?} does not fit the checkpoint's, which has {why}"))
     };
     if source.shape.is_some() || source.schema.is_some() {
         return Err(unfit("no rows by id".into()));
@@ -154,17 +144,17 @@ fn plan_target(state: &State, chain: &Chain, target: &Target) -> Result<Plan, Re
 }
 
 /// Gives `None` if there is nothing to do.
-fn plan_copy(state: &State, copy: &Copy) -> Result<Option<Plan>, Refusal> {
+fn plan_copy(state: &State, copy: &Copy) -> Result<Option<Plan>, Error> {
     let name = &copy.name;
-    settings::check_name(name).map_err(Refusal::invalid)?;
+    settings::check_name(name).map_err(Error::invalid)?;
     let (source, source_settings) = find_sparse(state, &copy.source)?;
     if source.lost > 0 {
-        return Err(Refusal::lost(&source.name, source.lost));
+        return Err(Error::lost(&source.name, source.lost));
     }
     let replaces_source = *name == source.name;
     // A temporary table of that name is from an earlier try of this copy.
     if !replaces_source && find(state, name).is_some_and(|live| !live.temporary) {
-        return Err(Refusal::invalid(format!("table {name:?} exists")));
+        return Err(Error::invalid(format!("table {name:?} exists")));
     }
     let mut settings = settings_as(name, source)?;
     if let Some(tuned) = copy.tuned {
@@ -172,7 +162,7 @@ fn plan_copy(state: &State, copy: &Copy) -> Result<Option<Plan>, Refusal> {
             return Ok(None);
         }
         settings.optimizer = tuned.optimizer;
-        settings::check(&settings).map_err(Refusal::invalid)?;
+        settings::check(&settings).map_err(Error::invalid)?;
     }
     let table = Table {
         name: name.clone(),
@@ -197,13 +187,13 @@ async fn fill(
     turn: &mut Turn<'_>,
     plans: &[Plan],
     share: impl Fn(u64, Vec<Filling>) -> Call,
-) -> Result<(), Refusal> {
+) -> Result<(), Error> {
     let coordinator = node.coordinator()?;
     let to_stage = |(filling, clock): &Plan| (filling.table.clone().unwrap_or_default(), *clock);
     let tables: Vec<_> = plans.iter().map(to_stage).collect();
     let names: HashSet<_> = tables.iter().map(|(table, _)| &table.name).collect();
     if names.len() < tables.len() || tables.len() > MAX_TABLES {
-        return Err(Refusal::invalid(format!("name each table once, and at most {MAX_TABLES}")));
+        return Err(Error::invalid(format!("name each table once, and at most {MAX_TABLES}")));
     }
     let filled = loop {
         coordinator.change(|machine, now| {
@@ -220,7 +210,7 @@ async fn fill(
             .map(|((filling, _), table)| Filling { table: Some(table.clone()), ..filling.clone() });
         let loaded = match stored {
             Ok(_) => on_servers(node, task, &state, id, share(id, staged.collect())).await,
-            Err(refusal) => Err(Refusal::unavailable(refusal.message)),
+            Err(error) => Err(Error::unavailable(error.message)),
         };
         match loaded {
             Ok(_) => {
@@ -228,8 +218,8 @@ async fn fill(
                     coordinator.change(|machine, _| machine.handle_restored(wall_micros()))
                 });
             }
-            Err(refusal) if turn.retries(&state, &refusal).await => {}
-            Err(refusal) => break Err(refusal),
+            Err(error) if turn.retries(&state, &error).await => {}
+            Err(error) => break Err(error),
         }
     };
     if filled.is_err() {

@@ -7,12 +7,11 @@ mod steady;
 use std::sync::Arc;
 
 use shardwell_checkpoint::{Draft, Location, Manifest, Share, Storage, TableEntry};
-use shardwell_wire::limits::MAX_EXTRA_BYTES;
+use shardwell_model::limits::MAX_EXTRA_BYTES;
+use shardwell_model::{Error, ErrorKind, random_u64, wall_micros};
 use shardwell_wire::messages::progress::End;
-use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{Refusal, Save, SaveShare, State, Table};
-use shardwell_wire::{random_u64, wall_micros};
+use shardwell_wire::messages::{Save, SaveShare, State, Table};
 
 pub(crate) use self::fill::{copy, restore};
 use self::shares::on_servers;
@@ -21,24 +20,24 @@ use self::steady::Turn;
 use crate::node::Node;
 use crate::tasks::{Task, blocking};
 
-async fn open(node: &Node, task: &Task, url: &str) -> Result<Storage, Refusal> {
+async fn open(node: &Node, task: &Task, url: &str) -> Result<Storage, Error> {
     let (url, access, meter) = (url.to_owned(), node.storage.clone(), task.meter.clone());
     blocking(move || Storage::open(&url, &access, meter)).await
 }
 
-/// Says whose refusal it is, if it is about what that node may do.
-fn of_coordinator(node: &Node) -> impl Fn(Refusal) -> Refusal {
-    move |refusal| match refusal.reason() {
-        Reason::Unauthorized => {
-            refusal.within(format_args!("the coordinator at {}", node.member.address))
+/// Says whose error it is, if it is about what that node may do.
+fn of_coordinator(node: &Node) -> impl Fn(Error) -> Error {
+    move |error| match error.kind {
+        ErrorKind::Unauthorized => {
+            error.within(format_args!("the coordinator at {}", node.member.address))
         }
-        _ => refusal,
+        _ => error,
     }
 }
 
-pub(crate) async fn save(node: Arc<Node>, task: Arc<Task>, call: Save) -> Result<End, Refusal> {
+pub(crate) async fn save(node: Arc<Node>, task: Arc<Task>, call: Save) -> Result<End, Error> {
     if call.keep == Some(0) || call.extra_bytes > MAX_EXTRA_BYTES as u64 {
-        return Err(Refusal::invalid(format!(
+        return Err(Error::invalid(format!(
             "keep is at least 1, and extra at most {MAX_EXTRA_BYTES} bytes"
         )));
     }
@@ -49,29 +48,26 @@ pub(crate) async fn save(node: Arc<Node>, task: Arc<Task>, call: Save) -> Result
     let manifest = loop {
         let state = turn.steady().await;
         match attempt(&node, &state, &task, &storage, &call, &extra, incremental).await {
-            Err(refusal) if refusal.reason() == Reason::Overtaken && incremental => {
-                incremental = false
-            }
-            Err(refusal) if turn.retries(&state, &refusal).await => {}
+            Err(error) if error.kind == ErrorKind::Overtaken && incremental => incremental = false,
+            Err(error) if turn.retries(&state, &error).await => {}
             saved => break saved,
         }
     };
-    let summary =
-        manifest.inspect_err(|refusal| tracing::info!("a save failed: {refusal}"))?.summary();
+    let summary = manifest.inspect_err(|error| tracing::info!("a save failed: {error}"))?.summary();
     coordinator.change(|machine, _| machine.handle_saved(wall_micros()));
     tracing::info!("saved checkpoint {} in {}", summary.number, storage.location());
     // The checkpoint is safe whatever happens here, and the next save tries again.
-    if let Err(refusal) = blocking(move || shardwell_checkpoint::prune(&storage, call.keep)).await {
-        tracing::warn!("old checkpoints were not deleted: {refusal}");
+    if let Err(error) = blocking(move || shardwell_checkpoint::prune(&storage, call.keep)).await {
+        tracing::warn!("old checkpoints were not deleted: {error}");
     }
     Ok(End::Checkpoint(summary))
 }
 
-fn chosen(state: &State, call: &Save) -> Result<Vec<Table>, Refusal> {
+fn chosen(state: &State, call: &Save) -> Result<Vec<Table>, Error> {
     let whole = state.tables.iter().filter(|table| table.filler == 0);
     let Some(wanted) = &call.tables else { return Ok(whole.cloned().collect()) };
     if let Some(name) = wanted.names.iter().find(|&name| whole.clone().all(|it| it.name != *name)) {
-        return Err(Refusal::no_table(name));
+        return Err(Error::no_table(name));
     }
     Ok(whole.filter(|it| wanted.names.contains(&it.name)).cloned().collect())
 }
@@ -84,10 +80,10 @@ async fn attempt(
     call: &Save,
     extra: &Arc<Vec<u8>>,
     incremental: bool,
-) -> Result<Manifest, Refusal> {
+) -> Result<Manifest, Error> {
     let (tables, storage_for_draft) = (chosen(state, call)?, storage.clone());
     if let Some(table) = tables.iter().find(|table| table.lost > 0) {
-        return Err(Refusal::lost(&table.name, table.lost));
+        return Err(Error::lost(&table.name, table.lost));
     }
     task.meter.advance(0)?;
     let draft = blocking(move || Draft::begin(&storage_for_draft, incremental)).await?;
@@ -124,16 +120,16 @@ async fn attempt(
         .await
     };
     let saved = saved.await;
-    if saved.as_ref().is_err_and(|refusal| refusal.reason() != Reason::OutcomeUnknown) {
+    if saved.as_ref().is_err_and(|error| error.kind != ErrorKind::OutcomeUnknown) {
         // A store that is down would keep the caller waiting for the error a second time.
         let abandoned = tokio::task::spawn_blocking(move || draft.abandon());
-        let _ = tokio::time::timeout(shardwell_wire::limits::REFUSED_GRACE, abandoned).await;
+        let _ = tokio::time::timeout(shardwell_model::limits::REFUSED_GRACE, abandoned).await;
     }
     saved
 }
 
 /// Joins what the servers say of each table.
-fn entries(tables: Vec<Table>, reports: Vec<Vec<u8>>) -> Result<Vec<TableEntry>, Refusal> {
+fn entries(tables: Vec<Table>, reports: Vec<Vec<u8>>) -> Result<Vec<TableEntry>, Error> {
     let entry = |table: Table| {
         let clock = wall_micros().wrapping_sub(table.paused_micros as u64);
         TableEntry::new(table.name, table.settings.unwrap_or_default(), clock, Share::default())
@@ -145,7 +141,7 @@ fn entries(tables: Vec<Table>, reports: Vec<Vec<u8>>) -> Result<Vec<TableEntry>,
             .ok()
             .filter(|it| it.len() == entries.len());
         let shares =
-            shares.ok_or_else(|| Refusal::unavailable("a server's report makes no sense"))?;
+            shares.ok_or_else(|| Error::unavailable("a server's report makes no sense"))?;
         entries.iter_mut().zip(shares).for_each(|(entry, share)| entry.data.merge(share));
     }
     Ok(entries)

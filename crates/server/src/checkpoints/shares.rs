@@ -1,16 +1,18 @@
 //! A server's share of a save, a restore or a copy, as the coordinator asks for it and as it is begun.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use shardwell_checkpoint::{Chain, Manifest, Stamp};
-use shardwell_wire::limits::REFUSED_GRACE;
+use shardwell_model::Error;
+use shardwell_model::limits::REFUSED_GRACE;
 use shardwell_wire::messages::progress::End;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::{
-    CopyShare, Empty, LoadShare, Member, Poll, Progress, Refusal, SaveShare, State,
+    CopyShare, Empty, LoadShare, Member, Poll, Progress, SaveShare, State,
 };
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -30,7 +32,7 @@ pub(crate) async fn save_share(
     task: Arc<Task>,
     version: u64,
     call: SaveShare,
-) -> Result<End, Refusal> {
+) -> Result<End, Error> {
     let (shard, storage) = (node.shard()?.clone(), open(&node, &task, &call.url).await?);
     let view = shard.view_at(version).await?;
     let shares = blocking(move || shard.save(&view, &storage, &call)).await?;
@@ -43,13 +45,13 @@ pub(crate) async fn load_share(
     task: Arc<Task>,
     version: u64,
     call: LoadShare,
-) -> Result<End, Refusal> {
+) -> Result<End, Error> {
     let (shard, storage) = (node.shard()?.clone(), open(&node, &task, &call.url).await?);
     let view = shard.view_at(version).await?;
     blocking(move || {
         let manifest = Manifest::read(&storage, call.number)?;
         if manifest.stamp != (Stamp { number: call.number, id: call.checkpoint_id }) {
-            return Err(Refusal::invalid(format!(
+            return Err(Error::invalid(format!(
                 "its {} is not the coordinator's",
                 storage.location()
             )));
@@ -65,7 +67,7 @@ pub(crate) async fn copy_share(
     task: Arc<Task>,
     version: u64,
     call: CopyShare,
-) -> Result<End, Refusal> {
+) -> Result<End, Error> {
     let shard = node.shard()?.clone();
     let view = shard.view_at(version).await?;
     blocking(move || shard.copy_tables(&view, &task.meter, &call.fillings)).await?;
@@ -92,9 +94,9 @@ pub(super) async fn on_servers(
     state: &State,
     id: u64,
     call: Call,
-) -> Result<Vec<Vec<u8>>, Refusal> {
+) -> Result<Vec<Vec<u8>>, Error> {
     if state.map.is_none() {
-        return Err(Refusal::unavailable("the cluster is still waiting for its servers"));
+        return Err(Error::unavailable("the cluster is still waiting for its servers"));
     }
     let mission = Arc::new(Mission {
         id,
@@ -114,26 +116,26 @@ pub(super) async fn on_servers(
         });
     }
     let mut reports = Vec::new();
-    let refusal = loop {
+    let error = loop {
         match timeout(TICK, running.join_next()).await {
             _ if !node
                 .coordinator()
                 .is_ok_and(|it| same_holders(state, &it.published.borrow().state)) =>
             {
-                break Refusal::moved("slots moved to other servers meanwhile");
+                break Error::moved("slots moved to other servers meanwhile");
             }
             Ok(None) => return Ok(reports),
             Ok(Some(ended)) => match ended.unwrap_or_else(|_| Err(bug())) {
                 Ok(report) => reports.push(report),
-                Err(refusal) => break refusal,
+                Err(error) => break error,
             },
-            Err(_) if task.meter.is_cancelled() => break Refusal::cancelled(),
+            Err(_) if task.meter.is_cancelled() => break Error::cancelled(),
             Err(_) => {}
         }
     };
     mission.stop.store(true, Relaxed);
     let _ = timeout(REFUSED_GRACE, async { while running.join_next().await.is_some() {} }).await;
-    Err(refusal)
+    Err(error)
 }
 
 impl Mission {
@@ -142,12 +144,12 @@ impl Mission {
         index: usize,
         server: &Member,
         loss: Option<String>,
-    ) -> Result<Vec<u8>, Refusal> {
+    ) -> Result<Vec<u8>, Error> {
         let mut failing_since = None;
         loop {
             match self.converse(index, server, &mut failing_since).await {
                 Ok(report) => return Ok(report),
-                Err(Trouble::Refused(refusal)) => return Err(refusal),
+                Err(Trouble::Refused(error)) => return Err(error),
                 Err(Trouble::Link(LinkError::Io(_)))
                     if failing_since.get_or_insert_with(Instant::now).elapsed() < REFUSED_GRACE =>
                 {
@@ -155,7 +157,7 @@ impl Mission {
                 }
                 Err(trouble) => {
                     let loss = loss.map_or(String::new(), |loss| format!("; {loss}"));
-                    return Err(Refusal::unavailable(format!(
+                    return Err(Error::unavailable(format!(
                         "it cannot be reached ({trouble}){loss}"
                     )));
                 }
@@ -175,13 +177,13 @@ impl Mission {
             let poll = Poll { task: self.id, cancel: self.stop.load(Relaxed), witnessed: false };
             let (Answer::Progress(mut progress), report) = peer.ask(Call::Poll(poll), 0).await?
             else {
-                return Err(Refusal::unavailable("its answer makes no sense").into());
+                return Err(Error::unavailable("its answer makes no sense").into());
             };
             let end = progress.end.take();
             *failing_since = None;
             self.note(index, progress);
             match end {
-                Some(End::Failed(refusal)) => return Err(refusal.into()),
+                Some(End::Failed(refusal)) => return Err(Error::from(refusal).into()),
                 Some(_) => return Ok(report.to_vec()),
                 None => {}
             }

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use shardwell_wire::limits::{CATCH_UP_TIMEOUT, FAILURE_TIMEOUT, HEARTBEAT};
-use shardwell_wire::messages::refusal::Reason;
-use shardwell_wire::messages::{Refusal, Slot, State};
+use shardwell_model::limits::{CATCH_UP_TIMEOUT, FAILURE_TIMEOUT, HEARTBEAT};
+use shardwell_model::{Error, ErrorKind};
+use shardwell_wire::messages::{Slot, State};
 use tokio::sync::MutexGuard;
 use tokio::time::timeout;
 
@@ -42,7 +42,8 @@ impl<'a> Turn<'a> {
         let (version, mut published) =
             (*self.coordinator.decided.borrow(), self.coordinator.published.subscribe());
         let is_steady = |it: &Arc<Published>| {
-            it.state.version >= version && it.state.slots().iter().all(|slot| slot.yielding == 0)
+            it.state.version >= version
+                && it.state.slots().iter().all(|slot| slot.transfer_since == 0)
         };
         // While etcd is away, the last state that it took will do.
         let _ = timeout(CATCH_UP_TIMEOUT, published.wait_for(is_steady)).await;
@@ -50,7 +51,7 @@ impl<'a> Turn<'a> {
     }
 
     /// Whether a failure came from a change since `state`, so that another try is worth it.
-    pub(super) async fn retries(&mut self, state: &State, refusal: &Refusal) -> bool {
+    pub(super) async fn retries(&mut self, state: &State, error: &Error) -> bool {
         self.tries += 1;
         let mut published = self.coordinator.published.subscribe();
         let changed = published.wait_for(|it| !same_holders(&it.state, state));
@@ -58,7 +59,7 @@ impl<'a> Turn<'a> {
             if state.replicas > 1 { FAILURE_TIMEOUT + HEARTBEAT } else { Default::default() };
         self.tries < MOST_TRIES
             && !*self.coordinator.deposed.borrow()
-            && matches!(refusal.reason(), Reason::Unavailable | Reason::Moved)
+            && matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Moved)
             && timeout(patience, changed).await.is_ok()
     }
 }

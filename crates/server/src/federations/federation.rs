@@ -6,16 +6,15 @@ use std::time::Duration;
 
 use shardwell_control::{Admission, Rounds};
 use shardwell_memory::{Buffer, Charge};
+use shardwell_model::limits::{FEDERATION_POLL, MAX_CLIENTS, MAX_PAYLOAD_BYTES};
+use shardwell_model::{Error, ErrorKind};
 use shardwell_store::federated::{Aggregator, Format, Worth};
-use shardwell_wire::federation::{Enrolments, Fetch, Ledger, Settings, Upload};
-use shardwell_wire::limits::{FEDERATION_POLL, MAX_CLIENTS, MAX_PAYLOAD_BYTES};
-use shardwell_wire::messages::Refusal;
-use shardwell_wire::messages::refusal::Reason;
-use shardwell_wire::settings::check_name_of;
+use shardwell_wire::federated::{Enrolments, Fetch, Ledger, Settings, Upload};
+use shardwell_wire::table::settings::check_name_of;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
-use super::guest::{Partial, Seat};
+use super::participant::{Partial, Seat};
 use super::spool::{Spool, Spools, no_room};
 use super::vault::Vault;
 use crate::clock::{Clock, TICK};
@@ -34,10 +33,10 @@ pub(super) struct Snapshot {
 }
 
 impl Snapshot {
-    pub(super) fn read(&self, fetch: &Fetch) -> Result<&[u8], Refusal> {
+    pub(super) fn read(&self, fetch: &Fetch) -> Result<&[u8], Error> {
         if fetch.completed != self.completed {
-            return Err(Refusal::new(
-                Reason::Overtaken,
+            return Err(Error::new(
+                ErrorKind::Overtaken,
                 "the model keeps changing while it is read",
             ));
         }
@@ -46,7 +45,7 @@ impl Snapshot {
             model.get(fetch.offset as usize..).and_then(|it| it.get(..fetch.bytes as usize));
         found
             .filter(|it| it.len() <= MAX_PAYLOAD_BYTES)
-            .ok_or_else(|| Refusal::invalid("the model has no such block"))
+            .ok_or_else(|| Error::invalid("the model has no such block"))
     }
 }
 
@@ -63,7 +62,7 @@ pub(super) struct Live {
 pub(super) struct Pot {
     serial: u64,
     aggregator: Aggregator<Spool>,
-    spoilt: Option<Refusal>,
+    spoilt: Option<Error>,
 }
 
 impl Pot {
@@ -97,7 +96,7 @@ impl Federation {
         state: Buffer<f32>,
         vault: Option<Vault>,
         charge: Charge,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, Error> {
         let enrolments = vault.as_ref().map(Vault::load_clients).transpose()?.unwrap_or_default();
         let (spools, clock) = (Spools::new(&settings), Clock::at(Duration::ZERO));
         let snapshot = Snapshot {
@@ -108,7 +107,7 @@ impl Federation {
         let seats =
             enrolments.clients.iter().map(|(name, it)| (it.id, Seat::new(name, it))).collect();
         let (names, life) =
-            (enrolments.clients.keys().cloned(), shardwell_wire::random_u64() as u32);
+            (enrolments.clients.keys().cloned(), shardwell_model::random_u64() as u32);
         let machine = Rounds::new(settings.into(), ledger, names, life, clock.now());
         Ok(Self {
             live: Live { machine, snapshot: snapshot.into(), seats, clock }.into(),
@@ -175,7 +174,7 @@ impl Federation {
                 Ok((snapshot?, ledger))
             });
             let closed =
-                closed.await.inspect_err(|refusal| tracing::warn!("a round was undone: {refusal}"));
+                closed.await.inspect_err(|error| tracing::warn!("a round was undone: {error}"));
             self.with(|live, now| {
                 let ledger =
                     closed.map(|(snapshot, ledger)| (live.snapshot = snapshot.into(), ledger).1);
@@ -184,7 +183,7 @@ impl Federation {
         }
     }
 
-    fn conclude(&self, pot: &mut Pot, ledger: &Ledger) -> Result<Snapshot, Refusal> {
+    fn conclude(&self, pot: &mut Pot, ledger: &Ledger) -> Result<Snapshot, Error> {
         pot.spoilt.take().map_or(Ok(()), Err)?;
         let (settings, old) =
             self.with(|live, _| (live.machine.settings().clone(), live.snapshot.clone()));
@@ -201,7 +200,7 @@ impl Federation {
         name: &str,
         upload: &Upload,
         partial: &mut Option<Partial>,
-    ) -> Result<Admission, Refusal> {
+    ) -> Result<Admission, Error> {
         let whole = partial.take().expect("the update has come");
         let (settings, snapshot) =
             self.with(|live, _| (live.machine.settings().clone(), live.snapshot.clone()));
@@ -211,7 +210,7 @@ impl Federation {
         let (serial, admission, norm, staleness) = self.with(|Live { machine, .. }, now| {
             let norm = inspected.map_err(|why| machine.handle_flaw(name, upload, &why))?;
             let staleness = (machine.completed() + 1).saturating_sub(upload.round);
-            Ok::<_, Refusal>((
+            Ok::<_, Error>((
                 machine.serial(),
                 machine.handle_update(name, upload, now)?,
                 norm,
@@ -232,18 +231,14 @@ impl Federation {
     }
 
     /// Gives the client's token. It blocks.
-    pub(super) fn enroll(
-        &self,
-        name: &str,
-        cluster_token: Option<&str>,
-    ) -> Result<String, Refusal> {
-        check_name_of("client", name).map_err(Refusal::invalid)?;
+    pub(super) fn enroll(&self, name: &str, cluster_token: Option<&str>) -> Result<String, Error> {
+        check_name_of("client", name).map_err(Error::invalid)?;
         let mut enrolments = lock(&self.enrolments);
         let old = enrolments.clients.get(name).cloned();
         if old.is_none() && enrolments.clients.len() >= MAX_CLIENTS {
-            return Err(Refusal::invalid(format!("it is at its limit of {MAX_CLIENTS} clients")));
+            return Err(Error::invalid(format!("it is at its limit of {MAX_CLIENTS} clients")));
         }
-        let mut new = old.clone().unwrap_or_else(shardwell_wire::federation::Enrolment::random);
+        let mut new = old.clone().unwrap_or_else(shardwell_wire::federated::Enrolment::random);
         let token = new.issue(&self.settings().name, cluster_token);
         if old.as_ref() != Some(&new) {
             self.change(&mut enrolments, |it| _ = it.clients.insert(name.into(), new.clone()))?;
@@ -256,12 +251,12 @@ impl Federation {
     }
 
     /// It blocks.
-    pub(super) fn revoke(&self, name: &str, revocation: u64) -> Result<(), Refusal> {
+    pub(super) fn revoke(&self, name: &str, revocation: u64) -> Result<(), Error> {
         let mut enrolments = lock(&self.enrolments);
         if enrolments.revocations.contains(&revocation) {
             return Ok(());
         }
-        let unknown = || Refusal::new(Reason::NotFound, format!("{name:?} is not enrolled"));
+        let unknown = || Error::new(ErrorKind::NotFound, format!("{name:?} is not enrolled"));
         let id = enrolments.clients.get(name).ok_or_else(unknown)?.id;
         self.change(&mut enrolments, |it| {
             it.clients.remove(name);
@@ -280,7 +275,7 @@ impl Federation {
         &self,
         enrolments: &mut Enrolments,
         change: impl Fn(&mut Enrolments),
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Error> {
         if let Some(vault) = &self.vault {
             let mut changed = enrolments.clone();
             change(&mut changed);

@@ -1,8 +1,8 @@
 //! A coordinator's federations, and what their drivers ask of them.
 
 mod federation;
-mod guest;
 mod opening;
+mod participant;
 mod spool;
 mod vault;
 
@@ -11,22 +11,21 @@ use std::sync::{Arc, Mutex};
 
 use prost::Message;
 use shardwell_memory::Buffer;
-use shardwell_wire::federation::command::Order;
-use shardwell_wire::federation::response::News;
-use shardwell_wire::federation::{
+use shardwell_model::limits::MAX_FEDERATIONS;
+use shardwell_model::{Error, ErrorKind};
+use shardwell_wire::federated::command::Order;
+use shardwell_wire::federated::response::News;
+use shardwell_wire::federated::{
     self as messages, Command, Drive, Plan, Response, Stage, Usage, stage,
 };
-use shardwell_wire::guest::tag_of;
-use shardwell_wire::handshake::Listener;
-use shardwell_wire::limits::MAX_FEDERATIONS;
-use shardwell_wire::messages::Refusal;
-use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
+use shardwell_wire::transport::handshake::Listener;
+use shardwell_wire::transport::participant::tag_of;
 
 use self::federation::Federation;
-pub(crate) use self::guest::Guest;
 use self::opening::Founding;
+pub(crate) use self::participant::Participant;
 use crate::coordinator::SharedCoordinator;
 use crate::lock;
 use crate::node::{DONE, Node, Outcome, copy};
@@ -56,38 +55,36 @@ impl Federations {
     }
 }
 
-/// A driver or a client tries its other addresses after this refusal.
-fn coordinator_of(node: &Node) -> Result<Arc<SharedCoordinator>, Refusal> {
-    node.coordinator().map_err(|refusal| Refusal::moved(refusal.message))
+/// A driver or a client tries its other addresses after this error.
+fn coordinator_of(node: &Node) -> Result<Arc<SharedCoordinator>, Error> {
+    node.coordinator().map_err(|error| Error::moved(error.message))
 }
 
 /// Ends the handshake of one who says that it is a federation's client.
 pub(crate) fn admit(
     node: &Node,
     listener: Listener,
-    claim: messages::Guest,
+    claim: messages::Participant,
     proof: Call,
-) -> Result<(Guest, Answer), Refusal> {
+) -> Result<(Participant, Answer), Error> {
     let federation = lock(&coordinator_of(node)?.federations.open).get(&claim.federation).cloned();
     let federation =
-        federation.ok_or_else(|| Refusal::moved("the token's federation is not open there"))?;
+        federation.ok_or_else(|| Error::moved("the token's federation is not open there"))?;
     let seat = federation.with(|live, _| live.seats.get(&claim.client).cloned());
     let verifiers = seat.as_ref().map_or(&[][..], |seat| &seat.verifiers);
-    let welcome = listener.handle_guest_proof(proof, verifiers, node.member.node_id)?;
-    Ok((Guest { federation, seat: seat.expect("it has a verifier") }, welcome))
+    let welcome = listener.handle_participant_proof(proof, verifiers, node.member.node_id)?;
+    Ok((Participant { federation, seat: seat.expect("it has a verifier") }, welcome))
 }
 
 pub(crate) async fn answer(node: &Arc<Node>, command: Command, payload: Buffer<u8>) -> Outcome {
     let (coordinator, node, name) = (coordinator_of(node)?, node.clone(), command.name);
     let find = || {
-        let missing = || Refusal::new(Reason::NotFound, format!("there is no federation {name:?}"));
+        let missing =
+            || Error::new(ErrorKind::NotFound, format!("there is no federation {name:?}"));
         coordinator.federations.find(&name).ok_or_else(missing)
     };
-    let within = |refusal: Refusal| refusal.within(format_args!("federation {name:?}"));
-    let news = match command
-        .order
-        .ok_or_else(|| Refusal::invalid("the order is of no known kind"))?
-    {
+    let within = |error: Error| error.within(format_args!("federation {name:?}"));
+    let news = match command.order.ok_or_else(|| Error::invalid("the order is of no known kind"))? {
         Order::Open(open) => {
             if open.settings.is_some() {
                 let coordinator = coordinator.clone();
@@ -143,9 +140,9 @@ async fn drive(
     federation: &Federation,
     drive: Drive,
     plan: &[u8],
-) -> Result<Option<stage::News>, Refusal> {
+) -> Result<Option<stage::News>, Error> {
     if !plan.is_empty() {
-        let plan = Plan::decode(plan).map_err(|error| Refusal::invalid(error.to_string()))?;
+        let plan = Plan::decode(plan).map_err(|error| Error::invalid(error.to_string()))?;
         federation.with(|live, now| live.machine.handle_plan(plan, now))?;
     }
     Ok(federation.wait(drive.wait_millis, |live, now| live.machine.handle_drive(&drive, now)).await)

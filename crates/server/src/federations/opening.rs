@@ -4,12 +4,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use shardwell_memory::{Buffer, Charge};
+use shardwell_model::limits::{MAX_FEDERATIONS, STALL_TIMEOUT};
+use shardwell_model::{Error, ErrorKind};
 use shardwell_store::federated::{begin_state, check_model};
-use shardwell_wire::federation::{Ledger, Open, Settings};
-use shardwell_wire::guest::tag_of;
-use shardwell_wire::limits::{MAX_FEDERATIONS, STALL_TIMEOUT};
-use shardwell_wire::messages::Refusal;
-use shardwell_wire::messages::refusal::Reason;
+use shardwell_wire::federated::{Ledger, Open, Settings};
+use shardwell_wire::transport::participant::tag_of;
 
 use super::Federations;
 use super::federation::Federation;
@@ -37,13 +36,13 @@ impl Federations {
 }
 
 /// The most that it will need: two states, the sums or a copy to save, and the buffers of updates.
-fn reserve(node: &Node, settings: &Settings) -> Result<Charge, Refusal> {
+fn reserve(node: &Node, settings: &Settings) -> Result<Charge, Error> {
     let (spools, mut charge) = (Spools::new(settings), node.budget.charge());
     let bytes =
         12 * settings.state_words() + 8 * settings.layout().words() + spools.buffers * spools.bytes;
     let why =
         format!("it needs {bytes} bytes, which the coordinator's --max-memory has no room for");
-    charge.set(bytes).map(|()| charge).map_err(|_| Refusal::new(Reason::MemoryFull, why))
+    charge.set(bytes).map(|()| charge).map_err(|_| Error::new(ErrorKind::MemoryFull, why))
 }
 
 /// Gives false while more of the first model is to come. It blocks.
@@ -52,9 +51,9 @@ pub(super) fn open(
     coordinator: &Arc<SharedCoordinator>,
     open: Open,
     block: &[u8],
-) -> Result<bool, Refusal> {
+) -> Result<bool, Error> {
     let (settings, all) = (open.settings.unwrap_or_default(), &coordinator.federations);
-    settings.check().map_err(Refusal::invalid)?;
+    settings.check().map_err(Error::invalid)?;
     let mut founding = lock(&all.founding);
     let begun = founding.remove(&open.id);
     let tag = tag_of(&settings.name);
@@ -63,10 +62,10 @@ pub(super) fn open(
         return Ok(true);
     }
     if let Some(federation) = all.find(&settings.name) {
-        return change(&federation, settings).map(|()| true).map_err(Refusal::invalid);
+        return change(&federation, settings).map(|()| true).map_err(Error::invalid);
     }
     if lock(&all.open).len() >= MAX_FEDERATIONS {
-        return Err(Refusal::invalid(format!("{MAX_FEDERATIONS} are open already; close one")));
+        return Err(Error::invalid(format!("{MAX_FEDERATIONS} are open already; close one")));
     }
     let vault =
         || settings.checkpoint.as_ref().map(|url| Vault::open(url, &node.storage)).transpose();
@@ -81,7 +80,7 @@ pub(super) fn open(
             founding.insert(open.id, new);
             return Ok(false);
         }
-        check_model(&settings, &new.state).map_err(Refusal::invalid)?;
+        check_model(&settings, &new.state).map_err(Error::invalid)?;
         begin_state(&settings, &mut new.state);
         let (vault, ledger) = (vault()?, Ledger::default());
         vault.iter().try_for_each(|vault| vault.save_round(&settings, &ledger, &new.state))?;
@@ -112,27 +111,22 @@ fn change(federation: &Federation, settings: Settings) -> Result<(), String> {
 }
 
 impl Founding {
-    fn new(node: &Node, settings: &Settings) -> Result<Self, Refusal> {
+    fn new(node: &Node, settings: &Settings) -> Result<Self, Error> {
         let charge = reserve(node, settings)?;
         let state = Buffer::dirty(settings.state_words()).map_err(no_buffer)?;
         Ok(Self { state, received: 0, charge, touched: Instant::now() })
     }
 
     /// Gives whether the model is whole.
-    fn receive(
-        &mut self,
-        settings: &Settings,
-        offset: usize,
-        block: &[u8],
-    ) -> Result<bool, Refusal> {
+    fn receive(&mut self, settings: &Settings, offset: usize, block: &[u8]) -> Result<bool, Error> {
         if offset > self.received || self.state.len() != settings.state_words() {
-            return Err(Refusal::unavailable("the start of its model was lost"));
+            return Err(Error::unavailable("the start of its model was lost"));
         }
         let model: &mut [u8] =
             bytemuck::cast_slice_mut(&mut self.state[..settings.layout().words()]);
         let (total, place) = (model.len(), model.get_mut(offset..offset + block.len()));
         place
-            .ok_or_else(|| Refusal::invalid("its model is larger than its tensors"))?
+            .ok_or_else(|| Error::invalid("its model is larger than its tensors"))?
             .copy_from_slice(block);
         (self.received, self.touched) = (self.received.max(offset + block.len()), Instant::now());
         Ok(self.received == total)

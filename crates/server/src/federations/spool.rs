@@ -11,10 +11,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use shardwell_memory::Buffer;
+use shardwell_model::Error;
+use shardwell_model::limits::MAX_CLIENTS;
 use shardwell_store::federated::{Format, Source};
-use shardwell_wire::federation::Settings;
-use shardwell_wire::limits::MAX_CLIENTS;
-use shardwell_wire::messages::Refusal;
+use shardwell_wire::federated::Settings;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout_at};
 
@@ -43,9 +43,9 @@ pub(super) enum Spool {
     File(Arc<File>),
 }
 
-pub(super) fn no_room(error: io::Error) -> Refusal {
+pub(super) fn no_room(error: io::Error) -> Error {
     let folder = std::env::temp_dir();
-    Refusal::unavailable(format!("cannot keep an update in the coordinator's {folder:?}: {error}"))
+    Error::unavailable(format!("cannot keep an update in the coordinator's {folder:?}: {error}"))
 }
 
 impl Spools {
@@ -59,7 +59,7 @@ impl Spools {
         Self { bytes, buffers, free: Semaphore::new(buffers).into(), taken }
     }
 
-    pub(super) async fn take(&self, patience: Duration) -> Result<Spool, Refusal> {
+    pub(super) async fn take(&self, patience: Duration) -> Result<Spool, Error> {
         let (mut queueing, start) =
             (std::pin::pin!(self.free.clone().acquire_owned()), Instant::now());
         let until =
@@ -93,7 +93,7 @@ impl Spool {
         &mut self,
         link: &mut Framed,
         place: Range<usize>,
-    ) -> io::Result<Result<(), Refusal>> {
+    ) -> io::Result<Result<(), Error>> {
         let file = match self {
             Self::Memory { bytes, .. } => return link.read_exact(&mut bytes[place]).await.map(Ok),
             Self::File(file) => file,

@@ -6,10 +6,9 @@ use std::sync::Arc;
 use prost::Message;
 use shardwell_checkpoint::{Access, Draft, Storage};
 use shardwell_memory::Buffer;
+use shardwell_model::{Error, ErrorKind};
 use shardwell_store::federated::check_model;
-use shardwell_wire::federation::{Enrolments, Ledger, Saved, Settings};
-use shardwell_wire::messages::Refusal;
-use shardwell_wire::messages::refusal::Reason;
+use shardwell_wire::federated::{Enrolments, Ledger, Saved, Settings};
 
 use crate::shard::no_buffer;
 
@@ -22,7 +21,7 @@ pub(super) struct Vault {
 }
 
 impl Vault {
-    pub(super) fn open(url: &str, access: &Access) -> Result<Self, Refusal> {
+    pub(super) fn open(url: &str, access: &Access) -> Result<Self, Error> {
         let open = |part| {
             Storage::open(&format!("{}/{part}", url.trim_end_matches('/')), access, Arc::default())
         };
@@ -34,27 +33,27 @@ impl Vault {
         settings: &Settings,
         ledger: &Ledger,
         state: &[f32],
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Error> {
         let stored = Settings { checkpoint: None, ..settings.clone() };
         let saved = Saved { settings: Some(stored), ledger: Some(ledger.clone()) };
         save(&self.rounds, &saved, bytemuck::cast_slice(state), settings.keep)
     }
 
-    pub(super) fn save_clients(&self, enrolments: &Enrolments) -> Result<(), Refusal> {
+    pub(super) fn save_clients(&self, enrolments: &Enrolments) -> Result<(), Error> {
         save(&self.clients, enrolments, &[], Some(1))
     }
 
-    pub(super) fn load_clients(&self) -> Result<Enrolments, Refusal> {
+    pub(super) fn load_clients(&self) -> Result<Enrolments, Error> {
         Ok(load(&self.clients, |enrolments, _| Ok(enrolments))?.unwrap_or_default())
     }
 
     pub(super) fn load_round(
         &self,
         settings: &Settings,
-    ) -> Result<Option<(Ledger, Buffer<f32>)>, Refusal> {
+    ) -> Result<Option<(Ledger, Buffer<f32>)>, Error> {
         load(&self.rounds, |saved: Saved, bytes| {
-            let corrupt = |why| Refusal::corrupt(self.rounds.location(), why);
-            settings.check_change(&saved.settings.unwrap_or_default()).map_err(Refusal::invalid)?;
+            let corrupt = |why| Error::corrupt(self.rounds.location(), why);
+            settings.check_change(&saved.settings.unwrap_or_default()).map_err(Error::invalid)?;
             if bytes.len() != 4 * settings.state_words() {
                 return Err(corrupt("its model is of the wrong size".into()));
             }
@@ -71,7 +70,7 @@ fn save(
     header: &impl Message,
     arrays: &[u8],
     keep: Option<u64>,
-) -> Result<(), Refusal> {
+) -> Result<(), Error> {
     let head =
         [&MAGIC[..], &FORMAT.to_le_bytes(), &header.encode_length_delimited_to_vec()].concat();
     let extra = Buffer::concat(&[&head, arrays]).map_err(no_buffer)?;
@@ -79,11 +78,10 @@ fn save(
     let saved = draft.complete(Vec::new(), &extra, true).and_then(|it| draft.commit(&it));
     match &saved {
         Ok(()) => {
-            _ = shardwell_checkpoint::prune(storage, keep).inspect_err(|refusal| {
-                tracing::warn!("old checkpoints were not deleted: {refusal}")
-            })
+            _ = shardwell_checkpoint::prune(storage, keep)
+                .inspect_err(|error| tracing::warn!("old checkpoints were not deleted: {error}"))
         }
-        Err(refusal) if refusal.reason() == Reason::OutcomeUnknown => {}
+        Err(error) if error.kind == ErrorKind::OutcomeUnknown => {}
         Err(_) => draft.abandon(),
     }
     saved
@@ -92,15 +90,15 @@ fn save(
 /// From the latest checkpoint, if there is one.
 fn load<M: Message + Default, T>(
     storage: &Storage,
-    take: impl FnOnce(M, &[u8]) -> Result<T, Refusal>,
-) -> Result<Option<T>, Refusal> {
+    take: impl FnOnce(M, &[u8]) -> Result<T, Error>,
+) -> Result<Option<T>, Error> {
     let manifest = match shardwell_checkpoint::find(storage, None) {
-        Err(refusal) if refusal.reason() == Reason::NotFound => return Ok(None),
+        Err(error) if error.kind == ErrorKind::NotFound => return Ok(None),
         found => found?,
     };
     let (extra, number) = (manifest.read_extra(storage)?, manifest.stamp.number);
     let corrupt =
-        |why: &str| Refusal::corrupt(storage.location(), format_args!("checkpoint {number} {why}"));
+        |why: &str| Error::corrupt(storage.location(), format_args!("checkpoint {number} {why}"));
     let (format, mut rest) = extra
         .strip_prefix(MAGIC)
         .and_then(<[u8]>::split_first_chunk)

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use prometheus::proto::{
     Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType,
 };
-use shardwell_wire::federation;
-use shardwell_wire::messages::refusal::Reason;
+use shardwell_model::ErrorKind;
+use shardwell_wire::federated;
 use shardwell_wire::messages::{JobUsage, Slot, State, Traffic, Usage};
-use shardwell_wire::traffic::LATENCY_BOUNDS;
+use shardwell_wire::observe::traffic::LATENCY_BOUNDS;
 
 use super::survey::Survey;
 
@@ -143,13 +143,10 @@ impl Families {
                 ("sent_bytes_total", "The arrays of replies.", traffic.sent_bytes),
             ],
         );
-        for (number, &count) in (0..).zip(&traffic.refusals) {
+        for ((kind, reason), &count) in ErrorKind::ALL.into_iter().zip(&traffic.refusals) {
             // These two are there from the start, so that the first refusal shows in a rate.
-            let is_shown =
-                |it: &Reason| count > 0 || matches!(it, Reason::MemoryFull | Reason::InvalidInput);
-            if let Some(reason) = Reason::try_from(number).ok().filter(is_shown) {
-                let labels =
-                    [labels[0], labels[1], ("reason", &reason.as_str_name().to_lowercase())];
+            if count > 0 || matches!(kind, ErrorKind::MemoryFull | ErrorKind::InvalidInput) {
+                let labels = [labels[0], labels[1], ("reason", reason)];
                 self.add(
                     "refused_requests_total",
                     "Requests that were refused, in whole or in part.",
@@ -179,7 +176,7 @@ impl Families {
         );
     }
 
-    fn of_federation(&mut self, usage: &federation::Usage) {
+    fn of_federation(&mut self, usage: &federated::Usage) {
         let (labels, last) =
             ([("federation", &usage.name[..])], usage.history.last().copied().unwrap_or_default());
         self.add_all(
@@ -242,7 +239,7 @@ impl Families {
             ],
         );
         if state.saved_micros > 0 {
-            let age = shardwell_wire::wall_micros().saturating_sub(state.saved_micros);
+            let age = shardwell_model::wall_micros().saturating_sub(state.saved_micros);
             self.add("checkpoint_age_seconds", "Since the last save ended.", &[], age as f64 / 1e6);
         }
         // Of two jobs with one name, the newer counts.

@@ -18,8 +18,8 @@ use hyper::header::{
 use hyper::http::uri::Authority;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use shardwell_wire::handshake::is_token;
-use shardwell_wire::limits::{HANDSHAKE_TIMEOUT, MAX_HTTP_CONNECTIONS};
+use shardwell_model::limits::{HANDSHAKE_TIMEOUT, MAX_HTTP_CONNECTIONS};
+use shardwell_wire::transport::handshake::is_token;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::JoinHandle;
 

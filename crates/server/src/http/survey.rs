@@ -7,8 +7,8 @@ use serde_json::json;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::{JobList, ListJobs, Measure, Member, State, Usage};
-use shardwell_wire::status::summarize;
-use shardwell_wire::traffic::LATENCY_BOUNDS;
+use shardwell_wire::observe::status::summarize;
+use shardwell_wire::observe::traffic::LATENCY_BOUNDS;
 use tokio::time::timeout;
 
 use crate::node::Node;
@@ -91,7 +91,7 @@ impl Survey {
             ))
         });
         let (counters, micros) =
-            (serde_json::Map::from_iter(counters), shardwell_wire::wall_micros());
+            (serde_json::Map::from_iter(counters), shardwell_model::wall_micros());
         let saved = self.state.saved_micros;
         let status = summarize(
             self.state,

@@ -4,9 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
+use shardwell_model::{Error, SlotSet, mix, slot_of};
 use shardwell_store::{Graph, Rows};
-use shardwell_wire::messages::{Refusal, State};
-use shardwell_wire::{SlotSet, mix, slot_of};
+use shardwell_wire::messages::State;
 
 use super::view::View;
 use super::{Shard, SharedGraph, Stripe, lock};
@@ -16,10 +16,10 @@ use crate::tasks::blocking;
 const SWEEP_PAUSE: Duration = Duration::from_micros(200);
 
 impl Shard {
-    pub(crate) async fn adopt(self: &Arc<Self>, state: State) -> Result<(), Refusal> {
+    pub(crate) async fn adopt(self: &Arc<Self>, state: State) -> Result<(), Error> {
         let (view, shard, ticket) =
             (View::new(state, self.node_id)?, self.clone(), lock(&self.log).ticket());
-        let is_yielding = view.roles.led != view.roles.owned;
+        let is_transferring = view.roles.led != view.roles.owned;
         // Not in the pool, where it could wait behind the very requests that wait for it.
         blocking(move || {
             shard.switch(view);
@@ -31,7 +31,7 @@ impl Shard {
         if !lock(&self.unswept).is_empty() {
             tokio::task::spawn_blocking(move || shard.sweep());
         }
-        if is_yielding {
+        if is_transferring {
             let shard = self.clone();
             tokio::spawn(async move { (shard.flush(ticket).await, shard.news.send_replace(())) });
         }
@@ -41,7 +41,7 @@ impl Shard {
     fn switch(&self, mut view: View) {
         let old = self.view();
         let (void, gained) =
-            (view.roles.void_since(&old.roles), view.roles.owned.difference(&old.roles.owned));
+            (view.roles.discarded_since(&old.roles), view.roles.owned.difference(&old.roles.owned));
         let learnt = old.roles.learning.difference(&view.roles.learning);
         if lock(&self.unswept).meets(&gained) {
             self.sweep();
@@ -81,7 +81,7 @@ impl Shard {
             }
             lock(&self.log).handle_roles(&old.roles, &view.roles, &own(&SlotSet::all()));
             lock(&self.stages).handle_roles(&own(&void), !gained.is_empty(), Instant::now());
-            stripe.sessions.handle_void(&own(&void));
+            stripe.sessions.handle_discarded(&own(&void));
             if own(&void).contains(0) {
                 stripe.memo = Default::default();
             }

@@ -1,8 +1,9 @@
 //! Checks a request's arrays, and cuts them into each stripe's share.
 
-use shardwell_wire::limits::MAX_TABLES;
-use shardwell_wire::messages::{Part, Refusal};
-use shardwell_wire::{SlotSet, frame, slot_of};
+use shardwell_model::limits::MAX_TABLES;
+use shardwell_model::{Error, SlotSet, slot_of};
+use shardwell_wire::messages::Part;
+use shardwell_wire::transport::frame;
 
 use super::view::{Entry, View};
 use super::{Shard, slots_of_stripe};
@@ -30,9 +31,9 @@ pub(super) fn arrays<'a>(
     parts: &[Part],
     payload: &'a [u8],
     values_per_id: impl Fn(&Part) -> usize,
-) -> Result<(&'a [i64], &'a [f32]), Refusal> {
+) -> Result<(&'a [i64], &'a [f32]), Error> {
     if parts.len() > MAX_TABLES {
-        return Err(Refusal::invalid(format!("a request has at most {MAX_TABLES} parts")));
+        return Err(Error::invalid(format!("a request has at most {MAX_TABLES} parts")));
     }
     let id_bytes = total(parts, |_| size_of::<i64>());
     let values_start = id_bytes.saturating_add(frame::padding(id_bytes).len());
@@ -40,7 +41,7 @@ pub(super) fn arrays<'a>(
         values_start.saturating_add(total(parts, |part| values_per_id(part) * size_of::<f32>()));
     if payload.len() != expected {
         let why = format!("the header describes {expected} bytes, but {} came", payload.len());
-        return Err(Refusal::invalid(why));
+        return Err(Error::invalid(why));
     }
     Ok((bytemuck::cast_slice(&payload[..id_bytes]), bytemuck::cast_slice(&payload[values_start..])))
 }
@@ -59,7 +60,7 @@ impl Shard {
         parts: &'a [Part],
         mut all_ids: &'a [i64],
         mut take: impl FnMut(&Part, usize) -> T,
-    ) -> Result<Vec<Share<'a, T>>, Refusal> {
+    ) -> Result<Vec<Share<'a, T>>, Error> {
         let stripes = self.stripes.len();
         let empty = |stripe| Share { stripe, slots: SlotSet::default(), pieces: Vec::new() };
         let mut shares: Vec<_> = (0..stripes).map(empty).collect();
@@ -86,9 +87,9 @@ impl Shard {
     }
 
     /// Notes a share's slots, and checks that they are its stripe's and this server's.
-    pub(super) fn place<T>(&self, view: &View, share: &mut Share<'_, T>) -> Result<(), Refusal> {
+    pub(super) fn place<T>(&self, view: &View, share: &mut Share<'_, T>) -> Result<(), Error> {
         // Bytes, because setting bits in one word makes each id wait for the one before.
-        let mut seen = [false; shardwell_wire::SLOTS];
+        let mut seen = [false; shardwell_model::SLOTS];
         let mut descends = false;
         for piece in &share.pieces {
             piece.ids.iter().map(|&id| slot_of(id)).fold(0, |last, slot| {
@@ -99,8 +100,8 @@ impl Shard {
         let range = slots_of_stripe(share.stripe, self.stripes.len());
         share.slots = range.clone().filter(|&slot| seen[slot]).collect();
         seen[range].fill(false);
-        if descends || seen != [false; shardwell_wire::SLOTS] {
-            return Err(Refusal::invalid("the ids are not in ascending order of slot"));
+        if descends || seen != [false; shardwell_model::SLOTS] {
+            return Err(Error::invalid("the ids are not in ascending order of slot"));
         }
         if !share.slots.is_subset(&view.roles.led) {
             return Err(super::moved());

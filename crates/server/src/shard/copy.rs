@@ -6,11 +6,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use shardwell_wire::limits::HEARTBEAT;
+use shardwell_model::limits::HEARTBEAT;
+use shardwell_model::{Error, SlotSet, slot_of};
 use shardwell_wire::messages::change::{Event, Session};
 use shardwell_wire::messages::edit::Action;
-use shardwell_wire::messages::{Change, Edit, GraphWrite, Refusal};
-use shardwell_wire::{SlotSet, slot_of};
+use shardwell_wire::messages::{Change, Edit, GraphWrite};
 
 use super::log::{Made, Record, Touched, event};
 use super::pools::Effort;
@@ -63,7 +63,7 @@ impl Shard {
     }
 
     /// Sessions and stages go first: a graph's edits that are applied meanwhile need them.
-    async fn copy(self: &Arc<Self>, copying: Copying) -> Result<(), Refusal> {
+    async fn copy(self: &Arc<Self>, copying: Copying) -> Result<(), Error> {
         let (view, slots) = (self.view(), copying.slots);
         self.step(copying, move |shard, stripe, send| {
             for sessions in stripe.sessions.export(&slots).chunks(STEP_SESSIONS) {
@@ -111,7 +111,7 @@ impl Shard {
         self: &Arc<Self>,
         copying: Copying,
         work: impl FnOnce(&Self, &Stripe, Outlet<'_>) -> T + Send + 'static,
-    ) -> Result<T, Refusal> {
+    ) -> Result<T, Error> {
         let ticket = lock(&self.log).ticket();
         let done = self.work(Effort::Long, move |shard| {
             let stripe = shard.stripe(copying.stripe);

@@ -5,13 +5,14 @@ use std::time::Instant;
 
 use shardwell_control::{Entry, Staged};
 use shardwell_memory::{Buffer, OutOfMemory};
-use shardwell_store::{Addition, Parcel};
+use shardwell_model::{Error, SLOTS, SlotSet, wall_micros};
+use shardwell_store::{Addition, RowImages};
 use shardwell_wire::messages::change::{self, Event};
 use shardwell_wire::messages::edit::Action as EditAction;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::write::Action;
-use shardwell_wire::messages::{Fed, Feed, GraphWrite, Refusal, Write};
-use shardwell_wire::{SLOTS, SlotSet, frame, wall_micros};
+use shardwell_wire::messages::{GraphWrite, Replicate, Replicated, Write};
+use shardwell_wire::transport::frame;
 
 use super::log::Record;
 use super::staging::Waiting;
@@ -20,8 +21,8 @@ use super::write::Effect;
 use super::{Shard, Stripe, lock, moved};
 use crate::node::{Outcome, copy};
 
-fn parcel(rows: &change::Rows) -> Parcel {
-    Parcel {
+fn images(rows: &change::Rows) -> RowImages {
+    RowImages {
         count: rows.count as usize,
         width: rows.width as usize,
         timed: rows.timed,
@@ -30,20 +31,20 @@ fn parcel(rows: &change::Rows) -> Parcel {
 }
 
 /// Whether it may apply a graph's edits, a clear or a shrink.
-pub(super) fn is_long(feed: &Feed) -> bool {
+pub(super) fn is_long(feed: &Replicate) -> bool {
     feed.entries.iter().flat_map(|entry| &entry.change).any(|change| match &change.event {
-        Some(Event::Apply(_)) => change.rows.is_empty(),
+        Some(Event::Decision(_)) => change.rows.is_empty(),
         Some(Event::Write(write)) => write.action().is_whole_table(),
         _ => false,
     })
 }
 
-fn malformed() -> Refusal {
-    Refusal::invalid("the feed is malformed")
+fn malformed() -> Error {
+    Error::invalid("the feed is malformed")
 }
 
 impl Shard {
-    pub(super) fn follow(&self, view: &View, feed: Feed, payload: Buffer<u8>) -> Outcome {
+    pub(super) fn follow(&self, view: &View, feed: Replicate, payload: Buffer<u8>) -> Outcome {
         let (payload, mut start, mut all) = (Arc::new(payload), 0usize, SlotSet::default());
         let mut entries = Vec::new();
         for entry in feed.entries {
@@ -93,20 +94,20 @@ impl Shard {
         lock(&self.log).handle_stable(feed.primary, feed.stable);
         let full =
             self.budget.used() > self.budget.limit().saturating_add(self.allowance.overdraft);
-        Ok((Answer::Fed(Fed { full }), Buffer::default()))
+        Ok((Answer::Replicated(Replicated { full }), Buffer::default()))
     }
 
     /// Checks a record's arrays, and gives the write that it stages, if any.
-    fn examine(&self, record: &Record) -> Result<Option<Staged<Waiting>>, Refusal> {
+    fn examine(&self, record: &Record) -> Result<Option<Staged<Waiting>>, Error> {
         let (change, arrays) = (&record.change, record.arrays());
-        let parcels =
-            change.rows.iter().map(|rows| parcel(rows).bytes()).fold(0, usize::saturating_add);
+        let image_bytes =
+            change.rows.iter().map(|rows| images(rows).bytes()).fold(0, usize::saturating_add);
         let staged = match &change.event {
-            _ if parcels > arrays.len() => return Err(malformed()),
-            Some(Event::Write(write @ Write { attempt: Some(_), .. })) => {
+            _ if image_bytes > arrays.len() => return Err(malformed()),
+            Some(Event::Write(write @ Write { txn: Some(_), .. })) => {
                 Waiting::of_push(write, copy(arrays)?)?
             }
-            Some(Event::GraphWrite(write @ GraphWrite { attempt: Some(_), .. })) => {
+            Some(Event::GraphWrite(write @ GraphWrite { txn: Some(_), .. })) => {
                 Waiting::of_edit(write, copy(arrays)?)?
             }
             Some(Event::GraphWrite(GraphWrite { edit, .. })) => {
@@ -115,7 +116,7 @@ impl Shard {
                     .unwrap_or_default()
                     .bounds(arrays)
                     .map(|_| None)
-                    .map_err(Refusal::invalid);
+                    .map_err(Error::invalid);
             }
             _ => return Ok(None),
         };
@@ -152,14 +153,14 @@ impl Shard {
         let (mut effect, mut parts) =
             (Effect::default(), change.mark.iter().flat_map(|mark| &mark.parts));
         for header in &change.rows {
-            let bytes = arrays.split_off(..parcel(header).bytes()).expect("examined");
+            let bytes = arrays.split_off(..images(header).bytes()).expect("examined");
             // A table that was dropped meanwhile took its rows with it.
             if let Some((entry, rows)) =
                 view.with_id(header.table_id).zip(stripe.tables.get_mut(&header.table_id))
             {
-                let gone = rows.unpack_parcel(
+                let gone = rows.unpack_images(
                     &entry.table,
-                    parcel(header),
+                    images(header),
                     bytes,
                     slots,
                     entry.clock(wall_micros()),
@@ -203,11 +204,11 @@ impl Shard {
                     _ => slots.iter().for_each(|slot| graph.write().clear(None, slot)),
                 }
             }
-            (Some(Event::Apply(apply)), _) => {
+            (Some(Event::Decision(apply)), _) => {
                 let (writes, _) = lock(&self.stages).handle_apply(apply, slots, now);
                 self.with_edits(&writes, |edit| edit());
             }
-            (Some(Event::Memo(memo)), _) if slots.contains(0) => {
+            (Some(Event::JobSnapshot(memo)), _) if slots.contains(0) => {
                 stripe.memo = (*memo, arrays.into())
             }
             _ => {}

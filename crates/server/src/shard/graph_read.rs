@@ -2,13 +2,13 @@
 
 use bytemuck::{Pod, cast_slice};
 use shardwell_memory::Buffer;
+use shardwell_model::limits::{MAX_DRAWS, MAX_GRAPH_TYPES};
+use shardwell_model::{Error, SLOTS};
 use shardwell_store::Page;
-use shardwell_wire::SLOTS;
-use shardwell_wire::gather::{Input, REPLY_BYTES, Ragged};
-use shardwell_wire::limits::{MAX_DRAWS, MAX_GRAPH_TYPES};
+use shardwell_wire::graph::gather::{Input, REPLY_BYTES, Ragged};
 use shardwell_wire::messages::graph_read::{Op, Plain};
 use shardwell_wire::messages::reply::Answer;
-use shardwell_wire::messages::{Found, GraphRead, Refusal};
+use shardwell_wire::messages::{Found, GraphRead};
 
 use super::read::overtaken;
 use super::view::View;
@@ -63,7 +63,7 @@ impl Shard {
             .ok()
             .filter(|it| it.len() <= read.most_inputs());
         let (Some(inputs), Some(key), Some(op)) = (inputs, keys.first(), read.op) else {
-            return Err(Refusal::invalid("the read is malformed"));
+            return Err(Error::invalid("the read is malformed"));
         };
         if !inputs
             .iter()
@@ -78,7 +78,7 @@ impl Shard {
         );
         match op {
             Op::Sample(sample) if sample.replace && sample.k.is_some_and(|k| k > MAX_DRAWS) => {
-                return Err(Refusal::invalid(format!("k is at most {MAX_DRAWS} with replacement")));
+                return Err(Error::invalid(format!("k is at most {MAX_DRAWS} with replacement")));
             }
             // `most_inputs` has seen to it that all fits.
             Op::Sample(sample)
@@ -105,7 +105,7 @@ impl Shard {
                     u32::from(item.is_some())
                 };
                 out.counts = match Plain::try_from(plain)
-                    .map_err(|_| Refusal::invalid("the read is of no known kind"))?
+                    .map_err(|_| Error::invalid("the read is of no known kind"))?
                 {
                     Plain::Degree => {
                         inputs.iter().map(|&[id, _]| neighbours(id).len() as u32).collect()

@@ -7,13 +7,13 @@ use std::time::Instant;
 
 use shardwell_control::Staged;
 use shardwell_memory::Buffer;
+use shardwell_model::{Error, SLOTS, SlotSet};
 use shardwell_store::{Addition, Graph};
 use shardwell_wire::graph::{Bound, Records};
 use shardwell_wire::messages::change::Event;
 use shardwell_wire::messages::edit::Action;
 use shardwell_wire::messages::list_key::Kind;
-use shardwell_wire::messages::{Apply, Edit, GraphWrite, Refusal};
-use shardwell_wire::{SLOTS, SlotSet};
+use shardwell_wire::messages::{Decision, Edit, GraphWrite};
 
 use super::log::{Record, event};
 use super::staging::{Header, Waiting};
@@ -55,8 +55,7 @@ pub(super) fn growth(edit: &Edit, payload: usize) -> usize {
 impl Shard {
     pub(super) fn stage_edit(&self, write: &GraphWrite, payload: Buffer<u8>) -> Outcome {
         let Some(edit) = &write.edit else {
-            lock(&self.stages)
-                .handle_alive(write.attempt.unwrap_or_default().caller, Instant::now());
+            lock(&self.stages).handle_alive(write.txn.unwrap_or_default().caller, Instant::now());
             return Ok((DONE, Buffer::default()));
         };
         let view = self.view();
@@ -65,7 +64,7 @@ impl Shard {
         view.graph(
             &table
                 .ok_or_else(|| {
-                    Refusal::invalid("the graph was dropped or restored after this write began")
+                    Error::invalid("the graph was dropped or restored after this write began")
                 })?
                 .name,
         )?;
@@ -83,12 +82,12 @@ impl Shard {
     /// Gives the number of nodes that were new.
     pub(super) fn commit_edits(
         &self,
-        apply: &Apply,
+        apply: &Decision,
         slots: &SlotSet,
         bytes: usize,
-    ) -> Result<u64, Refusal> {
+    ) -> Result<u64, Error> {
         let (waiting_in, large) = (
-            |slots: &SlotSet| lock(&self.stages).waiting_in(Some(&apply.attempts), slots),
+            |slots: &SlotSet| lock(&self.stages).waiting_in(Some(&apply.txns), slots),
             bytes >= LARGE_BYTES,
         );
         let commit = |(index, slots): (usize, SlotSet)| {
@@ -105,7 +104,7 @@ impl Shard {
                 }
                 if lock(&self.stages).handle_apply(apply, &slots, Instant::now()).1 {
                     self.emit(&stripe, &slots, 0, |_| {
-                        Record::of(event(Event::Apply(apply.clone())), &[])
+                        Record::of(event(Event::Decision(apply.clone())), &[])
                     });
                 }
                 Ok(edit())

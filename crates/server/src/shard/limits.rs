@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use shardwell_wire::{SlotSet, slot_of, wall_micros};
+use shardwell_model::{SlotSet, slot_of, wall_micros};
 
 use super::Shard;
 use super::log::Touched;
@@ -38,7 +38,7 @@ impl Shard {
         let rows = stripes.iter_mut().filter_map(|stripe| stripe.tables.get_mut(&entry.id));
         let evicted = shardwell_store::evict(&mut rows.collect::<Vec<_>>(), owned, most);
         for (stripe, mut ids) in
-            stripes.iter().zip(evicted).filter(|(it, _)| !it.roles.teams.is_empty())
+            stripes.iter().zip(evicted).filter(|(it, _)| !it.roles.chains.is_empty())
         {
             ids.sort_unstable_by_key(|&id| slot_of(id));
             let (slots, touched) = (

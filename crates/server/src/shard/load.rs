@@ -3,10 +3,9 @@
 use rayon::prelude::*;
 use shardwell_checkpoint::{Chain, Location, Meter, Sink, Storage};
 use shardwell_memory::OutOfMemory;
+use shardwell_model::{Error, ErrorKind, slot_of, wall_micros};
 use shardwell_store::{Addition, RecordBuffer, Records, Rows, Table, refit};
-use shardwell_wire::messages::refusal::Reason;
-use shardwell_wire::messages::{self, Edit, Filling, Refusal};
-use shardwell_wire::{slot_of, wall_micros};
+use shardwell_wire::messages::{self, Edit, Filling};
 
 use super::graph_write::growth;
 use super::view::{Entry, View};
@@ -35,7 +34,7 @@ impl Shard {
         storage: &Storage,
         chain: &Chain,
         fillings: &[Filling],
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Error> {
         // Or a sweep that is under way would take the new rows with the old.
         self.sweep();
         let mut targets = Vec::new();
@@ -47,7 +46,7 @@ impl Shard {
             }
             if Some(chain.entry(&source.name)?.settings) != source.settings {
                 let why = format!("table {:?} is not the checkpoint's", source.name);
-                return Err(Refusal::invalid(why));
+                return Err(Error::invalid(why));
             }
             storage.meter().expect(chain.bytes(&source.name, &view.roles.held)?);
             targets.extend(self.targets(view, filling)?);
@@ -70,7 +69,7 @@ impl Shard {
         view: &View,
         meter: &Meter,
         fillings: &[Filling],
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Error> {
         self.sweep();
         let mut targets = Vec::new();
         for filling in fillings {
@@ -85,19 +84,19 @@ impl Shard {
         &'a self,
         view: &'a View,
         filling: &'a Filling,
-    ) -> Result<impl Iterator<Item = Target<'a>>, Refusal> {
+    ) -> Result<impl Iterator<Item = Target<'a>>, Error> {
         let (table, source) = ends(filling)?;
         let staged = view.staged.iter().find(|it| it.id == table.id);
-        let entry = staged.ok_or_else(Refusal::cancelled)?;
+        let entry = staged.ok_or_else(Error::cancelled)?;
         let from = Table::new(&source.name, &source.settings.unwrap_or_default())
-            .map_err(Refusal::invalid)?;
+            .map_err(Error::invalid)?;
         let to = &entry.table;
         let donor = view.with_id(filling.state_from);
         let fits = (from.dim(), from.settings.dtype) == (to.dim(), to.settings.dtype)
             && (filling.weights_only || from.width() == to.width())
             && donor.is_none_or(|it| it.table.state_words().len() == to.state_words().len());
         if !fits {
-            return Err(Refusal::invalid(format!("table {:?} is unlike its source", table.name)));
+            return Err(Error::invalid(format!("table {:?} is unlike its source", table.name)));
         }
         let refitted = filling.weights_only.then_some(from);
         let name = &table.name;
@@ -114,9 +113,9 @@ impl Shard {
 }
 
 /// The staged table and its source.
-fn ends(filling: &Filling) -> Result<(&messages::Table, &messages::Table), Refusal> {
+fn ends(filling: &Filling) -> Result<(&messages::Table, &messages::Table), Error> {
     let ends = filling.table.as_ref().zip(filling.source.as_ref());
-    ends.ok_or_else(|| Refusal::invalid("a table to fill needs a source"))
+    ends.ok_or_else(|| Error::invalid("a table to fill needs a source"))
 }
 
 impl Shard {
@@ -126,9 +125,9 @@ impl Shard {
         storage: &Storage,
         chain: &Chain,
         table: &messages::Table,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Error> {
         let staged = view.state.staged.iter().any(|it| it.id == table.id);
-        let graph = self.graph(table.id).filter(|_| staged).ok_or_else(Refusal::cancelled)?;
+        let graph = self.graph(table.id).filter(|_| staged).ok_or_else(Error::cancelled)?;
         storage.meter().expect(chain.bytes(&table.name, &view.roles.held)?);
         let load = |stripe| {
             chain.read(
@@ -144,22 +143,22 @@ impl Shard {
     }
 }
 
-fn no_room(name: &str) -> Refusal {
+fn no_room(name: &str) -> Error {
     let why = format!(
         "there is no memory for table {name:?} beside the live tables, which stay until a restore \
          or a copy has succeeded; drop them first, or add memory or servers"
     );
-    Refusal::new(Reason::MemoryFull, why)
+    Error::new(ErrorKind::MemoryFull, why)
 }
 
 struct GraphTarget<'a>(&'a Shard, &'a str, &'a SharedGraph);
 
 impl Sink for GraphTarget<'_> {
-    fn rows(&mut self, _: Records<'_>) -> Result<(), Refusal> {
-        Err(Refusal::corrupt(self.1, "a graph's file holds a table's rows"))
+    fn rows(&mut self, _: Records<'_>) -> Result<(), Error> {
+        Err(Error::corrupt(self.1, "a graph's file holds a table's rows"))
     }
 
-    fn edit(&mut self, slot: usize, edit: &Edit, payload: &[u8]) -> Result<(), Refusal> {
+    fn edit(&mut self, slot: usize, edit: &Edit, payload: &[u8]) -> Result<(), Error> {
         let Self(shard, name, graph) = *self;
         let mut room = shard.budget.with_overdraft(shard.allowance.overdraft).charge();
         room.set(growth(edit, payload.len())).map_err(|_| no_room(name))?;
@@ -175,27 +174,27 @@ impl Target<'_> {
     fn with_rows(
         &self,
         fill: impl FnOnce(&mut Rows) -> Result<(), OutOfMemory>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Error> {
         let mut stripe = self.shard.stripe_mut(self.stripe);
-        fill(stripe.tables.get_mut(&self.entry.id).ok_or_else(Refusal::cancelled)?)
+        fill(stripe.tables.get_mut(&self.entry.id).ok_or_else(Error::cancelled)?)
             .map_err(|_| no_room(self.name))
     }
 
-    fn finish(&self, checkpoint: Option<u64>) -> Result<(), Refusal> {
+    fn finish(&self, checkpoint: Option<u64>) -> Result<(), Error> {
         self.with_rows(|rows| {
             rows.end_import(checkpoint);
             Ok(())
         })
     }
 
-    fn copy(mut self, view: &View, meter: &Meter) -> Result<(), Refusal> {
+    fn copy(mut self, view: &View, meter: &Meter) -> Result<(), Error> {
         let (shard, index) = (self.shard, self.stripe);
         let source_name = &self.source.name;
-        let gone = || Refusal::no_table(source_name);
+        let gone = || Error::no_table(source_name);
         let source = view.with_id(self.source.id).ok_or_else(gone)?;
         if Some(source.table.settings) != self.source.settings {
             let why = format!("the settings of table {:?} changed meanwhile", self.source.name);
-            return Err(Refusal::unavailable(why));
+            return Err(Error::unavailable(why));
         }
         let slots = shard.within(index, &view.roles.held);
         let mut buffer = RecordBuffer::default();
@@ -221,7 +220,7 @@ impl Target<'_> {
 }
 
 impl Sink for Target<'_> {
-    fn rows(&mut self, records: Records<'_>) -> Result<(), Refusal> {
+    fn rows(&mut self, records: Records<'_>) -> Result<(), Error> {
         let refitted = self.refitted.map(|from| {
             let stripe = self.shard.stripe(self.stripe);
             let donor = self.donor.and_then(|it| Some((&it.table, stripe.tables.get(&it.id)?)));
@@ -231,7 +230,7 @@ impl Sink for Target<'_> {
         self.with_rows(|rows| rows.import(records, self.entry.clock(wall_micros())))
     }
 
-    fn waiting(&mut self, counts: &[(i64, u32)]) -> Result<(), Refusal> {
+    fn waiting(&mut self, counts: &[(i64, u32)]) -> Result<(), Error> {
         self.with_rows(|rows| rows.import_waiting(&self.entry.table, counts))
     }
 }

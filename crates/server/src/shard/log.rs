@@ -7,11 +7,11 @@ use std::time::Instant;
 use prost::Message;
 use shardwell_control::Ticket;
 use shardwell_memory::{Buffer, OutOfMemory};
-use shardwell_store::{Parcel, stretch_of};
-use shardwell_wire::limits::{BLOCK_BYTES, STALL_TIMEOUT};
+use shardwell_model::limits::{BLOCK_BYTES, STALL_TIMEOUT};
+use shardwell_model::{Error, SlotSet, slot_of};
+use shardwell_store::{RowImages, stretch_of};
 use shardwell_wire::messages::change::{self, Event};
-use shardwell_wire::messages::{Change, Feed, Memo, Refusal, Watch, feed};
-use shardwell_wire::{SlotSet, slot_of};
+use shardwell_wire::messages::{Change, Heartbeat, JobSnapshot, Replicate};
 use tokio::time::timeout;
 
 use super::view::{Entry, View};
@@ -58,11 +58,15 @@ pub(super) struct Touched<'a> {
 
 impl Touched<'_> {
     pub(super) fn bytes(all: &[Self]) -> usize {
-        all.iter().map(|it| it.parcel(it.ids.len()).bytes()).sum()
+        all.iter().map(|it| it.images(it.ids.len()).bytes()).sum()
     }
 
-    fn parcel(&self, count: usize) -> Parcel {
-        if self.removed { Parcel::of_removed(count) } else { Parcel::new(&self.entry.table, count) }
+    fn images(&self, count: usize) -> RowImages {
+        if self.removed {
+            RowImages::of_removed(count)
+        } else {
+            RowImages::new(&self.entry.table, count)
+        }
     }
 }
 
@@ -76,15 +80,15 @@ impl Stripe {
             let ids: Vec<_> = ids.filter(|&id| slots.contains(slot_of(id))).collect();
             let rows =
                 self.tables.get(&touched.entry.id).filter(|_| !ids.is_empty() || keeps_places);
-            parts.extend(rows.map(|rows| (touched.entry.id, rows, touched.parcel(ids.len()), ids)));
+            parts.extend(rows.map(|rows| (touched.entry.id, rows, touched.images(ids.len()), ids)));
         }
         let mut payload = Buffer::dirty(parts.iter().map(|it| it.2.bytes()).sum())?;
         let mut rest = &mut payload[..];
-        for (table_id, rows, parcel @ Parcel { count, width, timed, scored }, ids) in parts {
-            rows.pack_parcel(
-                parcel,
+        for (table_id, rows, images @ RowImages { count, width, timed, scored }, ids) in parts {
+            rows.pack_images(
+                images,
                 &ids,
-                rest.split_off_mut(..parcel.bytes()).expect("sized above"),
+                rest.split_off_mut(..images.bytes()).expect("sized above"),
             );
             change.rows.push(change::Rows {
                 table_id,
@@ -107,27 +111,28 @@ impl Shard {
         bytes: usize,
         make: impl Fn(&SlotSet) -> Made,
     ) {
-        for (team, theirs) in stripe.roles.teams.iter().filter(|(_, theirs)| theirs.meets(slots)) {
+        for (chain, theirs) in stripe.roles.chains.iter().filter(|(_, theirs)| theirs.meets(slots))
+        {
             let theirs = theirs.intersection(slots);
             let parts = if bytes > BLOCK_BYTES {
                 theirs.chunks(slots.len() * BLOCK_BYTES / bytes)
             } else {
                 vec![theirs]
             };
-            parts.into_iter().for_each(|slots| self.append(stripe, team, slots, make(&slots)));
+            parts.into_iter().for_each(|slots| self.append(stripe, chain, slots, make(&slots)));
         }
     }
 
-    pub(super) fn append(&self, stripe: &Stripe, team: &[u64], slots: SlotSet, record: Made) {
+    pub(super) fn append(&self, stripe: &Stripe, chain: &[u64], slots: SlotSet, record: Made) {
         match record {
-            Ok(record) => lock(&self.log).append(&stripe.roles, team, slots, record),
+            Ok(record) => lock(&self.log).append(&stripe.roles, chain, slots, record),
             Err(OutOfMemory) => _ = self.fatal.send_replace(true),
         }
         self.stirred.send_replace(());
     }
 
     /// Waits until the followers have all that is in the log now.
-    pub(super) async fn flush(&self, ticket: Ticket) -> Result<(), Refusal> {
+    pub(super) async fn flush(&self, ticket: Ticket) -> Result<(), Error> {
         let index = lock(&self.log).index();
         let outcome = || {
             if *self.fatal.borrow() {
@@ -144,16 +149,16 @@ impl Shard {
             timeout(STALL_TIMEOUT, acknowledged.wait_for(|()| outcome().is_some())).await.is_ok();
         outcome()
             .filter(|_| flushed)
-            .unwrap_or_else(|| Err(Refusal::moved("a backup does not answer")))
+            .unwrap_or_else(|| Err(Error::moved("a backup does not answer")))
     }
 
     /// Makes sure that a read under `view` was not of slots that another server has taken over.
-    pub(super) async fn confirm(&self, view: &View, ticket: Ticket) -> Result<(), Refusal> {
+    pub(super) async fn confirm(&self, view: &View, ticket: Ticket) -> Result<(), Error> {
         if !view.roles.led.is_subset(&self.view.borrow().roles.led) {
             return Err(moved());
         }
         let (version, until) = *lock(&self.lease);
-        if view.roles.teams.is_empty() || view.state.version >= version && Instant::now() < until {
+        if view.roles.chains.is_empty() || view.state.version >= version && Instant::now() < until {
             return Ok(());
         }
         for (index, slots) in self.by_stripe(&view.roles.led) {
@@ -169,7 +174,7 @@ impl Shard {
     }
 
     /// What to send a follower, the state's version that it needs, and the entries' records.
-    pub(crate) fn next_feed(&self, follower: u64) -> Option<(Feed, u64, Vec<Record>)> {
+    pub(crate) fn next_feed(&self, follower: u64) -> Option<(Replicate, u64, Vec<Record>)> {
         let (mut version, log) = (self.view.borrow().state.version, lock(&self.log));
         let (mut entries, mut records, mut bytes) = (Vec::new(), Vec::new(), 0);
         for entry in log.ready(follower).take(FEED_ENTRIES) {
@@ -179,7 +184,7 @@ impl Shard {
             let (Record { change, range, .. }, index) = (&entry.record, entry.index);
             (bytes, version) =
                 (bytes + range.len() + change.encoded_len(), version.max(entry.stamp.0));
-            entries.push(feed::Entry {
+            entries.push(shardwell_wire::messages::replicate::Entry {
                 index,
                 version: entry.stamp.0,
                 number: entry.stamp.1,
@@ -190,7 +195,7 @@ impl Shard {
             records.push(entry.record.clone());
         }
         (!entries.is_empty()).then(|| {
-            (Feed { primary: self.node_id, stable: log.stable(), entries }, version, records)
+            (Replicate { primary: self.node_id, stable: log.stable(), entries }, version, records)
         })
     }
 
@@ -207,13 +212,13 @@ impl Shard {
         changed.then(|| self.news.send_replace(())).is_some()
     }
 
-    pub(crate) fn report(&self) -> Watch {
+    pub(crate) fn report(&self) -> Heartbeat {
         let (view, copied) = (self.view(), lock(&self.copied));
         let done = view
             .roles
             .learners()
             .filter(|&(slot, learner, since)| copied.get(&slot) == Some(&(learner, since)));
-        Watch {
+        Heartbeat {
             node_id: self.node_id,
             version: view.state.version,
             known: None,
@@ -224,12 +229,12 @@ impl Shard {
         }
     }
 
-    pub(super) fn keep_memo(&self, memo: Memo, payload: &[u8]) -> Outcome {
+    pub(super) fn keep_memo(&self, memo: JobSnapshot, payload: &[u8]) -> Outcome {
         let (mut stripe, slots) = (self.stripe_mut(0), SlotSet::from_iter([0]));
         stripe.check_leads(&slots)?;
         let (known, kept) = &mut stripe.memo;
         if memo.term < known.term {
-            return Err(Refusal::invalid("a later coordinator has taken over the jobs"));
+            return Err(Error::invalid("a later coordinator has taken over the jobs"));
         }
         if (memo.term, memo.serial) > (known.term, known.serial) {
             *known = memo;
@@ -242,6 +247,6 @@ impl Shard {
 
 impl Stripe {
     pub(super) fn record_memo(&self) -> Made {
-        Record::of(event(Event::Memo(self.memo.0)), &[&self.memo.1])
+        Record::of(event(Event::JobSnapshot(self.memo.0)), &[&self.memo.1])
     }
 }

@@ -25,12 +25,11 @@ use std::time::Instant;
 
 use shardwell_control::{Log, Roles, Sessions, Stages};
 use shardwell_memory::{Budget, Buffer, OutOfMemory};
+use shardwell_model::limits::CATCH_UP_TIMEOUT;
+use shardwell_model::{Error, ErrorKind, SLOTS, SlotSet};
 use shardwell_store::{Graph, Rows};
-use shardwell_wire::limits::CATCH_UP_TIMEOUT;
-use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{Memo, Refusal, Write};
-use shardwell_wire::{SLOTS, SlotSet};
+use shardwell_wire::messages::{JobSnapshot, Write};
 use tokio::sync::watch;
 
 pub(crate) use self::graph_read::found;
@@ -50,17 +49,17 @@ struct Stripe {
     /// Slots that still have rows which are to go.
     unswept: SlotSet,
     /// Part of slot 0.
-    memo: (Memo, Vec<u8>),
+    memo: (JobSnapshot, Vec<u8>),
 }
 
 impl Stripe {
-    fn check_leads(&self, slots: &SlotSet) -> Result<(), Refusal> {
+    fn check_leads(&self, slots: &SlotSet) -> Result<(), Error> {
         if slots.is_subset(&self.roles.led) { Ok(()) } else { Err(moved()) }
     }
 }
 
-pub(crate) fn moved() -> Refusal {
-    Refusal::moved("some slots are moving to another server")
+pub(crate) fn moved() -> Error {
+    Error::moved("some slots are moving to another server")
 }
 
 struct SharedGraph(RwLock<Graph>);
@@ -89,7 +88,7 @@ pub(crate) struct Shard {
     /// The time of the last write.
     clock: AtomicU64,
     stages: Mutex<Stages<staging::Waiting>>,
-    /// By caller, so that a repeated `Apply` is not answered while the first is at work.
+    /// By caller, so that a repeated `Decision` is not answered while the first is at work.
     applying: [Arc<tokio::sync::Mutex<()>>; 32],
     log: Mutex<Log<log::Record>>,
     /// Signalled when a follower may have more to get, and when a write may have its outcome.
@@ -164,26 +163,28 @@ impl Shard {
     ) -> Outcome {
         let (view, ticket) = (self.view_at(state_version).await?, lock(&self.log).ticket());
         let bytes = payload.len() + reply_bytes(&call)?;
-        let is_write =
-            matches!(call, Call::Write(_) | Call::GraphWrite(_) | Call::Apply(_) | Call::Memo(_));
+        let is_write = matches!(
+            call,
+            Call::Write(_) | Call::GraphWrite(_) | Call::Decision(_) | Call::JobSnapshot(_)
+        );
         let effort = match &call {
             Call::GraphRead(read) => Effort::of(graph_read::work(read, bytes)),
             Call::Write(write) if write.action().is_whole_table() => Effort::Long,
-            Call::Feed(feed) if follow::is_long(feed) => Effort::Long,
-            Call::Feed(_) | Call::Measure(_) | Call::Scan(_) | Call::EndSession(_) => {
+            Call::Replicate(feed) if follow::is_long(feed) => Effort::Long,
+            Call::Replicate(_) | Call::Measure(_) | Call::Scan(_) | Call::EndSession(_) => {
                 Effort::Bounded
             }
             Call::Pull(_) | Call::Write(_) if is_quiet => Effort::of_block(bytes),
             _ => Effort::of(bytes),
         };
         let outcome = match call {
-            Call::Feed(feed) => {
+            Call::Replicate(feed) => {
                 return self.work(effort, move |shard| shard.follow(&view, feed, payload)).await;
             }
             Call::Measure(measure) if measure.slots.is_empty() => {
                 return self.work(effort, move |shard| shard.measure(&view, &measure)).await;
             }
-            Call::Apply(apply) => self.commit(view.clone(), apply).await,
+            Call::Decision(apply) => self.commit(view.clone(), apply).await,
             call => {
                 let view = view.clone();
                 self.work(effort, move |shard| shard.execute(&view, &call, payload)).await
@@ -197,14 +198,14 @@ impl Shard {
     }
 
     fn execute(&self, view: &View, call: &Call, payload: Buffer<u8>) -> Outcome {
-        if let Call::Write(write @ Write { attempt: Some(_), .. }) = call {
+        if let Call::Write(write @ Write { txn: Some(_), .. }) = call {
             return self.stage(view, write, payload);
         }
         if let Call::GraphWrite(write) = call {
             return self.stage_edit(write, payload);
         }
         match self.execute_once(view, call, &payload) {
-            Err(refusal) if refusal.reason() == Reason::Overtaken => {
+            Err(error) if error.kind == ErrorKind::Overtaken => {
                 self.execute_once(&self.view(), call, &payload)
             }
             outcome => outcome,
@@ -219,23 +220,23 @@ impl Shard {
             Call::GraphRead(read) => self.read_graph(view, read, payload),
             Call::Measure(measure) => self.measure(view, measure),
             Call::Write(write) => self.write(view, write, payload),
-            Call::Memo(memo) => self.keep_memo(*memo, payload),
+            Call::JobSnapshot(memo) => self.keep_memo(*memo, payload),
             Call::EndSession(end) => {
                 for index in 0..self.stripes.len() {
                     self.stripe_mut(index).sessions.handle_end(end.session);
                 }
                 Ok((DONE, Buffer::default()))
             }
-            _ => Err(Refusal::invalid("that request is not for a server")),
+            _ => Err(Error::invalid("that request is not for a server")),
         }
     }
 
-    pub(crate) async fn view_at(&self, version: u64) -> Result<Arc<View>, Refusal> {
+    pub(crate) async fn view_at(&self, version: u64) -> Result<Arc<View>, Error> {
         let mut views = self.view.subscribe();
         let caught_up = views.wait_for(|view| view.state.version >= version);
         match tokio::time::timeout(CATCH_UP_TIMEOUT, caught_up).await {
             Ok(Ok(view)) => Ok(view.clone()),
-            _ => Err(Refusal::moved("the server has lost touch with its coordinator")),
+            _ => Err(Error::moved("the server has lost touch with its coordinator")),
         }
     }
 
@@ -268,13 +269,13 @@ fn slots_of_stripe(index: usize, stripes: usize) -> Range<usize> {
 }
 
 /// Threads for a save or a restore, whose waits for storage must not hold requests up.
-fn side_pool(threads: usize) -> Result<rayon::ThreadPool, Refusal> {
+fn side_pool(threads: usize) -> Result<rayon::ThreadPool, Error> {
     let pool = rayon::ThreadPoolBuilder::new()
         .num_threads(threads)
         .thread_name(|_| "shardwell-files".into());
-    pool.build().map_err(|error| Refusal::unavailable(format!("cannot start threads: {error}")))
+    pool.build().map_err(|error| Error::unavailable(format!("cannot start threads: {error}")))
 }
 
-pub(crate) fn no_buffer(_: OutOfMemory) -> Refusal {
-    Refusal::unavailable("the server has no memory for the request")
+pub(crate) fn no_buffer(_: OutOfMemory) -> Error {
+    Error::unavailable("the server has no memory for the request")
 }

@@ -2,12 +2,13 @@
 //! its share of the cores and no more.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rayon::ThreadPool;
 use rayon::prelude::*;
-use shardwell_wire::limits::CACHED_BLOCK_BYTES;
-use shardwell_wire::messages::Refusal;
+use shardwell_model::Error;
+use shardwell_model::limits::CACHED_BLOCK_BYTES;
 use tokio::sync::oneshot;
 
 use super::Shard;
@@ -75,8 +76,8 @@ impl Shard {
     pub(super) async fn work<T: Send + 'static>(
         self: &Arc<Self>,
         effort: Effort,
-        work: impl FnOnce(&Self) -> Result<T, Refusal> + Send + 'static,
-    ) -> Result<T, Refusal> {
+        work: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
         let (work, pools) = (profile::timed(move |shard: Arc<Self>| work(&shard)), &self.pools);
         // Long work may hold a lock, and the threads that carry heartbeats must not wait for that.
         if effort == Effort::Tiny && pools.long_running.load(Relaxed) == 0 {

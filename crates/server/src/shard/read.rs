@@ -3,18 +3,16 @@
 use std::collections::HashSet;
 
 use shardwell_memory::Buffer;
+use shardwell_model::limits::MAX_PAYLOAD_BYTES;
+use shardwell_model::{Error, ErrorKind, SlotSet, slot_of};
 use shardwell_store::{Absent, Rows};
-use shardwell_wire::federation::Command;
-use shardwell_wire::federation::command::Order;
-use shardwell_wire::limits::MAX_PAYLOAD_BYTES;
-use shardwell_wire::messages::refusal::Reason;
+use shardwell_wire::federated::Command;
+use shardwell_wire::federated::command::Order;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::{
-    Contains, Measure, Missing, Page, Part, Pull, Refusal, Scan, Table, TableUsage, Usage,
+    Contains, Measure, Missing, Page, Part, Pull, Scan, Table, TableUsage, Usage,
 };
-
-use shardwell_wire::{SlotSet, slot_of};
 
 use super::batch::{Piece, arrays, total};
 use super::view::{Entry, View};
@@ -26,7 +24,7 @@ fn row_bytes(part: &Part) -> usize {
 }
 
 /// The most that the reply to `call` can carry.
-pub(crate) fn reply_bytes(call: &Call) -> Result<usize, Refusal> {
+pub(crate) fn reply_bytes(call: &Call) -> Result<usize, Error> {
     let bytes = match call {
         Call::Pull(pull) => total(&pull.parts, row_bytes),
         Call::Contains(contains) => total(&contains.parts, |_| 1),
@@ -37,18 +35,18 @@ pub(crate) fn reply_bytes(call: &Call) -> Result<usize, Refusal> {
     };
     if bytes > MAX_PAYLOAD_BYTES {
         let why = format!("a reply of {bytes} bytes is over the limit of {MAX_PAYLOAD_BYTES}");
-        return Err(Refusal::invalid(why));
+        return Err(Error::invalid(why));
     }
     Ok(bytes)
 }
 
 /// The table was dropped or replaced under the read, which starts again with the newer view.
-pub(super) fn overtaken() -> Refusal {
-    Refusal::new(Reason::Overtaken, "a table keeps being replaced")
+pub(super) fn overtaken() -> Error {
+    Error::new(ErrorKind::Overtaken, "a table keeps being replaced")
 }
 
 /// The slots that a request names, which must all be this server's.
-pub(super) fn led(view: &View, slots: &[u8]) -> Result<SlotSet, Refusal> {
+pub(super) fn led(view: &View, slots: &[u8]) -> Result<SlotSet, Error> {
     Some(SlotSet::from_bytes(slots))
         .filter(|slots| slots.is_subset(&view.roles.led))
         .ok_or_else(moved)
@@ -67,7 +65,7 @@ impl Shard {
             ) {
                 Some(id) if missing == Missing::Error => {
                     let why = format!("table {:?} has no row for id {id}", piece.part.table);
-                    Err(Refusal::new(Reason::NotFound, why))
+                    Err(Error::new(ErrorKind::NotFound, why))
                 }
                 _ => Ok(()),
             }
@@ -89,10 +87,10 @@ impl Shard {
         parts: &[Part],
         payload: &[u8],
         bytes_per_id: fn(&Part) -> usize,
-        fill: impl Fn(&Rows, Piece<'_, &mut [u8]>) -> Result<(), Refusal> + Send + Sync,
+        fill: impl Fn(&Rows, Piece<'_, &mut [u8]>) -> Result<(), Error> + Send + Sync,
     ) -> Outcome {
         if parts.iter().any(|part| part.state) {
-            return Err(Refusal::invalid("only a scan reads an optimizer's state"));
+            return Err(Error::invalid("only a scan reads an optimizer's state"));
         }
         let (ids, _) = arrays(parts, payload, |_| 0)?;
         let mut reply = Buffer::dirty(total(parts, bytes_per_id)).map_err(no_buffer)?;
@@ -115,7 +113,7 @@ impl Shard {
         let part = scan.part.unwrap_or_default();
         let Entry { id, table, .. } = view.table(&part)?;
         let first = self.by_stripe(&led(view, &scan.slots)?).into_iter().next();
-        let (index, slots) = first.ok_or_else(|| Refusal::invalid("the scan names no slot"))?;
+        let (index, slots) = first.ok_or_else(|| Error::invalid("the scan names no slot"))?;
         let stripe = self.stripe(index);
         let rows = stripe.tables.get(id).ok_or_else(overtaken)?;
         let (mut ids, next) = rows.scan(scan.position, part.count as usize);

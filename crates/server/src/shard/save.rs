@@ -2,10 +2,9 @@
 
 use rayon::prelude::*;
 use shardwell_checkpoint::{Share, Stamp, Storage, TableWriter, record_bytes};
+use shardwell_model::{Error, ErrorKind, SLOTS, SlotSet, slot_of};
 use shardwell_store::{Cut, RecordBuffer, Rows, Table};
-use shardwell_wire::messages::refusal::Reason;
-use shardwell_wire::messages::{self, Refusal, SaveShare};
-use shardwell_wire::{SLOTS, SlotSet, slot_of};
+use shardwell_wire::messages::{self, SaveShare};
 
 use super::view::View;
 use super::{Shard, side_pool};
@@ -36,7 +35,7 @@ impl Shard {
         view: &View,
         storage: &Storage,
         call: &SaveShare,
-    ) -> Result<Vec<Share>, Refusal> {
+    ) -> Result<Vec<Share>, Error> {
         let stamp = Stamp { number: call.number, id: call.checkpoint_id };
         storage.check_shared(&stamp.folder())?;
         // The other half of the cores go on with training.
@@ -67,7 +66,7 @@ impl Shard {
             Ok((position, writer.finish()?))
         };
         let written =
-            || runs.into_par_iter().with_max_len(1).map(write).collect::<Result<Vec<_>, Refusal>>();
+            || runs.into_par_iter().with_max_len(1).map(write).collect::<Result<Vec<_>, Error>>();
         side_pool(writers)?
             .install(written)?
             .into_iter()
@@ -82,7 +81,7 @@ impl Shard {
         storage: &Storage,
         call: &SaveShare,
         about: &messages::Table,
-    ) -> Result<Share, Refusal> {
+    ) -> Result<Share, Error> {
         let graph = self.graph(about.id).ok_or_else(|| dropped(about))?;
         let slots = graph
             .write()
@@ -108,9 +107,9 @@ impl Shard {
         call: &SaveShare,
         about: &'a messages::Table,
         stripe: usize,
-    ) -> Result<Source<'a>, Refusal> {
-        let table = Table::new(&about.name, &about.settings.unwrap_or_default())
-            .map_err(Refusal::invalid)?;
+    ) -> Result<Source<'a>, Error> {
+        let table =
+            Table::new(&about.name, &about.settings.unwrap_or_default()).map_err(Error::invalid)?;
         let mut locked = self.stripe_mut(stripe);
         let rows = locked.tables.get_mut(&about.id).ok_or_else(|| dropped(about))?;
         let (cut, count) = (
@@ -129,12 +128,12 @@ impl Shard {
     }
 }
 
-fn dropped(table: &messages::Table) -> Refusal {
-    Refusal::new(Reason::NotFound, format!("table {:?} was dropped during the save", table.name))
+fn dropped(table: &messages::Table) -> Error {
+    Error::new(ErrorKind::NotFound, format!("table {:?} was dropped during the save", table.name))
 }
 
 impl Source<'_> {
-    fn with_rows<T>(&self, read: impl FnOnce(&Rows) -> T) -> Result<T, Refusal> {
+    fn with_rows<T>(&self, read: impl FnOnce(&Rows) -> T) -> Result<T, Error> {
         self.shard
             .stripe(self.stripe)
             .tables
@@ -143,7 +142,7 @@ impl Source<'_> {
             .ok_or_else(|| dropped(self.about))
     }
 
-    fn write(&self, storage: &Storage, writer: &mut TableWriter<'_>) -> Result<(), Refusal> {
+    fn write(&self, storage: &Storage, writer: &mut TableWriter<'_>) -> Result<(), Error> {
         let slots: Vec<_> = self.slots.iter().collect();
         // Counts go before rows and removals after them, so that an id which is admitted or
         // removed meanwhile is in the checkpoint in one of the states that it has had.
@@ -177,7 +176,7 @@ impl Source<'_> {
         }
         let removed = self.with_rows(|rows| rows.removals(&self.cut).map(<[i64]>::to_vec))?;
         let mut removed = removed
-            .map_err(|_| Refusal::new(Reason::Overtaken, "too much changed during the save"))?;
+            .map_err(|_| Error::new(ErrorKind::Overtaken, "too much changed during the save"))?;
         removed.sort_unstable_by_key(|&id| (slot_of(id), id));
         removed.dedup();
         let by_slot = removed.chunk_by(|&left, &right| slot_of(left) == slot_of(right));
@@ -187,7 +186,7 @@ impl Source<'_> {
     }
 
     /// For every slot, the ids to save if it is among `slots`.
-    fn list(&self, storage: &Storage, slots: &[usize]) -> Result<Vec<Vec<i64>>, Refusal> {
+    fn list(&self, storage: &Storage, slots: &[usize]) -> Result<Vec<Vec<i64>>, Error> {
         let (mut listed, wanted) =
             (vec![Vec::new(); SLOTS], SlotSet::from_iter(slots.iter().copied()));
         if self.cut.is_whole() {

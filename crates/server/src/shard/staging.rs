@@ -1,5 +1,5 @@
-//! Writes that wait, with their memory reserved, for their attempt to be committed. Followers keep
-//! them too, so an attempt outlives a server.
+//! Writes that wait, with their memory reserved, for their txn to be committed. Followers keep
+//! them too, so an txn outlives a server.
 
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 use std::time::{Duration, Instant};
@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 use bytemuck::cast_slice;
 use shardwell_control::Staged;
 use shardwell_memory::{Buffer, Charge};
+use shardwell_model::{Error, ErrorKind, SlotSet};
 use shardwell_wire::graph::Bound;
 use shardwell_wire::messages::change::{Event, Mark};
-use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{Apply, Change, GraphWrite, Part, Refusal, Write, Written};
-use shardwell_wire::{SlotSet, frame};
+use shardwell_wire::messages::{Change, Decision, GraphWrite, Part, Write, Written};
+use shardwell_wire::transport::frame;
 
 use super::log::{Made, Record};
 use super::steps::{batches, pick};
@@ -50,13 +50,11 @@ pub(super) struct Examined(pub(super) Header, pub(super) Buffer<u8>);
 
 impl Examined {
     pub(super) fn charged(self, charges: Vec<Charge>) -> Staged<Waiting> {
-        let (member, attempt, id) = match &self.0 {
-            Header::Push(it) => {
-                (it.member, it.attempt.unwrap_or_default(), (it.session, it.sequence))
-            }
+        let (member, txn, id) = match &self.0 {
+            Header::Push(it) => (it.member, it.txn.unwrap_or_default(), (it.session, it.sequence)),
             Header::Edit(it, _) => {
-                let attempt = it.attempt.unwrap_or_default();
-                (0, attempt, (attempt.caller, it.sequence))
+                let txn = it.txn.unwrap_or_default();
+                (0, txn, (txn.caller, it.sequence))
             }
         };
         let held = Held {
@@ -65,20 +63,20 @@ impl Examined {
             doomed: Default::default(),
             _charges: charges,
         };
-        Staged { member, attempt, id, slots: SlotSet::default(), write: Waiting(Arc::new(held)) }
+        Staged { member, txn, id, slots: SlotSet::default(), write: Waiting(Arc::new(held)) }
     }
 }
 
 impl Waiting {
-    pub(super) fn of_push(write: &Write, payload: Buffer<u8>) -> Result<Examined, Refusal> {
+    pub(super) fn of_push(write: &Write, payload: Buffer<u8>) -> Result<Examined, Error> {
         batches(&write.parts, &payload)?;
         Ok(Examined(Header::Push(write.clone()), payload))
     }
 
-    pub(super) fn of_edit(write: &GraphWrite, payload: Buffer<u8>) -> Result<Examined, Refusal> {
-        let edit = write.edit.as_ref().ok_or_else(|| Refusal::invalid("the write has no edit"))?;
+    pub(super) fn of_edit(write: &GraphWrite, payload: Buffer<u8>) -> Result<Examined, Error> {
+        let edit = write.edit.as_ref().ok_or_else(|| Error::invalid("the write has no edit"))?;
         Ok(Examined(
-            Header::Edit(write.clone(), edit.bounds(&payload).map_err(Refusal::invalid)?),
+            Header::Edit(write.clone(), edit.bounds(&payload).map_err(Error::invalid)?),
             payload,
         ))
     }
@@ -134,8 +132,8 @@ impl Shard {
         what: &str,
     ) -> Outcome {
         let full = |_| {
-            Refusal::new(
-                Reason::MemoryFull,
+            Error::new(
+                ErrorKind::MemoryFull,
                 format!("there is no memory for the {what}, so all of it was discarded"),
             )
         };
@@ -152,7 +150,7 @@ impl Shard {
             let mut stripe = self.stripe_mut(index);
             stripe.check_leads(&slots)?;
             let mut stages = lock(&self.stages);
-            stages.check(staged.member, staged.attempt)?;
+            stages.check(staged.member, staged.txn)?;
             let fresh = stripe.sessions.handle_write(session, sequence, &slots, now);
             (!fresh.is_empty())
                 .then(|| stages.handle_stage(Staged { slots: fresh, ..staged.clone() }, now));
@@ -177,11 +175,11 @@ impl Shard {
             };
             let _ = self.work(super::Effort::Bounded, tick).await;
             let led = self.view().roles.led;
-            let attempts = lock(&self.stages).handle_tick(&led, Instant::now());
-            if !attempts.is_empty() {
+            let txns = lock(&self.stages).handle_tick(&led, Instant::now());
+            if !txns.is_empty() {
                 let apply =
-                    Apply { attempts, slots: led.to_bytes(), expired: true, ..Apply::default() };
-                let _ = self.answer(Call::Apply(apply), 0, Buffer::default(), false).await;
+                    Decision { txns, slots: led.to_bytes(), expired: true, ..Decision::default() };
+                let _ = self.answer(Call::Decision(apply), 0, Buffer::default(), false).await;
             }
         }
     }

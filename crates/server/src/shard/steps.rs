@@ -7,13 +7,12 @@ use std::time::Instant;
 
 use shardwell_control::Staged;
 use shardwell_memory::Buffer;
+use shardwell_model::{Error, ErrorKind, SlotSet, slot_of};
 use shardwell_store::{Batch, Rows, stretch_of};
 use shardwell_wire::messages::change::Event;
-use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::write::Action;
-use shardwell_wire::messages::{Apply, Part, Refusal, Write, Written};
-use shardwell_wire::{SlotSet, slot_of};
+use shardwell_wire::messages::{Decision, Part, Write, Written};
 
 use super::batch::{Share, arrays, total};
 use super::log::{Touched, event};
@@ -24,7 +23,7 @@ use super::{Shard, Stripe, lock};
 use crate::node::Outcome;
 
 /// Each part's arrays in a push.
-pub(super) fn batches<'a>(parts: &[Part], payload: &'a [u8]) -> Result<Vec<Batch<'a>>, Refusal> {
+pub(super) fn batches<'a>(parts: &[Part], payload: &'a [u8]) -> Result<Vec<Batch<'a>>, Error> {
     let (dim, tallied) =
         (|part: &Part| part.dim as usize, |part: &Part| 2 * usize::from(part.tallied));
     let (mut ids, numbers) = arrays(parts, payload, |part| dim(part) + tallied(part))?;
@@ -65,7 +64,7 @@ impl Shard {
     pub(super) fn stage(&self, view: &View, write: &Write, payload: Buffer<u8>) -> Outcome {
         let shares = self.check(view, write, &payload)?;
         if write.action() != Action::Push {
-            return Err(Refusal::invalid("a step is made of pushes"));
+            return Err(Error::invalid("a step is made of pushes"));
         }
         let slots = shares.iter().fold(SlotSet::default(), |all, share| all.union(&share.slots));
         let growth = self.room_for(&shares);
@@ -92,12 +91,10 @@ impl Shard {
         needed.sum()
     }
 
-    /// Applies attempts or drops them, and tells the number of nodes that were new.
-    pub(super) async fn commit(self: &Arc<Self>, view: Arc<View>, apply: Apply) -> Outcome {
-        let (first, slots) = (
-            apply.attempts.first().copied().unwrap_or_default(),
-            SlotSet::from_bytes(&apply.slots),
-        );
+    /// Applies txns or drops them, and tells the number of nodes that were new.
+    pub(super) async fn commit(self: &Arc<Self>, view: Arc<View>, apply: Decision) -> Outcome {
+        let (first, slots) =
+            (apply.txns.first().copied().unwrap_or_default(), SlotSet::from_bytes(&apply.slots));
         let turn =
             self.applying[first.caller as usize % self.applying.len()].clone().lock_owned().await;
         let mut waiting = Vec::new();
@@ -105,8 +102,8 @@ impl Shard {
             let stages = lock(&self.stages);
             stages
                 .check(u64::MAX, first)
-                .map_err(|it| Refusal::new(Reason::OutcomeUnknown, it.message))?;
-            waiting = stages.waiting_in(Some(&apply.attempts), &slots);
+                .map_err(|it| Error::new(ErrorKind::OutcomeUnknown, it.message))?;
+            waiting = stages.waiting_in(Some(&apply.txns), &slots);
         }
         let has_edits = waiting.iter().any(|it| matches!(it.write.0.header, Header::Edit(..)));
         let bytes: usize = waiting.into_iter().map(|it| it.write.payload().len()).sum();
@@ -122,7 +119,7 @@ impl Shard {
         self.work(if has_edits { Effort::Long } else { Effort::of(bytes) }, work).await
     }
 
-    fn commit_pushes(&self, view: &View, apply: &Apply, slots: &SlotSet) -> Result<(), Refusal> {
+    fn commit_pushes(&self, view: &View, apply: &Decision, slots: &SlotSet) -> Result<(), Error> {
         let micros = self.tick();
         let committed = self.spread(self.by_stripe(slots), |(index, slots)| {
             let mut stripe = self.stripe_mut(index);
@@ -133,7 +130,7 @@ impl Shard {
                 (self.push_means(view, &mut stripe, apply, &writes, &slots, micros), writes)
             }))
         });
-        let committed = committed.into_iter().collect::<Result<Vec<_>, Refusal>>()?;
+        let committed = committed.into_iter().collect::<Result<Vec<_>, Error>>()?;
         let mut tables: Vec<_> =
             committed.into_iter().flatten().flat_map(|(tables, _)| tables).collect();
         tables.sort_unstable();
@@ -150,7 +147,7 @@ impl Shard {
         &self,
         view: &View,
         stripe: &mut Stripe,
-        apply: &Apply,
+        apply: &Decision,
         writes: &[Staged<Waiting>],
         slots: &SlotSet,
         micros: u64,
@@ -183,7 +180,7 @@ impl Shard {
                 rows.push_mean(tuned, *lr, batches, apply.ranks);
             }
         }
-        if !stripe.roles.teams.is_empty() {
+        if !stripe.roles.chains.is_empty() {
             let distinct = |batches: &Vec<Batch<'_>>| {
                 let mut ids: Vec<_> =
                     batches.iter().flat_map(|it| it.ids).map(|&id| (slot_of(id), id)).collect();
@@ -196,7 +193,7 @@ impl Shard {
             let touched: Vec<_> =
                 ids.iter().map(|(entry, ids)| Touched { entry, ids, removed: false }).collect();
             let record = |slots: &SlotSet| {
-                stripe.record(event(Event::Apply(apply.clone())), &touched, slots)
+                stripe.record(event(Event::Decision(apply.clone())), &touched, slots)
             };
             self.emit(stripe, slots, Touched::bytes(&touched), record);
         }

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use shardwell_control::{Roles, quota_of_server};
+use shardwell_model::{Error, ErrorKind};
 use shardwell_store::Table;
-use shardwell_wire::messages::refusal::Reason;
-use shardwell_wire::messages::{self, Part, Refusal, Schema, State};
+use shardwell_wire::messages::{self, Part, Schema, State};
 
 /// A table, as this server holds it.
 pub(super) struct Entry {
@@ -29,11 +29,11 @@ impl Entry {
     }
 
     /// The table, with the optimizer's settings that a push asks for.
-    pub(super) fn tuned(&self, part: &Part) -> Result<Table, Refusal> {
+    pub(super) fn tuned(&self, part: &Part) -> Result<Table, Error> {
         let Some(tuned) = part.tuned else { return Ok(self.table) };
         self.table
             .tuned(tuned.optimizer)
-            .map_err(|why| Refusal::invalid(format!("table {:?} exists with {why}", part.table)))
+            .map_err(|why| Error::invalid(format!("table {:?} exists with {why}", part.table)))
     }
 }
 
@@ -50,12 +50,12 @@ pub(crate) struct View {
 }
 
 impl View {
-    pub(super) fn new(state: State, node_id: u64) -> Result<Self, Refusal> {
+    pub(super) fn new(state: State, node_id: u64) -> Result<Self, Error> {
         let (roles, owners) = (Arc::new(Roles::new(&state, node_id)), state.owners());
         let placed = owners.as_deref().zip(state.position(node_id));
         let entry = |it: &messages::Table| {
             let table =
-                Table::new(&it.name, &it.settings.unwrap_or_default()).map_err(Refusal::invalid)?;
+                Table::new(&it.name, &it.settings.unwrap_or_default()).map_err(Error::invalid)?;
             let quota = |(total, (map, index))| quota_of_server(map, index, total) as usize;
             let most_rows = table.settings.max_rows.zip(placed).map(quota);
             Ok(Entry {
@@ -70,9 +70,9 @@ impl View {
         };
         let is_table = |it: &&messages::Table| it.schema.is_none();
         let tables = state.tables.iter().filter(is_table).map(|it| Ok((it.id, entry(it)?)));
-        let tables = tables.collect::<Result<_, Refusal>>()?;
+        let tables = tables.collect::<Result<_, Error>>()?;
         let staged =
-            state.staged.iter().filter(is_table).map(entry).collect::<Result<_, Refusal>>()?;
+            state.staged.iter().filter(is_table).map(entry).collect::<Result<_, Error>>()?;
         let ids = state.tables.iter().map(|it| (it.name.clone(), it.id)).collect();
         Ok(Self { state, roles, log_index: 0, staged, tables, ids })
     }
@@ -81,45 +81,45 @@ impl View {
         self.tables.values()
     }
 
-    pub(super) fn graph(&self, name: &str) -> Result<(u64, &Schema), Refusal> {
+    pub(super) fn graph(&self, name: &str) -> Result<(u64, &Schema), Error> {
         let at = self.state.tables.binary_search_by(|table| table.name.as_str().cmp(name)).ok();
         if let Some(lost @ 1..) = at.map(|at| self.state.tables[at].lost) {
-            return Err(Refusal::lost(name, lost));
+            return Err(Error::lost(name, lost));
         }
         let found = at.and_then(|at| {
             Some((self.state.tables[at].id, self.state.tables[at].schema.as_ref()?))
         });
-        found.ok_or_else(|| Refusal::new(Reason::NotFound, format!("there is no graph {name:?}")))
+        found.ok_or_else(|| Error::new(ErrorKind::NotFound, format!("there is no graph {name:?}")))
     }
 
     pub(super) fn with_id(&self, id: u64) -> Option<&Entry> {
         self.tables.get(&id)
     }
 
-    pub(super) fn table(&self, part: &Part) -> Result<&Entry, Refusal> {
+    pub(super) fn table(&self, part: &Part) -> Result<&Entry, Error> {
         let name = &part.table;
-        shardwell_wire::settings::check_name(name).map_err(Refusal::invalid)?;
+        shardwell_wire::table::settings::check_name(name).map_err(Error::invalid)?;
         let entry @ Entry { table, .. } = self
             .ids
             .get(name)
             .and_then(|&id| self.with_id(id))
-            .ok_or_else(|| Refusal::no_table(name))?;
+            .ok_or_else(|| Error::no_table(name))?;
         if entry.lost > 0 {
-            return Err(Refusal::lost(name, entry.lost));
+            return Err(Error::lost(name, entry.lost));
         }
         if part.state {
             if part.dim == 0 || table.state_words().len() != part.dim as usize {
                 let why = format!("table {name:?} has another optimizer now; open it again");
-                return Err(Refusal::invalid(why));
+                return Err(Error::invalid(why));
             }
         } else if table.dim() != part.dim as usize {
             let (now, then) = (table.dim(), part.dim);
             let why =
                 format!("table {name:?} was made again with dim {now}, not {then}; open it again");
-            return Err(Refusal::invalid(why));
+            return Err(Error::invalid(why));
         }
         if entry.size != part.size {
-            return Err(Refusal::invalid(format!(
+            return Err(Error::invalid(format!(
                 "table {name:?} was made again in another shape; open it again"
             )));
         }

@@ -3,14 +3,13 @@
 use std::time::Instant;
 
 use shardwell_memory::{Buffer, first_beyond};
+use shardwell_model::{Error, ErrorKind, SlotSet, slot_of};
 use shardwell_store::{Batch, Change, Rows};
 use shardwell_wire::messages::change::{Event, Mark};
-use shardwell_wire::messages::refusal::Reason;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::write::Action;
-use shardwell_wire::messages::{self, Part, Refusal, Write, Written};
-use shardwell_wire::settings::{check_rate, check_shrink, needs_tallies};
-use shardwell_wire::{SlotSet, slot_of};
+use shardwell_wire::messages::{self, Part, Write, Written};
+use shardwell_wire::table::settings::{check_rate, check_shrink, needs_tallies};
 
 use super::batch::{Piece, Share, arrays, total};
 use super::log::Touched;
@@ -40,14 +39,14 @@ impl Shard {
         view: &'a View,
         write: &'a Write,
         payload: &'a [u8],
-    ) -> Result<Vec<Share<'a, Batch<'a>>>, Refusal> {
+    ) -> Result<Vec<Share<'a, Batch<'a>>>, Error> {
         let action = Action::try_from(write.action)
-            .map_err(|_| Refusal::invalid("the write is of no known kind"))?;
+            .map_err(|_| Error::invalid("the write is of no known kind"))?;
         if write.sequence == 0 {
-            return Err(Refusal::invalid("a session's writes are numbered from 1"));
+            return Err(Error::invalid("a session's writes are numbered from 1"));
         }
         if action == Action::Shrink {
-            check_shrink(write.decay, write.min_score).map_err(Refusal::invalid)?;
+            check_shrink(write.decay, write.min_score).map_err(Error::invalid)?;
         }
         write.parts.iter().try_for_each(|part| check_part(view, action, part))?;
         let values_per_id = |part: &Part| action.values_per_id(part.dim as usize);
@@ -68,7 +67,7 @@ impl Shard {
                 share.pieces.iter().try_for_each(|piece| check_values(action, piece))?;
                 Ok(share)
             });
-            checked.into_iter().collect::<Result<_, Refusal>>()?
+            checked.into_iter().collect::<Result<_, Error>>()?
         };
         Ok(shares)
     }
@@ -90,7 +89,7 @@ impl Shard {
         view: &'a View,
         parts: &'a [Part],
         slots: &SlotSet,
-    ) -> Result<Vec<Share<'a, Batch<'a>>>, Refusal> {
+    ) -> Result<Vec<Share<'a, Batch<'a>>>, Error> {
         let piece = |(position, part)| {
             view.table(part).map(|entry| Piece {
                 part,
@@ -114,7 +113,7 @@ impl Shard {
         action: Action,
         micros: u64,
         share: &Share<'_, Batch<'_>>,
-    ) -> Result<Vec<Effect>, Refusal> {
+    ) -> Result<Vec<Effect>, Error> {
         let &Write { session, sequence, first_unanswered, .. } = write;
         let mut stripe = self.stripe_mut(share.stripe);
         stripe.check_leads(&share.slots)?;
@@ -138,7 +137,7 @@ impl Shard {
             };
             effect.refused.extend((!refused.is_empty()).then_some((piece.position, refused)));
         }
-        if !stripe.roles.teams.is_empty() {
+        if !stripe.roles.chains.is_empty() {
             self.pass_on(&stripe, write, share, &fresh, &effect);
         }
         let effect = (effect.removed > 0 || !effect.refused.is_empty()).then_some(effect);
@@ -201,14 +200,14 @@ fn answer(parts: usize, effects: Vec<Effect>) -> Outcome {
     Ok((Answer::Written(written), payload))
 }
 
-fn check_part(view: &View, action: Action, part: &Part) -> Result<(), Refusal> {
+fn check_part(view: &View, action: Action, part: &Part) -> Result<(), Error> {
     let (entry, name) = (view.table(part)?, &part.table);
     let (settings, push) = (&entry.table.settings, action == Action::Push);
     if part.table_id != entry.id || push && needs_tallies(settings) && !part.tallied {
-        return Err(Refusal::new(Reason::Stale, format!("table {name:?} has changed")));
+        return Err(Error::new(ErrorKind::Stale, format!("table {name:?} has changed")));
     }
     if entry.is_fenced {
-        return Err(Refusal::moved(format!("table {name:?} is getting another optimizer")));
+        return Err(Error::moved(format!("table {name:?} is getting another optimizer")));
     }
     entry.tuned(part)?;
     let why = match action {
@@ -227,13 +226,13 @@ fn check_part(view: &View, action: Action, part: &Part) -> Result<(), Refusal> {
         }
         _ => {
             let rate = part.lr.map_or(Ok(()), |lr| check_rate("lr", lr));
-            return rate.map_err(|why| Refusal::invalid(format!("table {name:?}: {why}")));
+            return rate.map_err(|why| Error::invalid(format!("table {name:?}: {why}")));
         }
     };
-    Err(Refusal::invalid(format!("table {name:?} {why}")))
+    Err(Error::invalid(format!("table {name:?} {why}")))
 }
 
-fn check_values(action: Action, piece: &Stretch<'_>) -> Result<(), Refusal> {
+fn check_values(action: Action, piece: &Stretch<'_>) -> Result<(), Error> {
     let (table, Batch { values, tallies, .. }) = (&piece.entry.table, piece.data);
     let limit = if piece.part.state { f32::MAX } else { action.largest(table.settings.dtype()) };
     for (numbers, limit, each) in
@@ -241,7 +240,7 @@ fn check_values(action: Action, piece: &Stretch<'_>) -> Result<(), Refusal> {
     {
         if let Some(at) = first_beyond(numbers, limit) {
             let id = piece.entry.size.is_none().then(|| piece.ids[at / each]);
-            return Err(Refusal::bad_value(&piece.part.table, id, numbers[at]));
+            return Err(Error::bad_value(&piece.part.table, id, numbers[at]));
         }
     }
     Ok(())

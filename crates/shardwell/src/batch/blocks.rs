@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use shardwell_wire::limits::{BLOCK_BYTES, MAX_TABLES};
-use shardwell_wire::{SlotSet, slot_of};
+use shardwell_model::limits::{BLOCK_BYTES, MAX_TABLES};
+use shardwell_model::{SlotSet, slot_of};
 
 use super::Distinct;
 use crate::about::About;

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use multiversion::multiversion;
 use shardwell_memory::{Buffer, prefetch};
-use shardwell_wire::dense::Blocks;
-use shardwell_wire::limits::MAX_IDS_PER_CALL;
-use shardwell_wire::{SLOTS, SlotSet, slot_of};
+use shardwell_model::limits::MAX_IDS_PER_CALL;
+use shardwell_model::{SLOTS, SlotSet, slot_of};
+use shardwell_wire::table::dense::Blocks;
 
 use crate::topology::Routes;
 use crate::{Error, Result};
@@ -112,10 +112,10 @@ fn find_firsts(batch: &[i64], firsts: &mut [u32]) -> Result<()> {
     let table = &mut table[..];
     table.fill(EMPTY);
     // The table's address differs from run to run, so no set of ids is slow in every one.
-    let seed = shardwell_wire::mix(table.as_ptr().addr() as u64);
+    let seed = shardwell_model::mix(table.as_ptr().addr() as u64);
     let shift = u64::BITS - size.ilog2();
     for (&id, home) in batch.iter().zip(&mut *firsts) {
-        *home = (shardwell_wire::mix(id as u64 ^ seed) >> shift) as u32;
+        *home = (shardwell_model::mix(id as u64 ^ seed) >> shift) as u32;
     }
     for (at, &id) in batch.iter().enumerate() {
         if let Some(&home) = firsts.get(at + LOOKAHEAD) {

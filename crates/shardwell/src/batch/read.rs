@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
-use shardwell_wire::dense::Blocks;
 use shardwell_wire::messages::{self, Part, request};
+use shardwell_wire::table::dense::Blocks;
 
 use super::Distinct;
 use super::blocks::{blocks, check_count, count};

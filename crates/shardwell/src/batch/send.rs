@@ -38,12 +38,12 @@ pub(crate) fn send(
             first_unanswered: first,
             decay: order.decay,
             min_score: order.min_score,
-            attempt: order.attempt.map(|(_, attempt)| attempt),
-            member: order.attempt.map_or(0, |(member, _)| member),
+            txn: order.txn.map(|(_, txn)| txn),
+            member: order.txn.map_or(0, |(member, _)| member),
             ..Write::default()
         };
         // What is staged changes nothing yet, so it fails like a read.
-        let purpose = if order.attempt.is_some() { Purpose::Read } else { Purpose::Write };
+        let purpose = if order.txn.is_some() { Purpose::Read } else { Purpose::Write };
         let mut sending = Sending {
             client,
             lane,

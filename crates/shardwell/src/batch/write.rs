@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use shardwell_memory::{Buffer, first_beyond};
+use shardwell_model::Error as Refusal;
+use shardwell_wire::messages::TxnId;
 use shardwell_wire::messages::write::Action;
-use shardwell_wire::messages::{Attempt, Refusal};
-use shardwell_wire::settings::check_rate;
+use shardwell_wire::table::settings::check_rate;
 
 use super::Distinct;
 use super::blocks::check_count;
@@ -24,13 +25,13 @@ pub(crate) struct Order {
     pub(crate) decay: f32,
     pub(crate) min_score: f32,
     /// Makes a push part of this member's step.
-    pub(crate) attempt: Option<(u64, Attempt)>,
+    pub(crate) txn: Option<(u64, TxnId)>,
     pub(super) made: Instant,
 }
 
 impl Order {
     pub(crate) fn new(action: Action) -> Self {
-        Self { action, decay: 0.0, min_score: 0.0, attempt: None, made: Instant::now() }
+        Self { action, decay: 0.0, min_score: 0.0, txn: None, made: Instant::now() }
     }
 }
 
@@ -172,7 +173,7 @@ pub(crate) fn send_checked(client: &Client, order: Order, writings: &[Writing<'_
 
 pub(crate) fn check(order: Order, writings: &[Writing<'_>]) -> Result<()> {
     check_count(writings.len())?;
-    let (mut names, action, staged) = (HashSet::new(), order.action, order.attempt.is_some());
+    let (mut names, action, staged) = (HashSet::new(), order.action, order.txn.is_some());
     for &Writing { table, distinct, values, lr, tallies, .. } in writings {
         let (name, ids) = (&table.name, distinct.ids());
         if !names.insert(name) && !staged {

@@ -5,14 +5,14 @@ use std::sync::{Arc, Mutex};
 
 use bytemuck::cast_slice_mut;
 use shardwell_memory::{Buffer, first_beyond};
+use shardwell_model::limits::{MAX_REPORT_BYTES, UPLOAD_BLOCK_BYTES};
 use shardwell_store::federated::Format;
-use shardwell_wire::federation::ask::Aim;
-use shardwell_wire::federation::errand::Wish;
-use shardwell_wire::federation::response::News;
-use shardwell_wire::federation::{Ask, Errand, Guest, Settings, Upload};
-use shardwell_wire::limits::{MAX_REPORT_BYTES, UPLOAD_BLOCK_BYTES};
+use shardwell_wire::federated::ask::Aim;
+use shardwell_wire::federated::participant_call::Wish;
+use shardwell_wire::federated::response::News;
+use shardwell_wire::federated::{Ask, Participant, ParticipantCall, Settings, Upload};
 use shardwell_wire::messages::request;
-use shardwell_wire::settings::check_name_of;
+use shardwell_wire::table::settings::check_name_of;
 
 use super::line::{Line, Try};
 use super::model::{Download, arrange, stretch};
@@ -55,8 +55,8 @@ pub struct Task {
     base: Option<Buffer<f32>>,
 }
 
-fn errand(wish: Wish) -> request::Call {
-    request::Call::Errand(Errand { wish: Some(wish) })
+fn participant_call(wish: Wish) -> request::Call {
+    request::Call::ParticipantCall(ParticipantCall { wish: Some(wish) })
 }
 
 impl Client {
@@ -64,13 +64,13 @@ impl Client {
     /// `options` has the client's own token, and `name` is the federation's or the client's.
     pub fn connect(address: &str, name: &str, options: Options, report: Values) -> Result<Self> {
         check_name_of("federation", name).map_err(Error::invalid)?;
-        if options.token.as_deref().and_then(Guest::of).is_none() {
+        if options.token.as_deref().and_then(Participant::of).is_none() {
             return Err(Error::new(
                 ErrorKind::Unauthorized,
                 "the token is none that enroll gives to a client",
             ));
         }
-        let cluster = Cluster::resume(address, Options { is_guest: true, ..options }, 0)?;
+        let cluster = Cluster::resume(address, Options { is_participant: true, ..options }, 0)?;
         let client = Self { line: Line::new(cluster), name: name.into(), memory: Arc::default() };
         client.report(report).map(|()| client)
     }
@@ -108,8 +108,9 @@ impl Client {
                             task.settings.clone().unwrap_or_default(),
                             [task.ticket, task.round.saturating_sub(1)],
                         );
-                        let model = download
-                            .go_on(attempt, settings, version, |it| errand(Wish::Fetch(it)))?;
+                        let model = download.go_on(attempt, settings, version, |it| {
+                            participant_call(Wish::Fetch(it))
+                        })?;
                         return Ok(Some((task, model)));
                     }
                     Some(News::Finish(_)) => {
@@ -158,7 +159,7 @@ impl Client {
                 (self.name.clone(), to_text(report), attempt.wait_millis());
             Ask { aim: aim.into(), name, report, done: *done, excuse: excuse.clone(), wait_millis }
         };
-        Ok(attempt.send(vec![Call::new(errand(Wish::Ask(ask)), 0)])?.0)
+        Ok(attempt.send(vec![Call::new(participant_call(Wish::Ask(ask)), 0)])?.0)
     }
 }
 
@@ -171,7 +172,7 @@ impl Task {
         examples: u64,
         metrics: BTreeMap<String, f64>,
     ) -> Result<bool> {
-        let (ticket, round, id) = (self.ticket, self.round, shardwell_wire::random_u64());
+        let (ticket, round, id) = (self.ticket, self.round, shardwell_model::random_u64());
         let upload = Upload { ticket, round, id, examples, metrics, ..Upload::default() };
         let refuse = |why: String| {
             lock(&self.client.memory).excuse = why.chars().take(MAX_REPORT_BYTES / 4).collect();
@@ -231,7 +232,7 @@ impl Task {
                     };
                     let block = stretch(parts, offset..end.min(offset + UPLOAD_BLOCK_BYTES));
                     Call::with_arrays(
-                        errand(Wish::Upload(header)),
+                        participant_call(Wish::Upload(header)),
                         0,
                         Vec::new(),
                         block,

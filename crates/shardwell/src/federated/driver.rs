@@ -2,17 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use prost::Message;
 use serde::Serialize;
-use shardwell_wire::federation::command::Order;
-use shardwell_wire::federation::response::{News, Opened};
-use shardwell_wire::federation::{Command, Drive, Open, Outcome, Revoke, Settings, Stage, stage};
-use shardwell_wire::limits::{BLOCK_BYTES, MAX_PAYLOAD_BYTES};
-use shardwell_wire::messages::{Refusal, request};
-use shardwell_wire::random_u64;
-use shardwell_wire::settings::check_name_of;
+use shardwell_model::limits::{BLOCK_BYTES, MAX_PAYLOAD_BYTES};
+use shardwell_model::{Error as Refusal, random_u64};
+use shardwell_wire::federated::command::Order;
+use shardwell_wire::federated::response::{News, Opened};
+use shardwell_wire::federated::{Command, Drive, Open, Outcome, Revoke, Settings, Stage, stage};
+use shardwell_wire::messages::request;
+use shardwell_wire::table::settings::check_name_of;
 
 use super::line::{Line, Try};
 use super::model::{Download, arrange, stretch};

@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use shardwell_memory::Buffer;
-use shardwell_wire::federation::response::News;
-use shardwell_wire::limits::FEDERATION_POLL;
+use shardwell_model::limits::FEDERATION_POLL;
+use shardwell_wire::federated::response::News;
 use shardwell_wire::messages::reply::Answer;
 
 use crate::client::{Client, lock};
@@ -49,12 +49,12 @@ impl Line {
         let (timeout, grace) = (patience.timeout, patience.grace);
         let (known, given) = (client.atlas.known(), &client.atlas.entrance.addresses);
         let coordinator = known.iter().map(|it| &it.coordinator.addresses[0]);
-        let heirs = known
+        let candidates = known
             .iter()
             .filter(|it| it.is_elected())
             .flat_map(|it| &it.servers)
             .map(|it| &it.addresses[0]);
-        let addresses: Vec<_> = coordinator.chain(given).chain(heirs).collect();
+        let addresses: Vec<_> = coordinator.chain(given).chain(candidates).collect();
         // A NAT or a dead machine leaves a connection silent, so there must be time for others.
         patience.timeout /= 3.max(given.len() as u32);
         // Clients mostly wait, and one machine may have a thousand of them.

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use shardwell_memory::Buffer;
-use shardwell_wire::federation::{self as messages, Fetch, Settings};
-use shardwell_wire::limits::UPLOAD_BLOCK_BYTES;
+use shardwell_model::limits::UPLOAD_BLOCK_BYTES;
+use shardwell_wire::federated::{self as messages, Fetch, Settings};
 use shardwell_wire::messages::request;
 
 use super::line::Try;

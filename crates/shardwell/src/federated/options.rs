@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use serde::Deserialize;
-use shardwell_wire::federation::strategy::Kind;
-use shardwell_wire::federation::{self as messages, Encoding, Settings};
+use shardwell_wire::federated::strategy::Kind;
+use shardwell_wire::federated::{self as messages, Encoding, Settings};
 
 use super::{Tensor, Values, to_text};
 use crate::{Error, Result};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use shardwell_wire::federation::{self as messages, Plan};
+use shardwell_wire::federated::{self as messages, Plan};
 
 use super::{Values, from_text, to_text};
 use crate::Result;
@@ -74,9 +74,9 @@ impl Offer {
         weights: impl Iterator<Item = (&'a String, f64)>,
         count: usize,
     ) -> Vec<&'a String> {
-        let seed = shardwell_wire::Random::new(seed, self.round).bits() ^ u64::from(self.attempt);
+        let seed = shardwell_model::Random::new(seed, self.round).bits() ^ u64::from(self.attempt);
         let time = |name: &str| {
-            -(-shardwell_wire::Random::new(seed, crate::hash_id(name) as u64).unit()).ln_1p()
+            -(-shardwell_model::Random::new(seed, crate::hash_id(name) as u64).unit()).ln_1p()
         };
         let mut arrivals: Vec<_> =
             weights.map(|(name, weight)| (time(name) / weight.max(1e-300), name)).collect();

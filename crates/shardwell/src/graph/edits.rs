@@ -1,13 +1,14 @@
 //! Turns nodes, edges and values into each server's edits.
 
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::cast_slice_mut;
 use shardwell_memory::Buffer;
-use shardwell_wire::limits::{BLOCK_BYTES, MAX_FEATURE_BYTES};
+use shardwell_model::limits::{BLOCK_BYTES, MAX_FEATURE_BYTES};
+use shardwell_model::{SLOTS, mix, slot_of};
 use shardwell_wire::messages::edit::Action;
 use shardwell_wire::messages::{Edit, ListKey};
-use shardwell_wire::{SLOTS, mix, slot_of};
 
 use crate::topology::Routes;
 use crate::{EdgeType, Error, Result};

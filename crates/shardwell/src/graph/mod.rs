@@ -8,8 +8,8 @@ mod walk;
 mod write;
 
 use bytemuck::Pod;
-use shardwell_wire::SLOTS;
-use shardwell_wire::gather::{ABSENT, Gather, Input, Ragged};
+use shardwell_model::SLOTS;
+use shardwell_wire::graph::gather::{ABSENT, Gather, Input, Ragged};
 use shardwell_wire::messages::graph_read::{Between, Op, Plain};
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{GraphRead, ListKey, Open, request};

@@ -3,11 +3,10 @@
 use std::collections::{BTreeMap, HashSet};
 
 use hashbrown::HashTable;
-use shardwell_wire::Random;
-use shardwell_wire::gather::Ragged;
+use shardwell_model::{Random, mix, random_u64};
+use shardwell_wire::graph::gather::Ragged;
 use shardwell_wire::messages::ListKey;
 use shardwell_wire::messages::graph_read::{Op, Plain, Sample};
-use shardwell_wire::{mix, random_u64};
 
 use super::Graph;
 use crate::{EdgeType, Error, Result};

@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use shardwell_wire::SlotSet;
-use shardwell_wire::limits::TASK_LIFETIME;
+use shardwell_model::SlotSet;
+use shardwell_model::limits::TASK_LIFETIME;
 use shardwell_wire::messages::reply::Answer;
-use shardwell_wire::messages::{Attempt, GraphWrite, request};
+use shardwell_wire::messages::{GraphWrite, TxnId, request};
 
 use super::edits::Edits;
 use crate::client::Client;
@@ -24,7 +24,7 @@ pub(super) struct Staging<'a> {
     patience: Patience,
     pub(super) schema: &'a Schema,
     graph_id: u64,
-    attempt: Attempt,
+    txn: TxnId,
     edits: u32,
     /// Those that may hold some of it, and when all of them last heard from it.
     slots: SlotSet,
@@ -40,7 +40,7 @@ impl<'a> Staging<'a> {
         schema: &'a Schema,
     ) -> Self {
         let ((caller, number), patience) = (lane.reserve(1), client.patience());
-        let (attempt, slots) = (Attempt { caller, number }, SlotSet::default());
+        let (txn, slots) = (TxnId { caller, number }, SlotSet::default());
         Self {
             client,
             lane,
@@ -48,7 +48,7 @@ impl<'a> Staging<'a> {
             patience,
             schema,
             graph_id,
-            attempt,
+            txn,
             edits: 0,
             slots,
             heard: Instant::now(),
@@ -66,11 +66,8 @@ impl<'a> Staging<'a> {
 
     pub(super) fn send(&mut self, edits: Edits<'_>) -> Result<()> {
         let (client, shares) = (self.client, &self.routes.shares);
-        let template = GraphWrite {
-            graph_id: self.graph_id,
-            attempt: Some(self.attempt),
-            ..GraphWrite::default()
-        };
+        let template =
+            GraphWrite { graph_id: self.graph_id, txn: Some(self.txn), ..GraphWrite::default() };
         if self.heard.elapsed() > TASK_LIFETIME / 4 {
             self.heard = Instant::now();
             client.ask_slots(
@@ -134,12 +131,12 @@ impl<'a> Staging<'a> {
     pub(super) fn apply(mut self) -> Result<u64> {
         self.patience.timeout =
             self.patience.timeout.saturating_add(PATIENCE_PER_EDIT * self.edits);
-        self.client.apply(self.attempt, std::mem::take(&mut self.slots), &self.patience)
+        self.client.apply(self.txn, std::mem::take(&mut self.slots), &self.patience)
     }
 }
 
 impl Drop for Staging<'_> {
     fn drop(&mut self) {
-        self.client.discard(self.attempt, self.slots);
+        self.client.discard(self.txn, self.slots);
     }
 }

@@ -1,6 +1,6 @@
 //! Random walks. All of a call's walks take each step together, in one round trip.
 
-use shardwell_wire::Random;
+use shardwell_model::Random;
 use shardwell_wire::messages::ListKey;
 use shardwell_wire::messages::graph_read::{Op, Plain};
 
@@ -45,7 +45,7 @@ impl Graph {
         walking: Walking,
     ) -> Result<Walks> {
         let biased = check(length, path, walking).map_err(Error::invalid)?;
-        let mut random = Random::new(walking.seed.unwrap_or_else(shardwell_wire::random_u64), 0);
+        let mut random = Random::new(walking.seed.unwrap_or_else(shardwell_model::random_u64), 0);
         // For each step, the walks that took it and where to.
         let mut steps = vec![((0..starts.len()).collect::<Vec<_>>(), starts.to_vec())];
         let mut before = Vec::new();

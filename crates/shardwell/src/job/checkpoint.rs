@@ -70,7 +70,9 @@ impl Job {
     ) -> Result<(messages::Checkpoint, u64)> {
         let steps = result.iter().filter(|_| restored).flat_map(|it| it.steps.clone()).collect();
         let end = Some(
-            result.clone().map_or_else(|error| End::Failed(error.to_refusal()), End::Checkpoint),
+            result
+                .clone()
+                .map_or_else(|error| End::Failed(error.to_refusal().into()), End::Checkpoint),
         );
         let outcome = Progress { end, ..Progress::default() }.encode_to_vec();
         let told = self.act(Op::Conclude(Conclusion { outcome, steps }), &[]);

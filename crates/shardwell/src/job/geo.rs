@@ -47,7 +47,7 @@ impl Local {
             let table = Table::new(name, &settings).map_err(Error::invalid)?;
             Ok::<_, Error>((
                 table,
-                Rows::new(&table, shardwell_wire::random_u64(), &Budget::new(usize::MAX)),
+                Rows::new(&table, shardwell_model::random_u64(), &Budget::new(usize::MAX)),
             ))
         };
         Ok(Self { local: rows(local)?, base: rows(base)?, handle, clock: 0 })
@@ -180,7 +180,7 @@ impl Geo {
                 .table
                 .settings
                 .optimizer
-                .map(shardwell_wire::settings::rate_of));
+                .map(shardwell_wire::table::settings::rate_of));
             let tuned =
                 writings[0].optimizer.map_or(Ok(copy.local.0), |it| copy.local.0.tuned(Some(it)));
             copy.local.1.push_mean(&tuned.expect("`fetch` checked it"), lr, &batches, 1);
@@ -265,7 +265,7 @@ impl Geo {
                     let most = KEPT_BYTES / Rows::bytes_for(&copy.local.0, 1);
                     shardwell_store::evict(
                         &mut [&mut copy.local.1],
-                        &shardwell_wire::SlotSet::all(),
+                        &shardwell_model::SlotSet::all(),
                         most,
                     );
                 }

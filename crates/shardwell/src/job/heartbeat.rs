@@ -1,14 +1,15 @@
 //! Shows the coordinator that this process lives, from a thread and a connection of its own.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::time::Duration;
 
-use shardwell_wire::limits::HEARTBEAT;
+use shardwell_model::limits::HEARTBEAT;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::verdict::Kind;
-use shardwell_wire::messages::{Beat, Pace, request};
+use shardwell_wire::messages::{Pace, RankHeartbeat, request};
 
 use crate::client::Client;
 use crate::net::{Call, Conversation, Lane, Patience, Purpose};
@@ -53,7 +54,11 @@ pub(super) fn start(
         // A connection that has gone quiet is replaced while there is still time.
         patience.timeout = (timeout / 3).max(HEARTBEAT);
         for number in 1.. {
-            let call = request::Call::Beat(Beat { member, number, pace: Some(vitals.pace()) });
+            let call = request::Call::RankHeartbeat(RankHeartbeat {
+                member,
+                number,
+                pace: Some(vitals.pace()),
+            });
             let answer = client.routed(&patience, |topology, patience| {
                 let mut asked =
                     [Conversation::new(&topology.coordinator, vec![Call::new(call.clone(), 0)])];

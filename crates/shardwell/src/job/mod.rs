@@ -7,19 +7,20 @@ mod options;
 mod step;
 mod values;
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, TryLockError};
 use std::time::{Duration, Instant};
 
 use prost::Message;
 use shardwell_memory::Buffer;
-use shardwell_wire::limits::HEARTBEAT;
+use shardwell_model::limits::HEARTBEAT;
+use shardwell_model::random_u64;
 use shardwell_wire::messages::act::{Op, Plain};
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::verdict::Kind;
 use shardwell_wire::messages::{Act, Enter, JobMode, JobSettings, ListJobs, Verdict, request};
-use shardwell_wire::random_u64;
 
 pub(crate) use self::geo::Geo;
 use self::heartbeat::Vitals;
@@ -50,7 +51,7 @@ struct Caller {
     id: u64,
     /// The last act's number. It is held while one is under way.
     acts: Mutex<u64>,
-    attempts: AtomicU64,
+    txns: AtomicU64,
     /// Only the process that entered the job has these.
     heartbeat: Option<Mutex<Option<Sender<()>>>>,
     geo: Option<Arc<Geo>>,
@@ -63,7 +64,7 @@ impl Caller {
         Self {
             id: random_u64(),
             acts: 0.into(),
-            attempts: 0.into(),
+            txns: 0.into(),
             heartbeat,
             geo,
             ended: false.into(),

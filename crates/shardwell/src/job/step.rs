@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::SeqCst;
 
-use shardwell_wire::SlotSet;
-use shardwell_wire::limits::MAX_TABLES;
+use shardwell_model::SlotSet;
+use shardwell_model::limits::MAX_TABLES;
 use shardwell_wire::messages::act::{self, Op, Plain};
 use shardwell_wire::messages::verdict::Kind;
 use shardwell_wire::messages::write::Action;
-use shardwell_wire::messages::{Attempt, JobMode, Rate};
+use shardwell_wire::messages::{JobMode, Rate, TxnId};
 
 use super::Job;
 use crate::batch::{self, Order, Prepared, Writing};
@@ -22,7 +22,7 @@ const UNCOPIED_NUMBERS: usize = 64 << 10;
 /// Gradients for one table add up, and must have one rate.
 pub struct Step {
     job: Job,
-    attempt: Attempt,
+    txn: TxnId,
     /// What has yet to be sent.
     held: Vec<Prepared>,
     /// Those that may hold some of it.
@@ -35,11 +35,10 @@ impl Job {
     /// Begins a step.
     pub fn step(&self) -> Step {
         let caller = self.caller();
-        let attempt =
-            Attempt { caller: caller.id, number: caller.attempts.fetch_add(1, SeqCst) + 1 };
+        let txn = TxnId { caller: caller.id, number: caller.txns.fetch_add(1, SeqCst) + 1 };
         Step {
             job: self.clone(),
-            attempt,
+            txn,
             held: Vec::new(),
             slots: SlotSet::default(),
             rates: BTreeMap::new(),
@@ -130,7 +129,7 @@ impl Step {
 
     fn order(&self) -> Order {
         let mut order = Order::new(Action::Push);
-        order.attempt = Some((self.job.0.enter.member, self.attempt));
+        order.txn = Some((self.job.0.enter.member, self.txn));
         order
     }
 
@@ -182,9 +181,8 @@ impl Step {
             .into_iter()
             .map(|(table, lr)| Rate { table, lr })
             .collect();
-        let arrived = self
-            .job
-            .act(Op::Step(act::Step { attempt: self.attempt.number, slots, rates, skip }), &[]);
+        let arrived =
+            self.job.act(Op::Step(act::Step { txn: self.txn.number, slots, rates, skip }), &[]);
         match arrived {
             Ok((verdict, _)) => Ok(verdict.kind() == Kind::Done),
             Err(error) if error.kind() == ErrorKind::Unavailable => Err(error.in_doubt()),
@@ -194,13 +192,13 @@ impl Step {
 
     fn apply(&mut self) -> Result<()> {
         let client = self.job.0.cluster.client();
-        client.apply(self.attempt, std::mem::take(&mut self.slots), &client.patience()).map(drop)
+        client.apply(self.txn, std::mem::take(&mut self.slots), &client.patience()).map(drop)
     }
 }
 
 impl Drop for Step {
     /// What this fails to free goes with the rank.
     fn drop(&mut self) {
-        self.job.0.cluster.client().discard(self.attempt, self.slots);
+        self.job.0.cluster.client().discard(self.txn, self.slots);
     }
 }

@@ -1,6 +1,6 @@
 //! Values that ranks hand one another through the coordinator.
 
-use shardwell_wire::limits::BLOCK_BYTES;
+use shardwell_model::limits::BLOCK_BYTES;
 use shardwell_wire::messages::act::{Fetch, Op, Publish};
 use shardwell_wire::messages::verdict::Kind;
 

@@ -9,7 +9,7 @@ use crate::{Error, Options, Result};
 #[derive(Clone)]
 pub(crate) struct Credentials {
     pub(super) token: Option<String>,
-    pub(super) is_guest: bool,
+    pub(super) is_participant: bool,
     pub(super) tls: Option<Arc<ClientConfig>>,
 }
 
@@ -37,7 +37,7 @@ impl Credentials {
         };
         Ok(Self {
             token: options.token.clone(),
-            is_guest: options.is_guest,
+            is_participant: options.is_participant,
             tls: tls.map_err(Error::invalid)?,
         })
     }

@@ -5,9 +5,10 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
-use shardwell_wire::handshake::Dialler;
+use shardwell_model::Error as Refusal;
 use shardwell_wire::messages::reply::Answer;
-use shardwell_wire::messages::{Refusal, request};
+use shardwell_wire::messages::request;
+use shardwell_wire::transport::handshake::Dialler;
 use socket2::{Domain, Socket, Type};
 
 use super::credentials::Credentials;
@@ -159,7 +160,7 @@ impl Attempt<'_> {
             Link::new(Stream::new(socket?.into(), tls.transpose().map_err(Failure::Nonsense)?));
         let refused = |refusal| Failure::Final(Error::from(refusal).within(&endpoint.name));
         let (mut dialler, hello) = match credentials.token.as_deref() {
-            Some(token) if credentials.is_guest => Dialler::start_as_guest(token),
+            Some(token) if credentials.is_participant => Dialler::start_as_participant(token),
             token => Dialler::start(token),
         };
         let proof = dialler.handle_challenge(self.ask(&mut link, hello)?).map_err(refused)?;

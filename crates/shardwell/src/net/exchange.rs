@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use shardwell_wire::limits::RESEND_WINDOW;
-use shardwell_wire::messages::refusal::Reason;
+use shardwell_model::ErrorKind as Reason;
+use shardwell_model::limits::RESEND_WINDOW;
 use shardwell_wire::messages::reply::Answer;
 
 use super::credentials::Credentials;
@@ -70,7 +70,7 @@ impl<'a> Conversation<'a> {
     /// Whether every call was either carried out, or refused because a table has changed.
     pub(crate) fn is_done_or_stale(&self) -> bool {
         self.calls.iter().all(|call| match &call.answer {
-            Some(Answer::Refusal(refusal)) => refusal.reason() == Reason::Stale,
+            Some(Answer::Refusal(refusal)) => refusal.kind() == Reason::Stale,
             answer => answer.is_some(),
         })
     }
@@ -101,7 +101,7 @@ impl<'a> Conversation<'a> {
     /// Whether the node may have applied any of the calls.
     pub(crate) fn may_have_written(&self) -> bool {
         self.calls.iter().any(|call| match &call.answer {
-            Some(Answer::Refusal(refusal)) => match refusal.reason() {
+            Some(Answer::Refusal(refusal)) => match refusal.kind() {
                 Reason::InvalidInput | Reason::NotFound | Reason::Unauthorized => false,
                 Reason::Internal | Reason::OutcomeUnknown | Reason::Moved => true,
                 _ => self.resent,
@@ -149,7 +149,7 @@ impl<'a> Conversation<'a> {
         // Only an answer renews the hope, or links that always break midway would never end.
         if self.progress.answered > answered {
             self.retry = Retry::default();
-            let moved = |it: &Call<'_>| matches!(&it.answer, Some(Answer::Refusal(it)) if it.reason() == Reason::Moved);
+            let moved = |it: &Call<'_>| matches!(&it.answer, Some(Answer::Refusal(it)) if it.kind() == Reason::Moved);
             self.has_moved |= self.calls[answered..self.progress.answered].iter().any(moved);
         }
         received?;

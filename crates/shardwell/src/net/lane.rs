@@ -25,7 +25,7 @@ pub(crate) struct Lane {
 impl Lane {
     pub(crate) fn new() -> Self {
         Self {
-            session: shardwell_wire::random_u64(),
+            session: shardwell_model::random_u64(),
             sequence: 0,
             links: HashMap::new(),
             strays: false,

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant, SystemTime};
 
 use rustix::event::{PollFd, PollFlags};
 use shardwell_memory::Buffer;
-use shardwell_wire::frame::{self, FrameError, Lengths, PREFIX_BYTES};
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{Reply, Request, request};
+use shardwell_wire::transport::frame::{self, FrameError, Lengths, PREFIX_BYTES};
 
 use super::patience::poll;
 use super::stream::Stream;

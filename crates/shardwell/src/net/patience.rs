@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, Timespec};
-use shardwell_wire::limits::{REFUSED_GRACE, SERVER_HEARTBEAT};
+use shardwell_model::limits::{REFUSED_GRACE, SERVER_HEARTBEAT};
 
 use crate::error::Duty;
 use crate::{Error, ErrorKind, Options, Result};

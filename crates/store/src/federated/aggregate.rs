@@ -4,8 +4,8 @@ use std::io;
 
 use bytemuck::cast_slice_mut;
 use multiversion::multiversion;
-use shardwell_wire::federation::strategy::Kind;
-use shardwell_wire::federation::{Settings, Strategy};
+use shardwell_wire::federated::strategy::Kind;
+use shardwell_wire::federated::{Settings, Strategy};
 
 use super::update::{CHUNK, Decoder, Format, Piece, Source};
 

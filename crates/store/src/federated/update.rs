@@ -11,7 +11,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 use multiversion::multiversion;
 use shardwell_memory::first_beyond;
-use shardwell_wire::federation::{Encoding, Layout, Settings};
+use shardwell_wire::federated::{Encoding, Layout, Settings};
 
 const BLOCK: usize = 256;
 /// The numbers that are worked on at once, so that they stay in the cache.

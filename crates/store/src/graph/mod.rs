@@ -10,10 +10,10 @@ mod transfer;
 use std::collections::{BTreeMap, HashSet};
 
 use shardwell_memory::{Budget, Charge};
+use shardwell_model::{SLOTS, SlotSet, mix, slot_of};
 use shardwell_wire::graph::Records;
 use shardwell_wire::messages::ListKey;
 use shardwell_wire::messages::list_key::Kind;
-use shardwell_wire::{SLOTS, SlotSet, mix, slot_of};
 
 use self::adjacency::{Adjacency, Edge, ONE};
 pub use self::read::Page;

@@ -4,11 +4,10 @@
 use std::ops::Range;
 
 use shardwell_memory::prefetch_all;
-use shardwell_wire::Random;
-use shardwell_wire::gather::{ABSENT, Input, Ragged};
+use shardwell_model::{Random, slot_of};
+use shardwell_wire::graph::gather::{ABSENT, Input, Ragged};
 use shardwell_wire::messages::ListKey;
 use shardwell_wire::messages::graph_read::{Between, Sample};
-use shardwell_wire::slot_of;
 
 use super::Graph;
 use super::adjacency::{Adjacency, HUB_EDGES};

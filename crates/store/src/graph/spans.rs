@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use shardwell_memory::prefetch_all;
-use shardwell_wire::mix;
+use shardwell_model::mix;
 
 /// Keeps chosen ids from piling up in one place.
-static SEED: LazyLock<u64> = LazyLock::new(shardwell_wire::random_u64);
+static SEED: LazyLock<u64> = LazyLock::new(shardwell_model::random_u64);
 
 #[derive(Clone, Copy)]
 pub(super) struct Span {

@@ -1,7 +1,7 @@
 //! A slot on its way to a checkpoint or a follower: the edits that would make it again.
 
 use bytemuck::cast_slice;
-use shardwell_wire::SlotSet;
+use shardwell_model::SlotSet;
 use shardwell_wire::messages::{Edit, ListKey};
 
 use super::Graph;

@@ -2,7 +2,7 @@
 
 use multiversion::multiversion;
 use shardwell_memory::with_constant_dim;
-use shardwell_wire::mix;
+use shardwell_model::mix;
 
 use super::{Batch, Change, Rows};
 use crate::{Table, Tally};

@@ -1,7 +1,7 @@
 //! The rows of one table in one stripe.
 
+mod images;
 mod mean;
-mod parcel;
 mod read;
 mod removal;
 mod state;
@@ -9,9 +9,9 @@ mod transfer;
 mod write;
 
 use shardwell_memory::{Budget, Column, OutOfMemory};
-use shardwell_wire::{SLOTS, SlotSet, slot_of};
+use shardwell_model::{SLOTS, SlotSet, slot_of};
 
-pub use self::parcel::{Parcel, stretch_of};
+pub use self::images::{RowImages, stretch_of};
 pub use self::read::Absent;
 pub use self::removal::evict;
 pub use self::state::refit;

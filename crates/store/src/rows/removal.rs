@@ -1,7 +1,7 @@
 //! The ways in which rows go, and what becomes of their memory.
 
 use shardwell_memory::Column;
-use shardwell_wire::{SlotSet, slot_of};
+use shardwell_model::{SlotSet, slot_of};
 
 use super::Rows;
 use crate::arena::Arena;

@@ -2,7 +2,7 @@
 
 use multiversion::multiversion;
 use shardwell_memory::{OutOfMemory, prefetch, with_constant_dim};
-use shardwell_wire::settings::Optimizer;
+use shardwell_wire::table::settings::Optimizer;
 
 use super::Rows;
 use crate::arena::NO_ROW;

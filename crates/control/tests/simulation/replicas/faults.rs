@@ -1,7 +1,7 @@
 //! Crashes, pauses, partitions, joins and drains: all but the end of a slot's last copy.
 
 use shardwell_control::Coordinator;
-use shardwell_wire::limits::FAILURE_TIMEOUT;
+use shardwell_model::limits::FAILURE_TIMEOUT;
 use shardwell_wire::messages::{Member, State};
 
 use super::{COORDINATOR, Host, World};

@@ -8,9 +8,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use shardwell_control::{Coordinator, Entry};
-use shardwell_wire::SlotSet;
-use shardwell_wire::limits::READ_LEASE;
-use shardwell_wire::messages::{Join, Member, Slot, State, Watch};
+use shardwell_model::SlotSet;
+use shardwell_model::limits::READ_LEASE;
+use shardwell_wire::messages::{Heartbeat, Join, Member, Slot, State};
 
 use self::server::{Record, Server};
 use crate::Trace;
@@ -48,12 +48,12 @@ struct Request {
 #[derive(Clone)]
 enum Message {
     Join,
-    Watch(Watch, u64),
-    Tidings { state: Rc<State>, lease: Option<(u64, u64)>, is_member: bool },
+    Heartbeat(Heartbeat, u64),
+    HeartbeatReply { state: Rc<State>, lease: Option<(u64, u64)>, is_member: bool },
     Request(Request, u64),
     Answer(Request, [Counters; SLOTS]),
-    Feed { entries: Vec<Entry<Record>>, stable: u64, version: u64 },
-    Fed(u64),
+    Replicate { entries: Vec<Entry<Record>>, stable: u64, version: u64 },
+    Replicated(u64),
 }
 
 struct Host {
@@ -248,7 +248,7 @@ impl World {
         let server = &mut host.server;
         if millis.is_multiple_of(4 * TICK) {
             let message = if host.is_member {
-                Message::Watch(server.report(millis), millis)
+                Message::Heartbeat(server.report(millis), millis)
             } else {
                 Message::Join
             };
@@ -264,7 +264,7 @@ impl World {
             }
             server.unanswered.entry(follower).or_insert(millis);
             let (stable, version) = (server.log.stable(), server.state.version);
-            network.send((node_id, follower, Message::Feed { entries, stable, version }));
+            network.send((node_id, follower, Message::Replicate { entries, stable, version }));
         }
         for (request, rows) in server.take_answers() {
             network.send((node_id, u64::MAX, Message::Answer(request, rows)));
@@ -321,8 +321,8 @@ impl World {
         let Some((coordinator, since)) = &mut self.coordinator else { return };
         let now = Duration::from_millis(millis - *since);
         let (is_member, asked) = match message {
-            Message::Watch(watch, asked) => {
-                (coordinator.handle_watch(&watch, now).is_ok(), Some(asked))
+            Message::Heartbeat(watch, asked) => {
+                (coordinator.handle_heartbeat(&watch, now).is_ok(), Some(asked))
             }
             // A join has a connection, which ends with its process.
             _ if self.hosts[from as usize - 1].has_ended => return,
@@ -337,7 +337,11 @@ impl World {
         let state = self.stored.clone();
         // Nobody hears that it is in or out before etcd has that.
         if state.member(from).is_some() == is_member {
-            self.network.send((COORDINATOR, from, Message::Tidings { state, lease, is_member }));
+            self.network.send((
+                COORDINATOR,
+                from,
+                Message::HeartbeatReply { state, lease, is_member },
+            ));
         }
     }
 
@@ -345,7 +349,7 @@ impl World {
         let (host, millis) = (&mut self.hosts[to as usize - 1], self.network.millis);
         let (server, mut event) = (&mut host.server, None);
         match message {
-            Message::Tidings { state, lease, is_member }
+            Message::HeartbeatReply { state, lease, is_member }
                 if state.version >= server.state.version =>
             {
                 event = (host.is_member && !is_member).then_some(if host.leaving {
@@ -363,17 +367,17 @@ impl World {
             Message::Request(request, version) if version <= server.state.version => {
                 event = server.serve(request, millis).then_some("read without a lease");
             }
-            Message::Feed { entries, stable, version } if version <= server.state.version => {
+            Message::Replicate { entries, stable, version } if version <= server.state.version => {
                 match server.follow(from, &entries, stable) {
                     true => self.network.send((
                         to,
                         from,
-                        Message::Fed(entries[entries.len() - 1].index),
+                        Message::Replicated(entries[entries.len() - 1].index),
                     )),
                     false => event = Some("refused an epoch"),
                 }
             }
-            Message::Fed(index) => {
+            Message::Replicated(index) => {
                 server.log.handle_ack(from, index);
                 server.unanswered.remove(&from);
             }

@@ -5,9 +5,9 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use shardwell_control::{Entry, Log, Roles, Sessions, Ticket};
-use shardwell_wire::SlotSet;
-use shardwell_wire::limits::FEED_TIMEOUT;
-use shardwell_wire::messages::{State, Watch};
+use shardwell_model::SlotSet;
+use shardwell_model::limits::REPLICATION_TIMEOUT;
+use shardwell_wire::messages::{Heartbeat, State};
 
 use super::{Counters, Flaw, Request, SLOTS};
 
@@ -62,11 +62,11 @@ impl Server {
 
     pub(super) fn adopt(&mut self, state: Rc<State>) {
         let roles = Roles::new(&state, self.node_id);
-        let void = roles.void_since(&self.roles);
+        let void = roles.discarded_since(&self.roles);
         self.log.handle_roles(&self.roles, &roles, &SlotSet::all());
-        self.sessions.handle_void(&void);
+        self.sessions.handle_discarded(&void);
         void.iter().for_each(|slot| self.rows[slot] = Counters::default());
-        self.unanswered.retain(|it, _| roles.teams.iter().any(|(team, _)| team.contains(it)));
+        self.unanswered.retain(|it, _| roles.chains.iter().any(|(chain, _)| chain.contains(it)));
         (self.state, self.roles, self.log_index) = (state, roles, self.log.index());
     }
 
@@ -97,8 +97,8 @@ impl Server {
     }
 
     fn emit(&mut self, slots: &SlotSet, record: Record) {
-        for (team, theirs) in self.roles.teams.iter().filter(|(_, theirs)| theirs.meets(slots)) {
-            self.log.append(&self.roles, team, theirs.intersection(slots), record.clone());
+        for (chain, theirs) in self.roles.chains.iter().filter(|(_, theirs)| theirs.meets(slots)) {
+            self.log.append(&self.roles, chain, theirs.intersection(slots), record.clone());
         }
     }
 
@@ -154,14 +154,14 @@ impl Server {
         });
     }
 
-    pub(super) fn report(&self, millis: u64) -> Watch {
+    pub(super) fn report(&self, millis: u64) -> Heartbeat {
         let copied =
             self.roles.learners().filter(|it| self.copied.get(&it.0) == Some(&(it.1, it.2)));
         let failing = self
             .unanswered
             .iter()
-            .filter(|&(_, since)| u128::from(millis - since) > FEED_TIMEOUT.as_millis());
-        Watch {
+            .filter(|&(_, since)| u128::from(millis - since) > REPLICATION_TIMEOUT.as_millis());
+        Heartbeat {
             node_id: self.node_id,
             version: self.state.version,
             unswept: Vec::new(),

@@ -1,6 +1,6 @@
 //! A table's settings (the types of `proto/settings.proto`), and which of them are valid.
 
-use crate::limits::{MAX_ADMIT_AFTER, MAX_DIM, MAX_NAME_BYTES};
+use shardwell_model::limits::{MAX_ADMIT_AFTER, MAX_DIM, MAX_NAME_BYTES};
 
 #[allow(unreachable_pub, reason = "generated")]
 mod generated {

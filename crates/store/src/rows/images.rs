@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use shardwell_memory::OutOfMemory;
-use shardwell_wire::{SlotSet, slot_of};
+use shardwell_model::{SlotSet, slot_of};
 
 use super::Rows;
 use crate::arena::NO_ROW;
@@ -18,7 +18,7 @@ const HAS_ROW: u32 = u32::MAX;
 /// scores and words, and their counts towards admission. Any other id than those with a row or a
 /// count is gone.
 #[derive(Clone, Copy, Debug)]
-pub struct Parcel {
+pub struct RowImages {
     pub count: usize,
     /// 0 if no id has a row.
     pub width: usize,
@@ -26,7 +26,7 @@ pub struct Parcel {
     pub scored: bool,
 }
 
-impl Parcel {
+impl RowImages {
     pub fn new(table: &Table, count: usize) -> Self {
         Self {
             count,
@@ -52,22 +52,22 @@ impl Parcel {
 }
 
 impl Rows {
-    /// `out` must be aligned, and of the parcel's size.
-    pub fn pack_parcel(&self, parcel: Parcel, ids: &[i64], mut out: &mut [u8]) {
+    /// `out` must be aligned, and of the images's size.
+    pub fn pack_images(&self, images: RowImages, ids: &[i64], mut out: &mut [u8]) {
         let [own_ids, micros, scores, words, counts] =
-            parcel.sizes().map(|size| out.split_off_mut(..size).expect("of the parcel's size"));
+            images.sizes().map(|size| out.split_off_mut(..size).expect("of the images's size"));
         out.fill(0);
         own_ids.copy_from_slice(cast_slice(ids));
         let (micros, scores): (&mut [u64], &mut [Tally]) =
             (cast_slice_mut(micros), cast_slice_mut(scores));
         let (words, counts): (&mut [f32], &mut [u32]) =
             (cast_slice_mut(words), cast_slice_mut(counts));
-        if parcel.width == 0 {
+        if images.width == 0 {
             return counts.fill(0);
         }
         micros.fill(u64::MAX);
         scores.fill(Tally::default());
-        let (width, mut block) = (parcel.width, Block::new());
+        let (width, mut block) = (images.width, Block::new());
         for (start, ids) in (0..).step_by(BLOCK_IDS).zip(ids.chunks(BLOCK_IDS)) {
             block.find(&self.index, ids);
             for turn in 0..block.present {
@@ -89,18 +89,18 @@ impl Rows {
         }
     }
 
-    /// Takes over the part of a parcel that is in `slots`, whatever the budget. `now` is the
+    /// Takes over the part of a images that is in `slots`, whatever the budget. `now` is the
     /// table's clock. Gives the ids that are gone.
-    pub fn unpack_parcel(
+    pub fn unpack_images(
         &mut self,
         table: &Table,
-        parcel: Parcel,
+        images: RowImages,
         mut bytes: &[u8],
         slots: &SlotSet,
         now: u64,
     ) -> Result<Vec<i64>, OutOfMemory> {
         let [ids, micros, scores, words, counts] =
-            parcel.sizes().map(|size| bytes.split_off(..size).expect("of the parcel's size"));
+            images.sizes().map(|size| bytes.split_off(..size).expect("of the images's size"));
         let (ids, micros, scores): (&[i64], &[u64], &[Tally]) =
             (cast_slice(ids), cast_slice(micros), cast_slice(scores));
         let (words, counts): (&[f32], &[u32]) = (cast_slice(words), cast_slice(counts));
@@ -120,7 +120,7 @@ impl Rows {
                     let (id, at) = (ids[at], start + at);
                     match counts[at] {
                         _ if !slots.contains(slot_of(id)) => continue,
-                        HAS_ROW if parcel.width == width => {}
+                        HAS_ROW if images.width == width => {}
                         0 | HAS_ROW => {
                             gone.push(id);
                             continue;

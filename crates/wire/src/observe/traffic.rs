@@ -46,12 +46,12 @@ impl Work {
             Call::Scan(scan) => (Self::Pull, ids(scan.part.as_slice())),
             Call::Write(write) if write.action() == Action::Push => (Self::Push, ids(&write.parts)),
             Call::Write(write) => (Self::Write, ids(&write.parts)),
-            Call::Apply(_) => (Self::Apply, 0),
+            Call::Decision(_) => (Self::Apply, 0),
             Call::GraphRead(_) => (Self::GraphRead, 0),
             Call::GraphWrite(write) => {
                 (Self::GraphWrite, write.edit.as_ref().map_or(0, |it| it.count.into()))
             }
-            Call::Feed(_) => (Self::Feed, 0),
+            Call::Replicate(_) => (Self::Feed, 0),
             _ => return None,
         })
     }

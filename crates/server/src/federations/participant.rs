@@ -1,21 +1,24 @@
 //! The connections of a federation's clients. Nothing here leads to the rest of the node.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use serde_json::{Map, Value};
 use shardwell_control::{Admission, Instruction, Rounds};
-use shardwell_wire::federation::ask::Aim;
-use shardwell_wire::federation::errand::Wish;
-use shardwell_wire::federation::response::News;
-use shardwell_wire::federation::{Ask, Enrolment, Errand, Response, Settings, Task, Upload};
-use shardwell_wire::frame::Lengths;
-use shardwell_wire::limits::{MAX_CLIENT_CONNECTIONS, MAX_REPORT_BYTES, UPLOAD_BLOCK_BYTES};
-use shardwell_wire::messages::refusal::Reason;
+use shardwell_model::limits::{MAX_CLIENT_CONNECTIONS, MAX_REPORT_BYTES, UPLOAD_BLOCK_BYTES};
+use shardwell_model::{Error, ErrorKind};
+use shardwell_wire::federated::ask::Aim;
+use shardwell_wire::federated::participant_call::Wish;
+use shardwell_wire::federated::response::News;
+use shardwell_wire::federated::{
+    Ask, Enrolment, ParticipantCall, Response, Settings, Task, Upload,
+};
+use shardwell_wire::messages::Request;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{Refusal, Request};
+use shardwell_wire::transport::frame::Lengths;
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -82,12 +85,12 @@ struct Pin {
     until: Instant,
 }
 
-pub(crate) struct Guest {
+pub(crate) struct Participant {
     pub(super) federation: Arc<Federation>,
     pub(super) seat: Arc<Seat>,
 }
 
-impl Guest {
+impl Participant {
     pub(crate) async fn converse(&self, link: &mut Framed, node: &Node) -> Result<(), Ending> {
         let (mut visits, mut is_gone, mut number) =
             (self.seat.visits.subscribe(), self.federation.is_gone.subscribe(), 0);
@@ -129,7 +132,7 @@ impl Guest {
         let (request, bytes) = link.read_header::<Request>(MOST).await?;
         let held = pinned.take().filter(|it| Instant::now() < it.until);
         let news = match request.call {
-            Some(Call::Errand(Errand { wish: Some(Wish::Upload(upload)) })) => {
+            Some(Call::ParticipantCall(ParticipantCall { wish: Some(Wish::Upload(upload)) })) => {
                 let (_busy, mut others) = (Counted::new(&node.counters.in_flight), {
                     self.seat.uploading.send_replace(());
                     self.seat.uploading.subscribe()
@@ -139,10 +142,14 @@ impl Guest {
                     _ = others.changed() => return Err(std::io::Error::other("it went on elsewhere").into()),
                 }
             }
-            Some(Call::Errand(Errand { wish: Some(Wish::Ask(ask)) })) if bytes == 0 => {
+            Some(Call::ParticipantCall(ParticipantCall { wish: Some(Wish::Ask(ask)) }))
+                if bytes == 0 =>
+            {
                 self.ask(ask, pinned).await
             }
-            Some(Call::Errand(Errand { wish: Some(Wish::Fetch(fetch)) })) if bytes == 0 => {
+            Some(Call::ParticipantCall(ParticipantCall { wish: Some(Wish::Fetch(fetch)) }))
+                if bytes == 0 =>
+            {
                 let settings = self.federation.settings();
                 let Pin { snapshot, until } = held.unwrap_or_else(|| Pin {
                     snapshot: self.federation.with(|live, _| live.snapshot.clone()),
@@ -156,33 +163,36 @@ impl Guest {
                         let sent = timeout_at(until, send(link, DONE, block)).await;
                         return Ok(sent.map_err(std::io::Error::from)??);
                     }
-                    Err(refusal) => Err(refusal),
+                    Err(error) => Err(error),
                 }
             }
             _ => {
                 let why =
                     "a client's token only fetches its federation's model and submits updates";
-                return Err(Refusal::new(Reason::Unauthorized, why).into());
+                return Err(Error::new(ErrorKind::Unauthorized, why).into());
             }
         };
-        let answer = news.map_or_else(Answer::Refusal, |news| Answer::Response(Response { news }));
+        let answer = news.map_or_else(
+            |error| Answer::Refusal(error.into()),
+            |news| Answer::Response(Response { news }),
+        );
         Ok(send(link, answer, &[]).await?)
     }
 
-    async fn ask(&self, ask: Ask, pinned: &mut Option<Pin>) -> Result<Option<News>, Refusal> {
+    async fn ask(&self, ask: Ask, pinned: &mut Option<Pin>) -> Result<Option<News>, Error> {
         let (name, settings) = (&self.seat.name, self.federation.settings());
         if ![name, &settings.name].contains(&&ask.name) {
             let why = format!(
                 "the token is for {name:?} in federation {:?}, not for {:?}",
                 settings.name, ask.name
             );
-            return Err(Refusal::new(Reason::Unauthorized, why));
+            return Err(Error::new(ErrorKind::Unauthorized, why));
         }
         let values = serde_json::from_str::<Map<String, Value>>(&ask.report);
         if ask.report.len() > MAX_REPORT_BYTES
             || !values.is_ok_and(|it| it.values().all(|it| it.is_number() || it.is_string()))
         {
-            return Err(Refusal::invalid(format!(
+            return Err(Error::invalid(format!(
                 "a report is at most {MAX_REPORT_BYTES} bytes of numbers and strings"
             )));
         }
@@ -214,14 +224,14 @@ impl Guest {
         link: &mut Framed,
         upload: Upload,
         bytes: usize,
-    ) -> std::io::Result<Result<News, Refusal>> {
+    ) -> std::io::Result<Result<News, Error>> {
         let (mut partial, total) =
             (self.seat.partial.clone().lock_owned().await, self.federation.spools.bytes);
         let place = upload.offset as usize..(upload.offset as usize).saturating_add(bytes);
         let verdict = match self.prepare(&mut partial, &upload, place.end).await {
             Ok(Admission::Now | Admission::Later) => None,
             Ok(admission) => Some(Ok(News::Counted(admission == Admission::Counted))),
-            Err(refusal) => Some(Err(refusal)),
+            Err(error) => Some(Err(error)),
         };
         let received = partial.as_ref().filter(|it| it.id == upload.id).map_or(0, |it| it.received);
         let Some(growing) = partial
@@ -231,8 +241,8 @@ impl Guest {
             discard(link, bytes).await?;
             return Ok(verdict.unwrap_or(Ok(News::Received(received as u64))));
         };
-        if let Err(refusal) = growing.spool.receive(link, place.clone()).await? {
-            return Ok(Err(refusal));
+        if let Err(error) = growing.spool.receive(link, place.clone()).await? {
+            return Ok(Err(error));
         }
         growing.received = place.end;
         if place.end < total {
@@ -264,7 +274,7 @@ impl Guest {
         partial: &mut Option<Partial>,
         upload: &Upload,
         end: usize,
-    ) -> Result<Admission, Refusal> {
+    ) -> Result<Admission, Error> {
         let (name, spools) = (&self.seat.name, &self.federation.spools);
         let admission = self.federation.with(|live, _| match end > spools.bytes {
             true => Err(live.machine.handle_flaw(name, upload, "it is larger than the model")),

@@ -1,9 +1,10 @@
 //! A dense table is stored as a sparse one, whose rows are blocks of its numbers in row-major
 //! order. Stored data depends on the blocks' ids: they must never change.
 
-use crate::limits::{MAX_AXES, MAX_DIM, MAX_IDS_PER_CALL};
-use crate::mix;
-use crate::settings::{Constant, Optimizer, SparseSettings};
+use shardwell_model::limits::{MAX_AXES, MAX_DIM, MAX_IDS_PER_CALL};
+use shardwell_model::mix;
+
+use crate::table::settings::{Constant, Optimizer, SparseSettings};
 
 /// Large enough that a block's overhead vanishes, and small enough to stay in cache.
 const BLOCK_NUMBERS: u64 = 16 << 10;

@@ -2,10 +2,10 @@
 //! client does this, and so does a server that relays.
 
 use bytemuck::{Pod, cast_slice};
+use shardwell_model::{Error, slot_of};
 
 use crate::messages::graph_read::{Op, Plain};
-use crate::messages::{Feature, Found, GraphRead, Refusal};
-use crate::slot_of;
+use crate::messages::{Feature, Found, GraphRead};
 
 /// The count of a node that has no value.
 pub const ABSENT: u32 = u32::MAX;
@@ -126,7 +126,7 @@ impl<T: Pod + Default> Gather<T> {
     }
 
     /// `payload` must be aligned.
-    pub fn accept(&mut self, server: usize, found: Found, payload: &[u8]) -> Result<(), Refusal> {
+    pub fn accept(&mut self, server: usize, found: Found, payload: &[u8]) -> Result<(), Error> {
         let (share, done) = (&mut self.shares[server], found.done as usize);
         let left = share.inputs.len() - share.found.counts.len() + usize::from(share.unfinished);
         let parse = || {
@@ -148,7 +148,7 @@ impl<T: Pod + Default> Gather<T> {
             ))
         };
         let (mut counts, items, weights) =
-            parse().ok_or_else(|| Refusal::unavailable("a server's answer makes no sense"))?;
+            parse().ok_or_else(|| Error::unavailable("a server's answer makes no sense"))?;
         if let (true, Some(last)) = (share.unfinished, share.found.counts.last_mut()) {
             *last = last.saturating_add(
                 counts.split_off_first().copied().filter(|&it| it != ABSENT).unwrap_or(0),

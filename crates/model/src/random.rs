@@ -1,7 +1,9 @@
 //! Unguessable numbers, and seeded ones.
 
+use crate::slot::mix;
+
 /// They come from the system each time, so a fork cannot repeat them.
-pub(crate) fn random_bytes<const N: usize>() -> [u8; N] {
+pub fn random_bytes<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).expect("the system has a source of randomness");
     bytes
@@ -25,13 +27,13 @@ impl Random {
     /// Each `stream` is independent of the others.
     #[inline(always)]
     pub fn new(seed: u64, stream: u64) -> Self {
-        Self(crate::mix(crate::mix(seed) ^ stream.wrapping_mul(0xd6e8_feb8_6659_fd93)))
+        Self(mix(mix(seed) ^ stream.wrapping_mul(0xd6e8_feb8_6659_fd93)))
     }
 
     #[inline(always)]
     pub fn bits(&mut self) -> u64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        crate::mix(self.0)
+        mix(self.0)
     }
 
     #[inline(always)]

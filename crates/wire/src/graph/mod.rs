@@ -1,14 +1,16 @@
 //! A graph's types, and the records of its edits.
 
+pub mod gather;
+
 use std::fmt;
 
-use crate::limits::{MAX_AXES, MAX_FEATURE_BYTES, MAX_GRAPH_TYPES};
+use shardwell_model::limits::{MAX_AXES, MAX_FEATURE_BYTES, MAX_GRAPH_TYPES};
+use shardwell_model::{Error, ErrorKind, SLOTS, SlotSet, slot_of};
+
 use crate::messages::edit::Action;
 use crate::messages::list_key::Kind;
-use crate::messages::refusal::Reason;
-use crate::messages::{EdgeSet, EdgeType, Edit, Feature, ListKey, Refusal, Schema};
-use crate::settings::check_name_of;
-use crate::{SLOTS, SlotSet, slot_of};
+use crate::messages::{EdgeSet, EdgeType, Edit, Feature, ListKey, Schema};
+use crate::table::settings::check_name_of;
 
 pub const DEFAULT_NODE_TYPE: &str = "node";
 
@@ -159,14 +161,14 @@ impl Schema {
 
     /// The list that answers for `key`. While a graph has no types, the default ones are empty.
     #[doc(hidden)]
-    pub fn resolve(&self, graph: &str, key: &ListKey) -> Result<ListKey, Refusal> {
+    pub fn resolve(&self, graph: &str, key: &ListKey) -> Result<ListKey, Error> {
         let lacks = |what: String, known: Vec<String>| {
             let known = if known.is_empty() {
                 String::new()
             } else {
                 format!(", only {}", known.join(", "))
             };
-            Err(Refusal::new(Reason::NotFound, format!("graph {graph:?} has no {what}{known}")))
+            Err(Error::new(ErrorKind::NotFound, format!("graph {graph:?} has no {what}{known}")))
         };
         let (node_type, quoted) = (&key.node_type, |name: &String| format!("{name:?}"));
         if let Some(wanted) = key.edge_type() {
@@ -182,7 +184,7 @@ impl Schema {
                 ),
                 _ if key.kind() == Kind::Out || self.in_edges => Ok(key.clone()),
                 Some(EdgeSet { undirected: true, .. }) => Ok(ListKey::edges(&wanted, false)),
-                _ => Err(Refusal::invalid(format!(
+                _ => Err(Error::invalid(format!(
                     "graph {graph:?} cannot find incoming edges of {wanted}; make it with in_edges=True, or add them with undirected=True"
                 ))),
             };

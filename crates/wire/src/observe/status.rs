@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 
-use crate::federation;
+use crate::federated;
 use crate::messages::{JobList, JobUsage, Member, Slot, State, Usage, job_usage};
-use crate::settings::{kind_of, name_of};
+use crate::table::settings::{kind_of, name_of};
 
 /// A cluster at one moment. It serializes to what `shardwell status --json` prints.
 #[derive(Clone, Debug, Serialize)]
@@ -69,10 +69,10 @@ pub struct RoundStatus {
 }
 
 impl FederationStatus {
-    fn new(usage: federation::Usage) -> Self {
-        let federation::Usage { name, state, rounds, completed, enrolled, training, history } =
+    fn new(usage: federated::Usage) -> Self {
+        let federated::Usage { name, state, rounds, completed, enrolled, training, history } =
             usage;
-        let round = |federation::Mark { round, counted, dropped, loss }| RoundStatus {
+        let round = |federated::Mark { round, counted, dropped, loss }| RoundStatus {
             number: round,
             counted,
             dropped,

@@ -9,7 +9,7 @@ pub const MAX_NAME_BYTES: usize = 255;
 /// Tables in a cluster, and so parts in a request.
 pub const MAX_TABLES: usize = 4096;
 /// Servers in a cluster: each needs a slot.
-pub const MAX_SERVERS: usize = crate::SLOTS;
+pub const MAX_SERVERS: usize = crate::slot::SLOTS;
 /// Connections to one node, or three quarters of its limit of open files if that is less.
 pub const MAX_CONNECTIONS: usize = 65_536;
 /// Connections to one node's HTTP port. A further one ends the oldest.
@@ -62,7 +62,7 @@ pub const MAX_HEADER_BYTES: usize = 4 << 20;
 /// The arrays of one frame.
 pub const MAX_PAYLOAD_BYTES: usize = 64 << 20;
 /// The arrays of one frame from a primary to a follower, which takes a slot's step whole.
-pub const MAX_FEED_BYTES: usize = 2 << 30;
+pub const MAX_REPLICATION_BYTES: usize = 2 << 30;
 /// The client cuts a larger call into requests of about this size.
 pub const BLOCK_BYTES: usize = 16 << 20;
 /// A server with so few cores gains less from sharing a request among them than from keeping it in
@@ -98,7 +98,7 @@ pub const FAILURE_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long after a heartbeat a server may answer reads without asking its backups.
 pub const READ_LEASE: Duration = Duration::from_secs(2);
 /// How long a primary tries to feed a follower before it asks to have it dropped.
-pub const FEED_TIMEOUT: Duration = Duration::from_secs(10);
+pub const REPLICATION_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a follower that was dropped for that gets no new copies.
 pub const FOLLOWER_BAN: Duration = Duration::from_secs(30);
 /// How long a drain or a new server is waited for while no slot moves.

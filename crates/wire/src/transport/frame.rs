@@ -5,8 +5,9 @@
 //! stream: the kernel copies them a quarter faster there.
 
 use prost::Message;
-
-use crate::limits::{MAX_FEED_BYTES, MAX_HANDSHAKE_BYTES, MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES};
+use shardwell_model::limits::{
+    MAX_HANDSHAKE_BYTES, MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES, MAX_REPLICATION_BYTES,
+};
 
 const MAGIC: [u8; 4] = *b"SHWL";
 pub const PREFIX_BYTES: usize = 12;
@@ -66,7 +67,7 @@ impl Lengths {
 
 /// The prefix and header of a frame whose payload the caller writes next.
 pub fn encode(header: &impl Message, payload_bytes: usize) -> Vec<u8> {
-    assert!(payload_bytes <= MAX_FEED_BYTES, "senders split what is larger");
+    assert!(payload_bytes <= MAX_REPLICATION_BYTES, "senders split what is larger");
     let header_bytes = header.encoded_len();
     let mut bytes = Vec::with_capacity(PREFIX_BYTES + header_bytes + ALIGNMENT);
     bytes.extend(MAGIC);

@@ -2,18 +2,17 @@
 //!
 //! The dialler sends `Hello` and gets `Challenge`, then sends `Proof` and gets `Welcome`. A proof
 //! is an HMAC-SHA-256 of the prover's role and both nonces, so none can be replayed or reflected.
-//! A guest's is keyed by its verifier, and XORed with its key.
+//! A participant's is keyed by its verifier, and XORed with its key.
 
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
+use shardwell_model::{Error, ErrorKind, random_bytes};
 
-use crate::federation::Guest;
-use crate::guest::hash;
-use crate::messages::refusal::Reason;
+use super::participant::hash;
+use crate::federated::Participant;
 use crate::messages::reply::Answer;
 use crate::messages::request::Call;
-use crate::messages::{Challenge, Hello, Proof, Refusal, Welcome};
-use crate::random::random_bytes;
+use crate::messages::{Challenge, Hello, Proof, Welcome};
 
 const PROTOCOL: u32 = 2;
 /// Protocol 2 only adds to what a client can ask, so servers can be upgraded before their clients.
@@ -47,7 +46,7 @@ impl Transcript {
     }
 
     /// Compares in constant time.
-    fn verify(&self, role: &str, proof: &[u8]) -> Result<(), Refusal> {
+    fn verify(&self, role: &str, proof: &[u8]) -> Result<(), Error> {
         self.mac(role).verify_slice(proof).map_err(|_| unauthorized("the token is wrong"))
     }
 }
@@ -65,14 +64,14 @@ fn xor(left: &[u8], right: &[u8]) -> Vec<u8> {
     left.iter().zip(right).map(|(left, right)| left ^ right).collect()
 }
 
-fn unauthorized(message: &str) -> Refusal {
-    Refusal::new(Reason::Unauthorized, message)
+fn unauthorized(message: &str) -> Error {
+    Error::new(ErrorKind::Unauthorized, message)
 }
 
-fn unexpected(answer: Answer) -> Refusal {
+fn unexpected(answer: Answer) -> Error {
     match answer {
-        Answer::Refusal(refusal) => refusal,
-        _ => Refusal::invalid("the handshake was answered out of turn"),
+        Answer::Refusal(refusal) => refusal.into(),
+        _ => Error::invalid("the handshake was answered out of turn"),
     }
 }
 
@@ -80,24 +79,29 @@ fn unexpected(answer: Answer) -> Refusal {
 pub struct Dialler {
     transcript: Transcript,
     has_token: bool,
-    guest_key: Option<Vec<u8>>,
+    participant_key: Option<Vec<u8>>,
 }
 
 impl Dialler {
     /// Starts a handshake, and gives the first call to send.
     pub fn start(token: Option<&str>) -> (Self, Call) {
-        Self { transcript: Transcript::new(token), has_token: token.is_some(), guest_key: None }
-            .greet(None)
+        Self {
+            transcript: Transcript::new(token),
+            has_token: token.is_some(),
+            participant_key: None,
+        }
+        .greet(None)
     }
 
     /// The same with the token of a federation's client.
-    pub fn start_as_guest(token: &str) -> (Self, Call) {
+    pub fn start_as_participant(token: &str) -> (Self, Call) {
         let transcript = Transcript { key: hash(hash(token)), ..Transcript::default() };
-        let guest = Guest::of(token).unwrap_or_default();
-        Self { transcript, has_token: true, guest_key: Some(hash(token)) }.greet(Some(guest))
+        let participant = Participant::of(token).unwrap_or_default();
+        Self { transcript, has_token: true, participant_key: Some(hash(token)) }
+            .greet(Some(participant))
     }
 
-    fn greet(mut self, guest: Option<Guest>) -> (Self, Call) {
+    fn greet(mut self, participant: Option<Participant>) -> (Self, Call) {
         let nonce = random_bytes::<NONCE_BYTES>().to_vec();
         self.transcript.dialler_nonce.clone_from(&nonce);
         (
@@ -106,23 +110,23 @@ impl Dialler {
                 oldest_protocol: PROTOCOL,
                 newest_protocol: PROTOCOL,
                 nonce,
-                guest,
+                participant,
             }),
         )
     }
 
     /// Takes the first answer, and gives the second call to send.
-    pub fn handle_challenge(&mut self, answer: Answer) -> Result<Call, Refusal> {
+    pub fn handle_challenge(&mut self, answer: Answer) -> Result<Call, Error> {
         let Answer::Challenge(challenge) = answer else { return Err(unexpected(answer)) };
         if challenge.protocol != PROTOCOL {
-            return Err(Refusal::invalid(format!(
+            return Err(Error::invalid(format!(
                 "the server chose protocol {}, not {PROTOCOL}",
                 challenge.protocol
             )));
         }
         self.transcript.listener_nonce = challenge.nonce;
         let mac = self.transcript.prove("dialler");
-        match (&self.guest_key, challenge.has_token, self.has_token) {
+        match (&self.participant_key, challenge.has_token, self.has_token) {
             (Some(key), ..) => Ok(Call::Proof(Proof { mac: xor(&mac, key) })),
             (_, true, false) => Err(unauthorized("a token is needed; set SHARDWELL_TOKEN")),
             // Going on would let any process pose as the cluster.
@@ -132,7 +136,7 @@ impl Dialler {
     }
 
     /// Takes the second answer, and gives the id of the node that was reached.
-    pub fn handle_welcome(self, answer: Answer) -> Result<u64, Refusal> {
+    pub fn handle_welcome(self, answer: Answer) -> Result<u64, Error> {
         let Answer::Welcome(welcome) = answer else { return Err(unexpected(answer)) };
         self.transcript.verify("listener", &welcome.mac)?;
         Ok(welcome.node_id)
@@ -143,19 +147,19 @@ impl Dialler {
 pub struct Listener {
     transcript: Transcript,
     /// Who the dialler says that it is.
-    pub guest: Option<Guest>,
+    pub participant: Option<Participant>,
 }
 
 impl Listener {
     /// Takes the first call, and gives its answer.
-    pub fn handle_hello(token: Option<&str>, call: Call) -> Result<(Self, Answer), Refusal> {
+    pub fn handle_hello(token: Option<&str>, call: Call) -> Result<(Self, Answer), Error> {
         let Call::Hello(hello) = call else {
             return Err(unauthorized("a connection must begin with a handshake"));
         };
         let (oldest, newest) = (hello.oldest_protocol, hello.newest_protocol);
         let protocol = newest.min(PROTOCOL);
         if protocol < oldest.max(OLDEST_SERVED) {
-            return Err(Refusal::invalid(format!(
+            return Err(Error::invalid(format!(
                 "the server speaks protocol {PROTOCOL} and the client {oldest} to {newest}; \
                  install the same version of Shardwell on both"
             )));
@@ -167,24 +171,24 @@ impl Listener {
             listener_nonce: nonce,
             ..Transcript::new(token)
         };
-        Ok((Self { transcript, guest: hello.guest }, Answer::Challenge(challenge)))
+        Ok((Self { transcript, participant: hello.participant }, Answer::Challenge(challenge)))
     }
 
     /// Takes the second call, and gives its answer.
-    pub fn handle_proof(self, call: Call, node_id: u64) -> Result<Answer, Refusal> {
+    pub fn handle_proof(self, call: Call, node_id: u64) -> Result<Answer, Error> {
         let Call::Proof(proof) = call else {
             return Err(unauthorized("the token was not proven"));
         };
         self.transcript.verify("dialler", &proof.mac).map(|()| self.welcome(node_id))
     }
 
-    /// The same for a guest.
-    pub fn handle_guest_proof(
+    /// The same for a participant.
+    pub fn handle_participant_proof(
         mut self,
         call: Call,
         verifiers: &[Vec<u8>],
         node_id: u64,
-    ) -> Result<Answer, Refusal> {
+    ) -> Result<Answer, Error> {
         let mac = if let Call::Proof(proof) = call { proof.mac } else { Vec::new() };
         for verifier in verifiers {
             self.transcript.key.clone_from(verifier);
@@ -203,9 +207,10 @@ impl Listener {
 
 #[cfg(test)]
 mod tests {
+    use super::super::participant::hash;
     use super::*;
 
-    fn shake(ours: Option<&str>, theirs: Option<&str>) -> Result<u64, Refusal> {
+    fn shake(ours: Option<&str>, theirs: Option<&str>) -> Result<u64, Error> {
         let (mut dialler, hello) = Dialler::start(ours);
         let (listener, challenge) = Listener::handle_hello(theirs, hello)?;
         let proof = dialler.handle_challenge(challenge)?;
@@ -217,7 +222,7 @@ mod tests {
         assert_eq!(shake(None, None), Ok(42));
         assert_eq!(shake(Some("a"), Some("a")), Ok(42));
         for (ours, theirs) in [(Some("a"), Some("b")), (None, Some("a")), (Some("a"), None)] {
-            assert_eq!(shake(ours, theirs).unwrap_err().reason(), Reason::Unauthorized);
+            assert_eq!(shake(ours, theirs).unwrap_err().kind, ErrorKind::Unauthorized);
         }
     }
 
@@ -234,14 +239,15 @@ mod tests {
 
     #[test]
     fn a_guest_needs_its_token_and_not_only_the_verifier() {
-        let mut enrolment = crate::federation::Enrolment::random();
+        let mut enrolment = crate::federated::Enrolment::random();
         let token = enrolment.issue("f", Some("a"));
         for has_key in [true, false] {
-            let (mut dialler, hello) = Dialler::start_as_guest(&token);
-            dialler.guest_key = dialler.guest_key.map(|key| if has_key { key } else { hash(key) });
+            let (mut dialler, hello) = Dialler::start_as_participant(&token);
+            dialler.participant_key =
+                dialler.participant_key.map(|key| if has_key { key } else { hash(key) });
             let (listener, challenge) = Listener::handle_hello(Some("a"), hello).unwrap();
             let proof = dialler.handle_challenge(challenge).unwrap();
-            let welcome = listener.handle_guest_proof(proof, &enrolment.verifiers, 1);
+            let welcome = listener.handle_participant_proof(proof, &enrolment.verifiers, 1);
             assert_eq!(welcome.and_then(|it| dialler.handle_welcome(it)).is_ok(), has_key);
         }
     }
@@ -249,7 +255,7 @@ mod tests {
     #[test]
     fn another_protocol_is_named() {
         let hello = Hello { oldest_protocol: 7, newest_protocol: 8, ..Hello::default() };
-        let refusal = Listener::handle_hello(None, Call::Hello(hello)).err().unwrap();
-        assert!(refusal.message.contains("7 to 8"));
+        let error = Listener::handle_hello(None, Call::Hello(hello)).err().unwrap();
+        assert!(error.message.contains("7 to 8"));
     }
 }

@@ -6,13 +6,15 @@ use std::ops::{Range, RangeInclusive};
 use std::time::Duration;
 
 use prost::Message;
+use shardwell_model::Error;
+use shardwell_model::limits::{
+    MAX_AXES, MAX_CLIENTS, MAX_EXTRA_BYTES, MAX_REPORT_BYTES, MAX_SETTINGS_BYTES,
+};
 
 use self::strategy::Kind;
-use crate::limits::{MAX_AXES, MAX_CLIENTS, MAX_EXTRA_BYTES, MAX_REPORT_BYTES, MAX_SETTINGS_BYTES};
-use crate::messages::Refusal;
-use crate::settings::check_name_of;
+use crate::table::settings::check_name_of;
 
-include!(concat!(env!("OUT_DIR"), "/federation.rs"));
+include!(concat!(env!("OUT_DIR"), "/federated.rs"));
 
 /// The integers that float64 holds exactly.
 const EXACT: u64 = 1 << 53;
@@ -237,14 +239,14 @@ impl Ledger {
     }
 }
 
-impl From<Refusal> for Failure {
-    fn from(Refusal { reason, message, .. }: Refusal) -> Self {
-        Self { reason, message }
+impl From<Error> for Failure {
+    fn from(Error { kind, message, .. }: Error) -> Self {
+        Self { kind: kind.into(), message }
     }
 }
 
-impl From<Failure> for Refusal {
-    fn from(Failure { reason, message }: Failure) -> Self {
-        Self { reason, message, ranks: Vec::new() }
+impl From<Failure> for Error {
+    fn from(Failure { kind, message }: Failure) -> Self {
+        Self::new(kind.into(), message)
     }
 }

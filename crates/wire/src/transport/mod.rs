@@ -1,0 +1,10 @@
+//! Addresses, frames, and the handshake that opens a connection.
+
+mod address;
+pub mod frame;
+pub mod handshake;
+pub mod participant;
+mod token;
+
+pub use self::address::{DEFAULT_ADDRESS, check_address, split_scheme};
+pub use self::token::{find_token, variable};
