@@ -9,7 +9,7 @@ import uuid
 import psutil
 from support import ROOT, run, service, shardwell, wait_for
 
-HERE = ROOT / "tests/launchers"
+HERE = ROOT / "tests/launch"
 TRAIN = HERE / "train.py"
 # The pretend nodes share one /dev/shm, and nothing may leave loopback.
 ON_LOOPBACK = {

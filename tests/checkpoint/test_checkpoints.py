@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import contents, counter, fill, usage
+from support import ROOT, contents, counter, fill, usage
 
 import shardwell as sw
 
@@ -266,7 +266,7 @@ def test_a_wrong_save_makes_nothing(cluster, tmp_path, monkeypatch, url, options
 
 def test_the_golden_checkpoint_of_format_1(cluster, tmp_path):
     """Users' checkpoints look like this one, so it is never made again. See its README."""
-    shutil.copytree(Path(__file__).parent / "golden/checkpoint-1", tmp_path / "copy")
+    shutil.copytree(ROOT / "tests/golden/checkpoint-1", tmp_path / "copy")
     restored = cluster.restore(tmp_path / "copy")
     assert (restored.number, restored.parent, restored.extra) == (2, 1, b"golden")
     plain, rich = cluster.sparse_table("plain"), cluster.sparse_table("rich")

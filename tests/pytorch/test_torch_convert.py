@@ -5,13 +5,12 @@ import gc
 import io
 import pickle
 import shutil
-from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 from habits import DIM, IDS, ROWS, Net, compare, train
-from support import contents
+from support import ROOT, contents
 from torch import nn, optim, tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
@@ -381,7 +380,7 @@ def test_a_collection_tells_ids_from_arguments(make):
 
 
 def test_the_golden_pickle_of_a_model(tmp_path):
-    shutil.copy(Path(__file__).parent / "golden/model-1.pt", tmp_path)
+    shutil.copy(ROOT / "tests/golden/model-1.pt", tmp_path)
     model = torch.load(tmp_path / "model-1.pt", weights_only=False)
     model(tensor([7])).mul(4).sum().backward()
     optim.SGD(model.parameters()).step()

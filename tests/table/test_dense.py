@@ -2,14 +2,13 @@
 
 import pickle
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 import torch
 from proxy import Proxy
-from support import counter, shardwell
+from support import ROOT, counter, shardwell
 
 import shardwell as sw
 
@@ -138,6 +137,6 @@ def test_checkpoints_hold_weights_and_state(cluster, tmp_path):
 
 def test_the_golden_checkpoint_of_a_job(cluster):
     with cluster.job() as job:
-        assert job.restore(Path(__file__).parent / "golden/job-1").exact
+        assert job.restore(ROOT / "tests/golden/job-1").exact
         table = cluster.dense_table("weights")
         assert (job.steps, table.pull().tolist()) == (1, [[-1, 0, 1], [2, 3, 4], [5, 6, 7]])

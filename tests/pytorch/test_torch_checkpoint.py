@@ -3,13 +3,12 @@
 import copy
 import io
 import shutil
-from pathlib import Path
 
 import habits
 import numpy as np
 import pytest
 import torch
-from support import contents
+from support import ROOT, contents
 from torch import nn, tensor
 from torch.testing import assert_close
 
@@ -76,7 +75,7 @@ def test_a_failed_restore_changes_neither_model_nor_tables(cluster, tmp_path):
 
 
 def test_the_golden_checkpoint_of_a_model(single, tmp_path):
-    shutil.copytree(Path(__file__).parent / "golden/torch-1", tmp_path / "copy")
+    shutil.copytree(ROOT / "tests/golden/torch-1", tmp_path / "copy")
     model = nn.Linear(1, 1, bias=False)
     optimizer = Optimizer(model, dense=torch.optim.Adagrad(model.parameters()))
     assert restore(single, tmp_path / "copy", model, optimizer).extra == b"golden"
@@ -101,7 +100,7 @@ def test_occurrences_and_clicks_add_up_over_lookups(make):
 
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_the_golden_checkpoint_of_tables_and_served_weights(single, tmp_path, is_compiled):
-    shutil.copytree(Path(__file__).parent / "golden/torch-tables-1", tmp_path / "copy")
+    shutil.copytree(ROOT / "tests/golden/torch-tables-1", tmp_path / "copy")
 
     def build(names):
         a, b = (single.sparse_table(it, 1, optimizer=sw.Adagrad(1)) for it in names)
@@ -122,7 +121,7 @@ def test_the_golden_checkpoint_of_tables_and_served_weights(single, tmp_path, is
 
 
 def test_the_golden_checkpoint_of_a_converted_model(single, tmp_path):
-    shutil.copytree(Path(__file__).parent / "golden/torch-2", tmp_path / "copy")
+    shutil.copytree(ROOT / "tests/golden/torch-2", tmp_path / "copy")
     model = convert(nn.Sequential(nn.Embedding(10, 1, device="meta")), single)
     optimizer = torch.optim.Adagrad(model.parameters())
     assert restore(single, tmp_path / "copy", model, optimizer).extra == b"golden"

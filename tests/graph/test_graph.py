@@ -2,14 +2,13 @@
 
 import pickle
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from proxy import Proxy
-from support import edges_of, kill, shardwell
+from support import ROOT, edges_of, kill, shardwell
 
 import shardwell as sw
 
@@ -258,7 +257,7 @@ def test_with_a_server_down_sampling_raises():
 
 
 def test_the_golden_checkpoint_of_a_graph(cluster):
-    cluster.restore(Path(__file__).parent / "golden/graph-1")
+    cluster.restore(ROOT / "tests/golden/graph-1")
     graph = cluster.graph("shop", in_edges=True)
     assert (
         edges_of(graph, BUYS) == edges_of(graph, BUYS, "in") == [(1, -7, 0.5), (1, 8, 2), (2, 8, 1)]
