@@ -5,10 +5,10 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
+use shardwell_federated::{Aggregator, Format, Source, Worth, begin_state, check_model};
 use shardwell_fuzz::Aligned;
 use shardwell_model::{SLOTS, SlotSet};
 use shardwell_store::Table;
-use shardwell_store::federated::{Aggregator, Format, Source, Worth, begin_state, check_model};
 use shardwell_wire::federated::command::Order;
 use shardwell_wire::federated::participant_call::Wish;
 use shardwell_wire::federated::{Command, ParticipantCall, Settings};

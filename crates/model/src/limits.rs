@@ -57,8 +57,12 @@ pub const MAX_MARKS: usize = 500;
 
 /// A header before the token is proven.
 pub const MAX_HANDSHAKE_BYTES: usize = 1024;
-/// A header: room for the settings of `MAX_TABLES` tables.
-pub const MAX_HEADER_BYTES: usize = 4 << 20;
+/// The names, settings and schemas of all tables and graphs together.
+pub const MAX_CATALOG_BYTES: usize = 4 << 20;
+/// The same with etcd, which takes 1.5 MiB in a request, and must hold the servers and the map too.
+pub const MAX_ETCD_CATALOG_BYTES: usize = 1 << 20;
+/// A header. During a restore the cluster's state holds two catalogs.
+pub const MAX_HEADER_BYTES: usize = 3 * MAX_CATALOG_BYTES;
 /// The arrays of one frame.
 pub const MAX_PAYLOAD_BYTES: usize = 64 << 20;
 /// The arrays of one frame from a primary to a follower, which takes a slot's step whole.
@@ -92,18 +96,23 @@ pub const JOIN_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a server holds a request for a state that it has not seen.
 pub const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
 /// How often a server and its coordinator hear from each other.
+pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(200);
+/// How long a node is given to show that it is there.
 pub const SERVER_HEARTBEAT: Duration = Duration::from_millis(500);
 /// A server that has been silent this long is replaced by its backups.
 pub const FAILURE_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long after a heartbeat a server may answer reads without asking its backups.
-pub const READ_LEASE: Duration = Duration::from_secs(2);
-/// How long a primary tries to feed a follower before it asks to have it dropped.
+pub const READ_LEASE: Duration = Duration::from_millis(600);
+/// No server is replaced until it has been silent this long, even if it refuses connections: it may
+/// only be cut off, and still be answering reads under its lease.
+pub const FAILOVER_DELAY: Duration = READ_LEASE.saturating_add(Duration::from_millis(100));
+/// How long a primary tries to reach a follower before it asks to have it dropped.
 pub const REPLICATION_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a follower that was dropped for that gets no new copies.
 pub const FOLLOWER_BAN: Duration = Duration::from_secs(30);
 /// How long a drain or a new server is waited for while no slot moves.
 pub const MOVE_TIMEOUT: Duration = Duration::from_secs(10 * 60);
-/// How long an elected coordinator keeps its office without reaching etcd.
+/// How long an elected coordinator stays the leader without reaching etcd.
 pub const ELECTION_LEASE: Duration = Duration::from_secs(3);
 /// The longest that a rank and its coordinator go without hearing from each other.
 pub const HEARTBEAT: Duration = Duration::from_secs(1);

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use shardwell_memory::{Budget, OutOfMemory};
+use shardwell_model::Error;
 use shardwell_model::limits::SERVER_BYTES_IN_FLIGHT;
 
 /// The shares of `--max-memory`.
@@ -29,6 +31,40 @@ impl Allowance {
             idle_buffers: reserve / 4,
         }
     }
+}
+
+/// What a node's tables, graphs and federations pay for their memory from.
+#[derive(Clone)]
+pub(crate) struct Budgets {
+    pub(crate) allowance: Allowance,
+    pub(crate) tables: Budget,
+    /// For the gradients of prepared steps, once the tables have taken all of theirs.
+    pub(crate) spare: Budget,
+}
+
+impl Budgets {
+    pub(crate) fn new(total: u64) -> Self {
+        let allowance = Allowance::new(total);
+        Self {
+            allowance,
+            tables: Budget::new(allowance.tables),
+            spare: Budget::new(allowance.overdraft),
+        }
+    }
+
+    /// For a restore or a copy, whose rows fitted once and so must fit again.
+    pub(crate) fn overdrawn(&self) -> Budget {
+        self.tables.with_overdraft(self.allowance.overdraft)
+    }
+
+    /// A follower cannot refuse a change, so it can end up here.
+    pub(crate) fn is_exceeded(&self) -> bool {
+        self.tables.used() > self.tables.limit().saturating_add(self.allowance.overdraft)
+    }
+}
+
+pub(crate) fn no_buffer(_: OutOfMemory) -> Error {
+    Error::unavailable("the server has no memory for the request")
 }
 
 /// Reads a size such as `8GiB`, `500MB` or `1000000`.

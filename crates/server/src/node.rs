@@ -1,257 +1,314 @@
-//! Hands each call to the coordinator or to the shard.
+//! Puts a node together from its parts, starts it on threads of its own, and stops it.
 
+use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use shardwell_checkpoint::Access;
-use shardwell_memory::{Budget, Buffer};
-use shardwell_model::limits::MAX_PAYLOAD_BYTES;
-use shardwell_model::{Error, ErrorKind};
-use shardwell_wire::messages::reply::Answer;
-use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{Empty, Member, State};
-use tokio::sync::watch;
+use shardwell_model::limits::{MOVE_TIMEOUT, STALL_TIMEOUT};
+use shardwell_model::random_u64;
+use shardwell_wire::messages::{Member, State};
+use tokio::runtime::Runtime;
 
-use crate::coordinator::SharedCoordinator;
-use crate::etcd::Etcd;
-use crate::memory::Allowance;
-use crate::peer::IdlePeers;
-use crate::profile::Profiler;
-use crate::room::Rooms;
-use crate::shard::{Shard, no_buffer};
-use crate::tasks::Tasks;
-use crate::tls::Tls;
-use crate::traffic::Counters;
-use crate::{Config, Phase, checkpoints, federations};
+use crate::checkpoint::task::Tasks;
+use crate::cluster::member::Membership;
+use crate::cluster::peers::Peers;
+use crate::config::{Config, HttpConfig, Role, StartError};
+use crate::coordinator::Leadership;
+use crate::coordinator::election::Candidate;
+use crate::coordinator::meta_store::{Etcd, InMemory, MetaStore};
+use crate::federated::{Federations, Host};
+use crate::http::Http;
+use crate::http::survey::Surveyor;
+use crate::lifecycle::{Lifecycle, Phase};
+use crate::memory::{Budgets, default_max_memory};
+use crate::observe::counters::Counters;
+use crate::observe::profile::Profiler;
+use crate::rpc::admission::Admission;
+use crate::rpc::connection::Shared;
+use crate::rpc::dispatch::Services;
+use crate::rpc::listener::Acceptor;
+use crate::shard::Shard;
+use crate::transport::address;
+use crate::transport::peer::Connector;
+use crate::transport::tls::Tls;
 
-/// A reply's header and payload, or why there is none.
-pub(crate) type Outcome = Result<(Answer, Buffer<u8>), Error>;
-
-pub(crate) const DONE: Answer = Answer::Done(Empty {});
-
-/// Among more, a heartbeat could wait behind too many blocks if they ran on its thread.
-const QUIET_CONNECTIONS: usize = 16;
-
-pub(crate) fn bug() -> Error {
-    Error::new(ErrorKind::Internal, "the server met a bug; see its log")
+/// A running node. Dropping it stops the node, unless this process is only a fork of its maker.
+pub struct Server {
+    running: Option<(Runtime, Node)>,
+    address: SocketAddr,
+    page: Option<String>,
+    pid: u32,
 }
 
-/// A reply's payload.
-pub(crate) fn copy(bytes: &[u8]) -> Result<Buffer<u8>, Error> {
-    if bytes.len() > MAX_PAYLOAD_BYTES {
-        return Err(Error::invalid(format!("{} bytes are too many for one reply", bytes.len())));
-    }
-    Buffer::concat(&[bytes]).map_err(no_buffer)
-}
-
-pub(crate) struct Node {
-    pub(crate) member: Member,
-    pub(crate) phase: watch::Sender<Phase>,
-    pub(crate) storage: Access,
-    pub(crate) tasks: Tasks,
-    pub(crate) peers: IdlePeers,
-    /// Where it reaches itself.
-    own_address: String,
-    token: Option<String>,
-    pub(crate) etcd: Option<Etcd>,
-    /// It is to hand its slots over, and stop.
-    pub(crate) leaving: watch::Sender<bool>,
-    in_touch: AtomicBool,
-    coordinator: watch::Sender<Option<Arc<SharedCoordinator>>>,
+/// The parts that the node's handle and its background work share.
+struct Node {
+    member: Member,
+    /// The cluster depends on this process.
+    hosts_coordinator: bool,
+    lifecycle: Arc<Lifecycle>,
+    counters: Arc<Counters>,
+    budgets: Budgets,
     shard: Option<Arc<Shard>>,
-    pub(crate) rooms: Rooms,
-    /// That of its tables, which federations share.
-    pub(crate) budget: Budget,
-    pub(crate) tls: Option<Tls>,
-    pub(crate) counters: Counters,
-    pub(crate) profiler: Profiler,
-    pub(crate) idle_timeout: Duration,
-    /// It finishes the requests that have begun, and takes no more.
-    pub(crate) closing: AtomicBool,
+    peers: Arc<Peers>,
+    leadership: Arc<Leadership>,
+    tasks: Arc<Tasks>,
+    federations: Arc<Federations>,
 }
 
 impl Node {
-    pub(crate) fn new(
-        member: Member,
-        own_address: String,
-        config: Config,
-        allowance: Allowance,
-        etcd: Option<Etcd>,
-        tls: Option<Tls>,
-        shard: Option<Shard>,
-    ) -> Self {
-        Self {
-            member,
-            phase: watch::Sender::new(Phase::Joining),
-            storage: config.storage,
-            tasks: Tasks::default(),
-            peers: IdlePeers::default(),
-            own_address,
-            token: config.token,
-            etcd,
-            leaving: watch::Sender::new(false),
-            in_touch: false.into(),
-            coordinator: watch::Sender::new(None),
-            budget: shard
-                .as_ref()
-                .map_or_else(|| Budget::new(allowance.tables), |it| it.budget.clone()),
-            shard: shard.map(Arc::new),
-            rooms: Rooms::new(allowance.requests),
-            tls,
-            counters: Counters::default(),
-            profiler: Profiler::default(),
-            idle_timeout: config.idle_timeout,
-            closing: false.into(),
-        }
-    }
-
-    /// One that works from here.
-    pub(crate) fn address_of<'a>(&'a self, member: &'a Member) -> &'a str {
-        if member.node_id == self.member.node_id { &self.own_address } else { &member.address }
-    }
-
-    pub(crate) fn appoint(&self, coordinator: Option<Arc<SharedCoordinator>>) {
-        self.coordinator.send_replace(coordinator);
-    }
-
-    /// Whether the cluster depends on this process.
-    pub(crate) fn has_own_coordinator(&self) -> bool {
-        self.etcd.is_none() && self.coordinator.borrow().is_some()
-    }
-
-    /// Whether its coordinator answers.
-    pub(crate) fn is_in_touch(&self) -> bool {
-        self.in_touch.load(Relaxed)
-    }
-
-    /// Gives what it was.
-    pub(crate) fn set_in_touch(&self, in_touch: bool) -> bool {
-        self.in_touch.swap(in_touch, Relaxed)
-    }
-
-    pub(crate) fn token(&self) -> Option<&str> {
-        self.token.as_deref()
-    }
-
-    /// Moves on to `phase`, unless the node has already ended.
-    pub(crate) fn enter(&self, phase: Phase) {
-        self.phase.send_modify(|current| {
-            if matches!(current, Phase::Joining | Phase::Serving) {
-                *current = phase;
-            }
-        });
-    }
-
-    pub(crate) fn state(&self) -> State {
-        self.state_after(0).unwrap_or_default()
-    }
-
-    fn state_after(&self, known: u64) -> Option<State> {
-        let published = self.coordinator.borrow().as_ref().map(|it| it.published.borrow().clone());
-        let view = self.shard.as_ref().map(|shard| shard.view());
-        let states = published.iter().map(|it| &it.state).chain(view.iter().map(|it| &it.state));
-        states
-            .max_by_key(|state| state.version)
-            .filter(|state| known == 0 || state.version > known)
-            .cloned()
-    }
-
-    pub(crate) async fn answer_for_shard(
-        &self,
-        call: Call,
-        state_version: u64,
-        payload: Buffer<u8>,
-    ) -> Outcome {
-        let is_survey = matches!(&call, Call::Measure(measure) if measure.slots.is_empty());
-        let is_quiet = self.member.has_few_cores()
-            && self.counters.connections.load(Relaxed) <= QUIET_CONNECTIONS;
-        let mut outcome = self.shard()?.answer(call, state_version, payload, is_quiet).await;
-        if let (true, Ok((Answer::Usage(usage), _))) = (is_survey, &mut outcome) {
-            self.counters.add_to(usage);
-        }
-        outcome
-    }
-
-    pub(crate) async fn answer(
-        self: &Arc<Self>,
-        call: Call,
-        state_version: u64,
-        payload: Buffer<u8>,
-    ) -> Outcome {
-        let answer = match call {
-            Call::Hello(_) | Call::Proof(_) => Err(Error::invalid("the handshake is over")),
-            Call::Describe(describe) => {
-                Ok(self.state_after(describe.known).map_or(DONE, Answer::State))
-            }
-            Call::Stop(_) => {
-                if let Some(etcd) = &self.etcd
-                    && let Err(error) = etcd.forget().await
-                {
-                    tracing::warn!("the cluster's keys stay behind: {error}");
-                }
-                Ok(DONE)
-            }
-            Call::Join(join) => self.coordinator()?.join(join).await,
-            Call::Heartbeat(watch) => self.coordinator()?.watch(watch).await,
-            Call::Drain(drain) => self.coordinator()?.drain(drain.node_id).await,
-            Call::Open(open) => self.coordinator()?.open(open).await,
-            Call::DropTable(table) => self.coordinator()?.drop_table(table.id).await,
-            Call::Lease(lease) => self.coordinator()?.lease(lease).await,
-            Call::Enter(enter) => self.coordinator()?.enter(self, &enter).await,
-            Call::RankHeartbeat(beat) => self
-                .coordinator()?
-                .with_jobs(self, |jobs, now| jobs.handle_beat(&beat, now))?
-                .map(Answer::Verdict),
-            Call::ListJobs(list) => {
-                self.coordinator()?.list(self, list.member).map(Answer::JobList)
-            }
-            Call::Command(command) => return federations::answer(self, command, payload).await,
-            Call::ParticipantCall(_) => {
-                Err(Error::invalid("that needs the token of a federation's client"))
-            }
-            Call::GraphRead(read) if read.relay => {
-                return self.relay(read, state_version, payload).await;
-            }
-            Call::Poll(poll) => return self.tasks.poll(poll).await,
-            Call::Extra(extra) => return self.tasks.extra(extra, &payload),
-            Call::Save(save) => {
-                Ok(self.tasks.start(save.task, |task| checkpoints::save(self.clone(), task, save)))
-            }
-            Call::Restore(restore) => Ok(self
-                .tasks
-                .start(restore.task, |task| checkpoints::restore(self.clone(), task, restore))),
-            Call::CopyTables(copy) => {
-                Ok(self.tasks.start(copy.task, |task| checkpoints::copy(self.clone(), task, copy)))
-            }
-            Call::CopyShare(share) => Ok(self.tasks.start(share.task, |task| {
-                checkpoints::copy_share(self.clone(), task, state_version, share)
-            })),
-            Call::SaveShare(share) => Ok(self.tasks.start(share.task, |task| {
-                checkpoints::save_share(self.clone(), task, state_version, share)
-            })),
-            Call::LoadShare(share) => Ok(self.tasks.start(share.task, |task| {
-                checkpoints::load_share(self.clone(), task, state_version, share)
-            })),
-            // Its reply shares its bytes, so the connection answers it.
-            Call::Act(_) => Err(bug()),
-            Call::Profile(profile) => return self.profiler.answer(profile),
-            call => return self.answer_for_shard(call, state_version, payload).await,
+    fn new(config: &Config, address: SocketAddr, tls: Option<&Tls>) -> Result<Self, StartError> {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let member = Member {
+            node_id: random_u64().max(1),
+            address: address::advertised(address, config.advertise.as_deref())?,
+            pid: std::process::id(),
+            machine: config.machine.clone().unwrap_or_else(this_machine),
+            cores: cores as u32,
+            ..Member::default()
         };
-        Ok((answer?, Buffer::default()))
-    }
-
-    pub(crate) fn coordinator(&self) -> Result<Arc<SharedCoordinator>, Error> {
-        let coordinator = self.coordinator.borrow().clone();
-        coordinator.ok_or_else(|| {
-            let coordinator = self.state().coordinator.unwrap_or_default().address;
-            let why = format!("this server is not the coordinator, which is at {coordinator}");
-            if self.etcd.is_some() { Error::moved(why) } else { Error::invalid(why) }
+        let lifecycle = Arc::new(Lifecycle::new());
+        let counters = Arc::<Counters>::default();
+        let budgets = Budgets::new(config.max_memory.unwrap_or_else(default_max_memory));
+        let shard = match config.role {
+            Role::Coordinator { .. } => None,
+            _ => Some(Arc::new(Shard::new(
+                member.node_id,
+                cores,
+                budgets.clone(),
+                counters.clone(),
+                lifecycle.clone(),
+            )?)),
+        };
+        let connector = Connector {
+            node_id: member.node_id,
+            own_address: address::of_self(address).to_string(),
+            token: config.token.clone(),
+            tls: tls.map(|tls| tls.connector.clone()),
+        };
+        let (store, coordinator): (Box<dyn MetaStore>, _) = match &config.role {
+            Role::First { .. } | Role::Coordinator { .. } => (Box::new(InMemory), None),
+            Role::Join { coordinator } => (Box::new(InMemory), Some(coordinator.clone())),
+            Role::Elected { etcd, .. } => {
+                (Box::new(Etcd::new(etcd).map_err(StartError::Invalid)?), None)
+            }
+        };
+        let leadership = Arc::new(Leadership::new(store, coordinator, shard.clone()));
+        let federations = Federations::new(Host {
+            leadership: leadership.clone(),
+            lifecycle: lifecycle.clone(),
+            budget: budgets.tables.clone(),
+            access: config.storage.clone(),
+            token: config.token.clone(),
+            idle_timeout: config.idle_timeout,
+            in_flight: counters.in_flight.clone(),
+        });
+        Ok(Self {
+            member,
+            hosts_coordinator: matches!(config.role, Role::First { .. } | Role::Coordinator { .. }),
+            lifecycle,
+            counters,
+            budgets,
+            peers: Arc::new(Peers::new(Arc::new(connector), shard.clone())),
+            shard,
+            leadership,
+            tasks: Arc::default(),
+            federations: Arc::new(federations),
         })
     }
 
-    pub(crate) fn shard(&self) -> Result<&Arc<Shard>, Error> {
-        self.shard.as_ref().ok_or_else(|| Error::invalid("this coordinator holds no rows"))
+    fn serve(&self, config: &Config, listener: TcpListener, tls: Option<&Tls>) {
+        let services = Services {
+            leadership: self.leadership.clone(),
+            shard: self.shard.clone(),
+            peers: self.peers.clone(),
+            tasks: self.tasks.clone(),
+            federations: self.federations.clone(),
+            profiler: Profiler::default(),
+            access: config.storage.clone(),
+        };
+        let acceptor = Arc::new(Acceptor {
+            node_id: self.member.node_id,
+            token: config.token.clone(),
+            tls: tls.map(|tls| tls.acceptor.clone()),
+            shared: Shared {
+                services,
+                admission: Admission::new(self.budgets.allowance.requests),
+                counters: self.counters.clone(),
+                lifecycle: self.lifecycle.clone(),
+                idle_timeout: config.idle_timeout,
+            },
+        });
+        let hosts_coordinator = self.hosts_coordinator;
+        self.lifecycle.supervise(async move {
+            if hosts_coordinator {
+                // A server that came sooner would be told that this is not the coordinator.
+                acceptor.shared.services.leadership.until_leading().await;
+            }
+            acceptor.run(listener).await;
+        });
+        self.lifecycle.supervise(self.federations.clone().forget_abandoned());
+    }
+
+    fn serve_http(
+        &self,
+        config: &HttpConfig,
+        (listener, address): (TcpListener, SocketAddr),
+        tls: Option<&Tls>,
+    ) {
+        let surveyor = Surveyor {
+            member: self.member.clone(),
+            holds_rows: self.shard.is_some(),
+            leadership: self.leadership.clone(),
+            peers: self.peers.clone(),
+            federations: self.federations.clone(),
+            counters: self.counters.clone(),
+        };
+        let http = Http {
+            address,
+            token: config.token.clone(),
+            tls: tls.map(|tls| tls.http.clone()),
+            lifecycle: self.lifecycle.clone(),
+            surveyor,
+        };
+        self.lifecycle.supervise(http.run(listener));
+    }
+
+    fn join(&self, config: &Config) {
+        if let Role::First { servers }
+        | Role::Coordinator { servers }
+        | Role::Elected { servers, .. } = config.role
+        {
+            let candidate = Candidate {
+                member: self.member.clone(),
+                servers: servers as u32,
+                replicas: config.replicas.unwrap_or(1),
+                leadership: self.leadership.clone(),
+                peers: self.peers.clone(),
+                lifecycle: self.lifecycle.clone(),
+            };
+            self.lifecycle.supervise(candidate.run());
+        }
+        let Some(shard) = &self.shard else { return self.lifecycle.enter(Phase::Serving) };
+        shard.start(self.peers.connector.clone());
+        let membership = Membership {
+            member: self.member.clone(),
+            replicas: config.replicas,
+            hosts_coordinator: self.hosts_coordinator,
+            shard: shard.clone(),
+            peers: self.peers.clone(),
+            lifecycle: self.lifecycle.clone(),
+            newest: Default::default(),
+        };
+        self.lifecycle.supervise(membership.run(self.leadership.address.subscribe()));
+    }
+}
+
+impl Server {
+    /// Returns once the node listens. It joins its cluster in the background.
+    pub fn start(config: Config) -> Result<Self, StartError> {
+        config.check().map_err(StartError::Invalid)?;
+        let (listener, address) = address::bind(&config.listen, config.token.is_some())?;
+        let entrances = match &config.role {
+            Role::Join { coordinator } => std::slice::from_ref(coordinator),
+            _ => &[],
+        };
+        let tls = config.tls.as_ref().map(|tls| Tls::new(tls, entrances));
+        let tls = tls.transpose().map_err(StartError::Invalid)?;
+        let http =
+            config.http.as_ref().map(|http| address::bind(&http.listen, http.token.is_some()));
+        let http = http.transpose()?;
+        let scheme = if tls.is_some() { "https" } else { "http" };
+        let page = http.as_ref().map(|(_, address)| format!("{scheme}://{address}"));
+        let node = Node::new(&config, address, tls.as_ref())?;
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(if node.shard.is_some() { node.member.cores as usize } else { 1 })
+            .thread_name("shardwell-io")
+            .enable_all()
+            .build()
+            .map_err(|error| StartError::Threads(error.to_string()))?;
+        let entered = runtime.enter();
+        node.join(&config);
+        node.serve(&config, listener, tls.as_ref());
+        if let Some((config, bound)) = config.http.as_ref().zip(http) {
+            node.serve_http(config, bound, tls.as_ref());
+        }
+        drop(entered);
+        Ok(Self { running: Some((runtime, node)), address, page, pid: std::process::id() })
+    }
+
+    /// Where the node listens.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Hands this server's slots to others if it can, and then stops.
+    pub fn leave(&self) {
+        let node = &self.running().1;
+        node.lifecycle.leaving.send_replace(true);
+        if node.hosts_coordinator || node.lifecycle.is_joining() {
+            node.lifecycle.enter(Phase::Stopped);
+        }
+    }
+
+    /// The URL of its status page.
+    pub fn page(&self) -> Option<&str> {
+        self.page.as_deref()
+    }
+
+    /// Waits for the saves and restores that run, and then for the requests in flight.
+    pub fn finish(&self, interrupted: impl Fn() -> bool) {
+        // Long enough for a caller to hear of an end, and for the next block of a write to begin.
+        const CALM: Duration = Duration::from_millis(50);
+        let node = &self.running().1;
+        let wait = |most: Duration, is_busy: &dyn Fn() -> bool| {
+            let (start, mut busy_at) = (Instant::now(), Instant::now());
+            while busy_at.elapsed() < CALM && start.elapsed() < most && !interrupted() {
+                std::thread::sleep(Duration::from_millis(1));
+                busy_at = if is_busy() { Instant::now() } else { busy_at };
+            }
+        };
+        wait(MOVE_TIMEOUT, &|| node.tasks.is_busy());
+        node.lifecycle.closing.store(true, Relaxed);
+        wait(STALL_TIMEOUT, &|| node.counters.in_flight.load(Relaxed) > 0);
+    }
+
+    /// The cluster as this node knows it.
+    pub fn state(&self) -> State {
+        self.running().1.leadership.state()
+    }
+
+    /// The node's phase, once it is other than `known` or `timeout` has passed.
+    pub fn wait(&self, known: &Phase, timeout: Duration) -> Phase {
+        let (runtime, node) = self.running();
+        let mut phase = node.lifecycle.phase.subscribe();
+        runtime.block_on(async {
+            let _ = tokio::time::timeout(timeout, phase.wait_for(|phase| phase != known)).await;
+        });
+        phase.borrow().clone()
+    }
+
+    fn running(&self) -> &(Runtime, Node) {
+        self.running.as_ref().expect("taken only when dropped")
+    }
+}
+
+/// Containers on one machine have host names of their own, but share a kernel.
+fn this_machine() -> String {
+    let host = || rustix::system::uname().nodename().to_string_lossy().into();
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
+        .map_or_else(|_| host(), |id| id.trim().into())
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        match self.running.take() {
+            Some((runtime, node)) if self.pid == std::process::id() => {
+                node.tasks.cancel_all();
+                runtime.shutdown_timeout(Duration::from_secs(5));
+            }
+            // A fork has the runtime's memory but none of its threads.
+            inherited => std::mem::forget(inherited),
+        }
     }
 }

@@ -3,7 +3,6 @@
 mod arena;
 mod block;
 mod changes;
-pub mod federated;
 mod graph;
 mod index;
 mod init;

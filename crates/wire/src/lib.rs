@@ -3,6 +3,7 @@
 #[cfg(target_endian = "big")]
 compile_error!("arrays travel as little-endian bytes, without conversion");
 
+pub mod class;
 pub mod federated;
 pub mod graph;
 pub mod messages;

@@ -2,6 +2,7 @@
 #![allow(clippy::large_enum_variant, reason = "headers are short-lived")]
 
 use std::collections::HashMap;
+use std::fmt;
 
 use shardwell_model::{Error, ErrorKind, SLOTS, SlotSet};
 
@@ -25,8 +26,53 @@ impl Refusal {
     }
 }
 
+/// What a name in the cluster's catalog stands for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum TableKind<'a> {
+    Sparse,
+    Dense(&'a Shape),
+    Graph(&'a Schema),
+}
+
+impl Table {
+    pub fn kind(&self) -> TableKind<'_> {
+        match (&self.schema, &self.shape) {
+            (Some(schema), _) => TableKind::Graph(schema),
+            (None, Some(shape)) => TableKind::Dense(shape),
+            (None, None) => TableKind::Sparse,
+        }
+    }
+
+    pub fn is_graph(&self) -> bool {
+        matches!(self.kind(), TableKind::Graph(_))
+    }
+}
+
+/// With its article, as in "exists as a graph".
+impl fmt::Display for TableKind<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Sparse => "a sparse table",
+            Self::Dense(_) => "a dense table",
+            Self::Graph(_) => "a graph",
+        })
+    }
+}
+
+impl Part {
+    pub fn row_bytes(&self) -> usize {
+        self.dim as usize * size_of::<f32>()
+    }
+
+    /// Sums a size over all of the parts' ids. It saturates, since the counts come from outside.
+    pub fn total(parts: &[Self], per_id: impl Fn(&Self) -> usize) -> usize {
+        let sizes = parts.iter().map(|part| per_id(part).saturating_mul(part.count as usize));
+        sizes.fold(0, usize::saturating_add)
+    }
+}
+
 impl Slot {
-    /// In the order in which they are fed.
+    /// In the order in which a change reaches them.
     pub fn followers(&self) -> impl Iterator<Item = &Follower> + Clone {
         self.backups.iter().chain(&self.learner)
     }
@@ -59,6 +105,16 @@ impl State {
     /// Empty until every expected server has joined.
     pub fn slots(&self) -> &[Slot] {
         self.map.as_ref().map_or(&[], |map| &map.slots)
+    }
+
+    pub fn table(&self, name: &str) -> Option<&Table> {
+        let position = self.tables.binary_search_by(|table| table.name.as_str().cmp(name));
+        position.ok().map(|at| &self.tables[at])
+    }
+
+    /// Whether another server takes over if the coordinator fails.
+    pub fn is_elected(&self) -> bool {
+        self.term > 0
     }
 
     pub fn position(&self, node_id: u64) -> Option<usize> {

@@ -3,14 +3,15 @@
 //! `SEED=n cargo test -p shardwell-control --test simulation` replays one run, and `SEEDS=n` makes
 //! more of them.
 
-mod jobs;
+mod federated;
+mod job;
 mod network;
-mod replicas;
-mod rounds;
+mod replication;
+mod txn;
 
 use std::collections::BTreeSet;
 
-use replicas::Flaw;
+use replication::Flaw;
 
 /// What happened, and when.
 type Trace = Vec<(u64, &'static str)>;
@@ -37,7 +38,7 @@ fn explore(run: impl Fn(u64) -> Trace, expected: &[&str]) {
 fn steps_are_whole_and_nobody_waits_for_ever() {
     let expected =
         ["stepped", "passed", "told of a loss", "rejoined", "withdrew", "killed", "finished"];
-    explore(|seed| jobs::World::new(seed).run(), &expected);
+    explore(|seed| job::World::new(seed).run(), &expected);
 }
 
 #[test]
@@ -52,8 +53,16 @@ fn no_write_is_lost_or_doubled_and_copies_are_made_again() {
         "was elected",
         "refused an epoch",
         "read without a lease",
+        "was taken for dead",
+        "was deposed",
     ];
-    explore(|seed| replicas::World::new(seed, None).run().unwrap(), &expected);
+    explore(|seed| replication::World::new(seed, None).run().unwrap(), &expected);
+}
+
+#[test]
+fn transactions_are_whole_and_in_one_order_everywhere() {
+    let expected = ["committed", "died", "expired", "was elected", "saved"];
+    explore(|seed| txn::World::new(seed).run(), &expected);
 }
 
 #[test]
@@ -70,16 +79,20 @@ fn an_update_counts_once_and_no_round_outlasts_its_deadline() {
         "fell short",
         "finished",
     ];
-    explore(|seed| rounds::World::new(seed).run(), &expected);
+    explore(|seed| federated::World::new(seed).run(), &expected);
 }
 
 #[test]
 fn it_finds_a_safeguard_that_is_taken_out() {
-    for (flaw, symptom) in
-        [(Flaw::NoDeduplication, "doubled"), (Flaw::NoEpochs, "lost"), (Flaw::NoLeases, "lost")]
-    {
+    for (flaw, symptom) in [
+        (Flaw::NoDeduplication, "doubled"),
+        (Flaw::NoEpochs, "lost"),
+        (Flaw::NoLeases, "lost"),
+        (Flaw::LeasesOutlastFailover, "lost"),
+        (Flaw::LeasesOutlastLeadership, "lost"),
+    ] {
         let mut faults =
-            (0..400).filter_map(|seed| replicas::World::new(seed, Some(flaw)).run().err());
+            (0..400).filter_map(|seed| replication::World::new(seed, Some(flaw)).run().err());
         assert!(faults.any(|fault| fault.contains(symptom)), "{flaw:?} went unnoticed");
     }
 }
@@ -87,8 +100,12 @@ fn it_finds_a_safeguard_that_is_taken_out() {
 #[test]
 fn a_seed_replays() {
     for seed in 0..10 {
-        assert_eq!(jobs::World::new(seed).run(), jobs::World::new(seed).run());
-        assert_eq!(rounds::World::new(seed).run(), rounds::World::new(seed).run());
-        assert_eq!(replicas::World::new(seed, None).run(), replicas::World::new(seed, None).run());
+        assert_eq!(txn::World::new(seed).run(), txn::World::new(seed).run());
+        assert_eq!(job::World::new(seed).run(), job::World::new(seed).run());
+        assert_eq!(federated::World::new(seed).run(), federated::World::new(seed).run());
+        assert_eq!(
+            replication::World::new(seed, None).run(),
+            replication::World::new(seed, None).run()
+        );
     }
 }

@@ -1,7 +1,7 @@
 //! A node's HTTP port: probes, metrics, and the status page. Nothing here changes the cluster.
 
 mod metrics;
-mod survey;
+pub(crate) mod survey;
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -23,66 +23,54 @@ use shardwell_wire::transport::handshake::is_token;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::JoinHandle;
 
-use self::survey::Survey;
-use crate::node::Node;
-use crate::{Phase, StartError, address};
+use self::survey::Surveyor;
+use crate::lifecycle::{Lifecycle, Phase};
 
 const TEXT: &str = "text/plain; charset=utf-8";
 
-#[derive(Clone)]
-pub struct HttpConfig {
-    /// `HOST:PORT`.
-    pub listen: String,
-    /// What a visitor must give, unless the port is on loopback.
-    pub token: Option<String>,
-}
-
 pub(crate) struct Http {
-    listener: std::net::TcpListener,
     pub(crate) address: SocketAddr,
-    token: Option<String>,
+    pub(crate) token: Option<String>,
+    pub(crate) tls: Option<tokio_rustls::TlsAcceptor>,
+    pub(crate) lifecycle: Arc<Lifecycle>,
+    pub(crate) surveyor: Surveyor,
 }
 
 impl Http {
-    pub(crate) fn bind(config: HttpConfig) -> Result<Self, StartError> {
-        let (listener, address) = address::bind(&config.listen, config.token.is_some())?;
-        Ok(Self { listener, address, token: config.token })
-    }
-
-    pub(crate) async fn run(self, node: Arc<Node>) {
-        let listener = match self.listener.try_clone().and_then(tokio::net::TcpListener::from_std) {
+    pub(crate) async fn run(self, listener: std::net::TcpListener) {
+        let listener = match tokio::net::TcpListener::from_std(listener) {
             Ok(listener) => listener,
-            Err(error) => return node.enter(Phase::Failed(format!("cannot listen: {error}"))),
+            Err(error) => return self.lifecycle.fail(format!("cannot listen: {error}")),
         };
-        let (http, mut seats) = (Arc::new(self), VecDeque::<JoinHandle<_>>::new());
+        let http = Arc::new(self);
+        let mut connections = VecDeque::<JoinHandle<_>>::new();
         loop {
             let Ok((socket, _)) = listener.accept().await else {
                 tokio::time::sleep(crate::clock::TICK).await;
                 continue;
             };
-            let (http, node) = (http.clone(), node.clone());
+            let http = http.clone();
             // Were a new one to wait, silent connections could keep a liveness probe out.
-            seats.retain(|it| !it.is_finished());
-            if seats.len() == MAX_HTTP_CONNECTIONS {
-                seats.pop_front().inspect(|oldest| oldest.abort());
+            connections.retain(|it| !it.is_finished());
+            if connections.len() == MAX_HTTP_CONNECTIONS {
+                connections.pop_front().inspect(|oldest| oldest.abort());
             }
-            seats.push_back(tokio::spawn(tokio::time::timeout(HANDSHAKE_TIMEOUT, async move {
-                match &node.tls {
-                    Some(tls) => http.attend(tls.http.accept(socket).await.ok()?, &node).await,
-                    None => http.attend(socket, &node).await,
-                }
-            })));
+            connections.push_back(tokio::spawn(tokio::time::timeout(
+                HANDSHAKE_TIMEOUT,
+                async move {
+                    match &http.tls {
+                        Some(tls) => http.attend(tls.accept(socket).await.ok()?).await,
+                        None => http.attend(socket).await,
+                    }
+                },
+            )));
         }
     }
 
-    /// One request to a connection, so that none keeps its seat.
-    async fn attend(
-        &self,
-        stream: impl AsyncRead + AsyncWrite + Unpin,
-        node: &Arc<Node>,
-    ) -> Option<()> {
+    /// One request to a connection, so that none stays open.
+    async fn attend(&self, stream: impl AsyncRead + AsyncWrite + Unpin) -> Option<()> {
         let service = hyper::service::service_fn(async |request| {
-            let (status, kind, body) = self.answer(&request, node).await;
+            let (status, kind, body) = self.answer(&request).await;
             let mut response = Response::builder()
                 .status(status)
                 .header(CONTENT_TYPE, kind)
@@ -106,18 +94,14 @@ impl Http {
             .ok()
     }
 
-    async fn answer(
-        &self,
-        request: &Request<Incoming>,
-        node: &Arc<Node>,
-    ) -> (StatusCode, &'static str, Bytes) {
+    async fn answer(&self, request: &Request<Incoming>) -> (StatusCode, &'static str, Bytes) {
         let refuse = |status, why: &'static str| (status, TEXT, why.into());
         let (kind, body) = match request.uri().path() {
             _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
                 return refuse(StatusCode::METHOD_NOT_ALLOWED, "this port only shows\n");
             }
             "/healthz" => (TEXT, "alive\n".into()),
-            "/readyz" => match why_not_ready(node) {
+            "/readyz" => match self.why_not_ready() {
                 Some(why) => return refuse(StatusCode::SERVICE_UNAVAILABLE, why),
                 None => (TEXT, "ready\n".into()),
             },
@@ -130,10 +114,10 @@ impl Http {
             "/" => ("text/html; charset=utf-8", include_str!("page.html").into()),
             "/page.css" => ("text/css", include_str!("page.css").into()),
             "/page.js" => ("text/javascript", include_str!("page.js").into()),
-            "/page.json" => ("application/json", Survey::take(node, true).await.for_page().into()),
+            "/page.json" => ("application/json", self.surveyor.take(true).await.for_page().into()),
             "/metrics" => (
                 "text/plain; version=0.0.4; charset=utf-8",
-                metrics::render(&Survey::take(node, false).await).into(),
+                metrics::render(&self.surveyor.take(false).await).into(),
             ),
             _ => {
                 return refuse(
@@ -169,17 +153,21 @@ impl Http {
         });
         given.zip(self.token.as_ref()).is_some_and(|(given, token)| is_token(&given, token))
     }
-}
 
-fn why_not_ready(node: &Node) -> Option<&'static str> {
-    let state = node.state();
-    Some(if *node.leaving.borrow() || *node.phase.borrow() == Phase::Stopped {
-        "it is leaving\n"
-    } else if state.map.is_none() {
-        "the cluster waits for its servers\n"
-    } else if node.shard().is_ok() && state.member(node.member.node_id).is_none() {
-        "it is not in the cluster\n"
-    } else {
-        return None;
-    })
+    fn why_not_ready(&self) -> Option<&'static str> {
+        let Surveyor { leadership, member, holds_rows, .. } = &self.surveyor;
+        let state = leadership.state();
+        Some(
+            if *self.lifecycle.leaving.borrow() || *self.lifecycle.phase.borrow() == Phase::Stopped
+            {
+                "it is leaving\n"
+            } else if state.map.is_none() {
+                "the cluster waits for its servers\n"
+            } else if *holds_rows && state.member(member.node_id).is_none() {
+                "it is not in the cluster\n"
+            } else {
+                return None;
+            },
+        )
+    }
 }

@@ -3,33 +3,38 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use shardwell_control::{Roles, quota_of_server};
-use shardwell_model::{Error, ErrorKind};
+use shardwell_control::cluster::quota_of_server;
+use shardwell_control::replication::{Roles, Tenure};
+use shardwell_model::limits::CATCH_UP_TIMEOUT;
+use shardwell_model::{Error, ErrorKind, SlotSet};
 use shardwell_store::Table;
-use shardwell_wire::messages::{self, Part, Schema, State};
+use shardwell_wire::messages::{self, Part, RowCount, Schema, State, TableKind};
+use tokio::sync::watch;
+
+use super::stripes::moved;
 
 /// A table, as this server holds it.
-pub(super) struct Entry {
-    pub(super) id: u64,
-    pub(super) table: Table,
-    /// This server's part of `max_rows`.
-    pub(super) most_rows: Option<usize>,
-    /// Of a dense table.
-    pub(super) size: Option<u64>,
+pub(crate) struct HeldTable {
+    pub(crate) id: u64,
+    pub(crate) table: Table,
+    /// This server's part of `max_rows`. It is set when the view is put into effect.
+    pub(crate) quota: Option<usize>,
+    /// The numbers in a dense table.
+    pub(crate) size: Option<u64>,
     /// It is being copied into its replacement, which would miss a write.
-    pub(super) is_fenced: bool,
+    pub(crate) is_fenced: bool,
     paused_micros: i64,
     lost: u32,
 }
 
-impl Entry {
+impl HeldTable {
     /// The table's clock at this time of day.
-    pub(super) fn clock(&self, micros: u64) -> u64 {
+    pub(crate) fn clock(&self, micros: u64) -> u64 {
         micros.saturating_add_signed(self.paused_micros.saturating_neg())
     }
 
     /// The table, with the optimizer's settings that a push asks for.
-    pub(super) fn tuned(&self, part: &Part) -> Result<Table, Error> {
+    pub(crate) fn tuned(&self, part: &Part) -> Result<Table, Error> {
         let Some(tuned) = part.tuned else { return Ok(self.table) };
         self.table
             .tuned(tuned.optimizer)
@@ -41,65 +46,91 @@ impl Entry {
 pub(crate) struct View {
     pub(crate) state: State,
     pub(crate) roles: Arc<Roles>,
-    /// All that was written under earlier views is in the log up to here.
-    pub(super) log_index: u64,
-    pub(super) staged: Vec<Entry>,
-    /// By id, and their ids by name.
-    tables: HashMap<u64, Entry>,
+    /// The log's, when the view was put into effect.
+    pub(crate) tenure: Tenure,
+    /// The tables that a restore or a copy is filling.
+    pub(crate) staged: Vec<HeldTable>,
+    /// By id. Graphs are not among them.
+    tables: HashMap<u64, HeldTable>,
+    /// The tables' ids, by name.
     ids: HashMap<String, u64>,
 }
 
 impl View {
-    pub(super) fn new(state: State, node_id: u64) -> Result<Self, Error> {
-        let (roles, owners) = (Arc::new(Roles::new(&state, node_id)), state.owners());
-        let placed = owners.as_deref().zip(state.position(node_id));
-        let entry = |it: &messages::Table| {
-            let table =
-                Table::new(&it.name, &it.settings.unwrap_or_default()).map_err(Error::invalid)?;
-            let quota = |(total, (map, index))| quota_of_server(map, index, total) as usize;
-            let most_rows = table.settings.max_rows.zip(placed).map(quota);
-            Ok(Entry {
-                id: it.id,
-                table,
-                most_rows,
-                size: it.shape.as_ref().map(|shape| shape.sizes.iter().product()),
-                is_fenced: state.staged.iter().any(|new| new.fences && new.name == it.name),
-                paused_micros: it.paused_micros,
-                lost: it.lost,
+    pub(crate) fn new(state: State, node_id: u64) -> Result<Self, Error> {
+        let held = |table: &messages::Table| {
+            let settings = table.settings.unwrap_or_default();
+            Ok(HeldTable {
+                id: table.id,
+                table: Table::new(&table.name, &settings).map_err(Error::invalid)?,
+                quota: None,
+                size: table.shape.as_ref().map(|shape| shape.sizes.iter().product()),
+                is_fenced: state.staged.iter().any(|new| new.fences && new.name == table.name),
+                paused_micros: table.paused_micros,
+                lost: table.lost,
             })
         };
-        let is_table = |it: &&messages::Table| it.schema.is_none();
-        let tables = state.tables.iter().filter(is_table).map(|it| Ok((it.id, entry(it)?)));
-        let tables = tables.collect::<Result<_, Error>>()?;
-        let staged =
-            state.staged.iter().filter(is_table).map(entry).collect::<Result<_, Error>>()?;
-        let ids = state.tables.iter().map(|it| (it.name.clone(), it.id)).collect();
-        Ok(Self { state, roles, log_index: 0, staged, tables, ids })
+        let of_rows = |tables: &[messages::Table]| {
+            tables
+                .iter()
+                .filter(|table| !table.is_graph())
+                .map(held)
+                .collect::<Result<Vec<_>, Error>>()
+        };
+        Ok(Self {
+            roles: Arc::new(Roles::new(&state, node_id)),
+            tenure: Tenure::default(),
+            staged: of_rows(&state.staged)?,
+            tables: of_rows(&state.tables)?.into_iter().map(|held| (held.id, held)).collect(),
+            ids: state.tables.iter().map(|table| (table.name.clone(), table.id)).collect(),
+            state,
+        })
     }
 
-    pub(super) fn tables(&self) -> impl Iterator<Item = &Entry> {
+    /// Sets the quota of each table with `max_rows`, from the number of rows that `count` finds.
+    pub(crate) fn set_quotas(&mut self, node_id: u64, count: impl Fn(u64) -> u64) -> Vec<RowCount> {
+        let mut counts = Vec::new();
+        for table in &self.state.tables {
+            if let Some(held) = self.tables.get_mut(&table.id)
+                && held.table.settings.max_rows.is_some()
+            {
+                let rows = count(table.id);
+                held.quota =
+                    quota_of_server(&self.state, table, node_id, rows).map(|quota| quota as usize);
+                counts.push(RowCount { table_id: table.id, rows });
+            }
+        }
+        counts
+    }
+
+    pub(crate) fn tables(&self) -> impl Iterator<Item = &HeldTable> {
         self.tables.values()
     }
 
-    pub(super) fn graph(&self, name: &str) -> Result<(u64, &Schema), Error> {
-        let at = self.state.tables.binary_search_by(|table| table.name.as_str().cmp(name)).ok();
-        if let Some(lost @ 1..) = at.map(|at| self.state.tables[at].lost) {
-            return Err(Error::lost(name, lost));
-        }
-        let found = at.and_then(|at| {
-            Some((self.state.tables[at].id, self.state.tables[at].schema.as_ref()?))
-        });
-        found.ok_or_else(|| Error::new(ErrorKind::NotFound, format!("there is no graph {name:?}")))
+    /// The slots that a request names, which must all be led by this server.
+    pub(crate) fn led(&self, slots: &[u8]) -> Result<SlotSet, Error> {
+        let slots = SlotSet::from_bytes(slots);
+        if slots.is_subset(&self.roles.led) { Ok(slots) } else { Err(moved()) }
     }
 
-    pub(super) fn with_id(&self, id: u64) -> Option<&Entry> {
+    /// A graph's id and schema.
+    pub(crate) fn graph(&self, name: &str) -> Result<(u64, &Schema), Error> {
+        match self.state.table(name).map(|table| (table, table.kind())) {
+            Some((table, _)) if table.lost > 0 => Err(Error::lost(name, table.lost)),
+            Some((table, TableKind::Graph(schema))) => Ok((table.id, schema)),
+            _ => Err(Error::new(ErrorKind::NotFound, format!("there is no graph {name:?}"))),
+        }
+    }
+
+    pub(crate) fn with_id(&self, id: u64) -> Option<&HeldTable> {
         self.tables.get(&id)
     }
 
-    pub(super) fn table(&self, part: &Part) -> Result<&Entry, Error> {
+    /// The table that a part of a request means, if it is still as the client thinks.
+    pub(crate) fn table(&self, part: &Part) -> Result<&HeldTable, Error> {
         let name = &part.table;
         shardwell_wire::table::settings::check_name(name).map_err(Error::invalid)?;
-        let entry @ Entry { table, .. } = self
+        let entry @ HeldTable { table, .. } = self
             .ids
             .get(name)
             .and_then(|&id| self.with_id(id))
@@ -124,5 +155,38 @@ impl View {
             )));
         }
         Ok(entry)
+    }
+}
+
+/// The table was dropped or replaced under a read, which starts again with the newer view.
+pub(crate) fn overtaken() -> Error {
+    Error::new(ErrorKind::Overtaken, "a table keeps being replaced")
+}
+
+/// The view that is in effect.
+#[derive(Default)]
+pub(crate) struct Views(watch::Sender<Arc<View>>);
+
+impl Views {
+    pub(crate) fn current(&self) -> Arc<View> {
+        self.0.borrow().clone()
+    }
+
+    /// Waits until the view is at least as new as the state that a client has seen.
+    pub(crate) async fn at(&self, version: u64) -> Result<Arc<View>, Error> {
+        let current = self.current();
+        if current.state.version >= version {
+            return Ok(current);
+        }
+        let mut views = self.0.subscribe();
+        let caught_up = views.wait_for(|view| view.state.version >= version);
+        match tokio::time::timeout(CATCH_UP_TIMEOUT, caught_up).await {
+            Ok(Ok(view)) => Ok(view.clone()),
+            _ => Err(Error::moved("the server has lost touch with its coordinator")),
+        }
+    }
+
+    pub(crate) fn publish(&self, view: Arc<View>) {
+        self.0.send_replace(view);
     }
 }

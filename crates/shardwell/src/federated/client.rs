@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use bytemuck::cast_slice_mut;
+use shardwell_federated::Format;
 use shardwell_memory::{Buffer, first_beyond};
 use shardwell_model::limits::{MAX_REPORT_BYTES, UPLOAD_BLOCK_BYTES};
-use shardwell_store::federated::Format;
 use shardwell_wire::federated::ask::Aim;
 use shardwell_wire::federated::participant_call::Wish;
 use shardwell_wire::federated::response::News;

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::federated;
-use crate::messages::{JobList, JobUsage, Member, Slot, State, Usage, job_usage};
+use crate::messages::{JobList, JobUsage, Member, Slot, State, TableKind, Usage, job_usage};
 use crate::table::settings::{kind_of, name_of};
 
 /// A cluster at one moment. It serializes to what `shardwell status --json` prints.
@@ -228,8 +228,8 @@ pub fn summarize(state: State, usages: Vec<Result<Usage, String>>, list: JobList
         let settings = table.settings.unwrap_or_default();
         let optimizer = settings.optimizer.map(|optimizer| kind_of(Some(&optimizer)).into());
         TableStatus {
+            dim: (table.kind() == TableKind::Sparse).then_some(settings.dim),
             name: table.name,
-            dim: (table.shape.is_none() && table.schema.is_none()).then_some(settings.dim),
             edges: table.schema.map(|_| 0),
             shape: table.shape.map(|shape| shape.sizes),
             optimizer,

@@ -2,9 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::messages::request::Call;
-use crate::messages::write::Action;
-use crate::messages::{Part, Work};
+use crate::messages::Work;
 
 /// In microseconds.
 pub const LATENCY_BOUNDS: [u64; 16] = [
@@ -36,25 +34,6 @@ impl Work {
         Self::GraphWrite,
         Self::Feed,
     ];
-
-    /// With its number of ids, unless the call is none that is counted.
-    pub fn of(call: &Call) -> Option<(Self, u64)> {
-        let ids = |parts: &[Part]| parts.iter().map(|part| u64::from(part.count)).sum();
-        Some(match call {
-            Call::Pull(pull) => (Self::Pull, ids(&pull.parts)),
-            Call::Contains(contains) => (Self::Pull, ids(&contains.parts)),
-            Call::Scan(scan) => (Self::Pull, ids(scan.part.as_slice())),
-            Call::Write(write) if write.action() == Action::Push => (Self::Push, ids(&write.parts)),
-            Call::Write(write) => (Self::Write, ids(&write.parts)),
-            Call::Decision(_) => (Self::Apply, 0),
-            Call::GraphRead(_) => (Self::GraphRead, 0),
-            Call::GraphWrite(write) => {
-                (Self::GraphWrite, write.edit.as_ref().map_or(0, |it| it.count.into()))
-            }
-            Call::Replicate(_) => (Self::Feed, 0),
-            _ => return None,
-        })
-    }
 
     pub fn name(self) -> String {
         self.as_str_name().to_lowercase()

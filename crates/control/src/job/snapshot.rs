@@ -1,0 +1,70 @@
+//! The jobs as bytes, from which the next coordinator goes on.
+//!
+//! No reply and no effect may leave before a snapshot that follows it is safe. What only waits need not
+//! be in one, since its rank keeps asking.
+
+use std::time::Duration;
+
+use shardwell_model::limits::MAX_KEPT_BYTES;
+use shardwell_wire::messages::Decision;
+use shardwell_wire::messages::job_usage::Standing;
+
+use super::state::Job;
+use super::{Effect, Jobs};
+
+/// A rolling upgrade hands a snapshot to a newer release. Fields go by position, so a change to any
+/// type in it is a new format.
+const FORMAT: u8 = 1;
+
+/// Each with its queue.
+type Decisions = Vec<(u64, Decision)>;
+type JobSnapshot<J> = (u8, Duration, u64, Vec<J>, Decisions);
+
+impl Job {
+    fn is_too_large(&self) -> bool {
+        let replies = self.ranks.iter().flat_map(|it| it.replies.values());
+        let replied = replies.filter_map(|(_, reply)| reply.as_ref()?.as_ref().ok()?.1.as_ref());
+        let fetched = self.ranks.iter().flat_map(|it| it.download.iter().flatten());
+        self.mailbox.bytes + replied.chain(fetched).map(|part| part.len()).sum::<usize>()
+            > MAX_KEPT_BYTES
+    }
+}
+
+impl Jobs {
+    /// `decisions` are those that clients have asked for and that are still under way. Of a job
+    /// that holds too many values, only a step that it has committed is kept, among them.
+    pub fn snapshot(&self, mut decisions: Decisions, now: Duration) -> Vec<u8> {
+        let (large, kept): (Vec<_>, Vec<_>) =
+            self.jobs.values().partition(|job| job.is_too_large());
+        let commit = |job: &Job| Some((job.id, job.commit.as_ref()?.apply.clone()));
+        decisions.extend(large.into_iter().filter_map(commit));
+        let snapshot: JobSnapshot<&Job> = (FORMAT, now, self.last_id, kept, decisions);
+        postcard::to_stdvec(&snapshot).expect("plain data")
+    }
+
+    /// The jobs, the decisions and their time. Each rank has a whole timeout to find this coordinator.
+    pub fn from_snapshot(bytes: &[u8]) -> Option<(Self, Decisions, Duration)> {
+        let (_, now, last_id, jobs, decisions) =
+            postcard::from_bytes::<JobSnapshot<Job>>(bytes).ok().filter(|it| it.0 == FORMAT)?;
+        let mut all = Self { last_id, ..Self::default() };
+        for mut job in jobs {
+            let (id, deadline) = (job.id, now + job.heartbeat_timeout());
+            all.effects.extend(job.commit.iter().map(|it| Effect::Decision {
+                job: id,
+                apply: it.apply.clone(),
+                commit: Some(it.number),
+            }));
+            for (at, rank) in
+                job.ranks.iter_mut().enumerate().filter(|(_, it)| it.standing != Standing::Waiting)
+            {
+                all.members.insert(rank.member, (id, at));
+                (rank.deadline, rank.active, rank.disconnected) = (deadline, now, false);
+                all.effects.extend(
+                    (rank.standing == Standing::Lost).then(|| Effect::farewell(id, rank.member)),
+                );
+            }
+            all.jobs.insert(id, job);
+        }
+        Some((all, decisions, now))
+    }
+}

@@ -1,0 +1,126 @@
+//! What a primary keeps beside its log: which learners have their copies, which followers are
+//! failing, and what it has to tell the coordinator of both.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use shardwell_model::SlotSet;
+use shardwell_model::limits::REPLICATION_TIMEOUT;
+use shardwell_wire::messages::{Heartbeat, RowCount};
+
+use super::{Log, Roles};
+
+/// Some slots on their way to one learner.
+#[derive(Clone, Copy, Debug)]
+pub struct SlotCopy {
+    pub learner: u64,
+    /// The version at which it became their learner.
+    since: u64,
+    pub slots: SlotSet,
+}
+
+impl SlotCopy {
+    /// Whether `roles` still ask for this copy. Each part of it is sent only while they do.
+    pub fn is_wanted(&self, roles: &Roles) -> bool {
+        let same = roles.learners().filter(|it| (it.1, it.2) == (self.learner, self.since));
+        self.slots.is_subset(&same.map(|(slot, ..)| slot).collect())
+    }
+}
+
+pub struct Primary<R> {
+    pub log: Log<R>,
+    /// Those that are in effect in every slot.
+    roles: Arc<Roles>,
+    /// All that was written under earlier roles is in the log up to this index.
+    adopted_index: u64,
+    /// The rows of each limited table that it led then.
+    row_counts: Vec<RowCount>,
+    /// By slot: the learner that has its copy, and since when it learns.
+    copied: BTreeMap<usize, (u64, u64)>,
+    /// By follower: when the oldest message that it has not answered was sent.
+    unanswered: BTreeMap<u64, Duration>,
+    failing: BTreeSet<u64>,
+}
+
+impl<R> Default for Primary<R> {
+    fn default() -> Self {
+        Self {
+            log: Log::default(),
+            roles: Arc::default(),
+            adopted_index: 0,
+            row_counts: Vec::new(),
+            copied: BTreeMap::new(),
+            unanswered: BTreeMap::new(),
+            failing: BTreeSet::new(),
+        }
+    }
+}
+
+impl<R: Clone> Primary<R> {
+    /// Must follow [`Log::handle_roles`] for all slots.
+    pub fn handle_adopted(&mut self, roles: Arc<Roles>, row_counts: Vec<RowCount>) {
+        assert!(roles.version >= self.roles.version, "states are put into effect in order");
+        let follows = |node_id: &u64| roles.chains.iter().any(|(chain, _)| chain.contains(node_id));
+        self.unanswered.retain(|node_id, _| follows(node_id));
+        self.failing.retain(follows);
+        self.adopted_index = self.log.index();
+        self.roles = roles;
+        self.row_counts = row_counts;
+    }
+
+    /// A follower has taken the entries up to `index`. Returns whether it has just come to be
+    /// failing, which it is while it is over its memory budget.
+    pub fn handle_ack(&mut self, follower: u64, index: u64, is_full: bool) -> bool {
+        self.log.handle_ack(follower, index);
+        self.unanswered.remove(&follower);
+        if !is_full {
+            self.failing.remove(&follower);
+        }
+        is_full && self.failing.insert(follower)
+    }
+
+    /// What was `sent` to a follower has not been taken. Returns whether it has just come to be failing.
+    pub fn handle_no_ack(&mut self, follower: u64, sent: Duration, now: Duration) -> bool {
+        let since = *self.unanswered.entry(follower).or_insert(sent);
+        now - since >= REPLICATION_TIMEOUT && self.failing.insert(follower)
+    }
+
+    /// There is nothing to send to this follower, so its silence does not count against it.
+    pub fn handle_idle(&mut self, follower: u64) {
+        self.unanswered.remove(&follower);
+    }
+
+    /// The oldest copy that is still to be made. The caller may narrow its slots.
+    pub fn next_copy(&self) -> Option<SlotCopy> {
+        let mut wanted = BTreeMap::<_, SlotSet>::new();
+        for (slot, learner, since) in self.roles.learners() {
+            if self.copied.get(&slot) != Some(&(learner, since)) {
+                wanted.entry((since, learner)).or_default().insert(slot);
+            }
+        }
+        let ((since, learner), slots) = wanted.pop_first()?;
+        Some(SlotCopy { learner, since, slots })
+    }
+
+    /// The learner has reached a barrier behind the copy's last part.
+    pub fn handle_copied(&mut self, copy: SlotCopy) {
+        self.copied.extend(copy.slots.iter().map(|slot| (slot, (copy.learner, copy.since))));
+    }
+
+    /// All of a heartbeat that depends on the version in effect.
+    pub fn heartbeat(&self) -> Heartbeat {
+        let learners = self.roles.learners();
+        let copied = learners
+            .filter(|&(slot, learner, since)| self.copied.get(&slot) == Some(&(learner, since)));
+        Heartbeat {
+            node_id: self.roles.node_id,
+            version: self.roles.version,
+            flushed: self.log.stable() >= self.adopted_index,
+            copied: copied.map(|(slot, ..)| slot).collect::<SlotSet>().to_bytes(),
+            failing: self.failing.iter().copied().collect(),
+            row_counts: self.row_counts.clone(),
+            ..Heartbeat::default()
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! A server: the state machines that ship, around rows that are a counter for each client.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use shardwell_control::replication::{
+    Barrier, Entry, Primary, ReadCheck, ReadLease, Roles, SlotCopy, Tenure,
+};
+use shardwell_control::txn::Sessions;
+use shardwell_model::SlotSet;
+use shardwell_wire::messages::{Heartbeat, State};
+
+use super::{Counters, Flaw, Request, SLOTS};
+
+/// By slot, the counters; and by session, pairs of a slot and a sequence.
+#[derive(Clone, Default)]
+pub(super) struct Record(Rc<(Vec<Row>, Vec<Marks>)>);
+type Row = (usize, Counters);
+type Marks = (u64, Vec<[u64; 2]>);
+
+pub(super) struct Server {
+    node_id: u64,
+    flaw: Option<Flaw>,
+    pub(super) state: Rc<State>,
+    roles: Arc<Roles>,
+    tenure: Tenure,
+    pub(super) primary: Primary<Record>,
+    pub(super) rows: [Counters; SLOTS],
+    sessions: Sessions<()>,
+    pub(super) lease: ReadLease,
+    /// The copy that has been sent, and what shows that the learner has it.
+    copying: Option<(SlotCopy, Barrier)>,
+    /// Requests that wait for the followers, if at all, with what they read.
+    waiting: Vec<(Option<Barrier>, Request, [Counters; SLOTS])>,
+    /// Sessions never expire here.
+    start: Instant,
+}
+
+impl Server {
+    pub(super) fn new(node_id: u64, flaw: Option<Flaw>) -> Self {
+        Self {
+            node_id,
+            flaw,
+            state: Rc::default(),
+            roles: Arc::default(),
+            tenure: Tenure::default(),
+            primary: Primary::default(),
+            rows: Default::default(),
+            sessions: Sessions::new(0..SLOTS),
+            lease: ReadLease::default(),
+            copying: None,
+            waiting: Vec::new(),
+            start: Instant::now(),
+        }
+    }
+
+    pub(super) fn adopt(&mut self, state: Rc<State>) {
+        let roles = Arc::new(Roles::new(&state, self.node_id));
+        let discarded = roles.discarded_since(&self.roles);
+        self.primary.log.handle_roles(&self.roles, &roles, &SlotSet::all());
+        self.sessions.handle_discarded(&discarded);
+        discarded.iter().for_each(|slot| self.rows[slot] = Counters::default());
+        self.tenure = self.primary.log.tenure();
+        self.primary.handle_adopted(roles.clone(), Vec::new());
+        self.state = state;
+        self.roles = roles;
+    }
+
+    /// Says whether it was a read without a lease.
+    pub(super) fn serve(&mut self, request: Request, now: Duration) -> bool {
+        let Request { client, sequence, slots, writes } = request;
+        if !slots.is_subset(&self.roles.led) {
+            return false;
+        }
+        let asks_backups = !writes
+            && self.lease.check(&self.roles, &self.roles, now) == ReadCheck::AskBackups
+            && self.flaw != Some(Flaw::NoLeases);
+        if writes {
+            let fresh = self.sessions.handle_write(client as u64, sequence, &slots, self.start);
+            let fresh = if self.flaw == Some(Flaw::NoDeduplication) { slots } else { fresh };
+            fresh.iter().for_each(|slot| self.rows[slot][client] += 1);
+            let marks = (client as u64, fresh.iter().map(|slot| [slot as u64, sequence]).collect());
+            self.emit(fresh, self.record(&fresh, vec![marks]));
+        } else if asks_backups {
+            self.emit(slots, Record::default());
+        }
+        let barrier = (writes || asks_backups).then(|| self.primary.log.barrier(self.tenure));
+        self.waiting.push((barrier, request, self.rows));
+        asks_backups
+    }
+
+    fn record(&self, slots: &SlotSet, marks: Vec<Marks>) -> Record {
+        Record(Rc::new((slots.iter().map(|slot| (slot, self.rows[slot])).collect(), marks)))
+    }
+
+    fn emit(&mut self, slots: SlotSet, record: Record) {
+        for (chain, slots) in self.roles.chains_of(slots) {
+            self.primary.log.append(&self.roles, chain, slots, record.clone());
+        }
+    }
+
+    pub(super) fn take_answers(&mut self) -> Vec<(Request, [Counters; SLOTS])> {
+        let mut answers = Vec::new();
+        self.waiting.retain(|&(barrier, request, rows)| {
+            let outcome = barrier.map_or(Some(Ok(())), |barrier| self.primary.log.outcome(barrier));
+            answers.extend((outcome == Some(Ok(()))).then_some((request, rows)));
+            outcome.is_none()
+        });
+        answers
+    }
+
+    /// Says whether it took all of them.
+    pub(super) fn follow(&mut self, primary: u64, entries: &[Entry<Record>], stable: u64) -> bool {
+        for entry in entries {
+            let fresh =
+                match self.primary.log.handle_entry(&self.roles, primary, entry, &SlotSet::all()) {
+                    Ok(fresh) => fresh,
+                    Err(_) if self.flaw == Some(Flaw::NoEpochs) => entry.slots,
+                    Err(_) => return false,
+                };
+            let (rows, marks) = &*entry.record.0;
+            rows.iter()
+                .filter(|it| fresh.contains(it.0))
+                .for_each(|&(slot, row)| self.rows[slot] = row);
+            for (session, pairs) in marks {
+                for &[slot, sequence] in pairs.iter().filter(|it| fresh.contains(it[0] as usize)) {
+                    self.sessions.handle_write(
+                        *session,
+                        sequence,
+                        &SlotSet::from_iter([slot as usize]),
+                        self.start,
+                    );
+                }
+            }
+        }
+        self.primary.log.handle_stable(primary, stable);
+        true
+    }
+
+    /// Sends one slot at a time.
+    pub(super) fn copy(&mut self) {
+        if let Some((copy, barrier)) = self.copying {
+            match self.primary.log.outcome(barrier) {
+                None => return,
+                Some(Ok(())) => self.primary.handle_copied(copy),
+                Some(Err(_)) => {}
+            }
+        }
+        self.copying = self.primary.next_copy().map(|mut copy| {
+            copy.slots = copy.slots.chunks(1)[0];
+            assert!(copy.is_wanted(&self.roles));
+            let record = self.record(&copy.slots, self.sessions.export(&copy.slots));
+            self.primary.log.append(&self.roles, &[copy.learner], copy.slots, record);
+            (copy, self.primary.log.barrier(self.tenure))
+        });
+    }
+
+    pub(super) fn heartbeat(&self) -> Heartbeat {
+        Heartbeat { node_id: self.node_id, ..self.primary.heartbeat() }
+    }
+}

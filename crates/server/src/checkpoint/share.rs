@@ -1,0 +1,52 @@
+//! Starts a server's share of a save, a restore or a copy.
+
+use shardwell_checkpoint::{Chain, Manifest, Stamp};
+use shardwell_model::Error;
+use shardwell_wire::messages::progress::End;
+use shardwell_wire::messages::{CopyShare, Empty, LoadShare, SaveShare};
+
+use super::{Assist, open};
+use crate::sync::blocking;
+
+impl Assist {
+    pub(crate) async fn save(self, call: SaveShare) -> Result<End, Error> {
+        let storage = open(&self.access, &self.task, &call.url).await?;
+        let view = self.shard.views.at(self.version).await?;
+        blocking(move || {
+            let shares = self
+                .shard
+                .saver()
+                .save(&view, &storage, &call, || self.task.note_graphs_saved())?;
+            self.task.offer(serde_json::to_vec(&shares).expect("plain data"));
+            Ok(End::Share(Empty {}))
+        })
+        .await
+    }
+
+    pub(crate) async fn load(self, call: LoadShare) -> Result<End, Error> {
+        let storage = open(&self.access, &self.task, &call.url).await?;
+        let view = self.shard.views.at(self.version).await?;
+        blocking(move || {
+            let manifest = Manifest::read(&storage, call.number)?;
+            if manifest.stamp != (Stamp { number: call.number, id: call.checkpoint_id }) {
+                return Err(Error::invalid(format!(
+                    "its {} is not the coordinator's",
+                    storage.location()
+                )));
+            }
+            let chain = Chain::open(&storage, manifest)?;
+            self.shard.loader().load(&view, &storage, &chain, &call.fillings)?;
+            Ok(End::Share(Empty {}))
+        })
+        .await
+    }
+
+    pub(crate) async fn copy(self, call: CopyShare) -> Result<End, Error> {
+        let view = self.shard.views.at(self.version).await?;
+        blocking(move || {
+            self.shard.loader().copy_tables(&view, &self.task.meter, &call.fillings)?;
+            Ok(End::Share(Empty {}))
+        })
+        .await
+    }
+}

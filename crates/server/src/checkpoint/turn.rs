@@ -1,0 +1,74 @@
+//! A save or a restore needs the same servers to hold the same slots from its start to its end.
+
+use std::sync::Arc;
+
+use shardwell_model::limits::{CATCH_UP_TIMEOUT, FAILURE_TIMEOUT, HEARTBEAT};
+use shardwell_model::{Error, ErrorKind};
+use shardwell_wire::messages::{Slot, State};
+use tokio::sync::MutexGuard;
+use tokio::time::timeout;
+
+use crate::coordinator::Coordinator;
+use crate::coordinator::state::Published;
+
+const MOST_TRIES: usize = 5;
+
+pub(super) fn same_holders(left: &State, right: &State) -> bool {
+    let same = |(left, right): (&Slot, &Slot)| {
+        left.primary == right.primary && left.followers().eq(right.followers())
+    };
+    left.slots().iter().zip(right.slots()).all(same)
+}
+
+/// While it lives, it is this task's turn and no slot begins to move.
+pub(super) struct Turn<'a> {
+    coordinator: &'a Coordinator,
+    tries: usize,
+    _turn: MutexGuard<'a, ()>,
+}
+
+impl<'a> Turn<'a> {
+    pub(super) async fn take(coordinator: &'a Coordinator) -> Self {
+        let turn = Self { _turn: coordinator.turn.lock().await, coordinator, tries: 0 };
+        // Saves without a pause must not keep lost copies from being made again.
+        coordinator.cluster.change(|machine, now| {
+            machine.handle_tick(now);
+            machine.handle_pin(true);
+        });
+        turn
+    }
+
+    /// The state, once no slot is being handed over.
+    pub(super) async fn steady(&self) -> State {
+        let version = self.coordinator.cluster.decided_version();
+        let mut published = self.coordinator.cluster.subscribe();
+        let is_steady = |it: &Arc<Published>| {
+            it.state.version >= version
+                && it.state.slots().iter().all(|slot| slot.transfer_since == 0)
+        };
+        // While etcd is away, the last state that it took will do.
+        let _ = timeout(CATCH_UP_TIMEOUT, published.wait_for(is_steady)).await;
+        self.coordinator.cluster.published().state.clone()
+    }
+
+    /// Whether a failure came from a change since `state`, so that another try is worth it.
+    pub(super) async fn retries(&mut self, state: &State, error: &Error) -> bool {
+        self.tries += 1;
+        let mut published = self.coordinator.cluster.subscribe();
+        let changed = published.wait_for(|it| !same_holders(&it.state, state));
+        let failover_time =
+            if state.replicas > 1 { FAILURE_TIMEOUT + HEARTBEAT } else { Default::default() };
+        self.tries < MOST_TRIES
+            && !self.coordinator.cluster.is_deposed()
+            && matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Moved)
+            && timeout(failover_time, changed).await.is_ok()
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.coordinator.cluster.change(|machine, _| machine.handle_pin(false));
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! A server's side of membership: it joins, sends heartbeats, keeps its state current, and leaves.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use shardwell_model::limits::{FAILURE_TIMEOUT, HEARTBEAT, JOIN_TIMEOUT};
+use shardwell_model::{Error, ErrorKind};
+use shardwell_wire::messages::commit::Scope;
+use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::messages::request::Call;
+use shardwell_wire::messages::{
+    Commit, Describe, Drain, Heartbeat, HeartbeatReply, Join, Member, State,
+};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use super::peers::Peers;
+use crate::lifecycle::{Lifecycle, Phase};
+use crate::shard::Shard;
+use crate::transport::framed::StreamError;
+use crate::transport::peer::{Peer, PeerError};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// Between looks for transactions whose clients have fallen silent.
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(10);
+
+pub(crate) struct Membership {
+    pub(crate) member: Member,
+    /// If the server was given a number of replicas, the cluster's must be the same.
+    pub(crate) replicas: Option<u32>,
+    /// The cluster depends on this process, so it goes on running when it has been drained.
+    pub(crate) hosts_coordinator: bool,
+    pub(crate) shard: Arc<Shard>,
+    pub(crate) peers: Arc<Peers>,
+    pub(crate) lifecycle: Arc<Lifecycle>,
+    /// The newest state. Putting one into effect can take long, and heartbeats must not wait.
+    pub(crate) newest: watch::Sender<State>,
+}
+
+async fn ask(peer: &mut Peer, call: Call) -> Result<Answer, PeerError> {
+    Ok(timeout(FAILURE_TIMEOUT, peer.ask(call, 0)).await.map_err(std::io::Error::from)??.0)
+}
+
+async fn adopt_states(
+    mut newest: watch::Receiver<State>,
+    shard: Arc<Shard>,
+    peers: Arc<Peers>,
+    lifecycle: Arc<Lifecycle>,
+) {
+    while newest.changed().await.is_ok() {
+        let state = newest.borrow_and_update().clone();
+        peers.retain(&state);
+        match shard.adopt(state).await {
+            Ok(()) => lifecycle.enter(Phase::Serving),
+            Err(error) => return lifecycle.fail(error.message),
+        }
+    }
+}
+
+impl Membership {
+    /// Follows whichever coordinator is at the given address, until this server is to stop.
+    pub(crate) async fn run(self, mut addresses: watch::Receiver<Option<String>>) {
+        let lifecycle = &self.lifecycle;
+        lifecycle.supervise(adopt_states(
+            self.newest.subscribe(),
+            self.shard.clone(),
+            self.peers.clone(),
+            lifecycle.clone(),
+        ));
+        let start = Instant::now();
+        let mut heard = start;
+        let mut has_warned = false;
+        loop {
+            let known = addresses.wait_for(Option::is_some).await.map(|address| address.clone());
+            let Ok(Some(address)) = known else { return };
+            let error = tokio::select! {
+                ended = self.follow(&address, &mut heard) => match ended {
+                    Ok(()) if self.hosts_coordinator => return tracing::info!("drained; it only coordinates now"),
+                    Ok(()) => return lifecycle.enter(Phase::Stopped),
+                    Err(error) => error,
+                },
+                Ok(()) = addresses.changed() => continue,
+            };
+            if lifecycle.in_touch.send_replace(false) {
+                has_warned = false;
+            }
+            let has_joined = self.newest.borrow().version > 0;
+            // Servers may start before their coordinator, so only an answer is final at once.
+            let is_absent = match &error {
+                PeerError::Stream(error) => matches!(error, StreamError::Io(_)),
+                PeerError::Refused(error) => {
+                    matches!(error.kind, ErrorKind::Moved | ErrorKind::OutcomeUnknown)
+                }
+            };
+            if !(has_joined || is_absent && start.elapsed() < JOIN_TIMEOUT) {
+                return lifecycle
+                    .fail(format!("cannot join the coordinator at {address}: {error}"));
+            }
+            let may_be_succeeded = self.newest.borrow().is_elected();
+            let longest_wait = if may_be_succeeded { 4 * FAILURE_TIMEOUT } else { HEARTBEAT };
+            if *lifecycle.leaving.borrow() && heard.elapsed() > longest_wait {
+                tracing::warn!("leaving without a handover, since there is no coordinator");
+                return lifecycle.enter(Phase::Stopped);
+            }
+            sleep(RETRY_PAUSE).await;
+            // A coordinator that stops with its cluster is no cause for a warning.
+            if !has_warned && (!has_joined || heard.elapsed() > 2 * HEARTBEAT) {
+                has_warned = true;
+                let meanwhile =
+                    if has_joined { "serving with the last map" } else { "waiting for it" };
+                tracing::warn!("no coordinator at {address} ({error}); {meanwhile}");
+            }
+        }
+    }
+
+    /// Returns when this server is to leave. `heard` is when a heartbeat was last answered.
+    async fn follow(&self, address: &str, heard: &mut Instant) -> Result<(), PeerError> {
+        let connector = &self.peers.connector;
+        let mut peer = connector.dial(address).await?;
+        let cluster_id = self.newest.borrow().cluster_id;
+        // This server's rows belong to its own cluster's map and tables.
+        if let Answer::State(state) = ask(&mut peer, Call::Describe(Describe::default())).await?
+            && cluster_id != 0
+            && state.cluster_id != cluster_id
+        {
+            return Err(Error::invalid("another cluster's coordinator is there now").into());
+        }
+        let mut is_member = cluster_id != 0;
+        loop {
+            let mut reporter = connector.dial(address).await?;
+            if !is_member {
+                let join = Join { member: Some(self.member.clone()), replicas: self.replicas };
+                self.take_reply(ask(&mut peer, Call::Join(join)).await?, Instant::now());
+            }
+            let error = tokio::select! {
+                Err(error) = self.send_heartbeats(&mut peer, heard) => error,
+                ended = self.send_reports(&mut reporter) => match ended {
+                    Ok(()) => return Ok(()),
+                    Err(error) => error,
+                },
+            };
+            if !matches!(&error, PeerError::Refused(error) if error.kind == ErrorKind::NotFound) {
+                return Err(error);
+            }
+            if *self.lifecycle.leaving.borrow() {
+                return Ok(());
+            }
+            tracing::warn!("this server was taken for dead, and joins again with no rows");
+            peer = connector.dial(address).await?;
+            is_member = false;
+        }
+    }
+
+    /// The coordinator holds each for a while, so that it can answer at once with a new state.
+    async fn send_heartbeats(
+        &self,
+        peer: &mut Peer,
+        heard: &mut Instant,
+    ) -> Result<Infallible, PeerError> {
+        loop {
+            // A server that has failed must fall silent, so that its backups take over.
+            self.lifecycle.check()?;
+            let known = Some(self.newest.borrow().version);
+            let heartbeat = Heartbeat { known, ..self.shard.heartbeat() };
+            let asked = Instant::now();
+            self.take_reply(ask(peer, Call::Heartbeat(heartbeat)).await?, asked);
+            self.lifecycle.in_touch.send_if_modified(|in_touch| !std::mem::replace(in_touch, true));
+            *heard = Instant::now();
+        }
+    }
+
+    /// Says at once what others wait for. Returns if this server is to leave and cannot hand over.
+    async fn send_reports(&self, peer: &mut Peer) -> Result<(), PeerError> {
+        let mut report_due = self.shard.report_due();
+        let mut leaving = self.lifecycle.leaving.subscribe();
+        loop {
+            self.lifecycle.check()?;
+            ask(peer, Call::Heartbeat(self.shard.heartbeat())).await?;
+            let is_leaving = *leaving.borrow_and_update();
+            if is_leaving && !self.hosts_coordinator {
+                match ask(peer, Call::Drain(Drain { node_id: self.member.node_id })).await {
+                    Err(PeerError::Refused(error)) if error.kind == ErrorKind::InvalidInput => {
+                        tracing::warn!("leaving without a handover: {error}");
+                        return Ok(());
+                    }
+                    answered => drop(answered?),
+                }
+            }
+            tokio::select! {
+                _ = report_due.changed() => {}
+                _ = leaving.changed() => {}
+                () = sleep(EXPIRY_INTERVAL) => self.abort_abandoned(peer).await?,
+            }
+        }
+    }
+
+    /// Only the coordinator knows whether such a transaction has been committed after all.
+    async fn abort_abandoned(&self, peer: &mut Peer) -> Result<(), PeerError> {
+        for txn in self.shard.abandoned_txns() {
+            let scope = Some(Scope::GraphId(0));
+            let abort = Commit { txn: Some(txn), scope, abort: true, ..Commit::default() };
+            if let Err(error @ PeerError::Stream(_)) = ask(peer, Call::Commit(abort)).await {
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    fn take_reply(&self, answer: Answer, asked: Instant) {
+        let Answer::HeartbeatReply(HeartbeatReply { state, lease }) = answer else { return };
+        if let Some(grant) = lease {
+            self.shard.take_lease(grant, asked);
+        }
+        let Some(state) = state.filter(|state| state.version > self.newest.borrow().version) else {
+            return;
+        };
+        if state.member(self.member.node_id).is_some_and(|member| member.draining > 0) {
+            self.lifecycle.leaving.send_if_modified(|leaving| !std::mem::replace(leaving, true));
+        }
+        self.newest.send_replace(state);
+    }
+}

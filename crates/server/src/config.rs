@@ -1,0 +1,123 @@
+//! What a node is started with.
+
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use shardwell_checkpoint::Access;
+use shardwell_model::limits::{IDLE_TIMEOUT, MAX_REPLICAS, MAX_SERVERS};
+
+/// What a node does.
+#[derive(Clone)]
+pub enum Role {
+    /// Coordinates this many servers, and is one of them.
+    First { servers: usize },
+    /// Coordinates this many servers, and holds no rows.
+    Coordinator { servers: usize },
+    /// Serves under the coordinator at this address.
+    Join { coordinator: String },
+    /// Serves, and coordinates when it is elected. A new cluster waits for this many servers.
+    Elected { etcd: EtcdConfig, servers: usize },
+}
+
+#[derive(Clone)]
+pub struct Config {
+    pub role: Role,
+    /// `HOST:PORT`. Port 0 picks a free one.
+    pub listen: String,
+    /// `HOST` or `HOST:PORT`, where others reach the node if not where it listens.
+    pub advertise: Option<String>,
+    pub token: Option<String>,
+    pub storage: Access,
+    /// In bytes.
+    pub max_memory: Option<u64>,
+    /// By default 1, or what the cluster that it joins has.
+    pub replicas: Option<u32>,
+    /// Servers that share it can fail together. By default it is this running kernel.
+    pub machine: Option<String>,
+    pub tls: Option<TlsConfig>,
+    pub http: Option<HttpConfig>,
+    /// A connection without a request for this long is closed.
+    pub idle_timeout: Duration,
+}
+
+impl Config {
+    /// A node on a free port of the loopback interface, for the user who starts it.
+    pub fn local(role: Role, token: &str) -> Self {
+        Self {
+            role,
+            listen: "127.0.0.1:0".into(),
+            advertise: None,
+            token: Some(token.into()),
+            storage: Access::Anywhere,
+            max_memory: None,
+            replicas: None,
+            machine: None,
+            tls: None,
+            http: None,
+            idle_timeout: IDLE_TIMEOUT,
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("cannot listen on {address}: {source}")]
+    Listen { address: String, source: io::Error },
+    #[error("cannot start the server's threads: {0}")]
+    Threads(String),
+}
+
+#[derive(Clone, Default)]
+pub struct EtcdConfig {
+    /// Such as `https://a:2379,https://b:2379/prefix`.
+    pub url: String,
+    pub ca: Option<PathBuf>,
+    /// A certificate and its key.
+    pub identity: Option<(PathBuf, PathBuf)>,
+    /// A user and a password.
+    pub login: Option<(String, String)>,
+}
+
+#[derive(Clone)]
+pub struct HttpConfig {
+    /// `HOST:PORT`.
+    pub listen: String,
+    /// What a visitor must give, unless the port is on loopback.
+    pub token: Option<String>,
+}
+
+#[derive(Clone)]
+pub struct TlsConfig {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+    /// What it trusts in other nodes. By default, what is in its own certificate's file.
+    pub ca: Option<PathBuf>,
+    /// With one, every peer must show a certificate.
+    pub client_ca: Option<PathBuf>,
+}
+
+impl Config {
+    pub(crate) fn check(&self) -> Result<(), String> {
+        match &self.role {
+            Role::First { servers }
+            | Role::Coordinator { servers }
+            | Role::Elected { servers, .. } => check_sizes(*servers, self.replicas.unwrap_or(1)),
+            Role::Join { coordinator } => shardwell_wire::transport::check_address(coordinator),
+        }
+    }
+}
+
+fn check_sizes(servers: usize, replicas: u32) -> Result<(), String> {
+    Err(if !(1..=MAX_SERVERS).contains(&servers) {
+        format!("a cluster has 1 to {MAX_SERVERS} servers, not {servers}")
+    } else if !(1..=MAX_REPLICAS).contains(&replicas) {
+        format!("replicas must be from 1 to {MAX_REPLICAS}, not {replicas}")
+    } else if replicas as usize > servers {
+        format!("{replicas} replicas need as many servers, not {servers}")
+    } else {
+        return Ok(());
+    })
+}

@@ -1,0 +1,181 @@
+//! Decides the transactions that clients have prepared, and delivers every decision.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use shardwell_checkpoint::Meter;
+use shardwell_control::txn::{Delivery, Origin, Standing, expired};
+use shardwell_model::limits::{HEARTBEAT, STALL_TIMEOUT};
+use shardwell_model::{Error, SlotSet};
+use shardwell_wire::messages::commit::Scope;
+use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::messages::request::Call;
+use shardwell_wire::messages::verdict::Kind;
+use shardwell_wire::messages::{Commit, Decision, Verdict, Written};
+use tokio::sync::oneshot;
+use tokio::time::{sleep, timeout};
+
+use super::Sequencer;
+use crate::coordinator::dispatcher::Undelivered;
+
+/// Between a save's looks at the commits that it waits for.
+const DRAIN_PAUSE: Duration = Duration::from_millis(2);
+
+/// While it lives, no graph's commit is begun.
+pub(crate) struct GraphPause(Arc<Sequencer>);
+
+impl Drop for GraphPause {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            let _ = self.0.with(|machines, _| {
+                machines.commits.resume_graphs();
+                machines.has_queue_changed = true;
+            });
+        }
+    }
+}
+
+fn written(outcome: Result<u64, Error>) -> Result<Answer, Error> {
+    outcome.map(|added| Answer::Written(Written { added, ..Written::default() }))
+}
+
+impl Sequencer {
+    /// Waits a while for the outcome, and otherwise tells the client to ask again.
+    pub(crate) async fn commit(self: &Arc<Self>, commit: Commit) -> Result<Answer, Error> {
+        let (Some(txn), Some(scope)) = (commit.txn, commit.scope) else {
+            return Err(Error::invalid("a commit needs a transaction, and a rank or a graph"));
+        };
+        let (sender, mut receiver) = oneshot::channel();
+        self.with(|machines, now| {
+            let origin = match scope {
+                // What was decided stands, even if the rank has been lost since.
+                Scope::Member(_) if machines.commits.is_decided(txn) => None,
+                Scope::Member(member) => {
+                    Some(Origin::Rank { job: machines.jobs.job_of_stepping(member)? })
+                }
+                Scope::GraphId(id) => Some(Origin::Graph { id }),
+            };
+            if let Some(origin) = origin {
+                machines.commits.handle_commit(origin, &commit);
+                machines.has_queue_changed = true;
+                self.note_change();
+            }
+            if let Some(Standing::Pending(number) | Standing::Overdue(number)) =
+                machines.commits.standing(txn, now)
+            {
+                let waiters = machines.commit_waiters.entry(number).or_default();
+                waiters.retain(|waiter| !waiter.is_closed());
+                waiters.push(sender);
+            }
+            Ok::<_, Error>(())
+        })??;
+        let wait = Duration::from_millis(commit.wait_millis.into()).min(HEARTBEAT);
+        if let Ok(Ok(Ok(outcome))) =
+            timeout(wait, self.dispatcher.cluster.while_leading(&mut receiver)).await
+        {
+            return written(outcome);
+        }
+        self.with(|machines, now| {
+            let (number, kind) = match machines.commits.standing(txn, now) {
+                Some(Standing::Pending(number)) => (number, Kind::Pending),
+                Some(Standing::Overdue(number)) => (number, Kind::Applying),
+                Some(Standing::Ended(outcome)) => return written(outcome),
+                // It has ended just now. If its outcome went elsewhere, asking again repeats it.
+                None => {
+                    return receiver
+                        .try_recv()
+                        .map_or(Ok(Answer::Verdict(Verdict::of(Kind::Pending))), written);
+                }
+            };
+            machines.commits.handle_polled(number);
+            Ok(Answer::Verdict(Verdict::of(kind)))
+        })?
+    }
+
+    /// Returns once every commit that has been decided is on the servers. Graphs' later commits wait
+    /// until the result is dropped, so that a save holds each write whole or not at all.
+    pub(crate) async fn pause_graphs(self: &Arc<Self>, meter: &Meter) -> Result<GraphPause, Error> {
+        let pause = GraphPause(self.clone());
+        let mut last = None;
+        loop {
+            let standing = self.with(|machines, now| {
+                let last = *last.get_or_insert_with(|| machines.commits.pause_graphs());
+                machines.commits.standing_up_to(last, now)
+            });
+            match standing {
+                Ok(Standing::Ended(ended)) => return ended.map(|_| pause),
+                Ok(Standing::Pending(_)) => meter.beat(),
+                // Or this coordinator is still taking over. The save's caller has a timeout.
+                Ok(Standing::Overdue(_)) | Err(_) => {}
+            }
+            if meter.is_cancelled() {
+                return Err(Error::cancelled());
+            }
+            self.dispatcher.cluster.while_leading(sleep(DRAIN_PAUSE)).await?;
+        }
+    }
+
+    pub(super) async fn deliver(self: Arc<Self>, delivery: Delivery) {
+        let delivered = async {
+            self.until_snapshot_is_safe().await?;
+            if delivery.decision.ranks > 0 {
+                return Ok(self.deliver_commit(&delivery).await);
+            }
+            // What an abort misses only holds memory, until its rank leaves or it expires.
+            let mut left = SlotSet::from_bytes(&delivery.decision.slots);
+            let sent =
+                self.dispatcher.deliver(&mut left, to_slots(&delivery.decision), &[], |_, _| {});
+            let _ = timeout(STALL_TIMEOUT, sent).await;
+            Ok::<_, Error>(Ok(0))
+        };
+        // A successor finds it in the snapshot.
+        let Ok(Ok(outcome)) = self.dispatcher.cluster.while_leading(delivered).await else {
+            return;
+        };
+        let _ = self.with(|machines, now| {
+            if let Origin::Job { job, step: Some(step) } = delivery.origin {
+                machines.jobs.handle_applied(job, step, Ok(()), now);
+            }
+            for waiter in machines.commit_waiters.remove(&delivery.number).unwrap_or_default() {
+                let _ = waiter.send(outcome.clone());
+            }
+            machines.commits.handle_delivered(delivery.number, outcome, now);
+            machines.has_queue_changed = true;
+        });
+    }
+
+    /// Never gives up, whatever a server answers, since others may have applied their parts. But
+    /// whoever waits is told of a failure. Returns the number of a graph's nodes that were new.
+    async fn deliver_commit(self: &Arc<Self>, delivery: &Delivery) -> Result<u64, Error> {
+        let mut left = SlotSet::from_bytes(&delivery.decision.slots);
+        let mut outcome = Ok(0);
+        loop {
+            let take = |answer, _| match (answer, &mut outcome) {
+                (Answer::Written(written), _) if written.expired => outcome = Err(expired()),
+                (Answer::Written(written), Ok(added)) => *added += written.added,
+                _ => {}
+            };
+            let sent =
+                self.dispatcher.deliver(&mut left, to_slots(&delivery.decision), &[], take).await;
+            let Err(Undelivered::Refused(error) | Undelivered::Stranded(error)) = sent else {
+                return outcome;
+            };
+            let _ = self.with(|machines, now| {
+                if let Origin::Job { job, step: Some(step) } = delivery.origin {
+                    machines.jobs.handle_applied(job, step, Err(error.clone()), now);
+                }
+                machines.commits.handle_failure(delivery.number, Some(error));
+                machines.commit_waiters.remove(&delivery.number);
+            });
+            let mut published = self.dispatcher.cluster.subscribe();
+            if timeout(HEARTBEAT, published.changed()).await.is_ok() {
+                let _ =
+                    self.with(|machines, _| machines.commits.handle_failure(delivery.number, None));
+            }
+        }
+    }
+}
+
+fn to_slots(decision: &Decision) -> impl Fn(SlotSet) -> Call {
+    move |slots| Call::Decision(Decision { slots: slots.to_bytes(), ..decision.clone() })
+}

@@ -1,0 +1,223 @@
+//! Gives the coordinator's state machine a lock, a clock, and ways to wait.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use shardwell_control::cluster::Coordinator as Machine;
+use shardwell_model::limits::{CATCH_UP_TIMEOUT, HEARTBEAT, HEARTBEAT_INTERVAL};
+use shardwell_model::{Error, ErrorKind, SlotSet, wall_micros};
+use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::messages::{
+    Changed, Heartbeat, HeartbeatReply, Join, Lease, Open, State, Table,
+};
+use tokio::sync::watch::{Receiver, Sender};
+use tokio::time::timeout;
+
+use crate::clock::Clock;
+use crate::sync::lock;
+
+/// A state that has been stored, so that others may be told.
+pub(crate) struct Published {
+    pub(crate) state: State,
+    /// For each of its servers, the slots of which that is the primary.
+    pub(crate) shares: Vec<SlotSet>,
+}
+
+impl Published {
+    fn new(state: State) -> Arc<Self> {
+        Arc::new(Self { shares: state.shares(), state })
+    }
+}
+
+pub(crate) struct ClusterState {
+    machine: Mutex<(Machine, Clock)>,
+    /// The machine's version, which is ahead of the published one until that has been stored.
+    decided: Sender<u64>,
+    published: Sender<Arc<Published>>,
+    /// The last moment at which this node is known to have been the leader.
+    confirmed: Mutex<Instant>,
+    deposed: Sender<bool>,
+    /// Signalled at each heartbeat of any server.
+    heartbeats: Sender<()>,
+}
+
+impl ClusterState {
+    /// The machine's state must have been stored.
+    pub(super) fn new(machine: Machine, confirmed: Instant) -> Self {
+        Self {
+            decided: Sender::new(machine.state().version),
+            published: Sender::new(Published::new(machine.state().clone())),
+            machine: Mutex::new((machine, Clock::at(Duration::ZERO))),
+            confirmed: Mutex::new(confirmed),
+            deposed: Sender::new(false),
+            heartbeats: Sender::new(()),
+        }
+    }
+
+    pub(crate) fn published(&self) -> Arc<Published> {
+        self.published.borrow().clone()
+    }
+
+    pub(crate) fn subscribe(&self) -> Receiver<Arc<Published>> {
+        self.published.subscribe()
+    }
+
+    pub(crate) fn decided_version(&self) -> u64 {
+        *self.decided.borrow()
+    }
+
+    pub(crate) fn change<T>(&self, change: impl FnOnce(&mut Machine, Duration) -> T) -> T {
+        let (machine, clock) = &mut *lock(&self.machine);
+        let result = change(machine, clock.now());
+        let new = machine.state().version;
+        self.decided.send_if_modified(|version| std::mem::replace(version, new) != new);
+        result
+    }
+
+    pub(super) fn tick(&self) {
+        lock(&self.machine).1.tick();
+        self.change(Machine::handle_tick);
+    }
+
+    /// Waits for a state that has been decided but not published.
+    pub(super) async fn unpublished(&self) -> State {
+        let published = self.published().state.version;
+        let _ = self.decided.subscribe().wait_for(|&decided| decided > published).await;
+        self.change(|machine, _| machine.state().clone())
+    }
+
+    pub(super) fn publish(&self, state: State) {
+        let old = self.published.send_replace(Published::new(state));
+        log_changes(&old.state, &self.published().state);
+    }
+
+    pub(super) fn confirm(&self, moment: Instant) {
+        *lock(&self.confirmed) = moment;
+    }
+
+    pub(super) fn depose(&self) {
+        self.deposed.send_replace(true);
+    }
+
+    pub(crate) fn is_deposed(&self) -> bool {
+        *self.deposed.borrow()
+    }
+
+    /// Gives up on `work` if this node ceases to be the leader.
+    pub(crate) async fn while_leading<T>(&self, work: impl Future<Output = T>) -> Result<T, Error> {
+        let mut deposed = self.deposed.subscribe();
+        tokio::select! {
+            biased;
+            done = work => Ok(done),
+            _ = deposed.wait_for(|&deposed| deposed) => Err(Error::moved("another server coordinates now")),
+        }
+    }
+
+    /// The state, once all that has been decided so far is in it.
+    pub(crate) async fn stored(&self) -> Result<Arc<Published>, Error> {
+        let version = self.decided_version();
+        let mut published = self.subscribe();
+        let stored = self.while_leading(published.wait_for(|it| it.state.version >= version));
+        match timeout(CATCH_UP_TIMEOUT, stored).await {
+            Ok(stored) => Ok(stored?.expect("this holds the sender").clone()),
+            Err(_) => Err(Error::new(
+                ErrorKind::OutcomeUnknown,
+                "etcd does not answer; the change takes effect once it does",
+            )),
+        }
+    }
+
+    pub(crate) async fn join(&self, join: Join) -> Result<Answer, Error> {
+        self.change(|machine, now| machine.handle_join(join, now))?;
+        let state = Some(self.stored().await?.state.clone());
+        Ok(Answer::HeartbeatReply(HeartbeatReply { state, lease: None }))
+    }
+
+    pub(crate) async fn heartbeat(&self, heartbeat: Heartbeat) -> Result<Answer, Error> {
+        let received = Instant::now();
+        self.change(|machine, now| machine.handle_heartbeat(&heartbeat, now))?;
+        self.heartbeats.send_replace(());
+        let Some(known) = heartbeat.known else {
+            return Ok(Answer::HeartbeatReply(HeartbeatReply::default()));
+        };
+        let mut published = self.subscribe();
+        let newer = timeout(HEARTBEAT_INTERVAL, published.wait_for(|it| it.state.version > known));
+        let state = newer.await.ok().and_then(|newer| Some(newer.ok()?.state.clone()));
+        let confirmation_age = received.saturating_duration_since(*lock(&self.confirmed));
+        let lease = Some(self.change(|machine, _| machine.grant_lease(confirmation_age)));
+        Ok(Answer::HeartbeatReply(HeartbeatReply { state, lease }))
+    }
+
+    pub(crate) async fn open(&self, open: Open) -> Result<Answer, Error> {
+        let table = self.change(|machine, _| machine.handle_open(open, wall_micros()))?;
+        self.settled(Some(table)).await
+    }
+
+    pub(crate) async fn drop_table(&self, id: u64) -> Result<Answer, Error> {
+        self.change(|machine, _| machine.handle_drop(id));
+        self.settled(None).await
+    }
+
+    pub(crate) async fn lease(&self, lease: Lease) -> Result<Answer, Error> {
+        let has_dropped = self.change(|machine, now| {
+            let version = machine.state().version;
+            machine.handle_lease(lease, now).map(|()| machine.state().version != version)
+        })?;
+        if has_dropped { self.settled(None).await } else { Ok(Answer::Changed(Changed::default())) }
+    }
+
+    pub(crate) async fn drain(&self, node_id: u64) -> Result<Answer, Error> {
+        self.change(|machine, _| machine.handle_drain(node_id))?;
+        // A server that asks this for itself reports nothing meanwhile, so it is not waited for.
+        let state_version = self.stored().await?.state.version;
+        Ok(Answer::Changed(Changed { state_version, table: None, now_micros: wall_micros() }))
+    }
+
+    /// Waits for the servers to catch up, so that other clients see the change too. This client
+    /// sees it in any case, since its requests name the version.
+    pub(crate) async fn settled(&self, table: Option<Table>) -> Result<Answer, Error> {
+        let mut published = self.published();
+        // A table that is unchanged opens while etcd is away.
+        if table.as_ref().is_none_or(|table| published.state.table(&table.name) != Some(table)) {
+            published = self.stored().await?;
+        }
+        let state_version = published.state.version;
+        let _ = timeout(HEARTBEAT, async {
+            self.until_in_effect(state_version).await;
+            // The servers' counts under that version may have called for new quotas.
+            let version = self.change(|machine, _| machine.quotas_changed_at());
+            self.until_in_effect(version).await;
+        })
+        .await;
+        Ok(Answer::Changed(Changed { state_version, table, now_micros: wall_micros() }))
+    }
+
+    async fn until_in_effect(&self, version: u64) {
+        let mut heartbeats = self.heartbeats.subscribe();
+        while !self.change(|machine, now| machine.is_settled(version, now)) {
+            let _ = heartbeats.changed().await;
+        }
+    }
+}
+
+fn log_changes(old: &State, new: &State) {
+    for server in &new.servers {
+        let (address, before) = (&server.address, old.member(server.node_id));
+        match before.map(|it| it.health) {
+            None => tracing::info!("server {address} joined ({} in all)", new.servers.len()),
+            Some(health) if health == server.health => {}
+            Some(_) if server.is_up() => tracing::info!("server {address} is back"),
+            Some(_) => {
+                let loss =
+                    new.describe_loss(server.node_id).unwrap_or("its backups take over".into());
+                tracing::warn!("server {address} is down: {loss}");
+            }
+        }
+    }
+    for server in old.servers.iter().filter(|it| new.member(it.node_id).is_none()) {
+        match server.draining {
+            0 => tracing::warn!("server {} is down, and others have its slots", server.address),
+            _ => tracing::info!("server {} has left", server.address),
+        }
+    }
+}

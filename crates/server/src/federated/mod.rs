@@ -1,0 +1,189 @@
+//! A coordinator's federations, and what their drivers ask of them.
+
+mod federation;
+mod opening;
+mod participant;
+mod spool;
+mod store;
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use prost::Message;
+use shardwell_checkpoint::Access;
+use shardwell_memory::{Budget, Buffer};
+use shardwell_model::limits::MAX_FEDERATIONS;
+use shardwell_model::{Error, ErrorKind};
+use shardwell_wire::federated::command::Order;
+use shardwell_wire::federated::response::News;
+use shardwell_wire::federated::{
+    self as messages, Command, Drive, Plan, Response, Stage, Usage, stage,
+};
+use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::messages::request::Call;
+use shardwell_wire::transport::handshake::Listener;
+use shardwell_wire::transport::participant::tag_of;
+
+use self::federation::Federation;
+use self::opening::FirstModel;
+pub(crate) use self::participant::Participant;
+use crate::coordinator::{Coordinator, Leadership};
+use crate::lifecycle::Lifecycle;
+use crate::sync::{blocking, lock};
+use crate::transport::reply::{DONE, Outcome, copy};
+
+/// What federations use of their node.
+pub(crate) struct Host {
+    pub(crate) leadership: Arc<Leadership>,
+    pub(crate) lifecycle: Arc<Lifecycle>,
+    /// The memory budget, shared by tables and federations.
+    pub(crate) budget: Budget,
+    pub(crate) access: Access,
+    /// The cluster's, from which the participants' are derived.
+    pub(crate) token: Option<String>,
+    pub(crate) idle_timeout: Duration,
+    /// Counts the uploads that are under way, among the node's requests.
+    pub(crate) in_flight: Arc<AtomicUsize>,
+}
+
+pub(crate) struct Federations {
+    host: Host,
+    /// By the tags of their names.
+    open: Mutex<HashMap<u64, Arc<Federation>>>,
+    /// The latest that were closed, which no handle may resume by itself.
+    closed: Mutex<VecDeque<u64>>,
+    /// First models that are on their way, by their ids. It is held while a federation opens.
+    first_models: Mutex<HashMap<u64, FirstModel>>,
+}
+
+impl Federations {
+    pub(crate) fn new(host: Host) -> Self {
+        Self {
+            host,
+            open: Mutex::default(),
+            closed: Mutex::default(),
+            first_models: Mutex::default(),
+        }
+    }
+
+    fn find(&self, name: &str) -> Option<Arc<Federation>> {
+        lock(&self.open).get(&tag_of(name)).filter(|it| it.settings().name == name).cloned()
+    }
+
+    pub(crate) fn list(&self) -> Vec<Usage> {
+        let mut all = Vec::from_iter(
+            lock(&self.open).values().map(|it| it.with(|live, _| live.machine.usage())),
+        );
+        all.sort_by(|left, right| left.name.cmp(&right.name));
+        all
+    }
+
+    /// A driver or a client tries its other addresses after this error.
+    fn coordinator(&self) -> Result<Arc<Coordinator>, Error> {
+        self.host.leadership.coordinator().map_err(|error| Error::moved(error.message))
+    }
+
+    /// Ends the handshake of one who says that it is a federation's client.
+    pub(crate) fn admit(
+        &self,
+        listener: Listener,
+        claim: messages::Participant,
+        proof: Call,
+        node_id: u64,
+    ) -> Result<(Participant, Answer), Error> {
+        self.coordinator()?;
+        let federation = lock(&self.open).get(&claim.federation).cloned();
+        let federation =
+            federation.ok_or_else(|| Error::moved("the token's federation is not open there"))?;
+        let enrolled = federation.with(|live, _| live.participants.get(&claim.client).cloned());
+        let verifiers = enrolled.as_ref().map_or(&[][..], |enrolled| &enrolled.verifiers);
+        let welcome = listener.handle_participant_proof(proof, verifiers, node_id)?;
+        Ok((Participant { federation, enrolled: enrolled.expect("it has a verifier") }, welcome))
+    }
+
+    pub(crate) async fn answer(self: &Arc<Self>, command: Command, payload: Buffer<u8>) -> Outcome {
+        let cluster = self.coordinator()?.cluster.clone();
+        let name = command.name;
+        let find = || {
+            let missing =
+                || Error::new(ErrorKind::NotFound, format!("there is no federation {name:?}"));
+            self.find(&name).ok_or_else(missing)
+        };
+        let within = |error: Error| error.within(format_args!("federation {name:?}"));
+        let news =
+            match command.order.ok_or_else(|| Error::invalid("the order is of no known kind"))? {
+                Order::Open(open) => {
+                    if open.settings.is_some() {
+                        let all = self.clone();
+                        let is_whole = blocking(move || all.open(cluster, open, &payload)).await;
+                        if !is_whole.map_err(within)? {
+                            return Ok((DONE, Buffer::default()));
+                        }
+                    }
+                    let (settings, completed) = find()?.with(|live, _| {
+                        ((**live.machine.settings()).clone(), live.machine.completed())
+                    });
+                    Some(News::Opened(messages::response::Opened {
+                        settings: Some(settings),
+                        completed,
+                    }))
+                }
+                Order::Enroll(client) => {
+                    let federation = find()?;
+                    let token = self.host.token.clone();
+                    Some(News::Token(
+                        blocking(move || federation.enroll(&client, token.as_deref()))
+                            .await
+                            .map_err(within)?,
+                    ))
+                }
+                Order::Revoke(revoke) => {
+                    let federation = find()?;
+                    blocking(move || federation.revoke(&revoke.client, revoke.id))
+                        .await
+                        .map(|()| None)
+                        .map_err(within)?
+                }
+                Order::Fetch(fetch) => {
+                    return Ok((
+                        DONE,
+                        copy(find()?.with(|live, _| live.snapshot.clone()).read(&fetch)?)?,
+                    ));
+                }
+                Order::Drive(drive) => {
+                    let news = self::drive(&*find()?, drive, &payload).await.map_err(within)?;
+                    return Ok((DONE, copy(&Stage { news }.encode_to_vec())?));
+                }
+                Order::Close(drive) => {
+                    let federation = find()?;
+                    let closed = federation.wait(drive.wait_millis, |live, now| {
+                        live.machine.handle_close(now).then_some(())
+                    });
+                    closed.await.map(|()| {
+                        let mut closed = lock(&self.closed);
+                        closed.push_front(tag_of(&name));
+                        closed.truncate(16 * MAX_FEDERATIONS);
+                        drop(closed);
+                        lock(&self.open).retain(|_, it| !Arc::ptr_eq(it, &federation));
+                        federation.is_gone.send_replace(true);
+                        News::Finish(true)
+                    })
+                }
+            };
+        Ok((Answer::Response(Response { news }), Buffer::default()))
+    }
+}
+
+async fn drive(
+    federation: &Federation,
+    drive: Drive,
+    plan: &[u8],
+) -> Result<Option<stage::News>, Error> {
+    if !plan.is_empty() {
+        let plan = Plan::decode(plan).map_err(|error| Error::invalid(error.to_string()))?;
+        federation.with(|live, now| live.machine.handle_plan(plan, now))?;
+    }
+    Ok(federation.wait(drive.wait_millis, |live, now| live.machine.handle_drive(&drive, now)).await)
+}

@@ -1,0 +1,152 @@
+//! Opens a federation: one that is open already, one from its checkpoint, or a new one.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use shardwell_federated::{begin_state, check_model};
+use shardwell_memory::{Budget, Buffer, Charge};
+use shardwell_model::limits::{HEARTBEAT, MAX_FEDERATIONS, STALL_TIMEOUT};
+use shardwell_model::{Error, ErrorKind};
+use shardwell_wire::federated::{Ledger, Open, Settings};
+use shardwell_wire::transport::participant::tag_of;
+
+use super::Federations;
+use super::federation::Federation;
+use super::spool::Spools;
+use super::store::FederationStore;
+use crate::coordinator::state::ClusterState;
+use crate::memory::no_buffer;
+use crate::sync::lock;
+
+pub(super) struct FirstModel {
+    state: Buffer<f32>,
+    received: usize,
+    charge: Charge,
+    touched: Instant,
+}
+
+impl Federations {
+    /// Frees the first models whose drivers have stopped sending them.
+    pub(crate) async fn forget_abandoned(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(HEARTBEAT).await;
+            if let Ok(mut first_models) = self.first_models.try_lock() {
+                first_models.retain(|_, model| model.touched.elapsed() < STALL_TIMEOUT);
+            }
+        }
+    }
+}
+
+/// The most that it will need: two states, the sums or a copy to save, and the buffers of updates.
+fn reserve(budget: &Budget, settings: &Settings) -> Result<Charge, Error> {
+    let (spools, mut charge) = (Spools::new(settings), budget.charge());
+    let bytes =
+        12 * settings.state_words() + 8 * settings.layout().words() + spools.buffers * spools.bytes;
+    let why =
+        format!("it needs {bytes} bytes, which the coordinator's --max-memory has no room for");
+    charge.set(bytes).map(|()| charge).map_err(|_| Error::new(ErrorKind::MemoryFull, why))
+}
+
+impl Federations {
+    /// Returns false while more of the first model is to come. It blocks.
+    pub(super) fn open(
+        self: &Arc<Self>,
+        cluster: Arc<ClusterState>,
+        open: Open,
+        block: &[u8],
+    ) -> Result<bool, Error> {
+        let settings = open.settings.unwrap_or_default();
+        settings.check().map_err(Error::invalid)?;
+        let mut first_models = lock(&self.first_models);
+        let begun = first_models.remove(&open.id);
+        let tag = tag_of(&settings.name);
+        if open.only_resumes
+            && (lock(&self.open).contains_key(&tag) || lock(&self.closed).contains(&tag))
+        {
+            return Ok(true);
+        }
+        if let Some(federation) = self.find(&settings.name) {
+            return change(&federation, settings).map(|()| true).map_err(Error::invalid);
+        }
+        if lock(&self.open).len() >= MAX_FEDERATIONS {
+            return Err(Error::invalid(format!("{MAX_FEDERATIONS} are open already; close one")));
+        }
+        let store = || {
+            settings
+                .checkpoint
+                .as_ref()
+                .map(|url| FederationStore::open(url, &self.host.access))
+                .transpose()
+        };
+        let (store, ledger, state, charge) = if open.id == 0 {
+            let Some(store) = store()? else { return Ok(true) };
+            let charge = reserve(&self.host.budget, &settings)?;
+            let Some((ledger, state)) = store.load_round(&settings)? else { return Ok(true) };
+            (Some(store), ledger, state, charge)
+        } else {
+            let mut new =
+                begun.map_or_else(|| FirstModel::new(&self.host.budget, &settings), Ok)?;
+            if !new.receive(&settings, open.offset as usize, block)? {
+                first_models.insert(open.id, new);
+                return Ok(false);
+            }
+            check_model(&settings, &new.state).map_err(Error::invalid)?;
+            begin_state(&settings, &mut new.state);
+            let (store, ledger) = (store()?, Ledger::default());
+            store.iter().try_for_each(|store| store.save_round(&settings, &ledger, &new.state))?;
+            (store, ledger, new.state, new.charge)
+        };
+        tracing::info!(
+            "federation {:?} is open, after round {}",
+            settings.name,
+            ledger.completed()
+        );
+        let federation = Arc::new(Federation::new(settings, ledger, state, store, charge)?);
+        lock(&self.open).insert(tag, federation.clone());
+        let all = self.clone();
+        self.host.lifecycle.supervise(async move {
+            let mut is_gone = federation.is_gone.subscribe();
+            tokio::select! {
+                _ = cluster.while_leading(federation.keep_time()) => {}
+                _ = async { is_gone.wait_for(|&is_gone| is_gone).await.is_ok() } => {}
+            }
+            // The next coordinator resumes it from its checkpoint.
+            lock(&all.open).retain(|_, open| !Arc::ptr_eq(open, &federation));
+            federation.is_gone.send_replace(true);
+        });
+        Ok(true)
+    }
+}
+
+fn change(federation: &Federation, settings: Settings) -> Result<(), String> {
+    let old = federation.settings();
+    settings.check_change(&old)?;
+    if (old.upload, &old.checkpoint) != (settings.upload, &settings.checkpoint) {
+        return Err("it is open with another upload or checkpoint; close it first".into());
+    }
+    federation.with(|live, now| live.machine.handle_settings(settings.into(), now));
+    Ok(())
+}
+
+impl FirstModel {
+    fn new(budget: &Budget, settings: &Settings) -> Result<Self, Error> {
+        let charge = reserve(budget, settings)?;
+        let state = Buffer::dirty(settings.state_words()).map_err(no_buffer)?;
+        Ok(Self { state, received: 0, charge, touched: Instant::now() })
+    }
+
+    /// Returns whether the model is whole.
+    fn receive(&mut self, settings: &Settings, offset: usize, block: &[u8]) -> Result<bool, Error> {
+        if offset > self.received || self.state.len() != settings.state_words() {
+            return Err(Error::unavailable("the start of its model was lost"));
+        }
+        let model: &mut [u8] =
+            bytemuck::cast_slice_mut(&mut self.state[..settings.layout().words()]);
+        let (total, place) = (model.len(), model.get_mut(offset..offset + block.len()));
+        place
+            .ok_or_else(|| Error::invalid("its model is larger than its tensors"))?
+            .copy_from_slice(block);
+        (self.received, self.touched) = (self.received.max(offset + block.len()), Instant::now());
+        Ok(self.received == total)
+    }
+}

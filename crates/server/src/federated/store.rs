@@ -1,0 +1,111 @@
+//! A federation's checkpoints. Rounds and enrolments each have a series, so that a revocation is
+//! saved at once without the model. Every call blocks.
+
+use std::sync::Arc;
+
+use prost::Message;
+use shardwell_checkpoint::{Access, Draft, Storage};
+use shardwell_federated::check_model;
+use shardwell_memory::Buffer;
+use shardwell_model::{Error, ErrorKind};
+use shardwell_wire::federated::{Enrolments, Ledger, Saved, Settings};
+
+use crate::memory::no_buffer;
+
+const MAGIC: &[u8; 8] = b"SHWLFEDS";
+const FORMAT: u32 = 1;
+
+pub(super) struct FederationStore {
+    rounds: Storage,
+    clients: Storage,
+}
+
+impl FederationStore {
+    pub(super) fn open(url: &str, access: &Access) -> Result<Self, Error> {
+        let open = |part| {
+            Storage::open(&format!("{}/{part}", url.trim_end_matches('/')), access, Arc::default())
+        };
+        Ok(Self { rounds: open("rounds")?, clients: open("clients")? })
+    }
+
+    pub(super) fn save_round(
+        &self,
+        settings: &Settings,
+        ledger: &Ledger,
+        state: &[f32],
+    ) -> Result<(), Error> {
+        let stored = Settings { checkpoint: None, ..settings.clone() };
+        let saved = Saved { settings: Some(stored), ledger: Some(ledger.clone()) };
+        save(&self.rounds, &saved, bytemuck::cast_slice(state), settings.keep)
+    }
+
+    pub(super) fn save_clients(&self, enrolments: &Enrolments) -> Result<(), Error> {
+        save(&self.clients, enrolments, &[], Some(1))
+    }
+
+    pub(super) fn load_clients(&self) -> Result<Enrolments, Error> {
+        Ok(load(&self.clients, |enrolments, _| Ok(enrolments))?.unwrap_or_default())
+    }
+
+    pub(super) fn load_round(
+        &self,
+        settings: &Settings,
+    ) -> Result<Option<(Ledger, Buffer<f32>)>, Error> {
+        load(&self.rounds, |saved: Saved, bytes| {
+            let corrupt = |why| Error::corrupt(self.rounds.location(), why);
+            settings.check_change(&saved.settings.unwrap_or_default()).map_err(Error::invalid)?;
+            if bytes.len() != 4 * settings.state_words() {
+                return Err(corrupt("its model is of the wrong size".into()));
+            }
+            let mut state = Buffer::dirty(settings.state_words()).map_err(no_buffer)?;
+            bytemuck::cast_slice_mut(&mut state).copy_from_slice(bytes);
+            check_model(settings, &state).map_err(corrupt)?;
+            Ok((saved.ledger.unwrap_or_default(), state))
+        })
+    }
+}
+
+fn save(
+    storage: &Storage,
+    header: &impl Message,
+    arrays: &[u8],
+    keep: Option<u64>,
+) -> Result<(), Error> {
+    let head =
+        [&MAGIC[..], &FORMAT.to_le_bytes(), &header.encode_length_delimited_to_vec()].concat();
+    let extra = Buffer::concat(&[&head, arrays]).map_err(no_buffer)?;
+    let draft = Draft::begin(storage, false)?;
+    let saved = draft.complete(Vec::new(), &extra, true).and_then(|it| draft.commit(&it));
+    match &saved {
+        Ok(()) => {
+            _ = shardwell_checkpoint::prune(storage, keep)
+                .inspect_err(|error| tracing::warn!("old checkpoints were not deleted: {error}"))
+        }
+        Err(error) if error.kind == ErrorKind::OutcomeUnknown => {}
+        Err(_) => draft.abandon(),
+    }
+    saved
+}
+
+/// From the latest checkpoint, if there is one.
+fn load<M: Message + Default, T>(
+    storage: &Storage,
+    take: impl FnOnce(M, &[u8]) -> Result<T, Error>,
+) -> Result<Option<T>, Error> {
+    let manifest = match shardwell_checkpoint::find(storage, None) {
+        Err(error) if error.kind == ErrorKind::NotFound => return Ok(None),
+        found => found?,
+    };
+    let (extra, number) = (manifest.read_extra(storage)?, manifest.stamp.number);
+    let corrupt =
+        |why: &str| Error::corrupt(storage.location(), format_args!("checkpoint {number} {why}"));
+    let (format, mut rest) = extra
+        .strip_prefix(MAGIC)
+        .and_then(<[u8]>::split_first_chunk)
+        .ok_or_else(|| corrupt("is not a federation's"))?;
+    if u32::from_le_bytes(*format) != FORMAT {
+        return Err(corrupt("is of a newer format; upgrade Shardwell"));
+    }
+    let header = M::decode_length_delimited(&mut rest).map_err(|_| corrupt("is damaged"))?;
+    take(header, rest).map(Some)
+}

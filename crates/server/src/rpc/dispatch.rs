@@ -1,0 +1,156 @@
+//! Hands each call to the part of the node that answers it.
+
+use std::sync::Arc;
+
+use shardwell_checkpoint::Access;
+use shardwell_memory::Buffer;
+use shardwell_model::Error;
+use shardwell_wire::messages::JobList;
+use shardwell_wire::messages::progress::End;
+use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::messages::request::Call;
+
+use super::relay::relay;
+use crate::checkpoint::task::Tasks;
+use crate::checkpoint::{Assist, Lead};
+use crate::cluster::peers::Peers;
+use crate::coordinator::Leadership;
+use crate::federated::Federations;
+use crate::observe::profile::Profiler;
+use crate::shard::Shard;
+use crate::transport::reply::{DONE, Outcome, bare};
+
+pub(crate) struct Services {
+    pub(crate) leadership: Arc<Leadership>,
+    /// A node that only coordinates has none.
+    pub(crate) shard: Option<Arc<Shard>>,
+    pub(crate) peers: Arc<Peers>,
+    pub(crate) tasks: Arc<Tasks>,
+    pub(crate) federations: Arc<Federations>,
+    pub(crate) profiler: Profiler,
+    /// The storage that checkpoints may use.
+    pub(crate) access: Access,
+}
+
+/// A reply's arrays.
+pub(crate) enum Payload {
+    Own(Buffer<u8>),
+    /// A value that a thousand ranks fetch is sent from the one copy that there is.
+    Shared(Arc<[u8]>),
+}
+
+impl Payload {
+    pub(crate) fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Own(bytes) => bytes,
+            Self::Shared(bytes) => bytes,
+        }
+    }
+}
+
+impl Services {
+    /// `version` is that of the newest state which the caller has seen.
+    pub(crate) async fn answer(
+        &self,
+        call: Call,
+        version: u64,
+        payload: Buffer<u8>,
+    ) -> Result<(Answer, Payload), Error> {
+        let coordinator = || self.leadership.coordinator();
+        let (answer, arrays) = match call {
+            Call::GraphRead(read) if read.relay => {
+                relay(self.shard()?, &self.peers, read, version, payload).await
+            }
+            Call::Pull(_)
+            | Call::Contains(_)
+            | Call::Write(_)
+            | Call::Scan(_)
+            | Call::Measure(_)
+            | Call::EndSession(_)
+            | Call::Decision(_)
+            | Call::GraphRead(_)
+            | Call::GraphWrite(_)
+            | Call::Replicate(_)
+            | Call::JobSnapshot(_) => self.shard()?.answer(call, version, payload).await,
+
+            Call::Join(join) => bare(coordinator()?.cluster.join(join).await?),
+            Call::Heartbeat(heartbeat) => bare(coordinator()?.cluster.heartbeat(heartbeat).await?),
+            Call::Drain(drain) => bare(coordinator()?.cluster.drain(drain.node_id).await?),
+            Call::Open(open) => bare(coordinator()?.cluster.open(open).await?),
+            Call::DropTable(table) => bare(coordinator()?.cluster.drop_table(table.id).await?),
+            Call::Lease(lease) => bare(coordinator()?.cluster.lease(lease).await?),
+
+            Call::Commit(commit) => bare(coordinator()?.sequencer.commit(commit).await?),
+            Call::Enter(enter) => {
+                bare(Answer::Verdict(coordinator()?.sequencer.enter(&enter).await?))
+            }
+            Call::RankHeartbeat(heartbeat) => {
+                bare(Answer::Verdict(coordinator()?.sequencer.heartbeat(&heartbeat)?))
+            }
+            Call::Act(act) => match coordinator()?.sequencer.act(act, &payload).await? {
+                (verdict, Some(value)) => {
+                    return Ok((Answer::Verdict(verdict), Payload::Shared(value)));
+                }
+                (verdict, None) => bare(Answer::Verdict(verdict)),
+            },
+            Call::ListJobs(list) => {
+                let jobs = coordinator()?.sequencer.list(list.member)?;
+                let federations =
+                    if list.member.is_none() { self.federations.list() } else { Vec::new() };
+                bare(Answer::JobList(JobList { jobs, federations }))
+            }
+
+            Call::Save(save) => self.lead(save.task, |lead| lead.save(save)),
+            Call::Restore(restore) => self.lead(restore.task, |lead| lead.restore(restore)),
+            Call::CopyTables(copy) => self.lead(copy.task, |lead| lead.copy(copy)),
+            Call::SaveShare(share) => self.assist(share.task, version, |assist| assist.save(share)),
+            Call::LoadShare(share) => self.assist(share.task, version, |assist| assist.load(share)),
+            Call::CopyShare(share) => self.assist(share.task, version, |assist| assist.copy(share)),
+            Call::Poll(poll) => self.tasks.poll(poll).await,
+            Call::Extra(extra) => self.tasks.extra(extra, &payload),
+
+            Call::Command(command) => self.federations.answer(command, payload).await,
+            Call::ParticipantCall(_) => {
+                Err(Error::invalid("that needs the token of a federation's client"))
+            }
+
+            Call::Hello(_) | Call::Proof(_) => Err(Error::invalid("the handshake is over")),
+            Call::Describe(describe) => {
+                bare(self.leadership.state_after(describe.known).map_or(DONE, Answer::State))
+            }
+            Call::Profile(profile) => self.profiler.answer(profile),
+            Call::Stop(_) => {
+                if let Err(error) = self.leadership.store.forget().await {
+                    tracing::warn!("the cluster's keys stay behind: {error}");
+                }
+                bare(DONE)
+            }
+        }?;
+        Ok((answer, Payload::Own(arrays)))
+    }
+
+    fn shard(&self) -> Result<&Arc<Shard>, Error> {
+        self.shard.as_ref().ok_or_else(|| Error::invalid("this coordinator holds no rows"))
+    }
+
+    /// Starts the coordinator's side of a save, a restore or a copy.
+    fn lead<F>(&self, task_id: u64, work: impl FnOnce(Lead) -> F) -> Outcome
+    where
+        F: Future<Output = Result<End, Error>> + Send + 'static,
+    {
+        let coordinator = self.leadership.coordinator()?;
+        let connector = self.peers.connector.clone();
+        let access = self.access.clone();
+        bare(self.tasks.start(task_id, |task| work(Lead { coordinator, connector, access, task })))
+    }
+
+    /// Starts this server's share of one.
+    fn assist<F>(&self, task_id: u64, version: u64, work: impl FnOnce(Assist) -> F) -> Outcome
+    where
+        F: Future<Output = Result<End, Error>> + Send + 'static,
+    {
+        let shard = self.shard()?.clone();
+        let access = self.access.clone();
+        bare(self.tasks.start(task_id, |task| work(Assist { shard, access, task, version })))
+    }
+}

@@ -1,0 +1,165 @@
+//! Accepts connections, and lets in those that prove the token.
+
+use std::io;
+use std::net::{Shutdown, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use shardwell_model::limits::{HANDSHAKE_TIMEOUT, MAX_CONNECTIONS};
+use shardwell_model::{Error, ErrorKind};
+use shardwell_wire::messages::Request;
+use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::messages::request::Call;
+use shardwell_wire::transport::frame::Lengths;
+use shardwell_wire::transport::handshake::Listener;
+use socket2::SockRef;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+
+use super::connection::{Connection, Shared};
+use crate::federated::Participant;
+use crate::sync::Counted;
+use crate::transport::framed::{Encryption, Framed};
+use crate::transport::reply::{Disconnect, send};
+
+/// Stops listening when dropped, even if a forked child holds the descriptor too.
+struct Listening(TcpListener);
+
+impl Drop for Listening {
+    fn drop(&mut self) {
+        let _ = SockRef::from(&self.0).shutdown(Shutdown::Both);
+    }
+}
+
+pub(crate) struct Acceptor {
+    pub(crate) node_id: u64,
+    pub(crate) token: Option<String>,
+    pub(crate) tls: Option<TlsAcceptor>,
+    pub(crate) shared: Shared,
+}
+
+impl Acceptor {
+    pub(crate) async fn run(self: Arc<Self>, listener: std::net::TcpListener) {
+        let Shared { lifecycle, counters, .. } = &self.shared;
+        let listener = match TcpListener::from_std(listener) {
+            Ok(listener) => Listening(listener),
+            Err(error) => return lifecycle.fail(format!("cannot listen: {error}")),
+        };
+        let files = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+        let most =
+            files.map_or(MAX_CONNECTIONS, |files| MAX_CONNECTIONS.min(files as usize / 4 * 3));
+        for number in 1.. {
+            let (socket, peer) = match listener.0.accept().await {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    // Most likely it is out of descriptors, until some connection closes.
+                    tracing::warn!("cannot accept a connection: {error}");
+                    sleep(Duration::from_millis(100)).await;
+                    continue;
+                }
+            };
+            let open = counters.connections.load(Relaxed);
+            // A few more are let in, to be told why they cannot stay.
+            if open >= most + most / 8 || lifecycle.closing.load(Relaxed) {
+                continue;
+            }
+            let crowded = (open >= most).then(|| {
+                Error::unavailable(format!(
+                    "it is at its limit of {most} connections, which follows from `ulimit -n`"
+                ))
+            });
+            let counted = Counted::new(&counters.connections);
+            let acceptor = self.clone();
+            tokio::spawn(async move {
+                acceptor.attend(socket, peer, number, crowded).await;
+                drop(counted);
+            });
+        }
+    }
+
+    /// With a `refusal`, the peer is told that in answer to its hello.
+    async fn attend(
+        &self,
+        socket: TcpStream,
+        peer: SocketAddr,
+        number: u64,
+        refusal: Option<Error>,
+    ) {
+        let (mut stream, lacks_tls) = match timeout(HANDSHAKE_TIMEOUT, self.open(socket)).await {
+            Ok(Ok(opened)) => opened,
+            Ok(Err(error)) => {
+                if let Some(why) = shardwell_tls::explain(&error) {
+                    tracing::warn!("refused {peer}: {why}");
+                }
+                return;
+            }
+            Err(_) => return,
+        };
+        let served = async {
+            let greeted = self.shake_hands(&mut stream, lacks_tls.or(refusal));
+            match timeout(HANDSHAKE_TIMEOUT, greeted).await.map_err(io::Error::from)?? {
+                Some(participant) => {
+                    Box::pin(participant.serve(&mut stream, &self.shared.services.federations))
+                        .await
+                }
+                None => Connection::new(&self.shared, number).serve(&mut stream).await,
+            }
+        };
+        match served.await {
+            Ok(()) => {}
+            Err(Disconnect::Lost(error)) => tracing::debug!("lost {peer}: {error}"),
+            Err(Disconnect::Refused(error)) => {
+                match error.kind {
+                    // Clients keep trying until their federation is open.
+                    ErrorKind::Moved => tracing::debug!("refused {peer}: {error}"),
+                    _ => tracing::warn!("refused {peer}: {error}"),
+                }
+                let _ = send(&mut stream, Answer::Refusal(error.into()), &[]).await;
+            }
+        }
+    }
+
+    /// Also returns an error to send, if the peer should have used TLS.
+    async fn open(&self, socket: TcpStream) -> io::Result<(Framed, Option<Error>)> {
+        let Some(tls) = &self.tls else {
+            return Ok((Framed::new(socket, Encryption::None).await?, None));
+        };
+        let mut first = [0];
+        if socket.peek(&mut first).await? == 1 && first[0] == shardwell_tls::FIRST_BYTE {
+            return Ok((Framed::new(socket, Encryption::Accept(tls)).await?, None));
+        }
+        let error = Error::new(ErrorKind::Unauthorized, "it uses TLS; set SHARDWELL_TLS_CA");
+        Ok((Framed::new(socket, Encryption::None).await?, Some(error)))
+    }
+
+    /// Returns the participant, if the peer has proved a federation's token and not the cluster's.
+    async fn shake_hands(
+        &self,
+        stream: &mut Framed,
+        refusal: Option<Error>,
+    ) -> Result<Option<Participant>, Disconnect> {
+        let hello = read_greeting(stream).await?;
+        refusal.map_or(Ok(()), Err)?;
+        let (listener, challenge) = Listener::handle_hello(self.token.as_deref(), hello)?;
+        send(stream, challenge, &[]).await?;
+        let proof = read_greeting(stream).await?;
+        let (participant, welcome) = match listener.participant {
+            Some(claim) => {
+                let federations = &self.shared.services.federations;
+                let (participant, welcome) =
+                    federations.admit(listener, claim, proof, self.node_id)?;
+                (Some(participant), welcome)
+            }
+            None => (None, listener.handle_proof(proof, self.node_id)?),
+        };
+        send(stream, welcome, &[]).await?;
+        Ok(participant)
+    }
+}
+
+async fn read_greeting(stream: &mut Framed) -> Result<Call, Disconnect> {
+    let (request, _) = stream.read_header::<Request>(Lengths::HANDSHAKE).await?;
+    Ok(request.call.ok_or_else(|| Error::invalid("the handshake is empty"))?)
+}

@@ -1,0 +1,140 @@
+//! What a server does without being asked: new states, copies for learners, and expiry.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use shardwell_control::replication::SlotCopy;
+use shardwell_model::Error;
+use shardwell_wire::messages::{State, TableKind};
+use tokio::time::{sleep, timeout};
+
+use super::Shard;
+use super::replication::sender;
+use super::view::View;
+use super::workers::Effort;
+use crate::sync::blocking;
+use crate::transport::peer::Connector;
+
+const EXPIRY_INTERVAL: Duration = Duration::from_millis(100);
+const SESSION_EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
+const COPY_RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// The slots of a graph that are copied under one hold of a stripe's lock.
+const COPIED_GRAPH_SLOTS: usize = 4;
+
+impl Shard {
+    pub(crate) fn start(self: &Arc<Self>, connector: Arc<Connector>) {
+        self.lifecycle.supervise(self.clone().expire_rows());
+        self.lifecycle.supervise(self.clone().expire_sessions());
+        self.lifecycle.supervise(self.clone().copy_to_learners());
+        self.lifecycle.supervise(sender::run(self.clone(), connector));
+    }
+
+    /// Puts a newer state into effect.
+    pub(crate) async fn adopt(self: &Arc<Self>, state: State) -> Result<(), Error> {
+        let view = View::new(state, self.replication.node_id)?;
+        let shard = self.clone();
+        // Not in a pool, where it could wait behind the very requests that wait for it.
+        blocking(move || {
+            let _long = shard.workers.count_long();
+            shard.adopter().adopt(view);
+            Ok(())
+        })
+        .await?;
+        self.replication.report_due.send_replace(());
+        if !self.sweeper.unswept().is_empty() {
+            let shard = self.clone();
+            tokio::task::spawn_blocking(move || shard.sweep().run());
+        }
+        let view = self.views.current();
+        if view.roles.led != view.roles.owned {
+            // The coordinator completes a leader transfer once it hears that the log is flushed.
+            let shard = self.clone();
+            let tenure = view.tenure;
+            tokio::spawn(async move {
+                let _ = shard.replication.flush(tenure, &shard.views).await;
+                shard.replication.report_due.send_replace(());
+            });
+        }
+        Ok(())
+    }
+
+    async fn expire_rows(self: Arc<Self>) {
+        loop {
+            sleep(EXPIRY_INTERVAL).await;
+            // A panic outside any request is noticed here.
+            self.stop_if_torn();
+            let view = self.views.current();
+            if view.tables().any(|held| held.table.settings.ttl.is_some()) {
+                let expire = move |shard: &Self| {
+                    view.tables().for_each(|held| shard.tables().expire(held, &view.roles.owned));
+                    Ok(())
+                };
+                let _ = self.run(Effort::Bounded, expire).await;
+            }
+        }
+    }
+
+    async fn expire_sessions(self: Arc<Self>) {
+        loop {
+            sleep(SESSION_EXPIRY_INTERVAL).await;
+            let expire = |shard: &Self| {
+                shard.stripes.for_each(|stripe| stripe.sessions.handle_tick(Instant::now()));
+                Ok(())
+            };
+            let _ = self.run(Effort::Bounded, expire).await;
+        }
+    }
+
+    async fn copy_to_learners(self: Arc<Self>) {
+        let mut adopted = self.replication.adopted.subscribe();
+        loop {
+            adopted.mark_unchanged();
+            let Some(copy) = self.copier().next() else {
+                let _ = adopted.changed().await;
+                continue;
+            };
+            if self.copy(copy).await.is_ok() {
+                self.replication.primary().handle_copied(copy);
+                self.replication.report_due.send_replace(());
+            } else {
+                let _ = timeout(COPY_RETRY_PAUSE, adopted.changed()).await;
+            }
+        }
+    }
+
+    /// Prepared writes go first, since the decisions that reach the learner meanwhile need them.
+    async fn copy(self: &Arc<Self>, copy: SlotCopy) -> Result<(), Error> {
+        let view = self.views.current();
+        self.copy_part(move |shard| shard.copier().sessions_and_txns(copy)).await?;
+        for table in &view.state.tables {
+            let id = table.id;
+            match table.kind() {
+                TableKind::Graph(_) => {
+                    for slots in copy.slots.chunks(COPIED_GRAPH_SLOTS) {
+                        self.copy_part(move |shard| shard.copier().graph(copy, id, &slots)).await?;
+                    }
+                }
+                TableKind::Sparse | TableKind::Dense(_) => {
+                    let mut next = Some(0);
+                    while let Some(from) = next {
+                        let rows = move |shard: &Self| {
+                            shard.copier().rows(copy, &shard.views.current(), id, from)
+                        };
+                        next = self.copy_part(rows).await?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits until the learner has what `send` has put in the log.
+    async fn copy_part<T: Send + 'static>(
+        self: &Arc<Self>,
+        send: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let tenure = self.views.current().tenure;
+        let sent = self.run(Effort::Long, send).await?;
+        self.replication.flush(tenure, &self.views).await.map(|()| sent)
+    }
+}

@@ -1,0 +1,231 @@
+//! Gives each request for a server a view and a thread, and holds its reply until that is safe.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use shardwell_memory::Buffer;
+use shardwell_model::limits::FEW_CORES;
+use shardwell_model::{Error, ErrorKind, SlotSet};
+use shardwell_wire::class::Class;
+use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::messages::request::Call;
+use shardwell_wire::messages::{Table, TableUsage, Usage};
+
+use super::graph::read as graph_read;
+use super::replication::follower;
+use super::view::View;
+use super::workers::Effort;
+use super::{Shard, job};
+use crate::sync::bug;
+use crate::transport::reply::{DONE, Outcome, bare};
+
+/// Among more connections, a heartbeat could wait behind too many blocks if they ran on its thread.
+const QUIET_CONNECTIONS: usize = 16;
+
+impl Shard {
+    pub(crate) async fn answer(
+        self: &Arc<Self>,
+        call: Call,
+        state_version: u64,
+        payload: Buffer<u8>,
+    ) -> Outcome {
+        self.lifecycle.check()?;
+        let view = self.views.at(state_version).await?;
+        let bytes = payload.len().saturating_add(Class::of(&call, payload.len()).reply_bytes);
+        match call {
+            Call::Pull(pull) => {
+                self.read(view, self.effort_of_rows(bytes), move |shard, view| {
+                    shard.tables().pull(view, &pull, &payload)
+                })
+                .await
+            }
+            Call::Contains(contains) => {
+                self.read(view, Effort::of(bytes), move |shard, view| {
+                    shard.tables().contains(view, &contains, &payload)
+                })
+                .await
+            }
+            Call::Scan(scan) => {
+                self.read(view, Effort::Bounded, move |shard, view| {
+                    shard.tables().scan(view, &scan)
+                })
+                .await
+            }
+            Call::GraphRead(read) => {
+                let effort = Effort::of(graph_read::work(&read, payload.len()));
+                self.read(view, effort, move |shard, view| shard.graphs.read(view, &read, &payload))
+                    .await
+            }
+            Call::Measure(measure) if measure.slots.is_empty() => {
+                let mut usage = self
+                    .run(Effort::Bounded, move |shard| Ok(shard.usage(&view, &view.roles.owned)))
+                    .await?;
+                self.counters.add_to(&mut usage);
+                bare(Answer::Usage(usage))
+            }
+            Call::Measure(measure) => {
+                self.read(view, Effort::Bounded, move |shard, view| {
+                    bare(Answer::Usage(shard.usage(view, &view.led(&measure.slots)?)))
+                })
+                .await
+            }
+            Call::Write(write) if write.txn.is_some() => {
+                self.write(view, self.effort_of_rows(bytes), move |shard, view| {
+                    shard.txns().prepare_push(view, &write, payload)
+                })
+                .await
+            }
+            Call::Write(write) => {
+                let effort = if write.action().is_whole_table() {
+                    Effort::Long
+                } else {
+                    self.effort_of_rows(bytes)
+                };
+                self.write(view, effort, move |shard, view| {
+                    shard.tables().write(view, &write, &payload)
+                })
+                .await
+            }
+            Call::GraphWrite(write) => {
+                self.write(view, Effort::of(bytes), move |shard, _| {
+                    shard.txns().prepare_edit(&shard.views.current(), &write, payload)
+                })
+                .await
+            }
+            Call::Decision(decision) => {
+                let turn = self.prepared.turn_of(&decision).await;
+                self.write(view, self.txns().effort_of(&decision), move |shard, view| {
+                    let _turn = turn;
+                    shard.txns().decide(view, &decision)
+                })
+                .await
+            }
+            Call::JobSnapshot(snapshot) => {
+                self.write(view, Effort::of(bytes), move |shard, _| {
+                    job::keep_snapshot(&shard.stripes, &shard.replication, snapshot, &payload)
+                })
+                .await
+            }
+            Call::Replicate(batch) => {
+                let effort = if follower::is_long(&batch) { Effort::Long } else { Effort::Bounded };
+                self.run(effort, move |shard| shard.follower().follow(&view, batch, payload)).await
+            }
+            Call::EndSession(end) => {
+                self.run(Effort::Bounded, move |shard| {
+                    shard.stripes.for_each(|stripe| stripe.sessions.handle_end(end.session));
+                    bare(DONE)
+                })
+                .await
+            }
+            _ => Err(Error::invalid("that request is not for a server")),
+        }
+    }
+
+    /// Answers only if no other server has taken over the slots meanwhile.
+    async fn read(
+        self: &Arc<Self>,
+        view: Arc<View>,
+        effort: Effort,
+        read: impl Fn(&Self, &View) -> Outcome + Send + 'static,
+    ) -> Outcome {
+        let began = view.clone();
+        let outcome = self.run(effort, move |shard| match read(shard, &view) {
+            Err(error) if error.kind == ErrorKind::Overtaken => read(shard, &shard.views.current()),
+            outcome => outcome,
+        });
+        let outcome = outcome.await;
+        self.replication.confirm_read(&self.stripes, &began, &self.views).await?;
+        outcome
+    }
+
+    /// Answers only when the followers have the write.
+    async fn write(
+        self: &Arc<Self>,
+        view: Arc<View>,
+        effort: Effort,
+        write: impl FnOnce(&Self, &View) -> Outcome + Send + 'static,
+    ) -> Outcome {
+        let tenure = view.tenure;
+        let outcome = self.run(effort, move |shard| write(shard, &view)).await;
+        self.replication.flush(tenure, &self.views).await?;
+        outcome
+    }
+
+    /// Runs work on a thread that suits it.
+    pub(super) async fn run<T: Send + 'static>(
+        self: &Arc<Self>,
+        effort: Effort,
+        work: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let shard = self.clone();
+        self.workers.run(effort, move || work(&shard)).await.unwrap_or_else(|| {
+            self.stop_if_torn();
+            self.lifecycle.check().and(Err(bug()))
+        })
+    }
+
+    /// With few cores and few clients, a block of rows stays on the thread that read it.
+    fn effort_of_rows(&self, bytes: usize) -> Effort {
+        let is_quiet = self.workers.cores() <= FEW_CORES as usize
+            && self.counters.connections.load(Relaxed) <= QUIET_CONNECTIONS;
+        if is_quiet { Effort::of_block(bytes) } else { Effort::of(bytes) }
+    }
+
+    /// Rows and edges are counted in `slots`, and bytes in all that this server holds.
+    fn usage(&self, view: &View, slots: &SlotSet) -> Usage {
+        let empty = |table: &Table| TableUsage {
+            name: table.name.clone(),
+            lost: table.lost,
+            ..TableUsage::default()
+        };
+        let mut tables: Vec<_> = view.state.tables.iter().map(empty).collect();
+        self.graphs.add_usage(view, slots, &mut tables);
+        let sessions = self.tables().add_usage(view, slots, &mut tables);
+        Usage {
+            tables,
+            sessions,
+            max_memory: self.budgets.allowance.total,
+            steps: self.prepared.lock().waiting() as u64,
+            ..Usage::default()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use shardwell_memory::Buffer;
+    use shardwell_model::ErrorKind;
+    use shardwell_wire::messages::Measure;
+    use shardwell_wire::messages::request::Call;
+
+    use super::super::Shard;
+    use super::super::workers::Effort;
+    use super::*;
+    use crate::lifecycle::{Lifecycle, Phase};
+    use crate::memory::Budgets;
+
+    #[tokio::test]
+    async fn a_panic_stops_the_server_only_if_it_may_have_torn_the_rows() {
+        for effort in [Effort::Tiny, Effort::Bounded] {
+            let lifecycle = Arc::new(Lifecycle::new());
+            let shard = Shard::new(1, 1, Budgets::new(1 << 30), Arc::default(), lifecycle.clone());
+            let shard = Arc::new(shard.unwrap());
+            let measure = || shard.answer(Call::Measure(Measure::default()), 0, Buffer::default());
+
+            let in_read = shard.run::<()>(effort, |shard| {
+                let _stripe = shard.stripes.read(0);
+                panic!("in a read")
+            });
+            assert_eq!(in_read.await.unwrap_err().kind, ErrorKind::Internal);
+            assert!(measure().await.is_ok());
+
+            let in_write = shard.run::<()>(effort, |shard| {
+                let _stripe = shard.stripes.write(0);
+                panic!("in a write")
+            });
+            assert_eq!(in_write.await.unwrap_err().kind, ErrorKind::Moved);
+            assert!(matches!(*lifecycle.phase.borrow(), Phase::Failed(_)));
+            assert!(measure().await.is_err_and(|error| error.message.contains("may be torn")));
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! A server's slots of each graph. They are written only by transactions.
+
+pub(crate) mod read;
+
+use std::collections::HashMap;
+use std::sync::{Arc, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use shardwell_memory::Budget;
+use shardwell_model::SlotSet;
+use shardwell_store::Graph;
+use shardwell_wire::messages::TableUsage;
+
+use super::view::View;
+use crate::sync::{read_lock, write_lock};
+
+/// It has one lock, which a change holds for one slot at a time.
+pub(crate) struct SharedGraph(RwLock<Graph>);
+
+impl SharedGraph {
+    pub(crate) fn read(&self) -> RwLockReadGuard<'_, Graph> {
+        read_lock(&self.0)
+    }
+
+    pub(crate) fn write(&self) -> RwLockWriteGuard<'_, Graph> {
+        write_lock(&self.0)
+    }
+}
+
+/// By table id.
+#[derive(Default)]
+pub(crate) struct Graphs(RwLock<HashMap<u64, Arc<SharedGraph>>>);
+
+impl Graphs {
+    pub(crate) fn get(&self, id: u64) -> Option<Arc<SharedGraph>> {
+        read_lock(&self.0).get(&id).cloned()
+    }
+
+    pub(crate) fn all(&self) -> Vec<Arc<SharedGraph>> {
+        read_lock(&self.0).values().cloned().collect()
+    }
+
+    pub(crate) fn create_if_missing(&self, id: u64, budget: &Budget) {
+        let new = || Arc::new(SharedGraph(Graph::new(budget).into()));
+        write_lock(&self.0).entry(id).or_insert_with(new);
+    }
+
+    pub(crate) fn retain(&self, is_live: impl Fn(u64) -> bool) {
+        let dropped: Vec<_> = write_lock(&self.0).extract_if(|&id, _| !is_live(id)).collect();
+        // Returning gigabytes to the system takes a while, so it is done without the lock.
+        drop(dropped);
+    }
+
+    pub(crate) fn is_poisoned(&self) -> bool {
+        self.0.read().map_or(true, |graphs| graphs.values().any(|graph| graph.0.is_poisoned()))
+    }
+
+    /// `usages` go with the view's tables.
+    pub(crate) fn add_usage(&self, view: &View, slots: &SlotSet, usages: &mut [TableUsage]) {
+        for (usage, table) in usages.iter_mut().zip(&view.state.tables) {
+            let Some(graph) = self.get(table.id) else { continue };
+            let graph = graph.read();
+            let (nodes, edges) = graph.counts(slots);
+            usage.rows = nodes as u64;
+            usage.edges = edges as u64;
+            usage.bytes = graph.bytes() as u64;
+        }
+    }
+}

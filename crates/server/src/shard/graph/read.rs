@@ -1,0 +1,145 @@
+//! Answers what is asked of a graph.
+
+use bytemuck::{Pod, cast_slice};
+use shardwell_memory::Buffer;
+use shardwell_model::limits::{MAX_DRAWS, MAX_GRAPH_TYPES};
+use shardwell_model::{Error, SLOTS};
+use shardwell_store::Page;
+use shardwell_wire::graph::gather::{Input, REPLY_BYTES, Ragged};
+use shardwell_wire::messages::graph_read::{Op, Plain};
+use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::messages::{Found, GraphRead};
+
+use super::Graphs;
+use crate::memory::no_buffer;
+use crate::shard::stripes::moved;
+use crate::shard::view::{View, overtaken};
+use crate::shard::workers::spread;
+use crate::transport::reply::Outcome;
+
+/// The inputs that one thread samples for at a time.
+const SHARE_INPUTS: usize = 256;
+/// Sampling a node takes as long as moving this many bytes of rows, and again for each 16 draws.
+const SAMPLE_BYTES: usize = 96;
+
+/// A read's size, for choosing whether another thread is worth waking.
+pub(crate) fn work(read: &GraphRead, payload_bytes: usize) -> usize {
+    match read.op {
+        Some(Op::Sample(sample)) => {
+            let bytes = payload_bytes / size_of::<Input>() * SAMPLE_BYTES;
+            sample.k.map_or(usize::MAX, |k| bytes.saturating_mul(k as usize / 16 + 1))
+        }
+        Some(Op::Plain(plain)) if plain != Plain::Value as i32 => payload_bytes,
+        _ => usize::MAX,
+    }
+}
+
+/// The reply that carries these answers, one after another.
+pub(crate) fn found<T: Pod>(mut header: Found, mut parts: Vec<Ragged<T>>) -> Outcome {
+    header.weighted = parts.iter().any(|part| !part.weights.is_empty());
+    if header.weighted {
+        parts.iter_mut().for_each(|part| part.weights.resize(part.items.len(), 1.0));
+    }
+    header.done = parts.iter().map(|part| part.counts.len() as u32).sum();
+    let padding = &[0; 4][..header.done as usize % 2 * 4];
+    let arrays = || {
+        let (counts, items) = (
+            parts.iter().map(|it| cast_slice(&it.counts)),
+            parts.iter().map(|it| cast_slice(&it.items)),
+        );
+        counts.chain([padding]).chain(items).chain(parts.iter().map(|it| cast_slice(&it.weights)))
+    };
+    let payload = Buffer::concat(&Vec::from_iter(arrays())).map_err(no_buffer)?;
+    Ok((Answer::Found(header), payload))
+}
+
+impl Graphs {
+    pub(crate) fn read(&self, view: &View, read: &GraphRead, payload: &[u8]) -> Outcome {
+        let (id, schema) = view.graph(&read.graph)?;
+        let keys =
+            read.lists.iter().take(MAX_GRAPH_TYPES).map(|key| schema.resolve(&read.graph, key));
+        let keys = keys.collect::<Result<Vec<_>, _>>()?;
+        let graph = self.get(id).ok_or_else(overtaken)?;
+        let inputs = bytemuck::try_cast_slice::<_, Input>(payload)
+            .ok()
+            .filter(|it| it.len() <= read.most_inputs());
+        let (Some(inputs), Some(key), Some(op)) = (inputs, keys.first(), read.op) else {
+            return Err(Error::invalid("the read is malformed"));
+        };
+        if !inputs
+            .iter()
+            .map(|&input| read.slot_of(input))
+            .all(|slot| slot < SLOTS && view.roles.led.contains(slot))
+        {
+            return Err(moved());
+        }
+        let mut page = Page { skip: read.skip as usize, most: REPLY_BYTES / 8, unfinished: false };
+        let mut out = Ragged::default();
+        match op {
+            Op::Sample(sample) if sample.replace && sample.k.is_some_and(|k| k > MAX_DRAWS) => {
+                return Err(Error::invalid(format!("k is at most {MAX_DRAWS} with replacement")));
+            }
+            // `most_inputs` has seen to it that all fits.
+            Op::Sample(sample)
+                if sample.k.is_some() && inputs.len() > SHARE_INPUTS && read.skip == 0 =>
+            {
+                let sample = |inputs| {
+                    let (mut page, mut out) =
+                        (Page { skip: 0, most: usize::MAX, unfinished: false }, Ragged::default());
+                    graph.read().sample(key, sample, inputs, &mut page, &mut out);
+                    out
+                };
+                return found(
+                    Found::default(),
+                    spread(inputs.chunks(SHARE_INPUTS).collect(), sample),
+                );
+            }
+            Op::Sample(sample) => graph.read().sample(key, sample, inputs, &mut page, &mut out),
+            Op::Between(between) => graph.read().between(key, between, inputs, &mut page, &mut out),
+            Op::Plain(plain) => {
+                let graph = graph.read();
+                let neighbours = graph.neighbours(key);
+                let one = |item: Option<i64>| {
+                    out.items.extend(item);
+                    u32::from(item.is_some())
+                };
+                out.counts = match Plain::try_from(plain)
+                    .map_err(|_| Error::invalid("the read is of no known kind"))?
+                {
+                    Plain::Degree => {
+                        inputs.iter().map(|&[id, _]| neighbours(id).len() as u32).collect()
+                    }
+                    Plain::Linked => inputs
+                        .iter()
+                        .map(|&[id, far]| neighbours(id).binary_search(&far).is_ok().into())
+                        .collect(),
+                    Plain::Nth => inputs
+                        .iter()
+                        .map(|&[at, slot]| {
+                            graph.nodes_in_slot(key, slot as usize).get(at as usize).copied()
+                        })
+                        .map(one)
+                        .collect(),
+                    Plain::Edges => inputs
+                        .iter()
+                        .map(|&[_, slot]| Some(graph.edges_in_slot(key, slot as usize) as i64))
+                        .map(one)
+                        .collect(),
+                    Plain::Value => {
+                        let mut values = Ragged::default();
+                        graph.values(
+                            &keys,
+                            inputs,
+                            &Page { most: REPLY_BYTES, ..page },
+                            &mut values,
+                        );
+                        let features =
+                            keys.iter().filter_map(|key| schema.feature(key)).cloned().collect();
+                        return found(Found { features, ..Found::default() }, vec![values]);
+                    }
+                };
+            }
+        }
+        found(Found { unfinished: page.unfinished, ..Found::default() }, vec![out])
+    }
+}

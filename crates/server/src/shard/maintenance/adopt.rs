@@ -1,0 +1,115 @@
+//! Puts a newer state into effect: its tables, and this server's roles.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Instant;
+
+use shardwell_control::replication::Roles;
+use shardwell_model::{SlotSet, mix};
+use shardwell_store::Rows;
+
+use super::sweep::Sweep;
+use crate::memory::Budgets;
+use crate::shard::graph::Graphs;
+use crate::shard::replication::Replication;
+use crate::shard::stripes::{Stripe, Stripes};
+use crate::shard::table::Tables;
+use crate::shard::txn::prepared::SharedPrepared;
+use crate::shard::view::{View, Views};
+
+pub(crate) struct Adopter<'a> {
+    pub(crate) views: &'a Views,
+    pub(crate) stripes: &'a Stripes,
+    pub(crate) graphs: &'a Graphs,
+    pub(crate) prepared: &'a SharedPrepared,
+    pub(crate) replication: &'a Replication,
+    pub(crate) budgets: &'a Budgets,
+    pub(crate) sweep: Sweep<'a>,
+    pub(crate) tables: Tables<'a>,
+}
+
+impl Adopter<'_> {
+    /// Rows exist before a request can name their table, and go only after none can.
+    pub(crate) fn adopt(&self, mut view: View) {
+        let old = self.views.current().roles.clone();
+        assert!(view.state.version > old.version, "states are put into effect in order");
+        let gained = view.roles.owned.difference(&old.owned);
+        if self.sweep.sweeper.unswept().meets(&gained) {
+            self.sweep.run();
+        }
+        let all = || view.state.tables.iter().chain(&view.state.staged);
+        let live: HashSet<_> = all().map(|table| table.id).collect();
+        for graph in all().filter(|table| table.is_graph()) {
+            self.graphs.create_if_missing(graph.id, &self.budgets.tables);
+        }
+        if !gained.is_empty() {
+            self.graphs.all().iter().for_each(|graph| graph.write().forget_checkpoints());
+        }
+        for index in 0..self.stripes.count() {
+            let mut stripe = self.stripes.write(index);
+            self.update_tables(&mut stripe, index, &old, &view);
+            self.update_roles(&mut stripe, index, &old, &view.roles);
+        }
+        view.tenure = self.replication.primary().log.tenure();
+        let owned = view.roles.owned;
+        let row_counts =
+            view.set_quotas(self.replication.node_id, |id| self.tables.count(id, &owned) as u64);
+        let view = Arc::new(view);
+        self.views.publish(view.clone());
+        self.replication.wake_for_new_view();
+
+        self.graphs.retain(|id| live.contains(&id));
+        for index in 0..self.stripes.count() {
+            let dropped: Vec<_> =
+                self.stripes.write(index).tables.extract_if(|id, _| !live.contains(id)).collect();
+            // Returning gigabytes to the system takes a while, so it is done without the lock.
+            drop(dropped);
+        }
+        view.tables().for_each(|held| self.tables.evict(&view, held));
+        self.replication.handle_adopted(view.roles.clone(), row_counts);
+    }
+
+    fn update_tables(&self, stripe: &mut Stripe, index: usize, old: &Roles, view: &View) {
+        let has_any = |slots: SlotSet| !self.stripes.within(index, &slots).is_empty();
+        let has_gained = has_any(view.roles.owned.difference(&old.owned));
+        let has_finished_learning = has_any(old.learning.difference(&view.roles.learning));
+        let overdrawn = self.budgets.overdrawn();
+        let live = view.tables().map(|held| (held, &self.budgets.tables));
+        for (held, budget) in live.chain(view.staged.iter().map(|held| (held, &overdrawn))) {
+            // The same seed on every server lets a scan go on at another.
+            let seed = mix(view.state.cluster_id ^ held.id);
+            let rows = stripe
+                .tables
+                .entry(held.id)
+                .or_insert_with(|| Rows::new(&held.table, seed, budget));
+            if rows.configure(&held.table, held.clock(self.tables.clock.tick())).is_err() {
+                tracing::error!("no memory for a table's new settings");
+            }
+            if has_gained {
+                // This server does not know what the last checkpoint holds of its new slots.
+                rows.forget_checkpoints();
+            }
+            if has_finished_learning {
+                rows.sort_by_age();
+            }
+        }
+    }
+
+    fn update_roles(&self, stripe: &mut Stripe, index: usize, old: &Roles, new: &Arc<Roles>) {
+        let discarded = self.stripes.within(index, &new.discarded_since(old));
+        let has_gained = !new.owned.is_subset(&old.owned);
+        self.replication.primary().log.handle_roles(
+            old,
+            new,
+            &SlotSet::range(self.stripes.slots_of(index)),
+        );
+        self.prepared.lock().handle_roles(&discarded, has_gained, Instant::now());
+        stripe.sessions.handle_discarded(&discarded);
+        if discarded.contains(0) {
+            stripe.job_snapshot = Default::default();
+        }
+        stripe.roles = new.clone();
+        let unswept = stripe.unswept.union(&discarded);
+        self.sweep.sweeper.set_unswept(stripe, unswept);
+    }
+}

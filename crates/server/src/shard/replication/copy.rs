@@ -1,0 +1,126 @@
+//! Gives learners their copies, a little at a time.
+//!
+//! A learner gets every new change as a backup does. The copy goes through the same log, so each
+//! part of it is as new as all that came before it.
+
+use std::sync::RwLockReadGuard;
+
+use shardwell_control::replication::SlotCopy;
+use shardwell_model::{Error, SlotSet, slot_of};
+use shardwell_wire::messages::change::{Event, Session};
+use shardwell_wire::messages::edit::Action;
+use shardwell_wire::messages::{Change, Edit, GraphWrite};
+
+use super::Replication;
+use super::record::{Record, Touched, event};
+use crate::shard::graph::Graphs;
+use crate::shard::stripes::{Stripe, Stripes, moved};
+use crate::shard::txn::prepared::SharedPrepared;
+use crate::shard::view::View;
+
+/// Writes wait behind no more of a copy than about this.
+const PART_BYTES: usize = 1 << 20;
+const PART_ROWS: usize = 16 << 10;
+const PART_SESSIONS: usize = 128;
+
+pub(crate) struct Copier<'a> {
+    pub(crate) stripes: &'a Stripes,
+    pub(crate) graphs: &'a Graphs,
+    pub(crate) prepared: &'a SharedPrepared,
+    pub(crate) replication: &'a Replication,
+}
+
+impl Copier<'_> {
+    /// The next copy to make, within one stripe.
+    pub(crate) fn next(&self) -> Option<SlotCopy> {
+        let mut copy = self.replication.primary().next_copy()?;
+        copy.slots = self.stripes.split(&copy.slots).first()?.1;
+        Some(copy)
+    }
+
+    /// Locks the copy's stripe, unless the copy has been called off.
+    fn lock(&self, copy: SlotCopy) -> Result<RwLockReadGuard<'_, Stripe>, Error> {
+        let [(index, _)] = self.stripes.split(&copy.slots)[..] else {
+            panic!("a copy lies in one stripe")
+        };
+        let stripe = self.stripes.read(index);
+        if copy.is_wanted(&stripe.roles) { Ok(stripe) } else { Err(moved()) }
+    }
+
+    /// Sends all that the slots hold beside their rows.
+    pub(crate) fn sessions_and_txns(&self, copy: SlotCopy) -> Result<(), Error> {
+        let stripe = self.lock(copy)?;
+        let send = |slots, record| self.replication.append(&stripe, &[copy.learner], slots, record);
+        for part in stripe.sessions.export(&copy.slots).chunks(PART_SESSIONS) {
+            let sessions = part
+                .iter()
+                .map(|(session, applied)| Session { session: *session, applied: applied.concat() });
+            send(
+                copy.slots,
+                Record::of(Change { sessions: sessions.collect(), ..Change::default() }, &[]),
+            );
+        }
+        let waiting = self.prepared.lock().waiting_in(None, &copy.slots);
+        for prepared in waiting {
+            send(prepared.slots, prepared.write.record(Change::default(), &prepared.slots));
+        }
+        if copy.slots.contains(0) {
+            send(SlotSet::from_iter([0]), Record::of_job_snapshot(&stripe));
+        }
+        Ok(())
+    }
+
+    /// Sends some of the copy's slots of one graph.
+    pub(crate) fn graph(
+        &self,
+        copy: SlotCopy,
+        graph_id: u64,
+        slots: &SlotSet,
+    ) -> Result<(), Error> {
+        let stripe = self.lock(copy)?;
+        let Some(graph) = self.graphs.get(graph_id) else { return Ok(()) };
+        let send = |slots, edit, payload: &[u8]| {
+            let write = GraphWrite { graph_id, edit: Some(edit), ..GraphWrite::default() };
+            let record = Record::of(event(Event::GraphWrite(write)), &[payload]);
+            self.replication.append(&stripe, &[copy.learner], slots, record);
+        };
+        send(*slots, Edit { action: Action::Clear.into(), ..Edit::default() }, &[]);
+        for slot in slots.iter() {
+            let edits = graph.read().export(slot);
+            for (edit, payload) in edits {
+                send(SlotSet::from_iter([slot]), edit, &payload);
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends some rows of one table, and returns the position to go on from.
+    pub(crate) fn rows(
+        &self,
+        copy: SlotCopy,
+        view: &View,
+        table_id: u64,
+        from: u64,
+    ) -> Result<Option<u64>, Error> {
+        let stripe = self.lock(copy)?;
+        let Some((entry, rows)) = view.with_id(table_id).zip(stripe.tables.get(&table_id)) else {
+            return Ok(None);
+        };
+        let slots = copy.slots;
+        let most = PART_BYTES.div_ceil(4 * entry.table.width());
+        let mut ids = Vec::new();
+        if from == 0 {
+            // The ids that await admission go first: one that is admitted later is sent as a write.
+            ids.extend(slots.iter().flat_map(|slot| rows.waiting_in(slot)));
+        }
+        let (scanned, next) = rows.scan(from, most.min(PART_ROWS));
+        ids.extend(scanned.into_iter().filter(|&id| slots.contains(slot_of(id))));
+        for ids in ids.chunks_mut(most) {
+            ids.sort_unstable_by_key(|&id| slot_of(id));
+            let record =
+                stripe.record(Change::default(), &[Touched { entry, ids, removed: false }], &slots);
+            self.replication.append(&stripe, &[copy.learner], slots, record);
+        }
+        Ok(if rows.count_in(&slots) > 0 { next } else { None })
+    }
+}

@@ -1,0 +1,149 @@
+//! Checks a request's arrays, and cuts them into each stripe's batch.
+
+use shardwell_model::limits::MAX_TABLES;
+use shardwell_model::{Error, SlotSet, slot_of};
+use shardwell_store::{Batch, stretch_of};
+use shardwell_wire::messages::Part;
+use shardwell_wire::transport::frame;
+
+use super::Tables;
+use crate::shard::stripes::moved;
+use crate::shard::view::{HeldTable, View};
+
+/// The ids of one part that lie in one stripe.
+pub(crate) struct Piece<'a, T> {
+    pub(crate) part: &'a Part,
+    /// Of the part in its request.
+    pub(crate) position: usize,
+    pub(crate) entry: &'a HeldTable,
+    pub(crate) ids: &'a [i64],
+    /// What goes with the ids: the values to write, or the room for what is read.
+    pub(crate) data: T,
+}
+
+/// All that a request has for one stripe.
+pub(crate) struct StripeBatch<'a, T> {
+    pub(crate) stripe: usize,
+    pub(crate) slots: SlotSet,
+    pub(crate) pieces: Vec<Piece<'a, T>>,
+}
+
+/// Splits a payload into its ids and the `values_per_id` numbers that follow for each.
+pub(crate) fn arrays<'a>(
+    parts: &[Part],
+    payload: &'a [u8],
+    values_per_id: impl Fn(&Part) -> usize,
+) -> Result<(&'a [i64], &'a [f32]), Error> {
+    if parts.len() > MAX_TABLES {
+        return Err(Error::invalid(format!("a request has at most {MAX_TABLES} parts")));
+    }
+    let id_bytes = Part::total(parts, |_| size_of::<i64>());
+    let values_start = id_bytes.saturating_add(frame::padding(id_bytes).len());
+    let expected = values_start
+        .saturating_add(Part::total(parts, |part| values_per_id(part) * size_of::<f32>()));
+    if payload.len() != expected {
+        let why = format!("the header describes {expected} bytes, but {} came", payload.len());
+        return Err(Error::invalid(why));
+    }
+    Ok((bytemuck::cast_slice(&payload[..id_bytes]), bytemuck::cast_slice(&payload[values_start..])))
+}
+
+impl Tables<'_> {
+    /// The stripes' batches that have any ids. `take` is asked for each piece's data, in payload order.
+    pub(crate) fn by_stripe<'a, T: Send>(
+        &self,
+        view: &'a View,
+        parts: &'a [Part],
+        mut all_ids: &'a [i64],
+        mut take: impl FnMut(&Part, usize) -> T,
+    ) -> Result<Vec<StripeBatch<'a, T>>, Error> {
+        let stripes = self.stripes.count();
+        let empty = |stripe| StripeBatch { stripe, slots: SlotSet::default(), pieces: Vec::new() };
+        let mut by_stripe: Vec<_> = (0..stripes).map(empty).collect();
+        for (position, part) in parts.iter().enumerate() {
+            let entry = view.table(part)?;
+            let mut rest = all_ids.split_off(..part.count as usize).expect("`arrays` counted them");
+            for in_stripe in &mut by_stripe {
+                let end = self.stripes.slots_of(in_stripe.stripe).end;
+                let ids;
+                (ids, rest) = rest.split_at(rest.partition_point(|&id| slot_of(id) < end));
+                if !ids.is_empty() {
+                    in_stripe.pieces.push(Piece {
+                        part,
+                        position,
+                        entry,
+                        ids,
+                        data: take(part, ids.len()),
+                    });
+                }
+            }
+        }
+        by_stripe.retain(|in_stripe| !in_stripe.pieces.is_empty());
+        Ok(by_stripe)
+    }
+
+    /// Notes a batch's slots, and checks that they are its stripe's and this server's.
+    pub(crate) fn place<T>(
+        &self,
+        view: &View,
+        in_stripe: &mut StripeBatch<'_, T>,
+    ) -> Result<(), Error> {
+        // Bytes, because setting bits in one word makes each id wait for the one before.
+        let mut seen = [false; shardwell_model::SLOTS];
+        let mut descends = false;
+        for piece in &in_stripe.pieces {
+            piece.ids.iter().map(|&id| slot_of(id)).fold(0, |last, slot| {
+                (seen[slot], descends) = (true, descends | (slot < last));
+                slot
+            });
+        }
+        let range = self.stripes.slots_of(in_stripe.stripe);
+        in_stripe.slots = range.clone().filter(|&slot| seen[slot]).collect();
+        seen[range].fill(false);
+        if descends || seen != [false; shardwell_model::SLOTS] {
+            return Err(Error::invalid("the ids are not in ascending order of slot"));
+        }
+        if !in_stripe.slots.is_subset(&view.roles.led) {
+            return Err(moved());
+        }
+        Ok(())
+    }
+}
+
+/// Each part's arrays in a push.
+pub(crate) fn batches<'a>(parts: &[Part], payload: &'a [u8]) -> Result<Vec<Batch<'a>>, Error> {
+    let (dim, tallied) =
+        (|part: &Part| part.dim as usize, |part: &Part| 2 * usize::from(part.tallied));
+    let (mut ids, numbers) = arrays(parts, payload, |part| dim(part) + tallied(part))?;
+    let (mut values, mut tallies) = numbers.split_at(Part::total(parts, dim));
+    let batch = |part: &Part| {
+        let count = part.count as usize;
+        Some(Batch {
+            ids: ids.split_off(..count)?,
+            values: values.split_off(..count * dim(part))?,
+            tallies: tallies.split_off(..count * tallied(part))?.as_chunks().0,
+            micros: 0,
+        })
+    };
+    Ok(parts.iter().map_while(batch).collect())
+}
+
+/// The stretches of a batch that are in `slots`.
+pub(crate) fn pick<'a>(batch: Batch<'a>, slots: &SlotSet) -> Vec<Batch<'a>> {
+    let (width, mut runs) = (batch.values.len() / batch.ids.len().max(1), Vec::new());
+    let mut rest = stretch_of(batch.ids, slots);
+    while !rest.is_empty() {
+        let is_in = |at: &usize| slots.contains(slot_of(batch.ids[*at]));
+        let start = rest.clone().find(is_in).unwrap_or(rest.end);
+        rest.start = (start..rest.end).find(|at| !is_in(at)).unwrap_or(rest.end);
+        let (ids, values) =
+            (&batch.ids[start..rest.start], &batch.values[start * width..rest.start * width]);
+        runs.push(Batch {
+            ids,
+            values,
+            tallies: batch.tallies.get(start..rest.start).unwrap_or_default(),
+            ..batch
+        });
+    }
+    runs
+}

@@ -1,0 +1,61 @@
+//! Keeps tables within their `ttl` and `max_rows`.
+
+use shardwell_model::{SlotSet, slot_of, wall_micros};
+
+use super::Tables;
+use crate::shard::replication::record::Touched;
+use crate::shard::view::{HeldTable, View};
+
+/// The most rows that expire under one hold of a lock.
+const SWEEP_ROWS: usize = 4096;
+
+impl Tables<'_> {
+    /// A table's rows in some slots.
+    pub(crate) fn count(&self, table_id: u64, slots: &SlotSet) -> usize {
+        let in_stripe =
+            |index| self.stripes.read(index).tables.get(&table_id).map(|rows| rows.count_in(slots));
+        (0..self.stripes.count()).filter_map(in_stripe).sum()
+    }
+
+    /// Removes the least recently written rows that are over this server's quota.
+    pub(crate) fn evict(&self, view: &View, entry: &HeldTable) {
+        let Some(most) = entry.quota else { return };
+        let owned = &view.roles.owned;
+        if self.count(entry.id, owned) <= most {
+            return;
+        }
+        // Nothing else takes several of these locks, and this takes them in order.
+        let mut stripes: Vec<_> =
+            (0..self.stripes.count()).map(|it| self.stripes.write(it)).collect();
+        // The quota is of this view, and slots that are being handed over must not change.
+        if stripes.iter().any(|stripe| stripe.roles.led != *owned) {
+            return;
+        }
+        let rows = stripes.iter_mut().filter_map(|stripe| stripe.tables.get_mut(&entry.id));
+        let evicted = shardwell_store::evict(&mut rows.collect::<Vec<_>>(), owned, most);
+        for (stripe, mut ids) in
+            stripes.iter().zip(evicted).filter(|(it, _)| !it.roles.chains.is_empty())
+        {
+            ids.sort_unstable_by_key(|&id| slot_of(id));
+            let slots = ids.iter().map(|&id| slot_of(id)).collect();
+            let touched = [Touched { entry, ids: &ids, removed: true }];
+            self.replication.emit(stripe, &slots, Touched::bytes(&touched), |slots| {
+                stripe.record(Default::default(), &touched, slots)
+            });
+        }
+    }
+
+    /// Followers expire their rows themselves, by the times that came with those.
+    pub(crate) fn expire(&self, entry: &HeldTable, own: &SlotSet) {
+        let Some(ttl) = entry.table.settings.ttl else { return };
+        let before = entry.clock(wall_micros()).saturating_sub((ttl * 1e6) as u64);
+        for index in 0..self.stripes.count() {
+            let oldest = || self.stripes.read(index).tables.get(&entry.id)?.oldest_micros();
+            while oldest().is_some_and(|oldest| oldest < before) {
+                if let Some(rows) = self.stripes.write(index).tables.get_mut(&entry.id) {
+                    rows.expire(before, SWEEP_ROWS, own);
+                }
+            }
+        }
+    }
+}

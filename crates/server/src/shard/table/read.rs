@@ -1,0 +1,116 @@
+//! The requests that change nothing.
+
+use std::collections::HashSet;
+
+use shardwell_memory::Buffer;
+use shardwell_model::{Error, ErrorKind, SlotSet, slot_of};
+use shardwell_store::{Absent, Rows};
+use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::messages::{Contains, Missing, Page, Part, Pull, Scan, TableUsage};
+
+use super::Tables;
+use super::batch::{Piece, arrays};
+use crate::memory::no_buffer;
+use crate::shard::view::{HeldTable, View, overtaken};
+use crate::shard::workers::spread;
+use crate::transport::reply::{DONE, Outcome};
+
+impl Tables<'_> {
+    pub(crate) fn pull(&self, view: &View, pull: &Pull, payload: &[u8]) -> Outcome {
+        self.read(view, &pull.parts, payload, Part::row_bytes, |rows, piece| {
+            let missing = piece.part.missing();
+            let absent = if missing == Missing::Init { Absent::Initial } else { Absent::Zeros };
+            match rows.read(
+                &piece.entry.table,
+                piece.ids,
+                absent,
+                bytemuck::cast_slice_mut(piece.data),
+            ) {
+                Some(id) if missing == Missing::Error => {
+                    let why = format!("table {:?} has no row for id {id}", piece.part.table);
+                    Err(Error::new(ErrorKind::NotFound, why))
+                }
+                _ => Ok(()),
+            }
+        })
+    }
+
+    pub(crate) fn contains(&self, view: &View, contains: &Contains, payload: &[u8]) -> Outcome {
+        let look = |rows: &Rows, piece: Piece<'_, &mut [u8]>| {
+            rows.contains(piece.ids, piece.data);
+            Ok(())
+        };
+        self.read(view, &contains.parts, payload, |_| 1, look)
+    }
+
+    /// Has `fill` write each piece's stretch of the reply.
+    fn read(
+        &self,
+        view: &View,
+        parts: &[Part],
+        payload: &[u8],
+        bytes_per_id: fn(&Part) -> usize,
+        fill: impl Fn(&Rows, Piece<'_, &mut [u8]>) -> Result<(), Error> + Send + Sync,
+    ) -> Outcome {
+        if parts.iter().any(|part| part.state) {
+            return Err(Error::invalid("only a scan reads an optimizer's state"));
+        }
+        let (ids, _) = arrays(parts, payload, |_| 0)?;
+        let mut reply = Buffer::dirty(Part::total(parts, bytes_per_id)).map_err(no_buffer)?;
+        let mut rest = &mut reply[..];
+        let by_stripe = self.by_stripe(view, parts, ids, |part, count| {
+            rest.split_off_mut(..count * bytes_per_id(part)).expect("sized from the same parts")
+        })?;
+        let results = spread(by_stripe, |mut in_stripe| {
+            self.place(view, &mut in_stripe)?;
+            let stripe = self.stripes.read(in_stripe.stripe);
+            in_stripe.pieces.into_iter().try_for_each(|piece| {
+                fill(stripe.tables.get(&piece.entry.id).ok_or_else(overtaken)?, piece)
+            })
+        });
+        results.into_iter().collect::<Result<(), _>>()?;
+        Ok((DONE, reply))
+    }
+
+    pub(crate) fn scan(&self, view: &View, scan: &Scan) -> Outcome {
+        let part = scan.part.clone().unwrap_or_default();
+        let HeldTable { id, table, .. } = view.table(&part)?;
+        let first = self.stripes.split(&view.led(&scan.slots)?).into_iter().next();
+        let (index, slots) = first.ok_or_else(|| Error::invalid("the scan names no slot"))?;
+        let stripe = self.stripes.read(index);
+        let rows = stripe.tables.get(id).ok_or_else(overtaken)?;
+        let (mut ids, next) = rows.scan(scan.position, part.count as usize);
+        ids.retain(|&id| slots.contains(slot_of(id)));
+        let id_bytes = size_of_val(&*ids);
+        let mut reply =
+            Buffer::dirty(id_bytes + ids.len() * part.row_bytes()).map_err(no_buffer)?;
+        reply[..id_bytes].copy_from_slice(bytemuck::cast_slice(&ids));
+        let out = bytemuck::cast_slice_mut(&mut reply[id_bytes..]);
+        if part.state {
+            rows.read_state(table, &ids, out);
+        } else {
+            rows.read(table, &ids, Absent::Zeros, out);
+        }
+        Ok((Answer::Page(Page { count: ids.len() as u32, slots: slots.to_bytes(), next }), reply))
+    }
+
+    /// `usages` go with the view's tables. Returns the number of sessions that have written.
+    pub(crate) fn add_usage(&self, view: &View, slots: &SlotSet, usages: &mut [TableUsage]) -> u64 {
+        let mut sessions = HashSet::new();
+        for index in 0..self.stripes.count() {
+            let stripe = self.stripes.read(index);
+            sessions.extend(stripe.sessions.ids());
+            for (usage, table) in usages.iter_mut().zip(&view.state.tables) {
+                if let Some(rows) = stripe.tables.get(&table.id) {
+                    usage.rows += rows.count_in(slots) as u64;
+                    usage.bytes += rows.bytes() as u64;
+                    usage.waiting += rows.waiting_count(slots) as u64;
+                    usage.dropped += rows.losses.dropped;
+                    usage.evicted += rows.losses.evicted;
+                    usage.expired += rows.losses.expired;
+                }
+            }
+        }
+        sessions.len() as u64
+    }
+}
