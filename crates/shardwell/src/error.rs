@@ -14,22 +14,23 @@ pub struct Error {
     message: String,
     refused: Vec<(String, Vec<i64>)>,
     ranks: Vec<u32>,
-    pub(crate) detour: Option<Detour>,
+    pub(crate) reroute: Option<Reroute>,
 }
 
 /// Why the same call might do better under a newer map.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Detour {
+pub(crate) enum Reroute {
+    /// The node no longer has the slots or the role that the call needs.
     Moved,
-    /// Nothing, or another process, is at its address.
-    Absent(Duty),
-    /// The whole timeout has passed.
-    Silent(Duty),
+    /// Nothing, or another process, is at the node's address.
+    Absent(Role),
+    /// The node has not answered for the whole timeout.
+    Silent(Role),
 }
 
-/// What a node was wanted for.
+/// What a call needs a node as. Another node may take a role over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Duty {
+pub(crate) enum Role {
     Coordinator,
     Server { node_id: u64 },
 }
@@ -77,7 +78,7 @@ impl Error {
         &self.ranks
     }
 
-    /// As another process can be told of it.
+    /// The error in the form that another process can be sent.
     pub(crate) fn to_refusal(&self) -> Refusal {
         let reason = match self.kind {
             ErrorKind::InvalidInput => Reason::InvalidInput,
@@ -93,7 +94,13 @@ impl Error {
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), refused: Vec::new(), ranks: Vec::new(), detour: None }
+        Self {
+            kind,
+            message: message.into(),
+            refused: Vec::new(),
+            ranks: Vec::new(),
+            reroute: None,
+        }
     }
 
     pub(crate) fn add_refused(&mut self, table: &str, ids: &[i64]) {
@@ -156,8 +163,8 @@ impl From<Refusal> for Error {
             | Reason::Stale
             | Reason::Overtaken => ErrorKind::Unavailable,
         };
-        let detour = (refusal.kind == Reason::Moved).then_some(Detour::Moved);
-        Self { ranks: refusal.ranks, detour, ..Self::new(kind, refusal.message) }
+        let reroute = (refusal.kind == Reason::Moved).then_some(Reroute::Moved);
+        Self { ranks: refusal.ranks, reroute, ..Self::new(kind, refusal.message) }
     }
 }
 

@@ -19,29 +19,22 @@
 //! `prost` and `serde` implementations other than [`Status`]'s, may change in any release.
 #![warn(missing_docs)]
 
-mod about;
-mod atlas;
-mod attempts;
-mod backlog;
-mod batch;
+mod admin;
 mod checkpoint;
-mod client;
 mod cluster;
-mod dense;
-mod drain;
 mod error;
 pub mod federated;
 mod graph;
-mod items;
+#[doc(hidden)]
+pub mod internal;
 mod job;
-mod leases;
-mod net;
 mod options;
 mod per_process;
-mod profile;
-mod survey;
+mod routing;
 mod table;
-mod topology;
+mod threads;
+mod transport;
+mod txn;
 
 pub use shardwell_ingest::Column;
 pub use shardwell_wire::messages::{EdgeSet, EdgeType, Feature, Schema};
@@ -54,18 +47,16 @@ pub use shardwell_wire::table::settings::{
     SparseSettings, Uniform,
 };
 
+pub use crate::admin::Profile;
 pub use crate::checkpoint::{Checkpoint, RestoreOptions, SaveOptions};
 pub use crate::cluster::Cluster;
-pub use crate::dense::DenseTable;
 pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::graph::{
     EdgeFiles, FeatureValues, Graph, Neighbors, NodeFiles, Sampling, Subgraph, Walking, Walks,
 };
-pub use crate::items::Items;
 pub use crate::job::{Job, JobOptions, Mode, OnLost, Step};
 pub use crate::options::Options;
-pub use crate::profile::Profile;
-pub use crate::table::{Missing, Pull, Push, SparseTable};
+pub use crate::table::{DenseTable, Items, Missing, Pull, Push, SparseTable};
 
 /// The id of a name: XXH3-64 of its UTF-8 bytes, with seed 0.
 ///
@@ -74,14 +65,4 @@ pub use crate::table::{Missing, Pull, Push, SparseTable};
 /// ```
 pub fn hash_id(name: &str) -> i64 {
     xxhash_rust::xxh3::xxh3_64(name.as_bytes()) as i64
-}
-
-/// For the Python package and the command line, which are released with this crate. Anything here
-/// may change in any release.
-#[doc(hidden)]
-pub mod internal {
-    pub use crate::batch::{Bags, Distinct, Reading, Writing};
-    pub use crate::cluster::{Internal, Opening};
-    pub use shardwell_wire::messages::{Target, copy_tables::Copy};
-    pub use xxhash_rust::xxh3::xxh3_64;
 }

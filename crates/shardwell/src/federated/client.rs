@@ -14,12 +14,11 @@ use shardwell_wire::federated::{Ask, Participant, ParticipantCall, Settings, Upl
 use shardwell_wire::messages::request;
 use shardwell_wire::table::settings::check_name_of;
 
-use super::line::{Line, Try};
+use super::channel::{Attempt, Channel};
 use super::model::{Download, arrange, stretch};
 use super::{Model, Tensor, Values, from_text, to_text};
-use crate::client::lock;
-use crate::internal::Internal;
-use crate::net::Call;
+use crate::threads::lock;
+use crate::transport::Call;
 use crate::{Cluster, Error, ErrorKind, Options, Result};
 
 /// Blocks that are sent before the answers are looked at, which may say that the rest is not wanted.
@@ -29,7 +28,7 @@ const UNINVITED_BYTES: usize = 64 << 10;
 /// One participant. It only dials out, and finds a coordinator that was started again.
 #[derive(Clone)]
 pub struct Client {
-    line: Line,
+    channel: Channel,
     name: String,
     memory: Arc<Mutex<Memory>>,
 }
@@ -70,8 +69,9 @@ impl Client {
                 "the token is none that enroll gives to a client",
             ));
         }
-        let cluster = Cluster::resume(address, Options { is_participant: true, ..options }, 0)?;
-        let client = Self { line: Line::new(cluster), name: name.into(), memory: Arc::default() };
+        let cluster = Cluster::lazy(address, Options { is_participant: true, ..options }, 0)?;
+        let client =
+            Self { channel: Channel::new(cluster), name: name.into(), memory: Arc::default() };
         client.report(report).map(|()| client)
     }
 
@@ -94,13 +94,13 @@ impl Client {
             }
             memory.report = report;
         }
-        self.line.persist(true, |attempt| self.ask(attempt, Aim::Report)).map(drop)
+        self.channel.retry(true, |attempt| self.ask(attempt, Aim::Report)).map(drop)
     }
 
     /// Gives up the last task, and waits for the next and its model. `None` means that it is finished.
     pub fn next_task(&self) -> Result<Option<(Task, Model)>> {
         let mut download = Download::default();
-        let found = self.line.persist(true, |attempt| {
+        let found = self.channel.retry(true, |attempt| {
             loop {
                 match self.ask(attempt, Aim::Work)? {
                     Some(News::Task(task)) => {
@@ -149,17 +149,17 @@ impl Client {
 
     /// Closes its connections.
     pub fn close(&self) -> Result<()> {
-        self.line.cluster.close()
+        self.channel.cluster.close()
     }
 
-    fn ask(&self, attempt: &mut Try<'_>, aim: Aim) -> Result<Option<News>> {
+    fn ask(&self, attempt: &mut Attempt<'_>, aim: Aim) -> Result<Option<News>> {
         let ask = {
             let Memory { report, done, excuse } = &*lock(&self.memory);
             let (name, report, wait_millis) =
                 (self.name.clone(), to_text(report), attempt.wait_millis());
             Ask { aim: aim.into(), name, report, done: *done, excuse: excuse.clone(), wait_millis }
         };
-        Ok(attempt.send(vec![Call::new(participant_call(Wish::Ask(ask)), 0)])?.0)
+        Ok(attempt.send(vec![Call::new(participant_call(Wish::Ask(ask)))])?.0)
     }
 }
 
@@ -214,7 +214,7 @@ impl Task {
     /// Goes on from where the coordinator has got to, on whatever connection.
     fn send(&self, upload: Upload, parts: &[&[u8]]) -> Result<bool> {
         let (total, mut start, mut has_ended) = (Format::of(&self.settings).bytes(), 0, false);
-        let sent = self.client.line.persist(true, |attempt| {
+        let sent = self.client.channel.retry(true, |attempt| {
             let mut is_invited = total <= UNINVITED_BYTES;
             loop {
                 // An empty block learns where to go on. It also waits for its turn, so that no
@@ -231,13 +231,7 @@ impl Task {
                         ..upload.clone()
                     };
                     let block = stretch(parts, offset..end.min(offset + UPLOAD_BLOCK_BYTES));
-                    Call::with_arrays(
-                        participant_call(Wish::Upload(header)),
-                        0,
-                        Vec::new(),
-                        block,
-                        Vec::new(),
-                    )
+                    Call::new(participant_call(Wish::Upload(header))).with_arrays(block)
                 });
                 has_ended |= end == total;
                 let calls = calls.collect();

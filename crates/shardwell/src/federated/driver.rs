@@ -15,10 +15,10 @@ use shardwell_wire::federated::{Command, Drive, Open, Outcome, Revoke, Settings,
 use shardwell_wire::messages::request;
 use shardwell_wire::table::settings::check_name_of;
 
-use super::line::{Line, Try};
+use super::channel::{Attempt, Channel};
 use super::model::{Download, arrange, stretch};
 use super::{FederationOptions, Model, Selector, Tensor, selector};
-use crate::net::Call;
+use crate::transport::Call;
 use crate::{Cluster, Error, ErrorKind, Result};
 
 /// A round that has ended. Names are in ascending order.
@@ -42,7 +42,7 @@ pub struct Round {
 /// A model that clients train in rounds. With a checkpoint, the handle outlives its coordinator.
 #[derive(Clone)]
 pub struct Federation {
-    line: Line,
+    channel: Channel,
     settings: Arc<Settings>,
     /// The last round that this handle has given.
     seen: Arc<AtomicU64>,
@@ -91,7 +91,7 @@ fn command(name: &str, order: Order) -> request::Call {
 }
 
 fn call<'a>(name: &str, order: Order, payload: Vec<&'a [u8]>) -> Call<'a> {
-    Call::with_arrays(command(name, order), 0, Vec::new(), payload, Vec::new())
+    Call::new(command(name, order)).with_arrays(payload)
 }
 
 fn opened(news: Option<News>) -> Result<(Settings, u64)> {
@@ -103,7 +103,11 @@ fn opened(news: Option<News>) -> Result<(Settings, u64)> {
     }
 }
 
-fn open(attempt: &mut Try<'_>, name: &str, settings: Option<&Settings>) -> Result<(Settings, u64)> {
+fn open(
+    attempt: &mut Attempt<'_>,
+    name: &str,
+    settings: Option<&Settings>,
+) -> Result<(Settings, u64)> {
     let open = Open { settings: settings.cloned(), ..Open::default() };
     opened(attempt.send(vec![call(name, Order::Open(open), Vec::new())])?.0)
 }
@@ -112,15 +116,15 @@ impl Federation {
     fn open(
         cluster: &Cluster,
         name: &str,
-        open: impl FnMut(&mut Try<'_>) -> Result<(Settings, u64)>,
+        open: impl FnMut(&mut Attempt<'_>) -> Result<(Settings, u64)>,
     ) -> Result<Self> {
-        let line = Line::new(cluster.clone());
+        let channel = Channel::new(cluster.clone());
         let (settings, completed) =
-            line.persist(cluster.client().topology()?.is_elected(), open)?;
+            channel.retry(cluster.client().topology()?.is_elected(), open)?;
         if settings.name != name {
             return Err(Error::unexpected("that federation"));
         }
-        Ok(Self { line, settings: settings.into(), seen: Arc::new(completed.into()) })
+        Ok(Self { channel, settings: settings.into(), seen: Arc::new(completed.into()) })
     }
 
     /// Its name.
@@ -131,7 +135,7 @@ impl Federation {
     /// Gives a client's token: the same one each time, until it is revoked.
     pub fn enroll(&self, client: &str) -> Result<String> {
         check_name_of("client", client).map_err(Error::invalid)?;
-        self.persist(|attempt| match self.order(attempt, Order::Enroll(client.into()))? {
+        self.retry(|attempt| match self.order(attempt, Order::Enroll(client.into()))? {
             Some(News::Token(token)) => Ok(token),
             _ => Err(Error::unexpected("a token")),
         })
@@ -141,14 +145,14 @@ impl Federation {
     pub fn revoke(&self, client: &str) -> Result<()> {
         check_name_of("client", client).map_err(Error::invalid)?;
         let revoke = Revoke { client: client.into(), id: random_u64() };
-        self.persist(|attempt| self.order(attempt, Order::Revoke(revoke.clone()))).map(drop)
+        self.retry(|attempt| self.order(attempt, Order::Revoke(revoke.clone()))).map(drop)
     }
 
     /// Runs a round, or gives `None` after the last. After an error it can be called again.
     pub fn next_round(&self, selector: &mut dyn Selector) -> Result<Option<Round>> {
         let (round, id, mut plan) = (self.seen.load(Relaxed) + 1, random_u64(), Vec::new());
         loop {
-            let (_, stage) = self.persist(|attempt| {
+            let (_, stage) = self.retry(|attempt| {
                 let drive = Drive { round, id, wait_millis: attempt.wait_millis() };
                 attempt.send(vec![call(self.name(), Order::Drive(drive), vec![&plan])])
             })?;
@@ -190,7 +194,7 @@ impl Federation {
     /// As the latest round has left it.
     pub fn model(&self) -> Result<Model> {
         let mut download = Download::default();
-        self.persist(|attempt| {
+        self.retry(|attempt| {
             let (settings, completed) = open(attempt, self.name(), None)?;
             download.go_on(attempt, settings, [0, completed], |fetch| {
                 command(self.name(), Order::Fetch(fetch))
@@ -200,7 +204,7 @@ impl Federation {
 
     /// Tells the clients to finish, and frees the coordinator's memory. A checkpoint stays.
     pub fn close(&self) -> Result<()> {
-        let closed = self.line.persist(false, |attempt| {
+        let closed = self.channel.retry(false, |attempt| {
             let drive = Drive { wait_millis: attempt.wait_millis().min(100), ..Drive::default() };
             while self.order(attempt, Order::Close(drive))?.is_none() {}
             Ok(())
@@ -209,14 +213,14 @@ impl Federation {
             .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
     }
 
-    fn order(&self, attempt: &mut Try<'_>, order: Order) -> Result<Option<News>> {
+    fn order(&self, attempt: &mut Attempt<'_>, order: Order) -> Result<Option<News>> {
         Ok(attempt.send(vec![call(self.name(), order, Vec::new())])?.0)
     }
 
     /// Has a coordinator that was started again resume from the checkpoint.
-    fn persist<T>(&self, mut work: impl FnMut(&mut Try<'_>) -> Result<T>) -> Result<T> {
+    fn retry<T>(&self, mut work: impl FnMut(&mut Attempt<'_>) -> Result<T>) -> Result<T> {
         let can_resume = self.settings.checkpoint.is_some();
-        self.line.persist(can_resume, |attempt| match work(attempt) {
+        self.channel.retry(can_resume, |attempt| match work(attempt) {
             Err(error) if can_resume && error.kind() == ErrorKind::NotFound => {
                 let settings = Some((*self.settings).clone());
                 self.order(

@@ -15,9 +15,9 @@
 //! # Ok(()) }
 //! ```
 
+mod channel;
 mod client;
 mod driver;
-mod line;
 mod model;
 mod oort;
 mod options;

@@ -9,8 +9,8 @@ use shardwell_model::limits::UPLOAD_BLOCK_BYTES;
 use shardwell_wire::federated::{self as messages, Fetch, Settings};
 use shardwell_wire::messages::request;
 
-use super::line::Try;
-use crate::net::Call;
+use super::channel::Attempt;
+use crate::transport::Call;
 use crate::{Error, Result};
 
 /// One named array of a model.
@@ -99,7 +99,7 @@ pub(super) struct Download {
 impl Download {
     pub(super) fn go_on(
         &mut self,
-        attempt: &mut Try<'_>,
+        attempt: &mut Attempt<'_>,
         settings: Settings,
         version: [u64; 2],
         call: impl Fn(Fetch) -> request::Call,
@@ -113,7 +113,7 @@ impl Download {
             .zip((0..).step_by(UPLOAD_BLOCK_BYTES));
         let calls = blocks.skip(self.blocks).map(|(out, offset): (&mut [u8], u64)| {
             let fetch = Fetch { completed: version[1], offset, bytes: out.len() as u32 };
-            Call::with_arrays(call(fetch), 0, Vec::new(), Vec::new(), vec![out])
+            Call::new(call(fetch)).reading_into(vec![out])
         });
         let calls: Vec<_> = calls.collect();
         if !calls.is_empty() {

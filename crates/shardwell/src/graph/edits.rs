@@ -10,7 +10,7 @@ use shardwell_model::{SLOTS, mix, slot_of};
 use shardwell_wire::messages::edit::Action;
 use shardwell_wire::messages::{Edit, ListKey};
 
-use crate::topology::Routes;
+use crate::routing::Routes;
 use crate::{EdgeType, Error, Result};
 
 /// As many as one edit holds.

@@ -62,15 +62,15 @@ impl Graph {
         let two_types = edge_type.source != edge_type.target;
         let named = [true, two_types]
             .map(|needed| Named::new(if needed { small.unwrap_or(usize::MAX) } else { 0 }));
-        self.write(with_edges(edge_type, undirected), |staging| {
+        self.write(with_edges(edge_type, undirected), |txn| {
             let (plan, routes) = (
                 EdgePlan {
                     edge_type,
                     action: Action::Add,
                     undirected,
-                    in_edges: staging.schema.in_edges,
+                    in_edges: txn.schema.in_edges,
                 },
-                staging.routes(),
+                txn.routes(),
             );
             let prepare = |Edges { mut ends, weights }| {
                 ends.iter_mut().filter(|_| reverse).for_each(|ends| ends.reverse());
@@ -83,7 +83,7 @@ impl Graph {
                 let (count, edits) = prepared.unwrap_or_else(|| Ok((0, Edits::new(routes))))?;
                 edges += count;
                 progress.inspect(|report| report(done, total));
-                staging.send(edits)
+                txn.stage(edits)
             })
         })?;
         Ok(edges)
@@ -104,8 +104,8 @@ impl Graph {
             ..Schema::default()
         };
         let format = NodeFormat { node_type: node_type.into(), features, names: hash_ids };
-        self.write(types, |staging| {
-            let (routes, mut seen) = (staging.routes(), vec![false; 1 + format.features.len()]);
+        self.write(types, |txn| {
+            let (routes, mut seen) = (txn.routes(), vec![false; 1 + format.features.len()]);
             let prepare = |Nodes { ids, values }| {
                 let (mut edits, mut seen) = (Edits::new(routes), vec![!ids.is_empty()]);
                 edits.nodes(node_type, &ids)?;
@@ -125,7 +125,7 @@ impl Graph {
                     prepared.unwrap_or_else(|| Ok((Vec::new(), Edits::new(routes))))?;
                 seen.iter_mut().zip(more).for_each(|(seen, more)| *seen |= more);
                 progress.inspect(|report| report(done, total));
-                staging.send(edits)
+                txn.stage(edits)
             })?;
             let what = match seen.iter().position(|&seen| !seen) {
                 None => return Ok(()),

@@ -2,23 +2,20 @@
 
 mod edits;
 mod load;
+mod read;
 mod sample;
-mod staging;
+mod transaction;
 mod walk;
 mod write;
 
-use bytemuck::Pod;
 use shardwell_model::SLOTS;
-use shardwell_wire::graph::gather::{ABSENT, Gather, Input, Ragged};
+use shardwell_wire::graph::gather::{ABSENT, Input};
 use shardwell_wire::messages::graph_read::{Between, Op, Plain};
-use shardwell_wire::messages::reply::Answer;
-use shardwell_wire::messages::{GraphRead, ListKey, Open, request};
+use shardwell_wire::messages::{ListKey, Open};
 
 pub use self::load::{EdgeFiles, NodeFiles};
 pub use self::sample::{Neighbors, Sampling, Subgraph};
 pub use self::walk::{Walking, Walks};
-use crate::client::Client;
-use crate::net::{Call, Conversation, Endpoint, Patience, Purpose};
 use crate::{Cluster, EdgeType, Error, Feature, Result, Schema};
 
 /// Nodes and edges of any types, with weights and features, spread over the servers.
@@ -81,7 +78,7 @@ impl Graph {
 
     /// The number of edges of a type.
     pub fn num_edges(&self, edge_type: &EdgeType) -> Result<u64> {
-        let counts = self.ask::<i64>(
+        let counts = self.ask(
             ListKey::edges(edge_type, false),
             Op::Plain(Plain::Edges.into()),
             all_slots(),
@@ -93,7 +90,7 @@ impl Graph {
     pub fn degree(&self, ids: &[i64], edge_type: &EdgeType, incoming: bool) -> Result<Vec<u32>> {
         let (key, inputs) =
             (ListKey::edges(edge_type, incoming), ids.iter().map(|&id| [id, 0]).collect());
-        Ok(self.ask::<i64>(key, Op::Plain(Plain::Degree.into()), inputs)?.counts)
+        Ok(self.ask(key, Op::Plain(Plain::Degree.into()), inputs)?.counts)
     }
 
     /// At most `limit` ids in ascending order: every `step`-th, from the one at position `start`.
@@ -117,7 +114,7 @@ impl Graph {
         let low = if start == 0 { i64::MIN } else { self.nth_node(node_type, start)? };
         let high = last.map_or(Ok(i64::MAX), |last| self.nth_node(node_type, last))?;
         let mut ids = self
-            .ask::<i64>(
+            .ask(
                 ListKey::nodes(node_type),
                 Op::Between(Between { low, high, counted: false }),
                 all_slots(),
@@ -180,7 +177,7 @@ impl Graph {
     /// For each slot, its nodes up to an id.
     fn count_nodes(&self, node_type: &str, high: i64) -> Result<Vec<u32>> {
         let op = Op::Between(Between { low: i64::MIN, high, counted: true });
-        Ok(self.ask::<i64>(ListKey::nodes(node_type), op, all_slots())?.counts)
+        Ok(self.ask(ListKey::nodes(node_type), op, all_slots())?.counts)
     }
 
     /// By bisection, so that a page costs the same wherever it is.
@@ -196,92 +193,5 @@ impl Graph {
             }
         }
         Ok(low)
-    }
-
-    fn ask<T: Pod + Default>(
-        &self,
-        list: ListKey,
-        op: Op,
-        inputs: Vec<Input>,
-    ) -> Result<Ragged<T>> {
-        self.gather(vec![list], op, inputs, None).map(|(found, _)| found)
-    }
-
-    fn gather<T: Pod + Default>(
-        &self,
-        lists: Vec<ListKey>,
-        op: Op,
-        mut inputs: Vec<Input>,
-        via: Option<usize>,
-    ) -> Result<(Ragged<T>, Vec<Feature>)> {
-        let client = self.cluster.client();
-        let read = GraphRead {
-            graph: self.name.clone(),
-            lists,
-            op: Some(op),
-            skip: 0,
-            relay: via.is_some(),
-        };
-        client.routed(&client.begin()?, |topology, patience| {
-            let all = &topology.servers;
-            let servers = via.map_or(Some(&all[..]), |at| all.get(at..=at));
-            let servers = servers.ok_or_else(|| {
-                Error::invalid(format!("via must be below the number of servers, {}", all.len()))
-            })?;
-            // Even without inputs, a type that does not exist is an error.
-            let check = inputs.is_empty().then(|| read.clone());
-            let owner = |slot: usize| topology.routes.owners[slot] as usize;
-            let mut gather =
-                Gather::new(read.clone(), std::mem::take(&mut inputs), owner, servers.len());
-            if let Err(error) = collect(client, patience, servers, &mut gather, check) {
-                inputs = gather.into_inputs();
-                return Err(error);
-            }
-            let features = std::mem::take(&mut gather.features);
-            Ok((gather.finish(), features))
-        })
-    }
-}
-
-/// Asks until no server has more to say.
-fn collect<T: Pod + Default>(
-    client: &Client,
-    patience: &Patience,
-    servers: &[Endpoint],
-    gather: &mut Gather<T>,
-    mut check: Option<GraphRead>,
-) -> Result<()> {
-    loop {
-        let (mut asked, mut conversations) = (Vec::new(), Vec::new());
-        for (index, server) in servers.iter().enumerate() {
-            let Some((read, inputs)) =
-                gather.request(index).or_else(|| Some((check.take()?, &[][..])))
-            else {
-                continue;
-            };
-            let read = request::Call::GraphRead(read);
-            let call = Call::with_arrays(
-                read,
-                client.state_version(),
-                Vec::new(),
-                vec![inputs],
-                Vec::new(),
-            );
-            conversations.push(Conversation::new(server, vec![call]));
-            asked.push(index);
-        }
-        if asked.is_empty() {
-            return Ok(());
-        }
-        client.exchange(Purpose::Read, patience, &mut conversations)?;
-        let answer =
-            |mut it: Conversation<'_>| (it.take_answer(), std::mem::take(&mut it.calls[0].arrays));
-        let answers: Vec<_> = conversations.into_iter().map(answer).collect();
-        for (index, (answer, payload)) in asked.into_iter().zip(answers) {
-            let Answer::Found(found) = answer? else {
-                return Err(Error::unexpected("part of a graph"));
-            };
-            gather.accept(index, found, &payload)?;
-        }
     }
 }

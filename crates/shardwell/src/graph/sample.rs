@@ -134,7 +134,7 @@ impl Graph {
                 [(rank - starts[slot]) as i64, slot as i64]
             };
             let ids = self
-                .ask::<i64>(
+                .ask(
                     ListKey::nodes(node_type),
                     Op::Plain(Plain::Nth.into()),
                     ranks.iter().map(place).collect(),

@@ -116,7 +116,7 @@ impl Graph {
             let linked = match q == 1.0 {
                 true => vec![0; found.ids.len()],
                 false => {
-                    self.ask::<i64>(
+                    self.ask(
                         ListKey::edges(edge_type, false),
                         Op::Plain(Plain::Linked.into()),
                         pairs.collect(),

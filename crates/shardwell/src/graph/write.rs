@@ -4,7 +4,7 @@ use shardwell_wire::messages::edit::Action;
 use shardwell_wire::messages::{ListKey, Open};
 
 use super::edits::{EdgePlan, MOST_RECORDS, Named};
-use super::staging::Staging;
+use super::transaction::Transaction;
 use super::{FeatureValues, Graph};
 use crate::{EdgeSet, EdgeType, Error, Result, Schema};
 
@@ -19,9 +19,8 @@ impl Graph {
     /// Adds nodes, and gives the number that were new.
     pub fn add_nodes(&self, ids: &[i64], node_type: &str) -> Result<u64> {
         let types = Schema { node_types: vec![node_type.into()], ..Schema::default() };
-        self.write(types, |staging| {
-            ids.chunks(MOST_RECORDS)
-                .try_for_each(|ids| staging.build(|it| it.nodes(node_type, ids)))
+        self.write(types, |txn| {
+            ids.chunks(MOST_RECORDS).try_for_each(|ids| txn.build(|it| it.nodes(node_type, ids)))
         })
     }
 
@@ -66,10 +65,10 @@ impl Graph {
     /// Removes nodes with their features and their edges, in and out. It passes over all edges that
     /// could end at them, so remove many at a time.
     pub fn remove_nodes(&self, ids: &[i64], node_type: &str) -> Result<()> {
-        let removed = self.write(Schema::default(), |staging| {
-            let key = staging.schema.resolve(&self.name, &ListKey::nodes(node_type))?;
+        let removed = self.write(Schema::default(), |txn| {
+            let key = txn.schema.resolve(&self.name, &ListKey::nodes(node_type))?;
             ids.chunks(MOST_RECORDS).try_for_each(|ids| {
-                staging.build(|it| it.broadcast(Some(key.clone()), Action::Remove, ids))
+                txn.build(|it| it.broadcast(Some(key.clone()), Action::Remove, ids))
             })
         });
         removed.map(drop)
@@ -77,18 +76,18 @@ impl Graph {
 
     /// Removes a type's nodes with their edges, a type's edges, or with neither everything.
     pub fn clear(&self, node_type: Option<&str>, edge_type: Option<&EdgeType>) -> Result<()> {
-        let cleared = self.write(Schema::default(), |staging| {
+        let cleared = self.write(Schema::default(), |txn| {
             let mut lists = Vec::from_iter(
                 node_type
                     .map(ListKey::nodes)
                     .into_iter()
                     .chain(edge_type.map(|it| ListKey::edges(it, false))),
             );
-            lists.iter().try_for_each(|key| staging.schema.resolve(&self.name, key).map(drop))?;
+            lists.iter().try_for_each(|key| txn.schema.resolve(&self.name, key).map(drop))?;
             lists.extend(edge_type.map(|it| ListKey::edges(it, true)));
             let lists: Vec<_> =
                 if lists.is_empty() { vec![None] } else { lists.into_iter().map(Some).collect() };
-            staging.build(|edits| {
+            txn.build(|edits| {
                 lists.into_iter().try_for_each(|list| edits.broadcast(list, Action::Clear, &[]))
             })
         });
@@ -101,7 +100,7 @@ impl Graph {
             features: all.iter().map(|it| it.feature.clone()).collect(),
             ..Schema::default()
         };
-        let set = self.write(types, |staging| {
+        let set = self.write(types, |txn| {
             for FeatureValues { feature, lengths, bytes } in all {
                 let (item, mut rest) = (feature.item_bytes().map_err(Error::invalid)?, &bytes[..]);
                 let fits = |length: usize| {
@@ -131,7 +130,7 @@ impl Graph {
                     values.chunks(((32 << 20) / (bytes.len() / values.len().max(1) + 16)).max(1))
                 {
                     let ids: Vec<_> = values.iter().map(|&(id, _)| id).collect();
-                    staging.build(|edits| {
+                    txn.build(|edits| {
                         edits
                             .nodes(&feature.node_type, &ids)
                             .and_then(|()| edits.values(&key, values.into()))
@@ -158,12 +157,11 @@ impl Graph {
                 targets.len()
             )));
         }
-        let changed = self.write(with_edges(edge_type, undirected), |staging| {
+        let changed = self.write(with_edges(edge_type, undirected), |txn| {
             if action == Action::Remove {
-                staging.schema.resolve(&self.name, &ListKey::edges(edge_type, false))?;
+                txn.schema.resolve(&self.name, &ListKey::edges(edge_type, false))?;
             }
-            let plan =
-                EdgePlan { edge_type, action, undirected, in_edges: staging.schema.in_edges };
+            let plan = EdgePlan { edge_type, action, undirected, in_edges: txn.schema.in_edges };
             let named = [
                 Named::new(2 * sources.len()),
                 Named::new(if edge_type.source == edge_type.target { 0 } else { sources.len() }),
@@ -172,7 +170,7 @@ impl Graph {
             (0..sources.len()).step_by(MOST_RECORDS).try_for_each(|start| {
                 let range = start..sources.len().min(start + MOST_RECORDS);
                 let ends = range.clone().map(|at| [sources[at], targets[at]]).collect();
-                staging.build(|edits| {
+                txn.build(|edits| {
                     edits
                         .edges(&plan, ends, weights.get(range).unwrap_or_default().into(), named)
                         .map(drop)
@@ -182,25 +180,26 @@ impl Graph {
         changed.map(drop)
     }
 
-    /// Stages what `work` sends, declares `types`, and applies it. Gives the nodes that were new.
+    /// Stages what `work` sends, declares `types`, and commits. Returns the nodes that were new.
     pub(super) fn write(
         &self,
         types: Schema,
-        work: impl FnOnce(&mut Staging<'_>) -> Result<()>,
+        work: impl FnOnce(&mut Transaction<'_>) -> Result<()>,
     ) -> Result<u64> {
-        let (client, (graph_id, schema)) = (self.cluster.client(), self.describe()?);
+        let client = self.cluster.client();
+        let (graph_id, schema) = self.describe()?;
         let extended = schema
             .extended(&types)
             .map_err(|why| Error::invalid(format!("graph {:?}: {why}", self.name)))?;
         let routes = client.topology()?.routes.clone();
-        client.with_lane(|lane| {
-            let mut staging = Staging::new(client, lane, &routes, graph_id, &schema);
-            work(&mut staging)?;
+        client.with_session(|session| {
+            let mut txn = Transaction::new(client, session, &routes, graph_id, &schema);
+            work(&mut txn)?;
             if extended != schema {
                 let (name, schema, graph_id) = (self.name.clone(), Some(types), Some(graph_id));
                 self.cluster.open(Open { name, schema, graph_id, ..Open::default() })?;
             }
-            staging.apply()
+            txn.commit()
         })
     }
 }

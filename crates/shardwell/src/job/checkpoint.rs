@@ -57,7 +57,7 @@ impl Job {
         if summary.number == 0 {
             return Ok(None);
         }
-        self.0.vitals.set_steps(steps);
+        self.0.liveness.set_steps(steps);
         self.caller().geo.iter().for_each(|geo| geo.forget());
         Ok(Some(Checkpoint::new(summary, extra)))
     }

@@ -1,15 +1,16 @@
 //! The local copies that a geo job trains between its exchanges with the servers.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 
 use shardwell_memory::{Budget, Buffer, OutOfMemory};
 use shardwell_store::{Absent, Batch, Change, RecordBuffer, Rows, Table};
+use shardwell_wire::messages::Part;
 use shardwell_wire::messages::write::Action;
 
-use crate::batch::{self, Distinct, Order, Reading, Writing};
-use crate::client::{Client, lock};
-use crate::cluster::Internal;
+use crate::cluster::RowCache;
+use crate::table::{Distinct, Reading, WriteOp, Writing};
+use crate::threads::lock;
 use crate::{Cluster, Constant, Error, ErrorKind, Missing, Result, SparseSettings, SparseTable};
 
 /// The optimizer's state stays here between exchanges, for a table's most recently trained rows.
@@ -79,26 +80,22 @@ fn write((table, rows): &mut (Table, Rows), change: Change, batch: Batch<'_>) ->
 
 /// The numbers that go with these ids.
 fn length(table: &SparseTable, ids: &Distinct) -> usize {
-    table.about().blocks().map_or(ids.ids().len() * table.dim(), |blocks| blocks.size)
+    table.metadata().blocks().map_or(ids.ids().len() * table.dim(), |blocks| blocks.size)
 }
 
 impl Geo {
-    pub(super) fn attach(client: &Client) -> Result<Arc<Self>> {
-        let (mut attached, geo) = (lock(&client.geo), Arc::default());
-        if attached.strong_count() > 0 {
+    pub(super) fn attach(cluster: &Cluster) -> Result<Arc<Self>> {
+        let geo = Arc::default();
+        if !cluster.attach_row_cache(&geo) {
             return Err(Error::invalid(
                 "a connection runs one geo job at a time, since its pulls read that job's rows",
             ));
         }
-        *attached = Arc::downgrade(&geo);
         Ok(geo)
     }
 
-    pub(super) fn detach(self: &Arc<Self>, client: &Client) {
-        let mut attached = lock(&client.geo);
-        if attached.ptr_eq(&Arc::downgrade(self)) {
-            *attached = Weak::new();
-        }
+    pub(super) fn detach(&self, cluster: &Cluster) {
+        cluster.detach_row_cache(self);
         self.forget();
     }
 
@@ -106,45 +103,12 @@ impl Geo {
         lock(&self.copies).clear();
     }
 
-    pub(crate) fn holds_all(&self, reading: &Reading<'_, f32>) -> bool {
-        let copies = lock(&self.copies);
-        copies.get(reading.table.name()).is_some_and(|it| {
-            it.is_for(reading.table) && it.lacking(reading.distinct.ids()).is_empty()
-        })
-    }
-
-    /// Replaces what the servers said of the rows that have been trained here.
-    pub(crate) fn overlay(&self, reading: &mut Reading<'_, f32>) {
-        let (copies, ids, dim) = (lock(&self.copies), reading.distinct.ids(), reading.table.dim());
-        let Some(copy) = copies.get(reading.table.name()).filter(|it| it.is_for(reading.table))
-        else {
-            return;
-        };
-        let mut found = vec![0; ids.len()];
-        copy.base.1.contains(ids, &mut found);
-        let held: Vec<_> = (0..ids.len()).filter(|&at| found[at] != 0).collect();
-        let mut rows = Vec::new();
-        for held in held.chunks((64usize << 10).div_ceil(dim)) {
-            rows.resize(held.len() * dim, 0.0);
-            let wanted: Vec<_> = held.iter().map(|&at| ids[at]).collect();
-            copy.local.1.read(&copy.local.0, &wanted, Absent::Zeros, &mut rows);
-            for (&at, row) in held.iter().zip(rows.chunks(dim)) {
-                let place = reading
-                    .table
-                    .about()
-                    .blocks()
-                    .map_or(at * dim..(at + 1) * dim, |it| it.numbers(ids[at]));
-                reading.out[place.clone()].copy_from_slice(&row[..place.len()]);
-            }
-        }
-    }
-
     /// One local step. All that can fail comes before the first row moves.
     pub(super) fn push(&self, cluster: &Cluster, writings: &[Writing<'_>]) -> Result<()> {
         let _turn = lock(&self.turn);
         let mut by_table = BTreeMap::<_, Vec<_>>::new();
         for writing in writings {
-            batch::check(Order::new(Action::Push), &[*writing])?;
+            WriteOp::new(Action::Push).check(&[*writing])?;
             by_table.entry(&writing.table.name).or_default().push(*writing);
         }
         self.fetch(cluster, &by_table.values().map(Vec::as_slice).collect::<Vec<_>>())?;
@@ -199,8 +163,8 @@ impl Geo {
                     about.name
                 )));
             }
-            let handle = cluster.resume_table(&about.describe())?;
-            if !copies.get(&about.name).is_some_and(|it| it.is_for(&handle)) {
+            let handle = SparseTable::resume(cluster, &about.describe())?;
+            if !copies.get(&about.name).is_some_and(|it| it.is_for(&about.part(0))) {
                 copies.insert(about.name.clone(), Local::new(handle.clone())?);
             }
             if let Some(optimizer) = writings[0].optimizer {
@@ -213,7 +177,7 @@ impl Geo {
                 .flat_map(|it| copies[&about.name].lacking(it.distinct.ids()))
                 .collect();
             if !lacking.is_empty() {
-                let ids = cluster.distinct(&lacking, None)?;
+                let ids = cluster.deduplicate(&lacking, None)?;
                 wanted.push((Buffer::dirty(length(&handle, &ids))?, handle, ids));
             }
         }
@@ -223,7 +187,7 @@ impl Geo {
             missing: Missing::Init,
             out,
         });
-        batch::pull_remote(cluster.client(), readings.collect())?;
+        cluster.pull_from_servers(readings.collect())?;
         let mut copies = lock(&self.copies);
         for (values, table, distinct) in &wanted {
             let Some(copy) = copies.get_mut(table.name()) else { continue };
@@ -246,22 +210,18 @@ impl Geo {
             .collect::<Result<Vec<_>>>()?;
         let writings = changed.iter().map(|(table, ids, deltas, before)| {
             let writing = Writing::new(table, ids, deltas, None);
-            if table.about().needs_tallies() {
+            if table.metadata().needs_tallies() {
                 writing.with_tallies(before.scores.as_flattened(), false)
             } else {
                 writing
             }
         });
-        let sent = batch::send_checked(
-            cluster.client(),
-            Order::new(Action::Add),
-            &writings.collect::<Vec<_>>(),
-        );
+        let sent = cluster.write_rows(WriteOp::new(Action::Add), &writings.collect::<Vec<_>>());
         // Changes that certainly did not arrive go with the next exchange.
         if !sent.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable) {
             for copy in lock(&self.copies).values_mut() {
                 copy.base.1.clear();
-                if copy.handle.about().dense.is_none() {
+                if copy.handle.metadata().dense.is_none() {
                     let most = KEPT_BYTES / Rows::bytes_for(&copy.local.0, 1);
                     shardwell_store::evict(
                         &mut [&mut copy.local.1],
@@ -275,10 +235,42 @@ impl Geo {
     }
 }
 
+impl RowCache for Geo {
+    fn holds_all(&self, table: &Part, ids: &[i64]) -> bool {
+        let copies = lock(&self.copies);
+        copies
+            .get(&table.table)
+            .is_some_and(|copy| copy.is_for(table) && copy.lacking(ids).is_empty())
+    }
+
+    fn overlay(&self, table: &Part, ids: &[i64], out: &mut [f32]) {
+        let copies = lock(&self.copies);
+        let dim = table.dim as usize;
+        let Some(copy) = copies.get(&table.table).filter(|copy| copy.is_for(table)) else { return };
+        let mut found = vec![0; ids.len()];
+        copy.base.1.contains(ids, &mut found);
+        let held: Vec<_> = (0..ids.len()).filter(|&at| found[at] != 0).collect();
+        let mut rows = Vec::new();
+        for held in held.chunks((64usize << 10).div_ceil(dim)) {
+            rows.resize(held.len() * dim, 0.0);
+            let wanted: Vec<_> = held.iter().map(|&at| ids[at]).collect();
+            copy.local.1.read(&copy.local.0, &wanted, Absent::Zeros, &mut rows);
+            for (&at, row) in held.iter().zip(rows.chunks(dim)) {
+                let place = copy
+                    .handle
+                    .metadata()
+                    .blocks()
+                    .map_or(at * dim..(at + 1) * dim, |it| it.numbers(ids[at]));
+                out[place.clone()].copy_from_slice(&row[..place.len()]);
+            }
+        }
+    }
+}
+
 impl Local {
     /// A table of the same name may have been made anew.
-    fn is_for(&self, table: &SparseTable) -> bool {
-        (self.handle.dim(), &self.handle.about().dense) == (table.dim(), &table.about().dense)
+    fn is_for(&self, table: &Part) -> bool {
+        self.handle.metadata().part(0) == *table
     }
 
     fn changes(
@@ -287,7 +279,7 @@ impl Local {
         size: u32,
     ) -> Result<(SparseTable, Distinct, Vec<f32>, RecordBuffer)> {
         let (ids, dim) =
-            (cluster.distinct(&self.base.1.scan(0, usize::MAX).0, None)?, self.handle.dim());
+            (cluster.deduplicate(&self.base.1.scan(0, usize::MAX).0, None)?, self.handle.dim());
         let (mut before, mut deltas) = (RecordBuffer::default(), vec![0.0; ids.ids().len() * dim]);
         self.base.1.export(&self.base.0, ids.ids(), &mut before);
         self.local.1.read(&self.local.0, ids.ids(), Absent::Zeros, &mut deltas);
@@ -295,7 +287,7 @@ impl Local {
             .iter_mut()
             .zip(std::mem::take(&mut before.words))
             .for_each(|(now, then)| *now = (*now - then) / size as f32);
-        if let Some(blocks) = self.handle.about().blocks() {
+        if let Some(blocks) = self.handle.metadata().blocks() {
             let mut placed = vec![0.0; blocks.size];
             for (numbers, block) in
                 ids.ids().iter().map(|&id| blocks.numbers(id)).zip(deltas.chunks(dim))

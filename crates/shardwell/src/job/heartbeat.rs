@@ -11,20 +11,21 @@ use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::verdict::Kind;
 use shardwell_wire::messages::{Pace, RankHeartbeat, request};
 
-use crate::client::Client;
-use crate::net::{Call, Conversation, Lane, Patience, Purpose};
-use crate::{Error, ErrorKind, Result};
+use crate::routing::Client;
+use crate::threads::spawn;
+use crate::transport::{Call, Deadline, Purpose};
+use crate::{ErrorKind, Result};
 
 /// What a job's handle and its heartbeat tell each other.
 #[derive(Default)]
-pub(super) struct Vitals {
+pub(super) struct Liveness {
     pub(super) steps: AtomicU64,
     pub(super) activity: AtomicU64,
     /// The coordinator has something to say, which the next step should ask for.
     pub(super) troubled: AtomicBool,
 }
 
-impl Vitals {
+impl Liveness {
     pub(super) fn set_steps(&self, steps: u64) {
         self.steps.store(steps, SeqCst);
         self.activity.fetch_add(1, SeqCst);
@@ -41,34 +42,37 @@ impl Vitals {
     }
 }
 
-/// It beats until the result is dropped.
+/// Sends heartbeats until the returned sender is dropped.
 pub(super) fn start(
     client: Arc<Client>,
     member: u64,
     timeout: Duration,
-    vitals: Arc<Vitals>,
+    liveness: Arc<Liveness>,
 ) -> Result<Sender<()>> {
     let (sender, receiver) = channel();
     let beat = move || {
-        let (mut lane, mut patience) = (Lane::new(), Patience::uninterrupted(&client.options));
+        let mut session = client.new_session();
+        let mut deadline = Deadline::uninterrupted(&client.options);
         // A connection that has gone quiet is replaced while there is still time.
-        patience.timeout = (timeout / 3).max(HEARTBEAT);
+        deadline.timeout = (timeout / 3).max(HEARTBEAT);
         for number in 1.. {
             let call = request::Call::RankHeartbeat(RankHeartbeat {
                 member,
                 number,
-                pace: Some(vitals.pace()),
+                pace: Some(liveness.pace()),
             });
-            let answer = client.routed(&patience, |topology, patience| {
-                let mut asked =
-                    [Conversation::new(&topology.coordinator, vec![Call::new(call.clone(), 0)])];
-                lane.exchange(&mut asked, Purpose::Read, &client.atlas.credentials, patience)?;
-                asked[0].take_answer()
+            let response = client.retry(&deadline, |topology, deadline| {
+                session.call(
+                    &topology.coordinator,
+                    Call::new(call.clone()),
+                    Purpose::Read,
+                    deadline,
+                )
             });
-            match answer {
+            match response.map(|response| response.answer) {
                 Ok(Answer::Verdict(verdict)) if verdict.kind() == Kind::Done => {}
                 Err(error) if error.kind() == ErrorKind::Unavailable => {}
-                _ => vitals.troubled.store(true, SeqCst),
+                _ => liveness.troubled.store(true, SeqCst),
             }
             if receiver.recv_timeout((timeout / 5).min(HEARTBEAT)) != Err(RecvTimeoutError::Timeout)
             {
@@ -76,8 +80,6 @@ pub(super) fn start(
             }
         }
     };
-    let started = std::thread::Builder::new().name("shardwell-beat".into()).spawn(beat);
-    started
-        .map(|_| sender)
-        .map_err(|error| Error::unavailable(format!("cannot start a thread: {error}")))
+    spawn("shardwell-beat", beat)?;
+    Ok(sender)
 }

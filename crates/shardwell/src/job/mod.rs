@@ -22,13 +22,13 @@ use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::verdict::Kind;
 use shardwell_wire::messages::{Act, Enter, JobMode, JobSettings, ListJobs, Verdict, request};
 
-pub(crate) use self::geo::Geo;
-use self::heartbeat::Vitals;
+use self::geo::Geo;
+use self::heartbeat::Liveness;
 pub use self::options::{JobOptions, Mode, OnLost};
 pub use self::step::Step;
-use crate::client::lock;
-use crate::net::{Call, Conversation, Patience, Purpose, TICK};
 use crate::per_process::PerProcess;
+use crate::threads::lock;
+use crate::transport::{Call, Deadline, Purpose, TICK};
 use crate::{Cluster, Error, ErrorKind, JobStatus, Result, WorkerStatus};
 
 /// One rank's place among the workers that train together. Clones share it, and their calls
@@ -42,7 +42,7 @@ struct Shared {
     cluster: Cluster,
     enter: Enter,
     settings: JobSettings,
-    vitals: Arc<Vitals>,
+    liveness: Arc<Liveness>,
     caller: PerProcess<Caller>,
 }
 
@@ -60,7 +60,7 @@ struct Caller {
 
 impl Caller {
     fn new(heartbeat: Option<Sender<()>>, geo: Option<Arc<Geo>>) -> Self {
-        let heartbeat = heartbeat.map(|it| Mutex::new(Some(it)));
+        let heartbeat = heartbeat.map(|stop| Mutex::new(Some(stop)));
         Self {
             id: random_u64(),
             acts: 0.into(),
@@ -75,32 +75,33 @@ impl Caller {
 impl Cluster {
     /// Joins the job of this name, which its first rank creates.
     pub fn job(&self, name: &str, options: JobOptions) -> Result<Job> {
-        let (client, (settings, rank)) = (self.client(), options.resolve(name)?);
-        let patience = client.begin()?;
-        let geo = (settings.mode() == JobMode::Geo).then(|| Geo::attach(client)).transpose()?;
+        let client = self.client();
+        let (settings, rank) = options.resolve(name)?;
+        let deadline = self.begin()?;
+        let geo = if settings.mode() == JobMode::Geo { Some(Geo::attach(self)?) } else { None };
         let (member, restarted) = (random_u64(), options::is_restarted());
         let enter = Enter { settings: Some(settings.clone()), rank, member, restarted };
         // It ends, since whoever holds the rank either beats or is lost.
         let verdict = loop {
             let call = request::Call::Enter(enter.clone());
-            match client.ask_coordinator(call, Purpose::Read, &patience)? {
+            match client.ask_coordinator(call, Purpose::Read, &deadline)? {
                 Answer::Verdict(verdict) if verdict.kind() == Kind::Pending => {
-                    patience.pause(TICK)?
+                    deadline.pause(TICK)?
                 }
                 Answer::Verdict(verdict) => break verdict,
                 _ => return Err(Error::unexpected("a verdict")),
             }
         };
-        let vitals = Vitals {
+        let liveness = Liveness {
             steps: verdict.steps.into(),
             activity: 0.into(),
             troubled: (verdict.kind() == Kind::Troubled).into(),
         };
-        let vitals = Arc::new(vitals);
+        let liveness = Arc::new(liveness);
         let heartbeat =
-            heartbeat::start(client.clone(), member, options.heartbeat_timeout, vitals.clone())?;
+            heartbeat::start(client.clone(), member, options.heartbeat_timeout, liveness.clone())?;
         let caller = PerProcess::new(Caller::new(Some(heartbeat), geo));
-        Ok(Job(Arc::new(Shared { cluster: self.clone(), enter, settings, vitals, caller })))
+        Ok(Job(Arc::new(Shared { cluster: self.clone(), enter, settings, liveness, caller })))
     }
 }
 
@@ -122,7 +123,7 @@ impl Job {
 
     /// The steps that have been applied: the job's if it is sync, and else this rank's.
     pub fn steps(&self) -> u64 {
-        self.0.vitals.steps.load(SeqCst)
+        self.0.liveness.steps.load(SeqCst)
     }
 
     /// Waits until every unfinished rank is here. After `finish`, it waits until all have finished.
@@ -151,7 +152,9 @@ impl Job {
                 self.tell(&mut acts, Op::Leave(why.chars().take(200).collect()));
             }
         }
-        self.caller().heartbeat.iter().for_each(|it| *lock(it) = None);
+        if let Some(heartbeat) = &self.caller().heartbeat {
+            *lock(heartbeat) = None;
+        }
     }
 
     /// Each rank's standing.
@@ -159,7 +162,7 @@ impl Job {
         let client = self.0.cluster.client();
         client.check_open()?;
         let call = request::Call::ListJobs(ListJobs { member: Some(self.0.enter.member) });
-        match client.ask_coordinator(call, Purpose::Read, &client.patience())? {
+        match client.ask_coordinator(call, Purpose::Read, &client.deadline())? {
             Answer::JobList(mut list) if list.jobs.len() == 1 => {
                 Ok(JobStatus::new(list.jobs.remove(0)).workers)
             }
@@ -183,10 +186,10 @@ impl Job {
     pub fn resume(cluster: &Cluster, description: &[u8], steps: u64) -> Result<Self> {
         let enter =
             Enter::decode(description).map_err(|error| Error::invalid(error.to_string()))?;
-        let (settings, caller) =
-            (enter.settings.clone().unwrap_or_default(), PerProcess::new(Caller::new(None, None)));
-        let vitals = Arc::new(Vitals { steps: steps.into(), ..Vitals::default() });
-        Ok(Self(Arc::new(Shared { cluster: cluster.clone(), enter, settings, vitals, caller })))
+        let settings = enter.settings.clone().unwrap_or_default();
+        let caller = PerProcess::new(Caller::new(None, None));
+        let liveness = Arc::new(Liveness { steps: steps.into(), ..Liveness::default() });
+        Ok(Self(Arc::new(Shared { cluster: cluster.clone(), enter, settings, liveness, caller })))
     }
 
     fn caller(&self) -> &Caller {
@@ -200,7 +203,9 @@ impl Job {
 
     fn end(&self) {
         self.caller().ended.store(true, SeqCst);
-        self.caller().geo.iter().for_each(|geo| geo.detach(self.0.cluster.client()));
+        if let Some(geo) = &self.caller().geo {
+            geo.detach(&self.0.cluster);
+        }
     }
 
     /// Returns once all that this rank has written is on the servers.
@@ -213,47 +218,50 @@ impl Job {
     fn act(&self, op: Op, payload: &[u8]) -> Result<(Verdict, Buffer<u8>)> {
         let client = self.0.cluster.client();
         client.check_open()?;
-        let patience = client.patience();
+        let deadline = client.deadline();
         let mut acts = loop {
             match self.caller().acts.try_lock() {
                 Ok(acts) => break acts,
                 Err(TryLockError::Poisoned(poisoned)) => break poisoned.into_inner(),
-                Err(TryLockError::WouldBlock) => patience.pause(Duration::from_millis(1))?,
+                Err(TryLockError::WouldBlock) => deadline.pause(Duration::from_millis(1))?,
             }
         };
         *acts += 1;
-        let (mut op, mut payload, mut applying) = (Some(op), payload, None);
+        let mut op = Some(op);
+        let mut payload = payload;
+        let mut applying = None;
         // A successor may not know of an act that was pending.
         let repeats = client.topology()?.is_elected();
         let error = loop {
-            let (verdict, bytes) = match self.ask(*acts, op.clone(), payload, &patience) {
+            let (verdict, bytes) = match self.ask(*acts, op.clone(), payload, &deadline) {
                 Ok(answered) => answered,
                 Err(error) if error.kind() == ErrorKind::Interrupted => break error,
                 Err(error) => return Err(error),
             };
             if !repeats {
-                (op, payload) = (None, &[]);
+                op = None;
+                payload = &[];
             }
             match verdict.kind() {
                 Kind::Pending => {}
                 Kind::Applying
-                    if applying.get_or_insert_with(Instant::now).elapsed() < patience.timeout => {}
+                    if applying.get_or_insert_with(Instant::now).elapsed() < deadline.timeout => {}
                 Kind::Applying => {
                     let why = format!(
                         "the step is committed, but a server has not applied it in {:?}",
-                        patience.timeout
+                        deadline.timeout
                     );
                     return Err(Error::new(ErrorKind::OutcomeUnknown, why));
                 }
                 _ => {
                     if self.0.settings.mode() == JobMode::Sync && !self.caller().ended.load(SeqCst)
                     {
-                        self.0.vitals.steps.store(verdict.steps, SeqCst);
+                        self.0.liveness.steps.store(verdict.steps, SeqCst);
                     }
                     return Ok((verdict, bytes));
                 }
             }
-            if let Err(error) = patience.check_interrupt() {
+            if let Err(error) = deadline.check_interrupt() {
                 break error;
             }
         };
@@ -263,12 +271,12 @@ impl Job {
 
     /// An act that is answered at once, and whose failure the timeouts make up for.
     fn tell(&self, acts: &mut u64, op: Op) {
-        let patience = Patience::brief(&self.0.cluster.client().options);
+        let deadline = Deadline::brief(&self.0.cluster.client().options);
         *acts += 1;
         if let (Ok((verdict, _)), JobMode::Sync) =
-            (self.ask(*acts, Some(op), &[], &patience), self.0.settings.mode())
+            (self.ask(*acts, Some(op), &[], &deadline), self.0.settings.mode())
         {
-            self.0.vitals.steps.store(verdict.steps, SeqCst);
+            self.0.liveness.steps.store(verdict.steps, SeqCst);
         }
     }
 
@@ -277,29 +285,23 @@ impl Job {
         number: u64,
         op: Option<Op>,
         payload: &[u8],
-        patience: &Patience,
+        deadline: &Deadline,
     ) -> Result<(Verdict, Buffer<u8>)> {
-        let (client, caller) = (self.0.cluster.client(), self.caller());
-        let wait_millis = (patience.timeout / 2).min(HEARTBEAT).as_millis() as u32;
-        let pace = caller.heartbeat.is_some().then(|| self.0.vitals.pace());
+        let client = self.0.cluster.client();
+        let caller = self.caller();
+        let wait_millis = (deadline.timeout / 2).min(HEARTBEAT).as_millis() as u32;
+        let pace = caller.heartbeat.is_some().then(|| self.0.liveness.pace());
         let act =
             Act { member: self.0.enter.member, caller: caller.id, number, wait_millis, pace, op };
-        let mut patience = patience.clone();
-        patience.quiet += Duration::from_millis(wait_millis.into());
-        client.routed(&patience, |topology, patience| {
-            let call = Call::with_arrays(
-                request::Call::Act(act.clone()),
-                0,
-                Vec::new(),
-                vec![payload],
-                Vec::new(),
-            );
-            let mut asked = [Conversation::new(&topology.coordinator, vec![call])];
-            client.exchange(Purpose::Read, patience, &mut asked)?;
-            match asked[0].take_answer()? {
-                Answer::Verdict(verdict) => {
-                    Ok((verdict, std::mem::take(&mut asked[0].calls[0].arrays)))
-                }
+        let mut deadline = deadline.clone();
+        deadline.suspect_after += Duration::from_millis(wait_millis.into());
+        client.retry(&deadline, |topology, deadline| {
+            let call = Call::new(request::Call::Act(act.clone())).with_arrays([payload]);
+            let response = client.with_session(|session| {
+                session.call(&topology.coordinator, call, Purpose::Read, deadline)
+            })?;
+            match response.answer {
+                Answer::Verdict(verdict) => Ok((verdict, response.arrays)),
                 _ => Err(Error::unexpected("a verdict")),
             }
         })

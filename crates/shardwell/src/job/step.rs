@@ -11,8 +11,8 @@ use shardwell_wire::messages::write::Action;
 use shardwell_wire::messages::{JobMode, Rate, TxnId};
 
 use super::Job;
-use crate::batch::{self, Order, Prepared, Writing};
-use crate::{DenseTable, Error, ErrorKind, Push, Result};
+use crate::table::{Prepared, WriteOp, Writing};
+use crate::{DenseTable, Error, ErrorKind, Push, Result, txn};
 
 /// A dense gradient of this many numbers is sent at once, which saves copying it.
 const UNCOPIED_NUMBERS: usize = 64 << 10;
@@ -25,7 +25,7 @@ pub struct Step {
     txn: TxnId,
     /// What has yet to be sent.
     held: Vec<Prepared>,
-    /// Those that may hold some of it.
+    /// The slots in which some of it may be staged.
     slots: SlotSet,
     rates: BTreeMap<String, Option<f64>>,
     failure: Option<Error>,
@@ -51,7 +51,7 @@ impl Step {
     /// Adds gradients for a sparse table's rows.
     pub fn push(&mut self, push: Push<'_>) -> Result<()> {
         self.guard(|step| {
-            let prepared = Prepared::new(step.job.0.cluster.client(), step.order(), &[push])?;
+            let prepared = Prepared::new(step.job.0.cluster.client(), step.write_op(), &[push])?;
             step.note(&prepared.writings())?;
             step.held.push(prepared);
             Ok(())
@@ -81,13 +81,14 @@ impl Step {
     #[doc(hidden)]
     pub fn commit_with(mut self, more: &[Writing<'_>], skip: bool) -> Result<bool> {
         self.guard(|_| Ok(()))?;
-        let (job, mode, held) = (self.job.clone(), self.mode(), std::mem::take(&mut self.held));
-        let writings: Vec<_> = held
-            .iter()
-            .flat_map(Prepared::writings)
-            .chain(more.iter().copied())
-            .filter(|_| !skip)
-            .collect();
+        let job = self.job.clone();
+        let mode = self.mode();
+        let held = std::mem::take(&mut self.held);
+        let mut writings = Vec::new();
+        if !skip {
+            writings.extend(held.iter().flat_map(Prepared::writings));
+            writings.extend_from_slice(more);
+        }
         if job.caller().ended.load(SeqCst) {
             return Err(Error::invalid(format!(
                 "job {:?}: rank {} has finished",
@@ -105,16 +106,16 @@ impl Step {
                 job.name()
             )));
         }
-        let vitals = &job.0.vitals;
-        if vitals.troubled.swap(false, SeqCst) {
+        let liveness = &job.0.liveness;
+        if liveness.troubled.swap(false, SeqCst) {
             job.act(Op::Check(Plain {}), &[])
-                .inspect_err(|_| vitals.troubled.store(true, SeqCst))?;
+                .inspect_err(|_| liveness.troubled.store(true, SeqCst))?;
         }
         match &job.caller().geo {
             Some(geo) => self.note(&writings).and_then(|()| geo.push(&job.0.cluster, &writings))?,
             None => self.stage(&writings).and_then(|()| self.apply())?,
         }
-        vitals.add_steps(u64::from(!skip));
+        liveness.add_steps(u64::from(!skip));
         match mode {
             JobMode::Bounded => drop(job.act(Op::Check(Plain {}), &[])?),
             JobMode::Geo if job.steps().is_multiple_of(job.0.settings.k) => job.settle()?,
@@ -127,10 +128,10 @@ impl Step {
         self.job.0.settings.mode()
     }
 
-    fn order(&self) -> Order {
-        let mut order = Order::new(Action::Push);
-        order.txn = Some((self.job.0.enter.member, self.txn));
-        order
+    fn write_op(&self) -> WriteOp {
+        let mut op = WriteOp::new(Action::Push);
+        op.txn = Some((self.job.0.enter.member, self.txn));
+        op
     }
 
     /// After a failure, no more can be done with the step.
@@ -142,7 +143,7 @@ impl Step {
     }
 
     fn note(&mut self, writings: &[Writing<'_>]) -> Result<()> {
-        self.job.0.cluster.check_tables(writings.iter().map(|it| it.table))?;
+        self.job.0.cluster.check_tables(writings.iter().map(|writing| writing.table))?;
         for Writing { table, lr, .. } in writings {
             if self.rates.entry(table.name.clone()).or_insert(*lr) != lr {
                 return Err(Error::invalid(format!(
@@ -156,19 +157,21 @@ impl Step {
 
     fn stage(&mut self, writings: &[Writing<'_>]) -> Result<()> {
         self.note(writings)?;
-        let client = self.job.0.cluster.client();
-        self.slots = writings.iter().fold(self.slots, |all, it| all.union(&it.distinct.reach()));
-        client.begin()?;
+        let cluster = &self.job.0.cluster;
+        for writing in writings {
+            self.slots = self.slots.union(&writing.distinct.reach());
+        }
+        cluster.begin()?;
         let staged = writings
             .chunks(MAX_TABLES)
-            .try_for_each(|it| batch::send_checked(client, self.order(), it));
+            .try_for_each(|writings| cluster.write_rows(self.write_op(), writings));
         // A server refuses a rank that is lost, but only the coordinator can say why.
         staged.map_err(|error| match error.kind() {
             ErrorKind::InvalidInput => self
                 .job
                 .act(Op::Withdraw(Plain {}), &[])
                 .err()
-                .filter(|it| it.kind() == ErrorKind::WorkerLost)
+                .filter(|cause| cause.kind() == ErrorKind::WorkerLost)
                 .unwrap_or(error),
             _ => error,
         })
@@ -192,13 +195,13 @@ impl Step {
 
     fn apply(&mut self) -> Result<()> {
         let client = self.job.0.cluster.client();
-        client.apply(self.txn, std::mem::take(&mut self.slots), &client.patience()).map(drop)
+        txn::commit(client, self.txn, std::mem::take(&mut self.slots), &client.deadline()).map(drop)
     }
 }
 
 impl Drop for Step {
     /// What this fails to free goes with the rank.
     fn drop(&mut self) {
-        self.job.0.cluster.client().discard(self.txn, self.slots);
+        txn::abort(self.job.0.cluster.client(), self.txn, self.slots);
     }
 }

@@ -169,6 +169,13 @@ impl<T: Pod + Default> Gather<T> {
         self.servers.into_iter().filter_map(|server| shares[usize::from(server)].next()).collect()
     }
 
+    /// Whether no server has a request left.
+    pub fn is_complete(&self) -> bool {
+        self.shares
+            .iter()
+            .all(|share| share.found.counts.len() == share.inputs.len() && !share.unfinished)
+    }
+
     /// The items that have come so far.
     pub fn items(&self) -> usize {
         self.shares.iter().map(|share| share.found.items.len()).sum()

@@ -83,6 +83,55 @@ pub fn decode<M: Message + Default>(header: &[u8], lengths: Lengths) -> Result<M
     Ok(M::decode(&header[..lengths.header_bytes])?)
 }
 
+/// Reads frames up to their payloads, from bytes that the caller fetches in any way and in pieces
+/// of any size. It never asks for a byte of a payload, so that can go straight to its place.
+pub struct HeaderReader {
+    limits: Lengths,
+    prefix: [u8; PREFIX_BYTES],
+    /// Known once the prefix is whole.
+    lengths: Option<Lengths>,
+    header: Vec<u8>,
+    /// The bytes that have come of the prefix, or after that of the header.
+    filled: usize,
+}
+
+impl HeaderReader {
+    /// Refuses frames that are larger than `limits`.
+    pub fn new(limits: Lengths) -> Self {
+        Self { limits, prefix: [0; PREFIX_BYTES], lengths: None, header: Vec::new(), filled: 0 }
+    }
+
+    /// Where the next bytes of the stream go. It is never empty.
+    pub fn unfilled(&mut self) -> &mut [u8] {
+        match self.lengths {
+            None => &mut self.prefix[self.filled..],
+            Some(_) => &mut self.header[self.filled..],
+        }
+    }
+
+    /// Counts `bytes` of [`unfilled`](Self::unfilled) as read. If they end a header, returns it
+    /// with the length of its payload, which the caller must take before it reads the next frame.
+    /// After an error the stream is of no more use.
+    pub fn advance<M: Message + Default>(
+        &mut self,
+        bytes: usize,
+    ) -> Result<Option<(M, usize)>, FrameError> {
+        if bytes < self.unfilled().len() {
+            self.filled += bytes;
+            return Ok(None);
+        }
+        self.filled = 0;
+        let Some(lengths) = self.lengths.take() else {
+            let lengths = Lengths::parse(self.prefix, self.limits)?;
+            self.header = vec![0; lengths.padded_header_bytes()];
+            self.lengths = Some(lengths);
+            return Ok(None);
+        };
+        let header = std::mem::take(&mut self.header);
+        Ok(Some((decode(&header, lengths)?, lengths.payload_bytes)))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -100,6 +149,27 @@ mod tests {
         let lengths = Lengths::parse(*golden.first_chunk().unwrap(), Lengths::MOST).unwrap();
         assert_eq!(lengths, Lengths { header_bytes: 25, payload_bytes: 16 });
         assert_eq!(decode::<Request>(&golden[PREFIX_BYTES..], lengths).unwrap(), request);
+    }
+
+    #[test]
+    fn headers_are_read_from_pieces_of_any_size() {
+        let requests = [Request::default(), Request { state_version: 5, call: None }];
+        let frames = requests.iter().flat_map(|request| [encode(request, 3), vec![7; 3]]);
+        let stream: Vec<u8> = frames.flatten().collect();
+        for piece in 1..=ALIGNMENT {
+            let mut reader = HeaderReader::new(Lengths::MOST);
+            let mut rest = &stream[..];
+            let mut read = Vec::new();
+            while !rest.is_empty() {
+                let bytes = piece.min(reader.unfilled().len());
+                reader.unfilled()[..bytes].copy_from_slice(rest.split_off(..bytes).unwrap());
+                if let Some((request, payload_bytes)) = reader.advance::<Request>(bytes).unwrap() {
+                    assert_eq!(rest.split_off(..payload_bytes).unwrap(), [7; 3]);
+                    read.push(request);
+                }
+            }
+            assert_eq!(read, requests);
+        }
     }
 
     #[test]

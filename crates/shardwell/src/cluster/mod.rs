@@ -1,0 +1,128 @@
+//! The handle to a cluster, and what its calls share within one process.
+//!
+//! Each feature adds its methods to [`Cluster`] in its own folder.
+
+mod catalog;
+mod leases;
+mod push_queue;
+mod row_cache;
+
+use std::fmt;
+use std::sync::{Arc, Mutex, Weak};
+
+use self::leases::Leases;
+use self::push_queue::PushQueue;
+pub(crate) use self::push_queue::QueuedPush;
+pub(crate) use self::row_cache::RowCache;
+use crate::per_process::PerProcess;
+use crate::routing::Client;
+use crate::transport::Deadline;
+use crate::{Options, Result};
+
+/// A connection to a cluster. Clones share it.
+///
+/// When the last handle to it or to one of its tables is dropped, queued pushes are sent. Call
+/// [`close`](Self::close) or [`flush`](Self::flush) to hear of their errors.
+#[derive(Clone)]
+pub struct Cluster {
+    pub(crate) id: u64,
+    shared: Arc<PerProcess<Shared>>,
+}
+
+/// Background threads hold its parts and never the whole, whose drop waits for them.
+struct Shared {
+    client: Arc<Client>,
+    pushes: Arc<PushQueue>,
+    leases: Arc<Leases>,
+    row_cache: Mutex<Option<Weak<dyn RowCache>>>,
+}
+
+impl Shared {
+    fn new(client: Client) -> Self {
+        let client = Arc::new(client);
+        Self {
+            pushes: PushQueue::new(client.clone()).into(),
+            leases: Leases::new(client.clone()).into(),
+            row_cache: Mutex::default(),
+            client,
+        }
+    }
+
+    /// Sends what is queued, and then ends the sessions. Repeats are harmless.
+    fn close(&self) -> Result<()> {
+        if !self.client.mark_closed() {
+            return Ok(());
+        }
+        let result = self.pushes.finish(&self.client.deadline());
+        self.leases.end();
+        self.client.end_sessions();
+        result
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        let _ = self.close();
+    }
+}
+
+impl Cluster {
+    /// Connects through any node at `address`, which is `HOST:PORT` or several with commas, and
+    /// waits until the cluster has all its servers.
+    pub fn connect(address: &str, options: Options) -> Result<Self> {
+        let client = Client::new(address, options, None)?;
+        Ok(Self::new(client.topology()?.state.cluster_id, client))
+    }
+
+    /// A handle to the cluster with this id, which connects when it is first used.
+    pub(crate) fn lazy(address: &str, options: Options, id: u64) -> Result<Self> {
+        Ok(Self::new(id, Client::new(address, options, Some(id))?))
+    }
+
+    fn new(id: u64, client: Client) -> Self {
+        Self { id, shared: Arc::new(PerProcess::new(Shared::new(client))) }
+    }
+
+    /// Waits until the pushes made without waiting have been applied.
+    pub fn flush(&self) -> Result<()> {
+        self.begin().map(drop)
+    }
+
+    /// Flushes, and closes the connection for all its handles in this process.
+    pub fn close(&self) -> Result<()> {
+        self.shared().close()
+    }
+
+    /// Begins a call: waits for the queued pushes, and returns their first error.
+    pub(crate) fn begin(&self) -> Result<Deadline> {
+        let Shared { client, pushes, .. } = self.shared();
+        client.check_open()?;
+        let deadline = client.deadline();
+        pushes.flush(&deadline)?;
+        // Closing may have dropped the pushes that it waited for.
+        client.check_open()?;
+        Ok(deadline)
+    }
+
+    pub(crate) fn client(&self) -> &Arc<Client> {
+        &self.shared().client
+    }
+
+    pub(crate) fn push_queue(&self) -> &Arc<PushQueue> {
+        &self.shared().pushes
+    }
+
+    pub(crate) fn leases(&self) -> &Arc<Leases> {
+        &self.shared().leases
+    }
+
+    fn shared(&self) -> &Shared {
+        self.shared.get(|parent| Shared::new(parent.client.after_fork()))
+    }
+}
+
+impl fmt::Debug for Cluster {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_tuple("Cluster").field(&self.client().router.bootstrap.addresses).finish()
+    }
+}

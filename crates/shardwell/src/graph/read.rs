@@ -1,0 +1,99 @@
+//! Carries one read of a graph to the servers, page by page.
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use shardwell_wire::graph::gather::{Gather, Input, Ragged};
+use shardwell_wire::messages::graph_read::Op;
+use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::messages::{GraphRead, ListKey, request};
+
+use super::Graph;
+use crate::routing::{Request, Routes, Split, Topology};
+use crate::transport::{Call, Purpose, Response};
+use crate::{Error, Feature, Result};
+
+impl Graph {
+    /// Applies `op` to each input, in one list.
+    pub(super) fn ask(&self, list: ListKey, op: Op, inputs: Vec<Input>) -> Result<Ragged<i64>> {
+        self.gather(vec![list], op, inputs, None).map(|(found, _)| found)
+    }
+
+    /// Applies `op` to each input. Also returns the types of the lists that are features.
+    pub(super) fn gather<T: Pod + Default>(
+        &self,
+        lists: Vec<ListKey>,
+        op: Op,
+        inputs: Vec<Input>,
+        via: Option<usize>,
+    ) -> Result<(Ragged<T>, Vec<Feature>)> {
+        let deadline = self.cluster.begin()?;
+        let client = self.cluster.client();
+        let graph = self.name.clone();
+        let header = GraphRead { graph, lists, op: Some(op), skip: 0, relay: via.is_some() };
+        let routes = client.topology()?.routes.clone();
+        let is_empty = inputs.is_empty();
+        let gather = divide(&header, inputs, &routes);
+        let mut read = Read { header, via, is_empty, routes, gather };
+        client.scatter(&mut read, Purpose::Read, &deadline)?;
+        let features = std::mem::take(&mut read.gather.features);
+        Ok((read.gather.finish(), features))
+    }
+}
+
+/// A server that relays gets all the inputs, and otherwise each gets those of its slots.
+fn divide<T: Pod + Default>(header: &GraphRead, inputs: Vec<Input>, routes: &Routes) -> Gather<T> {
+    let servers = if header.relay { 1 } else { routes.slots.len() };
+    Gather::new(header.clone(), inputs, |slot| routes.owners[slot] as usize, servers)
+}
+
+struct Read<T> {
+    header: GraphRead,
+    /// The server that is to relay.
+    via: Option<usize>,
+    is_empty: bool,
+    /// What `gather` was divided by.
+    routes: Arc<Routes>,
+    gather: Gather<T>,
+}
+
+impl<T: Pod + Default> Split for Read<T> {
+    /// The server's position in `gather`.
+    type Tag = usize;
+
+    fn split(&mut self, topology: &Topology) -> Result<Vec<Request<'_, usize>>> {
+        let servers = topology.servers.len();
+        if self.via.is_some_and(|via| via >= servers) {
+            let why = format!("via must be below the number of servers, {servers}");
+            return Err(Error::invalid(why));
+        }
+        if !Arc::ptr_eq(&self.routes, &topology.routes) {
+            self.routes = topology.routes.clone();
+            let none = divide(&self.header, Vec::new(), &self.routes);
+            let inputs = std::mem::replace(&mut self.gather, none).into_inputs();
+            self.gather = divide(&self.header, inputs, &self.routes);
+        }
+        let request = |tag, (header, inputs)| Request {
+            server: self.via.unwrap_or(tag),
+            tag,
+            call: Call::new(request::Call::GraphRead(header)).with_arrays([inputs]),
+        };
+        if self.is_empty {
+            // Even without inputs, a type that does not exist is an error.
+            return Ok(vec![request(0, (self.header.clone(), &[][..]))]);
+        }
+        let servers = if self.via.is_some() { 1 } else { servers };
+        Ok((0..servers).filter_map(|tag| Some(request(tag, self.gather.request(tag)?))).collect())
+    }
+
+    fn accept(&mut self, _: &Topology, _: usize, tag: usize, response: Response) -> Result<()> {
+        let Answer::Found(found) = response.answer else {
+            return Err(Error::unexpected("part of a graph"));
+        };
+        Ok(self.gather.accept(tag, found, &response.arrays)?)
+    }
+
+    fn has_more(&self) -> bool {
+        !self.gather.is_complete()
+    }
+}

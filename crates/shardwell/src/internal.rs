@@ -1,0 +1,120 @@
+//! For the Python package and the command line, which are released with this crate. Anything here
+//! may change in any release.
+
+use shardwell_wire::messages::Open;
+use shardwell_wire::messages::write::Action;
+pub use shardwell_wire::messages::{Target, copy_tables::Copy};
+pub use xxhash_rust::xxh3::xxh3_64;
+
+use crate::table::WriteOp;
+pub use crate::table::{Bags, Distinct, Reading, Writing};
+use crate::{Cluster, Error, Options, Result, SparseSettings, SparseTable, Status, admin};
+
+/// How [`Internal::sparse_table_with`] treats a table.
+#[derive(Debug, Default)]
+pub struct Opening {
+    /// The settings that one which exists keeps, by their names in JSON.
+    pub kept: Vec<String>,
+    /// One that exists gives way to an empty one.
+    pub replace: bool,
+    /// A new one goes once no connection holds it. This one must hold it first.
+    pub temporary: bool,
+}
+
+/// What the Python package and the command line need beyond the public methods.
+#[allow(missing_docs)]
+pub trait Internal: Sized {
+    /// A handle to the cluster with this id, which connects when it is first used.
+    fn resume(address: &str, options: Options, cluster_id: u64) -> Result<Self>;
+    /// The status of a cluster that need not be ready.
+    fn status_at(address: &str, options: Options) -> Result<Status>;
+    /// Stops every node of a cluster, and gives an error for each that could not be reached.
+    fn stop_at(address: &str, options: Options) -> Result<Vec<Error>>;
+    /// Returns once the server with this number or address has handed over its slots and left.
+    fn drain(&self, server: &str) -> Result<()>;
+    fn id(&self) -> u64;
+    fn sparse_table_with(
+        &self,
+        name: &str,
+        settings: SparseSettings,
+        how: Opening,
+    ) -> Result<SparseTable>;
+    /// Keeps a temporary table until it has been released as often, or this connection ends.
+    fn hold(&self, name: &str) -> Result<()>;
+    fn release(&self, name: &str);
+    /// Copies tables on the servers. This connection must hold the names of new ones.
+    fn copy_tables(&self, copies: Vec<Copy>) -> Result<()>;
+    /// What another process needs to use a table. A dense one is given as its blocks.
+    fn describe_table(table: &SparseTable) -> Vec<u8>;
+    fn resume_table(&self, description: &[u8]) -> Result<SparseTable>;
+    fn distinct(&self, ids: &[i64], padding: Option<i64>) -> Result<Distinct>;
+    fn pull_distinct(&self, readings: Vec<Reading<'_, f32>>) -> Result<()>;
+    fn push_distinct(&self, writings: &[Writing<'_>]) -> Result<()>;
+}
+
+impl Internal for Cluster {
+    fn resume(address: &str, options: Options, cluster_id: u64) -> Result<Self> {
+        Self::lazy(address, options, cluster_id)
+    }
+
+    fn status_at(address: &str, options: Options) -> Result<Status> {
+        admin::status_at(address, options)
+    }
+
+    fn stop_at(address: &str, options: Options) -> Result<Vec<Error>> {
+        admin::stop_at(address, options)
+    }
+
+    fn drain(&self, server: &str) -> Result<()> {
+        admin::drain(self, server)
+    }
+
+    fn id(&self) -> u64 {
+        self.id
+    }
+
+    fn sparse_table_with(
+        &self,
+        name: &str,
+        settings: SparseSettings,
+        how: Opening,
+    ) -> Result<SparseTable> {
+        let Opening { kept, replace, temporary } = how;
+        let settings = Some(settings);
+        let open =
+            Open { name: name.into(), settings, kept, replace, temporary, ..Open::default() };
+        SparseTable::new(self, self.open(open)?)
+    }
+
+    fn hold(&self, name: &str) -> Result<()> {
+        self.leases().hold(name)
+    }
+
+    fn release(&self, name: &str) {
+        self.leases().release(name);
+    }
+
+    fn copy_tables(&self, copies: Vec<Copy>) -> Result<()> {
+        self.copy(copies)
+    }
+
+    fn describe_table(table: &SparseTable) -> Vec<u8> {
+        table.metadata().describe()
+    }
+
+    fn resume_table(&self, description: &[u8]) -> Result<SparseTable> {
+        SparseTable::resume(self, description)
+    }
+
+    fn distinct(&self, ids: &[i64], padding: Option<i64>) -> Result<Distinct> {
+        self.deduplicate(ids, padding)
+    }
+
+    fn pull_distinct(&self, readings: Vec<Reading<'_, f32>>) -> Result<()> {
+        self.pull_rows(readings)
+    }
+
+    fn push_distinct(&self, writings: &[Writing<'_>]) -> Result<()> {
+        self.write_rows(WriteOp::new(Action::Push), writings)
+    }
+}

@@ -1,0 +1,43 @@
+//! What a connection proves, and what it trusts.
+
+use std::sync::Arc;
+
+use rustls::ClientConfig;
+
+use crate::{Error, Options, Result};
+
+pub(crate) struct Credentials {
+    pub(super) token: Option<String>,
+    pub(super) is_participant: bool,
+    pub(super) tls: Option<Arc<ClientConfig>>,
+}
+
+impl Credentials {
+    /// Reads the files. `bootstrap` has the addresses that the user gave.
+    pub(crate) fn new(options: &Options, bootstrap: &[String]) -> Result<Self> {
+        let identity = match (options.tls_cert.clone(), options.tls_key.clone()) {
+            (Some(certificate), Some(key)) => Some(shardwell_tls::Identity { certificate, key }),
+            (None, None) => None,
+            _ => {
+                return Err(Error::invalid(
+                    "set both SHARDWELL_TLS_CERT and SHARDWELL_TLS_KEY, or neither",
+                ));
+            }
+        };
+        let tls = match (&options.mistake, &options.tls_ca, identity) {
+            (Some(why), ..) => Err(why.clone()),
+            (_, Some(ca), identity) => {
+                shardwell_tls::dialler(ca, identity.as_ref(), bootstrap, false).map(Some)
+            }
+            (_, None, Some(_)) => {
+                Err("a client certificate is for TLS; set SHARDWELL_TLS_CA too".into())
+            }
+            (_, None, None) => Ok(None),
+        };
+        Ok(Self {
+            token: options.token.clone(),
+            is_participant: options.is_participant,
+            tls: tls.map_err(Error::invalid)?,
+        })
+    }
+}
