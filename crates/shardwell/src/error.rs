@@ -1,5 +1,7 @@
 //! What can go wrong.
 
+use std::collections::TryReserveError;
+
 use shardwell_memory::OutOfMemory;
 use shardwell_model::{Error as Refusal, ErrorKind as Reason};
 
@@ -172,6 +174,13 @@ impl From<Refusal> for Error {
 impl From<shardwell_wire::messages::Refusal> for Error {
     fn from(refusal: shardwell_wire::messages::Refusal) -> Self {
         Refusal::from(refusal).into()
+    }
+}
+
+#[doc(hidden)]
+impl From<TryReserveError> for Error {
+    fn from(_: TryReserveError) -> Self {
+        OutOfMemory.into()
     }
 }
 

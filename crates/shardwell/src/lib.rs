@@ -28,6 +28,7 @@ mod graph;
 #[doc(hidden)]
 pub mod internal;
 mod job;
+mod memory;
 mod options;
 mod per_process;
 mod routing;

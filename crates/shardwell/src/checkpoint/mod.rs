@@ -148,6 +148,9 @@ impl Cluster {
 
     /// Copies tables on the servers.
     pub(crate) fn copy(&self, copies: Vec<messages::copy_tables::Copy>) -> Result<()> {
+        if let Some(cache) = self.row_cache() {
+            copies.iter().try_for_each(|copy| cache.write_back(self, &copy.source, None))?;
+        }
         Task::carry_out(self, "copy", |task| {
             let call = CopyTables { task: task.id, copies: copies.clone() };
             task.run(request::Call::CopyTables(call), &[], None)?;

@@ -5,16 +5,26 @@ use std::sync::Arc;
 use shardwell_wire::messages::Part;
 
 use super::Cluster;
+use crate::Result;
 use crate::threads::lock;
 
 /// Rows that this process has changed, and the servers have not yet heard of. A `Part` names a
 /// table and says what shape the caller takes it to have.
 pub(crate) trait RowCache: Send + Sync {
+    /// Drops the rows that no longer exist on the servers. It comes before a pull.
+    fn revalidate(&self, cluster: &Cluster) -> Result<()>;
+
     /// Whether it has a row for each of `ids`, so that the servers need not be asked.
     fn holds_all(&self, table: &Part, ids: &[i64]) -> bool;
 
     /// Writes the rows that it has over those in `out`, which is laid out as a pull's result.
     fn overlay(&self, table: &Part, ids: &[i64], out: &mut [f32]);
+
+    /// Sends its changes to these rows, or to all of a table's, so that a write comes after them.
+    fn write_back(&self, cluster: &Cluster, table: &str, ids: Option<&[i64]>) -> Result<()>;
+
+    /// Forgets rows, or all of a table's, that this connection has removed.
+    fn invalidate(&self, table: &str, ids: Option<&[i64]>);
 }
 
 impl Cluster {

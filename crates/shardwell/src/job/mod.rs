@@ -78,7 +78,11 @@ impl Cluster {
         let client = self.client();
         let (settings, rank) = options.resolve(name)?;
         let deadline = self.begin()?;
-        let geo = if settings.mode() == JobMode::Geo { Some(Geo::attach(self)?) } else { None };
+        let geo = if settings.mode() == JobMode::Geo {
+            Some(Geo::attach(self, settings.size)?)
+        } else {
+            None
+        };
         let (member, restarted) = (random_u64(), options::is_restarted());
         let enter = Enter { settings: Some(settings.clone()), rank, member, restarted };
         // It ends, since whoever holds the rank either beats or is lost.
@@ -211,7 +215,7 @@ impl Job {
     /// Returns once all that this rank has written is on the servers.
     fn settle(&self) -> Result<()> {
         self.0.cluster.flush()?;
-        self.caller().geo.as_ref().map_or(Ok(()), |geo| geo.exchange(&self.0.cluster, self.size()))
+        self.caller().geo.as_ref().map_or(Ok(()), |geo| geo.exchange(&self.0.cluster))
     }
 
     /// Waits for as long as the coordinator says that other ranks are awaited.

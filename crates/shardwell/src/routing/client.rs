@@ -160,6 +160,17 @@ impl Client {
         })
     }
 
+    /// The coordinator's state, unless it is no newer than the version `known`.
+    pub(crate) fn state_after(&self, known: u64, deadline: &Deadline) -> Result<Option<State>> {
+        self.retry(deadline, |topology, deadline| {
+            let call = request::Call::Describe(Describe { known });
+            let response = self.ask(&topology.coordinator, call, Purpose::Read, deadline)?;
+            let Answer::State(state) = response.answer else { return Ok(None) };
+            self.router.adopt(&state, &topology.coordinator)?;
+            Ok(Some(state))
+        })
+    }
+
     pub(crate) fn ask_coordinator(
         &self,
         call: request::Call,

@@ -95,6 +95,7 @@ impl Cluster {
     pub(crate) fn pull_rows(&self, mut readings: Vec<Reading<'_, f32>>) -> Result<()> {
         self.check_tables(readings.iter().map(|reading| &**reading.table.metadata()))?;
         let Some(cache) = self.row_cache() else { return self.pull_from_servers(readings) };
+        cache.revalidate(self)?;
         let name = |reading: &Reading<'_, f32>| reading.table.metadata().part(0);
         let remote = readings
             .iter_mut()

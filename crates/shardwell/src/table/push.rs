@@ -57,10 +57,13 @@ impl Cluster {
         let client = self.client();
         client.check_open()?;
         self.check_tables(pushes.iter().map(|push| &**push.table.metadata()))?;
-        match Prepared::new(client, WriteOp::new(Action::Push), pushes) {
-            Err(error) if error.kind() == ErrorKind::Interrupted => Err(error),
-            prepared => self.push_queue().submit(prepared),
+        let prepared = Prepared::new(client, WriteOp::new(Action::Push), pushes);
+        match &prepared {
+            Ok(prepared) => self.write_back(Action::Push, &prepared.writings())?,
+            Err(error) if error.kind() == ErrorKind::Interrupted => return Err(error.clone()),
+            Err(_) => {}
         }
+        self.push_queue().submit(prepared)
     }
 
     /// Merges, checks and sends a write. Returns the number of rows that a shrink removed.
@@ -69,14 +72,39 @@ impl Cluster {
         self.check_tables(writes.iter().map(|write| &**write.table.metadata()))?;
         // Merging first lets it overlap with the pushes that are still queued.
         let prepared = Prepared::new(client, op, writes)?;
-        send(client, op, &prepared.writings(), &self.begin()?)
+        let writings = prepared.writings();
+        self.write_back(op.action, &writings)?;
+        let removed = send(client, op, &writings, &self.begin()?)?;
+        if matches!(op.action, Action::Remove | Action::Clear)
+            && let Some(cache) = self.row_cache()
+        {
+            for writing in &writings {
+                cache.invalidate(&writing.table.name, writing.ids_for(op.action));
+            }
+        }
+        Ok(removed)
     }
 
     /// Checks and sends a write whose ids are already distinct.
     pub(crate) fn write_rows(&self, op: WriteOp, writings: &[Writing<'_>]) -> Result<()> {
         self.check_tables(writings.iter().map(|writing| writing.table))?;
         op.check(writings)?;
+        self.write_back(op.action, writings)?;
         send(self.client(), op, writings, &self.begin()?).map(drop)
+    }
+
+    /// The same for a geo job's own writes, which pass its local rows by.
+    pub(crate) fn write_to_servers(&self, op: WriteOp, writings: &[Writing<'_>]) -> Result<()> {
+        op.check(writings)?;
+        send(self.client(), op, writings, &self.begin()?).map(drop)
+    }
+
+    /// A geo job's steps came before this write, so their changes to its rows must go first.
+    fn write_back(&self, action: Action, writings: &[Writing<'_>]) -> Result<()> {
+        let Some(cache) = self.row_cache() else { return Ok(()) };
+        writings.iter().try_for_each(|writing| {
+            cache.write_back(self, &writing.table.name, writing.ids_for(action))
+        })
     }
 }
 
@@ -91,11 +119,24 @@ pub(crate) struct WriteOp {
     pub(crate) txn: Option<(u64, TxnId)>,
     /// When the caller asked for the write. It is not applied to a table that is younger.
     pub(super) issued: Instant,
+    /// It is not applied to any table but the one whose id the handle has.
+    pub(super) is_pinned: bool,
 }
 
 impl WriteOp {
     pub(crate) fn new(action: Action) -> Self {
-        Self { action, decay: 0.0, min_score: 0.0, txn: None, issued: Instant::now() }
+        Self {
+            action,
+            decay: 0.0,
+            min_score: 0.0,
+            txn: None,
+            issued: Instant::now(),
+            is_pinned: false,
+        }
+    }
+
+    pub(crate) fn pinned(self) -> Self {
+        Self { is_pinned: true, ..self }
     }
 
     /// Refuses what any server would refuse.
@@ -161,6 +202,11 @@ impl<'a> Writing<'a> {
     /// Takes these in place of [`Distinct::tallies`] without clicks.
     pub fn with_tallies(self, tallies: &'a [f32], has_clicks: bool) -> Self {
         Self { tallies: Some(tallies), has_clicks, ..self }
+    }
+
+    /// The rows that `action` changes, or `None` for all.
+    fn ids_for(&self, action: Action) -> Option<&'a [i64]> {
+        if action.is_whole_table() { None } else { Some(self.distinct.ids()) }
     }
 }
 

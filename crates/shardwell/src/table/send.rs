@@ -141,7 +141,8 @@ impl<'a> Outgoing<'a> {
         for (Writing { table, .. }, target) in self.writings.iter().zip(&self.targets) {
             let write_age = self.op.issued.elapsed();
             let table_age = table.refresh(client, deadline)?;
-            if table.id() != target.id && (has_begun || write_age > table_age) {
+            if table.id() != target.id && (self.op.is_pinned || has_begun || write_age > table_age)
+            {
                 let name = &table.name;
                 return Err(Error::invalid(format!(
                     "table {name:?} was restored or made again after this write began"
