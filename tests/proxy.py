@@ -18,7 +18,9 @@ class Proxy:
         self.sent = bytearray()
         # Once it has passed this much on, every connection is cut.
         self.most_sent = float("inf")
-        self.generation = 0
+        # Later requests are swallowed, and counted.
+        self.requests_left, self.swallowed = float("inf"), 0
+        self.generation, self.ends = 0, []
         # Nothing passes while somebody holds this.
         self.holding = threading.Lock()
         self.listener = socket.create_server(("127.0.0.1", 0))
@@ -29,7 +31,13 @@ class Proxy:
         return self
 
     def __exit__(self, *exception):
-        self.listener.shutdown(socket.SHUT_RDWR)
+        self.refuse()
+
+    def refuse(self, cut=False):
+        """Refuses new connections, as a firewall does, and with `cut` ends the others."""
+        for end in [self.listener, *(self.ends if cut else ())]:
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
         self.listener.close()
 
     @property
@@ -49,6 +57,7 @@ class Proxy:
     def _relay(self, client):
         generation = self.generation
         with contextlib.suppress(OSError), client, dial(self.target) as server:
+            self.ends += [client, server]
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while True:
@@ -57,6 +66,10 @@ class Proxy:
                 if not (data := source.recv(1 << 20)) or len(self.sent) > self.most_sent:
                     return
                 if generation < self.generation:
+                    continue
+                self.requests_left -= source is client
+                if source is client and self.requests_left < 0:
+                    self.swallowed += 1
                     continue
                 with self.holding:
                     pass

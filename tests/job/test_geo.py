@@ -111,7 +111,9 @@ def test_a_dense_copy_follows_a_restore_and_an_assignment(cluster, job, actor, t
     ],
 )
 def test_the_connections_own_writes_come_after_its_steps(cluster, job, write, wanted):
-    table = cluster.sparse_table("t", 1, optimizer=sw.SGD(1), init=sw.Constant(0), track_scores=True)
+    table = cluster.sparse_table(
+        "t", 1, optimizer=sw.SGD(1), init=sw.Constant(0), track_scores=True
+    )
     table.assign([1], [[50]])
     step(job, table)
     write(table)

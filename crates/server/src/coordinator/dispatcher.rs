@@ -1,5 +1,6 @@
 //! Takes a coordinator's call to whichever servers lead some slots, through any change of map.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,7 +11,7 @@ use shardwell_wire::messages::member::Health;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use tokio::task::JoinSet;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::state::{ClusterState, Published};
 use crate::cluster::peers::Peers;
@@ -19,6 +20,9 @@ use crate::transport::peer::PeerError;
 use crate::transport::reply::copy;
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+/// A call that has no answer is sent again on a new connection, after ever longer waits, in case a
+/// proxy or a NAT has swallowed it.
+const ANSWER_WAITS: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(16);
 
 pub(super) enum Undelivered {
     Refused(Error),
@@ -33,7 +37,7 @@ pub(super) struct Dispatcher {
 
 impl Dispatcher {
     /// Takes the slots that have answered out of `left`, and hands each answer to `take`. It waits
-    /// for a failover or a move for as long as that takes.
+    /// for a failover or a move for as long as that takes. The call must be harmless to repeat.
     pub(super) async fn deliver(
         &self,
         left: &mut SlotSet,
@@ -65,11 +69,13 @@ impl Dispatcher {
             let has_new_map =
                 |newer: &Arc<Published>| newer.state.map_version() != state.map_version();
             let mut failure = None;
+            let wait = start.elapsed().clamp(*ANSWER_WAITS.start(), *ANSWER_WAITS.end());
             loop {
                 let joined = tokio::select! {
                     biased;
                     joined = asked.join_next() => joined,
                     _ = published.wait_for(has_new_map) => None,
+                    () = sleep(wait) => None,
                 };
                 let Some(joined) = joined else { break };
                 match joined.map_err(|_| Undelivered::Refused(bug()))? {

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use shardwell_model::SlotSet;
 use shardwell_model::limits::TASK_LIFETIME;
+use shardwell_wire::messages::commit::Scope;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{GraphWrite, TxnId, request};
 
@@ -87,9 +88,9 @@ impl<'a> Transaction<'a> {
 
     /// Returns the number of nodes that were new.
     pub(super) fn commit(mut self) -> Result<u64> {
-        self.deadline.timeout =
-            self.deadline.timeout.saturating_add(COMMIT_TIME_PER_EDIT * self.edits);
-        txn::commit(self.client, self.id, std::mem::take(&mut self.slots), &self.deadline)
+        let slots = std::mem::take(&mut self.slots);
+        let work = COMMIT_TIME_PER_EDIT * self.edits;
+        txn::commit(self.client, self.id, slots, Scope::GraphId(self.graph_id), work)
     }
 }
 

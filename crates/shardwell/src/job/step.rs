@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use shardwell_model::SlotSet;
 use shardwell_model::limits::MAX_TABLES;
 use shardwell_wire::messages::act::{self, Op, Plain};
+use shardwell_wire::messages::commit::Scope;
 use shardwell_wire::messages::verdict::Kind;
 use shardwell_wire::messages::write::Action;
 use shardwell_wire::messages::{JobMode, Rate, TxnId};
@@ -195,7 +197,9 @@ impl Step {
 
     fn apply(&mut self) -> Result<()> {
         let client = self.job.0.cluster.client();
-        txn::commit(client, self.txn, std::mem::take(&mut self.slots), &client.deadline()).map(drop)
+        let slots = std::mem::take(&mut self.slots);
+        let scope = Scope::Member(self.job.0.enter.member);
+        txn::commit(client, self.txn, slots, scope, Duration::ZERO).map(drop)
     }
 }
 

@@ -90,8 +90,7 @@ impl Geo {
         loop {
             let ended_before = self.ended.load(Relaxed);
             let Err(error) = work() else { return Ok(()) };
-            if !matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::NotFound)
-            {
+            if !matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::NotFound) {
                 return Err(error);
             }
             self.catch_up(cluster, &cluster.client().deadline())?;
