@@ -49,13 +49,13 @@ def test_refusals_come_before_any_allocation(serve):
 
 
 def test_the_documented_limits_are_the_real_ones():
-    source = (ROOT / "crates/wire/src/limits.rs").read_text()
+    source = (ROOT / "crates/model/src/limits.rs").read_text()
     table = re.findall(
         r"^\|.*\| ([\d,]+)( .iB)? \| `(\w+)` \|$", (ROOT / "docs/operations.md").read_text(), re.M
     )
     assert set(re.findall(r"const (MAX_\w+)", source)) <= {name for *_, name in table}
     for number, unit, name in table:
-        value = re.search(rf"const {name}: \w+ = (.*);", source)[1].replace("crate::SLOTS", "1024")
+        value = re.search(rf"const {name}: \w+ = (.*);", source)[1].replace("crate::slot::SLOTS", "1024")
         scale = {"": 0, " KiB": 10, " MiB": 20, " GiB": 30}[unit]
         assert eval(value) == int(number.replace(",", "")) << scale, name
 

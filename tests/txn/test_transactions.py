@@ -127,8 +127,13 @@ def test_commits_and_their_counts_outlive_a_failover(tmp_path, role):
             with job.step() as step:
                 step.push(table, range(SIZE), np.ones((SIZE, 1)))
 
+        def load(at):
+            path = tmp_path / "nodes.txt"
+            path.write_text("".join(f"node\t{at * SIZE + id}\n" for id in range(SIZE)))
+            return graph.load_nodes(path)
+
         graph.add_nodes([])
-        with writing(lambda at: graph.add_nodes(np.arange(SIZE) + at * SIZE), step) as running:
+        with writing(load, step) as running:
             wait_for(lambda: job.steps > 5 and graph.num_nodes())
             kill(fleet.with_role(role).pid)
             goal = job.steps + 5

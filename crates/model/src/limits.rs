@@ -62,7 +62,7 @@ pub const MAX_CATALOG_BYTES: usize = 4 << 20;
 /// The same with etcd, which takes 1.5 MiB in a request, and must hold the servers and the map too.
 pub const MAX_ETCD_CATALOG_BYTES: usize = 1 << 20;
 /// A header. During a restore the cluster's state holds two catalogs.
-pub const MAX_HEADER_BYTES: usize = 3 * MAX_CATALOG_BYTES;
+pub const MAX_HEADER_BYTES: usize = 12 << 20;
 /// The arrays of one frame.
 pub const MAX_PAYLOAD_BYTES: usize = 64 << 20;
 /// The arrays of one frame from a primary to a follower, which takes a slot's step whole.

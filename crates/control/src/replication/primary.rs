@@ -69,15 +69,16 @@ impl<R: Clone> Primary<R> {
         self.row_counts = row_counts;
     }
 
-    /// A follower has taken the entries up to `index`. Returns whether it has just come to be
-    /// failing, which it is while it is over its memory budget.
-    pub fn handle_ack(&mut self, follower: u64, index: u64, is_full: bool) -> bool {
+    /// A follower has taken the entries up to `index`.
+    pub fn handle_ack(&mut self, follower: u64, index: u64) {
         self.log.handle_ack(follower, index);
         self.unanswered.remove(&follower);
-        if !is_full {
-            self.failing.remove(&follower);
-        }
-        is_full && self.failing.insert(follower)
+        self.failing.remove(&follower);
+    }
+
+    /// A follower has no memory for more. Returns whether it has just come to be failing.
+    pub fn handle_full(&mut self, follower: u64) -> bool {
+        self.failing.insert(follower)
     }
 
     /// What was `sent` to a follower has not been taken. Returns whether it has just come to be failing.

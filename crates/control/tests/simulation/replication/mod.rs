@@ -429,7 +429,7 @@ impl World {
                 }
             }
             Message::Replicated(index) => {
-                server.primary.handle_ack(from, index, false);
+                server.primary.handle_ack(from, index);
             }
             _ => {}
         }

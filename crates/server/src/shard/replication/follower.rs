@@ -64,6 +64,10 @@ type Received = (Entry<Record>, Option<Prepared<PreparedWrite>>);
 
 impl Follower<'_> {
     pub(crate) fn follow(&self, view: &View, batch: Replicate, payload: Buffer<u8>) -> Outcome {
+        if self.budgets.is_exceeded() && !payload.is_empty() {
+            // The primary then has the coordinator drop this copy.
+            return bare(Answer::Replicated(Replicated { full: true }));
+        }
         let entries = self.unpack(batch.entries, Arc::new(payload))?;
         let slots =
             entries.iter().fold(SlotSet::default(), |all, (entry, _)| all.union(&entry.slots));
@@ -99,7 +103,7 @@ impl Follower<'_> {
         });
         followed.into_iter().collect::<Result<(), _>>()?;
         self.replication.primary().log.handle_stable(batch.primary, batch.stable);
-        bare(Answer::Replicated(Replicated { full: self.budgets.is_exceeded() }))
+        bare(Answer::Replicated(Replicated { full: false }))
     }
 
     fn unpack(

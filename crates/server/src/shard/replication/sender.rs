@@ -82,27 +82,29 @@ impl Sender {
             let last = batch.header.entries.last().map_or(0, |entry| entry.index);
             let sent = replication.now();
             let has_begun_to_fail = match self.send(batch).await {
-                Ok(Replicated { full }) => {
+                Ok(Replicated { full: false }) => {
                     pause = SHORTEST_PAUSE;
-                    let is_new = replication.primary().handle_ack(node_id, last, full);
+                    replication.primary().handle_ack(node_id, last);
                     replication.acknowledged.send_replace(());
                     replication.sendable.send_replace(());
-                    is_new.then(|| "it is over its memory budget".to_owned())
+                    continue;
                 }
-                Err(why) => {
-                    sleep(pause).await;
-                    pause = (2 * pause).min(LONGEST_PAUSE);
-                    replication
-                        .primary()
-                        .handle_no_ack(node_id, sent, replication.now())
-                        .then_some(why)
-                }
+                Ok(Replicated { full: true }) => replication
+                    .primary()
+                    .handle_full(node_id)
+                    .then(|| "it is over its memory budget".to_owned()),
+                Err(why) => replication
+                    .primary()
+                    .handle_no_ack(node_id, sent, replication.now())
+                    .then_some(why),
             };
             if let Some(why) = has_begun_to_fail {
                 let address = &self.follower.address;
                 tracing::warn!("server {address} cannot keep copies of this one's slots: {why}");
                 replication.report_due.send_replace(());
             }
+            sleep(pause).await;
+            pause = (2 * pause).min(LONGEST_PAUSE);
         }
     }
 
