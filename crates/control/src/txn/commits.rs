@@ -7,8 +7,6 @@ use shardwell_model::limits::{SESSION_LIFETIME, TASK_LIFETIME};
 use shardwell_model::{Error, ErrorKind, SlotSet};
 use shardwell_wire::messages::{Commit, Decision, TxnId};
 
-use super::expired;
-
 /// Tells a graph's queue from a job's in a job snapshot.
 const GRAPH_BIT: u64 = 1 << 63;
 
@@ -32,12 +30,20 @@ impl Origin {
     }
 }
 
-/// A decision that is to be taken to its slots now. A commit must get there, however long it takes.
+/// A decision that is to be taken to its slots now.
 #[derive(Clone, Debug)]
 pub struct Delivery {
     pub number: u64,
     pub origin: Origin,
     pub decision: Decision,
+}
+
+impl Delivery {
+    /// What a job's abort misses only holds memory. Any other decision must reach all of its slots,
+    /// however long that takes.
+    pub fn is_best_effort(&self) -> bool {
+        self.decision.ranks == 0 && matches!(self.origin, Origin::Job { .. })
+    }
 }
 
 /// How far a client's transaction has come.
@@ -135,9 +141,6 @@ impl Commits {
         }
         let number = *self.numbers.get(&txn)?;
         let own = &self.queued[&number];
-        if !own.is_commit() {
-            return Some(Standing::Ended(Err(expired())));
-        }
         let queue = own.delivery.origin.queue();
         let mut earlier = self.queued.range(..number).map(|(_, earlier)| earlier);
         let head = match own.started {
@@ -191,16 +194,17 @@ impl Commits {
         self.queued.entry(number).and_modify(|queued| queued.failure = failure);
     }
 
-    /// Every slot has taken the decision, or it is an abort that was given up on.
+    /// Every slot has taken the decision, or it was best effort. The outcome is an error if any
+    /// server has said that the transaction expired.
     pub fn handle_delivered(&mut self, number: u64, outcome: Result<u64, Error>, now: Duration) {
         let queued = self.queued.remove(&number).expect("each is delivered once");
         assert!(queued.started.is_some(), "it was delivered out of turn");
         let Some(txn) = queued.txn() else { return };
         self.numbers.remove(&txn);
-        if !queued.is_commit() {
-            // Some slots may have missed the abort, so no commit may follow it.
-            self.ended.insert(txn, (Err(expired()), now + SESSION_LIFETIME));
-        } else if queued.is_polled {
+        // An abort that found nothing to drop came after the commit, and is simply forgotten.
+        if outcome.is_err() {
+            self.ended.insert(txn, (outcome, now + SESSION_LIFETIME));
+        } else if queued.is_commit() && queued.is_polled {
             self.ended.insert(txn, (outcome, now + TASK_LIFETIME));
         }
     }

@@ -101,9 +101,10 @@ impl<T: Clone + PartialEq> PreparedWrites<T> {
         let mut ended = false;
         for txn in &decision.txns {
             let Some(caller) = self.callers.get_mut(&txn.caller) else { continue };
-            ended |= caller.end(slots, |it| it.txn == *txn);
+            let was_waiting = caller.end(slots, |it| it.txn == *txn);
+            ended |= was_waiting;
             caller.used = now;
-            if decision.expired {
+            if decision.expired && was_waiting {
                 caller.expired = caller.expired.max(txn.number);
             }
         }

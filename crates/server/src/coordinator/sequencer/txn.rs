@@ -118,10 +118,9 @@ impl Sequencer {
     pub(super) async fn deliver(self: Arc<Self>, delivery: Delivery) {
         let delivered = async {
             self.until_snapshot_is_safe().await?;
-            if delivery.decision.ranks > 0 {
-                return Ok(self.deliver_commit(&delivery).await);
+            if !delivery.is_best_effort() {
+                return Ok(self.deliver_to_all(&delivery).await);
             }
-            // What an abort misses only holds memory, until its rank leaves or it expires.
             let mut left = SlotSet::from_bytes(&delivery.decision.slots);
             let sent =
                 self.dispatcher.deliver(&mut left, to_slots(&delivery.decision), &[], |_, _| {});
@@ -136,8 +135,12 @@ impl Sequencer {
             if let Origin::Job { job, step: Some(step) } = delivery.origin {
                 machines.jobs.handle_applied(job, step, Ok(()), now);
             }
-            for waiter in machines.commit_waiters.remove(&delivery.number).unwrap_or_default() {
-                let _ = waiter.send(outcome.clone());
+            let waiters = machines.commit_waiters.remove(&delivery.number).unwrap_or_default();
+            // Whoever has waited behind an abort asks again.
+            if delivery.decision.ranks > 0 {
+                for waiter in waiters {
+                    let _ = waiter.send(outcome.clone());
+                }
             }
             machines.commits.handle_delivered(delivery.number, outcome, now);
             machines.has_queue_changed = true;
@@ -146,7 +149,7 @@ impl Sequencer {
 
     /// Never gives up, whatever a server answers, since others may have applied their parts. But
     /// whoever waits is told of a failure. Returns the number of a graph's nodes that were new.
-    async fn deliver_commit(self: &Arc<Self>, delivery: &Delivery) -> Result<u64, Error> {
+    async fn deliver_to_all(self: &Arc<Self>, delivery: &Delivery) -> Result<u64, Error> {
         let mut left = SlotSet::from_bytes(&delivery.decision.slots);
         let mut outcome = Ok(0);
         loop {
