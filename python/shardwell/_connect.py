@@ -52,8 +52,8 @@ def connect(
     if sign := _sign_of_other_ranks():
         raise InvalidInputError(
             f"this process is one of several ranks ({sign}), and with a private server each would "
-            "train a model of its own. Put `shardwell run` before the script, or "
-            "start `shardwell serve` and set SHARDWELL_ADDRESS"
+            "train a model of its own. Start the script with `shardwell run --workers N`, where N "
+            "is the number of ranks, or start `shardwell serve` and set SHARDWELL_ADDRESS"
         )
     server = _native.PrivateServer(token or None)
     cluster = Cluster(server.address, server.token, timeout, (None, None, None))
