@@ -36,10 +36,34 @@ def resumed(prepare, wrap, clips=True):
     optimizer = wrap(model, optim.Adam(model.parameters(), 0.1))
     first, state = loop(model, optimizer, clips), copy.deepcopy(optimizer.state_dict())
     loop(model, optimizer, clips)
-    distributed.barrier()
+    if isinstance(optimizer, Optimizer) and optimizer._job is not None:
+        distributed.barrier()
     model.load_state_dict(first[-1])
     optimizer.load_state_dict(state)
     return first, loop(model, optimizer, clips)
+
+
+def loads_early(prepare, wrap):
+    """Each rank in turn loads before the other has evaluated, and then one loads alone."""
+    rank, net, seen = distributed.get_rank(), prepare(Net()), []
+    model = DistributedDataParallel(net)
+    optimizer = wrap(model, optim.Adam(model.parameters(), 0.1))
+    best = loop(model, optimizer)[-1]
+    for early in (0, 1):
+        loop(model, optimizer)
+        for turn in (early, 1 - early):
+            if rank == turn:
+                seen.append(net())
+                model.load_state_dict(best)
+                seen.append(net())
+            distributed.barrier()
+    for alone in (0, 1):
+        last = loop(model, optimizer)[-1]
+        if rank == alone:
+            model.load_state_dict(best)
+            seen.append(net())
+            model.load_state_dict(last)
+    return seen, loop(model, optimizer)
 
 
 class Either(nn.Module):
@@ -89,6 +113,9 @@ def refusals(cluster):
         optimizer.step()
     with pytest.raises(sw.InvalidInputError, match="all ranks share"):
         model.module.embedding.weight.data.mul_(0.5)
+    model.state_dict()["module.embedding.weight"].mul_(0.5)
+    with pytest.raises(sw.InvalidInputError, match="all ranks share"):
+        model.module()
     with pytest.raises(sw.InvalidInputError, match="before it is wrapped"):
         convert(DistributedDataParallel(Net()), cluster)
     with pytest.raises(sw.InvalidInputError, match="rank 1 has table 't1'"):
@@ -114,6 +141,8 @@ if __name__ == "__main__":
             for mode in ("sync", "async"):
                 with cluster.job(f"{habit.__name__} {mode}", mode=mode) as job:
                     compare(cluster, habit, lambda *it, job=job: Optimizer(*it, job))
+        compare(cluster, loads_early, lambda _, plain: plain)
+        compare(cluster, loads_early, Optimizer)
         with cluster.job("unclipped") as job:
             compare(cluster, lambda *it: resumed(*it, False), lambda *it: Optimizer(*it, job))
         compare(cluster, resumed, lambda model, _: Optimizer(model, sw.Adam(0.1)))

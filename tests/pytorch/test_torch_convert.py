@@ -83,11 +83,9 @@ def test_chosen_modules_and_names(cluster):
 
     model = build()
     assert convert(model, cluster, ["a", model["b"]], name="shop", ttl=60) is model
-    assert [type(it) for it in (model["a"], model["b"][0], model["c"])] == [
-        Embedding,
-        EmbeddingBag,
-        nn.Embedding,
-    ]
+    assert isinstance(model["a"], Embedding)
+    assert isinstance(model["b"][0], EmbeddingBag)
+    assert type(model["c"]) is nn.Embedding
     rows = contents(model["a"].table)
     del model
     gc.collect()
@@ -155,7 +153,7 @@ def test_a_meta_module_is_never_in_memory(cluster):
     model(ids).sum().backward()
     nn.utils.clip_grad_norm_(model.parameters(), 1)
     optimizer.step()
-    assert len(model[0].table) == len(ids)
+    assert len(model[0].table) == len(ids) + 1, "those and the padding row"
     for wrong in (
         model.state_dict,
         optimizer.state_dict,
@@ -174,6 +172,36 @@ def test_a_meta_module_is_never_in_memory(cluster):
     with pytest.raises(RuntimeError, match=r"Missing key.*0\.weight"):
         model.load_state_dict(state)
     optimizer.step()
+
+
+@pytest.mark.parametrize("size", [10, 10**9])
+def test_initializing_reaches_the_padding_row_at_any_size(cluster, size):
+    module = convert(nn.Embedding(size, 2, padding_idx=0, device="meta"), cluster)
+    nn.init.ones_(module.weight)
+    assert module(tensor([0, 1])).tolist() == [[1, 1], [1, 1]]
+    nn.init.normal_(module.weight)
+    assert module(tensor([0, 1])).all()
+    module.reset_parameters()
+    assert module(tensor([0, 1])).any(1).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("std", [1, 0.02, 0])
+def test_a_row_that_is_gone_comes_back_at_the_modules_scale(cluster, std):
+    module = convert(nn.Embedding.from_pretrained(std * torch.randn(500, 16)), cluster)
+    module.table.clear()
+    assert module(torch.arange(500)).std().item() == pytest.approx(std, rel=0.1)
+
+
+def test_code_that_compares_types_finds_the_module(cluster):
+    def habit(prepare):
+        model = prepare(nn.ModuleList([nn.Embedding(2, 2), nn.EmbeddingBag(2, 2)]))
+        kinds = [type(module) for module in model]
+        return [
+            [kind == nn.Embedding, kind != nn.Embedding, kind in (nn.EmbeddingBag, nn.Linear)]
+            for kind in kinds
+        ]
+
+    compare(cluster, habit)
 
 
 def test_from_pretrained(cluster):

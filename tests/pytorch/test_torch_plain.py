@@ -269,3 +269,35 @@ def test_a_refused_step_and_a_refused_state_change_nothing(cluster):
     assert_close(
         (model.state_dict(), optimizer.state_dict()["state"]), (before[0], before[1]["state"])
     )
+
+
+def test_the_state_in_the_optimizer_says_where_the_rows_state_is(cluster):
+    def habit(prepare):
+        model = prepare(Net())
+        optimizer = optim.Adam(model.parameters(), 0.1)
+        train(model, optimizer)
+        model, optimizer = copy.deepcopy((model, optimizer))
+        train(model, optimizer)
+        if isinstance(model.embedding, Embedding):
+            state = optimizer.state[model.embedding.weight]
+            for wrong in (lambda: state["exp_avg"], state["step"].item, state["step"].zero_):
+                with pytest.raises(sw.InvalidInputError, match=r"optimizer\.state_dict\(\)"):
+                    wrong()
+        average = optimizer.state_dict()["state"][0]["exp_avg"].clone()
+        optimizer.state.clear()
+        return average, train(model, optimizer)
+
+    compare(cluster, habit)
+
+
+def test_a_first_step_that_finds_no_memory_names_the_optimizers_state():
+    def step(model):
+        model(IDS).sum().backward()
+        optim.Adam(model.parameters()).step()
+
+    with sw.local_cluster(max_memory="64MiB") as local, local.connect() as cluster:
+        model = convert(nn.Embedding(70_000, 64), cluster)
+        with pytest.raises(sw.MemoryFullError, match=r"optimizer's state.*optimizer=shardwell"):
+            step(model)
+        cluster.drop(model.table.name)
+        step(convert(nn.Embedding(70_000, 64), cluster, optimizer=sw.Adagrad()))

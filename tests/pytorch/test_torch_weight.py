@@ -79,7 +79,7 @@ def test_writing(cluster, name, mode):
     compare(cluster, habit)
 
 
-def test_a_view_follows_training_and_an_array_cannot_be_written(cluster):
+def test_a_view_follows_training(cluster):
     def habit(prepare):
         model = prepare(Net())
         row, whole = model.embedding.weight.detach()[1], model.embedding.weight.data
@@ -87,8 +87,43 @@ def test_a_view_follows_training_and_an_array_cannot_be_written(cluster):
         return row + 0, whole + 0
 
     compare(cluster, habit)
-    with pytest.raises(ValueError, match="read-only"):
-        convert(Net(), cluster).embedding.weight.data.numpy()[0] = 1
+
+
+def test_data_that_was_swapped_out_keeps_its_rows(cluster):
+    def habit(prepare):
+        model, other = prepare(Net()), prepare(Net()).embedding.weight
+        weight, seen = model.embedding.weight, []
+        backup, row, state = weight.data, weight.data[1], model.state_dict()
+        weight.data = torch.ones(ROWS, DIM)
+        seen += [model(), backup + 0, row + 0, state["embedding.weight"].clone()]
+        weight.data = backup
+        seen.append(train(model, torch.optim.SGD(model.parameters(), 0.1)))
+        seen.append(backup + 0)
+        weight.data, other.data = other.data, weight.data
+        return seen, weight + 0, other + 0
+
+    compare(cluster, habit)
+
+
+@pytest.mark.parametrize("size", [ROWS - 2, ROWS + 2])
+def test_other_data_resizes_the_table(cluster, size):
+    def habit(prepare):
+        model = prepare(Net())
+        weight = model.embedding.weight
+        weight.data = torch.cat([weight.data, torch.randn(2, DIM)])[:size]
+        (torch.ones(DIM) @ weight.T).square().sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        return list(weight.shape), model.state_dict()
+
+    compare(cluster, habit)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_narrow_dtype_rounds_the_rows_for_good(cluster, dtype):
+    compare(cluster, lambda prepare: prepare(Net()).to(dtype).float().state_dict())
+    named = convert(Net(), cluster, name="others may read this")
+    before = named.embedding.table.pull(IDS)
+    assert (named.to(dtype).float().embedding.table.pull(IDS) == before).all()
 
 
 def adversarial(weight):
@@ -258,16 +293,33 @@ def assign_parameter(module):
         (lambda m: prune.l1_unstructured(m, "weight", 1), "convert"),
         (
             lambda m: parametrize.register_parametrization(m, "weight", nn.Tanh())(IDS),
-            "clone|convert",
+            "convert",
         ),
         (lambda m: torch.autograd.grad(m(IDS).sum(), m.weight, create_graph=True), "output"),
         (lambda m: m.weight.data_ptr(), "clone"),
         (lambda m: torch.tensor(m.weight.data), "clone"),
         (lambda m: m.weight.data.fill_(float("nan")), "NaN"),
-        (lambda m: setattr(m.weight, "data", torch.ones(ROWS + 1, DIM)), "further ids"),
+        (lambda m: setattr(m.weight, "data", torch.ones(ROWS, DIM + 1)), "before convert"),
+        (lambda m: set_item(m.weight, [1, ROWS], 1.0), "out of bounds"),
+        (lambda m: m.weight.data[ROWS].zero_(), "out of bounds"),
+        (lambda m: torch.tensor(m.weight), "clone"),
+        (lambda m: torch.as_tensor(m.weight, dtype=torch.float64), "clone"),
+        (lambda m: setattr(torch.ones(ROWS, DIM), "data", m.weight), "clone"),
+        (lambda m: setattr(nn.Linear(DIM, ROWS).weight, "data", m.weight.data), "clone"),
+        (lambda m: nn.Embedding.from_pretrained(m.weight), "clone"),
+        (lambda m: nn.Parameter(m.weight.detach()), "clone"),
+        (nn.utils.parametrizations.weight_norm, "modules="),
+        (lambda m: torch.func.grad(lambda it: (it * m(IDS)).sum())(tensor(1.0)), "outside"),
+        (lambda m: torch.vmap(m)(IDS), "outside"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:To copy construct")
 def test_what_cannot_be_right_says_what_to_write(cluster, wrong, advice):
     with pytest.raises(sw.InvalidInputError, match=advice):
         wrong(convert(nn.Embedding(ROWS, DIM), cluster))
+
+
+def test_other_negated_tensors_are_copied_as_ever():
+    negated = tensor([1j]).conj().imag
+    assert negated.is_neg()
+    assert negated.double().tolist() == [-1]

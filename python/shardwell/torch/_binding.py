@@ -8,11 +8,14 @@ import secrets
 import weakref
 from typing import TYPE_CHECKING, Any
 
+from .._arrays import Ids
 from .._cluster import Cluster
+from .._errors import InvalidInputError, MemoryFullError
 from .._sparse import SparseTable
 
 if TYPE_CHECKING:
     from .._job import Job
+    from ._aliases import Alias
     from ._replicas import Replicas
 
 # More steps than any prefetch runs ahead.
@@ -36,6 +39,12 @@ class Binding:
         self.job: Job | None = None
         self.replicas: weakref.ref[Replicas] | None = None
         self.is_shared = False
+        self.is_in_job = False
+        # This rank has left the shared table for a copy of it, until the ranks' next step.
+        self.is_forked = False
+        # Those of its modules. Such an id reads as zeros unless it has a row.
+        self.padding_ids: set[int] = set()
+        self.aliases: tuple[Alias, ...] = ()
         # Rises with every write, so that rows which were pulled earlier can be told to be old.
         self.steps = 0
         self._release: weakref.finalize[Any, Any] | None = None
@@ -95,6 +104,37 @@ class Binding:
         self.cluster._forget(old.name)
         self.cluster._bindings[name] = self
 
+    def fork(self) -> None:
+        """Moves this rank to its own copy of a table that it shares under DDP, to change it there.
+
+        The other ranks may still be reading the table, and waiting for them could hang.
+        """
+        if self.is_forked or self.is_in_job or not (self.is_shared and self.is_temporary):
+            return
+        try:
+            twin = self.snapshot()
+        except MemoryFullError:
+            raise MemoryFullError(
+                f"the servers have no memory for this rank's own copy of table {self.table.name!r}"
+                ", which it needs until the next step. Add memory, or load the model before it is "
+                "wrapped in DistributedDataParallel"
+            ) from None
+        self.move_to(twin.table.name)
+        self.is_forked = True
+
+    def check_is_private(self) -> None:
+        if self.is_shared:
+            raise InvalidInputError(
+                f"all ranks share table {self.table.name!r}, so each one's change to its weight "
+                "would be applied on top of the others'. Change it before the ranks share it, use "
+                "load_state_dict, or call weight.table.assign(ids, rows) on one rank"
+            )
+
+    def write_edits(self, ids: Ids | None = None) -> None:
+        """Comes before a use of these rows, or of all, since an alias may have changed them."""
+        for alias in self.aliases:
+            alias.write_edits(ids)
+
     def follow(self, table: SparseTable) -> None:
         """Takes a new handle, after the table was replaced."""
         self.table = table
@@ -104,12 +144,15 @@ class Binding:
         """Learns the table's settings, which another rank may have changed."""
         self.table = self.cluster.sparse_table(self.table.name)
 
-    def outdate(self) -> None:
+    def outdate(self, ids: Ids | None = None) -> None:
         """After a write that was no step, no row that was pulled ahead may be used."""
         self.steps += _EVERY_STEP
+        for alias in self.aliases:
+            alias.follow(ids)
 
     def snapshot(self) -> Binding:
         """A temporary copy, which the servers make."""
+        self.write_edits()
         cluster, name = self.cluster, unnamed("copy")
         cluster._native.hold(name)
         try:

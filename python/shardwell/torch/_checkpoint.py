@@ -155,6 +155,7 @@ def _check(cluster: Cluster | Job, model: torch.nn.Module) -> Cluster:
     for binding in bindings:
         if binding.cluster._native.id != connection._native.id:
             raise InvalidInputError(f"table {binding.table.name!r} is in another cluster")
+        binding.write_edits()
     if isinstance(cluster, Job):
         share_in_job(cluster, bindings)
     return connection

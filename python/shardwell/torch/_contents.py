@@ -1,7 +1,7 @@
 """A whole table's rows and optimizer state, as tensors in this process."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from .. import _native
 from .._arrays import Ids, Rows, as_ids
 from .._errors import InvalidInputError, MemoryFullError
+from .._sparse import SparseTable
 from ._binding import Binding
 
 # The most that is brought into this process, or copied, for one table.
@@ -20,6 +21,8 @@ _CHUNK_NUMBERS = 4 << 20
 
 
 _is_checkpointing = ContextVar("is_checkpointing", default=False)
+# Each says whether a framework is now taking a state whose table a plug-in will save.
+plugin_checks: list[Callable[[Binding], bool]] = []
 
 
 @contextlib.contextmanager
@@ -33,7 +36,11 @@ def checkpointing() -> Iterator[None]:
 
 
 def is_left_out(binding: Binding | None = None) -> bool:
-    return _is_checkpointing.get() or (binding is not None and binding.leaves_out_rows)
+    if _is_checkpointing.get():
+        return True
+    if binding is None:
+        return False
+    return binding.leaves_out_rows or any(is_saving(binding) for is_saving in plugin_checks)
 
 
 def check_size(binding: Binding, what: str, width: int) -> None:
@@ -62,13 +69,17 @@ def scan(table: _native.Table) -> tuple[Ids, Rows]:
     return ids[order], rows.reshape(-1, table.dim())[order]
 
 
+def written_ids(table: SparseTable) -> Ids:
+    return np.concatenate([np.empty(0, np.int64), *(ids for ids, _ in table.items())])
+
+
 def write(table: _native.Table, ids: Ids, rows: torch.Tensor) -> None:
     for chunk in chunks(len(ids), table.dim()):
         values = rows[chunk].detach().to("cpu", torch.float32).contiguous()
         table.assign(np.ascontiguousarray(ids[chunk]), values.numpy().reshape(-1))
 
 
-def _with_unwritten(binding: Binding, ids: Ids) -> Ids:
+def with_unwritten(binding: Binding, ids: Ids) -> Ids:
     """A table with a size has a row for every id below it, written or not."""
     size = binding.size or 0
     return np.concatenate([ids[ids < 0], np.arange(size, dtype=np.int64), ids[ids >= size]])
@@ -83,8 +94,9 @@ def _unless_counting(ids: Ids) -> torch.Tensor | None:
 def read_rows(binding: Binding, what: str) -> tuple[torch.Tensor | None, torch.Tensor]:
     """The ids, unless they count from 0, and the rows."""
     check_size(binding, what, binding.table.dim)
+    binding.write_edits()
     ids, rows = scan(binding.table._native)
-    if len(every := _with_unwritten(binding, ids)) > len(ids):
+    if len(every := with_unwritten(binding, ids)) > len(ids):
         ids, rows = every, binding.table.pull(every)
     # The copy is an ordinary tensor, whose memory is PyTorch's.
     return _unless_counting(ids), torch.from_numpy(rows).clone()
@@ -110,31 +122,40 @@ def load_rows(binding: Binding, ids: Any, rows: Any) -> None:
 
     The table is never emptied on the way, so several ranks may load the same rows at once.
     """
-    table, settings = binding.table, binding.table.settings
-    array = check_rows(ids, rows, table.dim)
+    array = check_rows(ids, rows, binding.table.dim)
     # More rows are fine, since a table takes ids beyond its size.
     if ids is None and binding.size is not None and len(rows) < binding.size:
         raise InvalidInputError(f"size mismatch: {len(rows)} rows, not {binding.size}")
+    binding.write_edits()
+    binding.fork()
+    replace_rows(binding, array, rows, None)
+
+
+def replace_rows(binding: Binding, ids: Ids, rows: torch.Tensor, removed: Ids | None) -> None:
+    """Writes checked rows, and removes `removed` or else all others. A refusal changes nothing."""
+    table, settings = binding.table, binding.table.settings
     if len(rows) > (settings["max_rows"] or len(rows)):
         raise InvalidInputError(f"{len(rows)} rows are over the max_rows of {settings['max_rows']}")
     largest = torch.finfo(getattr(torch, settings["dtype"])).max
     if len(rows) and max(rows.max().item(), -rows.min().item()) > largest:
         raise InvalidInputError(f"the rows hold a number that is too large for {settings['dtype']}")
-    old = np.concatenate([np.empty(0, np.int64), *(ids for ids, _ in table.items())])
-    binding.outdate()
+    old = written_ids(table)
     # New rows go first, since only they can be refused, and they can be taken back.
-    is_new = ~np.isin(array, old)
+    is_new = ~np.isin(ids, old)
     try:
         if settings["max_rows"] is None and is_new.any():
-            write(table._native, array[is_new], rows[torch.from_numpy(is_new)])
+            write(table._native, ids[is_new], rows[torch.from_numpy(is_new)])
     except MemoryFullError:
-        table.remove(array[is_new])
+        table.remove(ids[is_new])
         raise MemoryFullError(
             f"the servers have no memory for the rows of table {table.name!r}; it is unchanged"
         ) from None
-    table.remove(old[~np.isin(old, array)])
-    if settings["max_rows"] is not None or not is_new.all():
-        write(table._native, array, rows)
+    try:
+        table.remove(old[~np.isin(old, ids)] if removed is None else removed)
+        if settings["max_rows"] is not None or not is_new.all():
+            write(table._native, ids, rows)
+    finally:
+        binding.outdate()
 
 
 def state_layout(rule: Mapping[str, Any] | None, dim: int) -> tuple[dict[str, int], bool]:
@@ -161,7 +182,7 @@ def read_state(binding: Binding) -> dict[str, torch.Tensor]:
         return {}
     check_size(binding, "the optimizer's state_dict()", max(widths.values()))
     ids, words = scan(binding.table._native.optimizer_state())
-    if len(every := _with_unwritten(binding, ids)) > len(ids):
+    if len(every := with_unwritten(binding, ids)) > len(ids):
         whole = np.zeros((len(every), words.shape[1]), np.float32)
         whole[:, : widths.get("sum", 0)] = rule.get("initial_accumulator_value", 0)
         whole[every.searchsorted(ids)] = words

@@ -23,6 +23,7 @@ from ._weight import Weight, weights_of
 
 Model = TypeVar("Model", bound=nn.Module)
 IfExists = Literal["raise", "open", "replace"]
+_SAMPLE_ROWS = 4096
 
 
 class _Source(NamedTuple):
@@ -74,6 +75,7 @@ def convert(
     for source, binding in zip(sources, bindings, strict=True):
         binding.size, binding.adopts = len(source.weight), optimizer is None
         binding.job, binding.is_shared = job, job is not None and job.size > 1
+        binding.is_in_job = binding.is_shared
         Weight.take_over(source.weight, binding)
     taken = {source.weight for source in sources}
     for module in model.modules():
@@ -200,10 +202,19 @@ def _settings_of(source: _Source, wire: dict[str, Any]) -> dict[str, Any]:
         raise InvalidInputError(
             f"{source.path or 'the model'!r} cannot be converted: {error}"
         ) from None
+    settings.setdefault("init", _settings.to_wire(_init_like(source.weight.detach())))
     if source.name is None:
         # The made-up name must not decide what further ids start from.
         settings["init_key"] = hash((torch.initial_seed(), *source.path.encode())) % 2**64
     return settings
+
+
+def _init_like(rows: torch.Tensor) -> _settings.Init:
+    """Further ids, and rows that have expired, start at the scale of the module's rows."""
+    sample = rows[:: 1 + len(rows) // _SAMPLE_ROWS].double()
+    scale = float(f"{sample.square().mean().sqrt().item():.1g}")
+    # Weights above 1 have been trained, and say nothing of where they started.
+    return _settings.Normal(std=min(scale, 1)) if scale > 0 else _settings.Constant(0)
 
 
 def _fill(binding: Binding, source: _Source) -> None:
@@ -224,6 +235,8 @@ def _become_table_module(module: Any, is_unwritten: bool) -> None:
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         # DDP would expect a sparse tensor as the weight's gradient.
         module.sparse = False
+        if isinstance(module.weight, Weight) and module.padding_idx is not None:
+            module.weight._binding.padding_ids.add(module.padding_idx)
     kind: type[TableModule] | None
     kind = {nn.Embedding: Embedding, nn.EmbeddingBag: EmbeddingBag}.get(type(module))
     if kind is not None and module.max_norm is None and not module.scale_grad_by_freq:

@@ -69,7 +69,9 @@ def _unpickle(
 
 def _reduce_for_child(binding: Binding) -> tuple[Any, ...]:
     """`multiprocessing` shares a tensor's memory, and so it shares a table."""
-    return _resume, (binding.table, binding.traits, binding.is_temporary)
+    binding.write_edits()
+    traits = {**binding.traits, "padding_ids": binding.padding_ids}
+    return _resume, (binding.table, traits, binding.is_temporary)
 
 
 def _resume(table: SparseTable, traits: dict[str, Any], is_temporary: bool) -> Binding:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from .._errors import InvalidInputError
-from . import _contents
+from . import _aliases, _contents
+from ._binding import Binding
 from ._weight import Detached, Weight, weights_of
 
 
@@ -42,7 +43,7 @@ def _put_rows(module: torch.nn.Module, state: dict[str, Any], prefix: str, _: An
             del state[key]
             continue
         ids, rows = _contents.read_rows(weight._binding, "state_dict()")
-        state[key] = rows.to(weight.device, weight.dtype)
+        state[key] = _aliases.lend(weight, ids, rows)
         if ids is not None:
             state[key + "_ids"] = ids
 
@@ -57,6 +58,9 @@ def _take_rows(module: torch.nn.Module, state: dict[str, Any], prefix: str, *oth
         state[key] = weight
         source = rows._weight if isinstance(rows, Detached) else rows
         try:
+            if _aliases.is_alias(weight._binding, rows):
+                weight._binding.write_edits()
+                continue
             if isinstance(source, Weight):
                 if source.table == weight.table:
                     continue
@@ -64,6 +68,15 @@ def _take_rows(module: torch.nn.Module, state: dict[str, Any], prefix: str, *oth
             _contents.load_rows(weight._binding, ids, rows)
         except InvalidInputError as error:
             errors.append(f"{key}, which is table {weight.table.name!r}: {error}")
+
+
+def tables_of(model: torch.nn.Module) -> list[Binding]:
+    """Refuses what is not a model with tables."""
+    if not isinstance(model, torch.nn.Module):
+        raise InvalidInputError(f"pass the model itself, not {type(model).__name__}")
+    if not (weights := weights_of(model)):
+        raise InvalidInputError("the model has no tables; call this after convert()")
+    return [weight._binding for weight in weights]
 
 
 class leave_out_rows:
@@ -74,11 +87,7 @@ class leave_out_rows:
     """
 
     def __init__(self, model: torch.nn.Module) -> None:
-        if not isinstance(model, torch.nn.Module):
-            raise InvalidInputError(f"pass the model itself, not {type(model).__name__}")
-        self._before = {it._binding: it._binding.leaves_out_rows for it in weights_of(model)}
-        if not self._before:
-            raise InvalidInputError("the model has no tables; call this after convert()")
+        self._before = {binding: binding.leaves_out_rows for binding in tables_of(model)}
         for binding in self._before:
             binding.leaves_out_rows = True
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -33,7 +34,21 @@ class Prefetched(NamedTuple):
     last_step: int
 
 
-class TableModule(torch.nn.Module):
+class _EqualToBase(abc.ABCMeta):
+    """Has `type(module) == nn.Embedding` hold, as code that initializes a model often asks."""
+
+    def __eq__(cls, other: object) -> bool:
+        is_base = other is torch.nn.Embedding or other is torch.nn.EmbeddingBag
+        return cls is other or (is_base and any(other is base for base in cls.__bases__))
+
+    def __ne__(cls, other: object) -> bool:
+        return not cls == other
+
+    # Caches that are keyed by class must still tell the two apart.
+    __hash__ = type.__hash__
+
+
+class TableModule(torch.nn.Module, metaclass=_EqualToBase):
     """What `Embedding` and `EmbeddingBag` share."""
 
     padding_idx: int | None
@@ -79,7 +94,9 @@ class TableModule(torch.nn.Module):
     @property
     def table(self) -> SparseTable:
         """The table that `weight` stands for."""
-        return self._weight().table
+        weight = self._weight()
+        weight._binding.write_edits()
+        return weight.table
 
     @property
     def freeze(self) -> bool:
@@ -131,6 +148,8 @@ class TableModule(torch.nn.Module):
     ) -> Lookup:
         weight, ahead = self._weight(), self._prefetched
         request, fetched = self._request(ids, weight), None
+        if weight._binding.aliases:
+            weight._binding.write_edits(request.ids)
         if ahead and weight._binding.steps <= ahead.last_step and ahead.request.is_same(request):
             fetched = ahead.fetched
         device = input.device if isinstance(input, torch.Tensor) and not input.is_cpu else None
@@ -162,7 +181,11 @@ def id_array(ids: Any) -> Ids:
     """`as_ids`, with a short cut for the usual tensor."""
     is_usual = type(ids) is torch.Tensor and ids.dtype is torch.int64 and ids.is_cpu
     if is_usual and ids.layout is torch.strided:
-        return as_ids(ids.numpy())
+        try:
+            return as_ids(ids.numpy())
+        except RuntimeError:
+            check_not_traced()
+            raise
     if isinstance(ids, torch.fx.Proxy):
         raise_traced()
     check_not_traced()

@@ -108,6 +108,9 @@ def _differentiate(ctx: Any, gradients: list[Tensor | None]) -> tuple[Any, ...]:
 
 
 _forward.register_autograd(_differentiate, setup_context=_remember)
+# A weight is a negated view (see `_bypasses`), which PyTorch would otherwise copy for each call.
+_library = torch.library.Library("shardwell", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library.impl("lookup", torch.library.fallthrough_kernel, "Negative")  # type: ignore[no-untyped-call]
 # Its effect is on the weights, which the compiler cannot see.
 torch.fx.node.has_side_effect(torch.ops.shardwell.lookup_backward.default)
 

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from .. import _native, _settings
 from .._errors import InvalidInputError, MemoryFullError, UnavailableError
 from .._job import Geo, Job
-from . import _plain, _rules, _stepping
+from . import _aliases, _plain, _rules, _stepping
 from ._dense import Served
 from ._eager import eager
 from ._fetch import by_cluster
@@ -221,6 +221,7 @@ class Optimizer(torch.optim.Optimizer):
             for dense in () if skip else self._dense[self._dense_done :]:
                 dense.step()
                 self._dense_done += 1
+            _aliases.after_step(self._weights)
             self._is_applied, self._dense_done = False, 0
             if full is not None:
                 raise full
@@ -247,6 +248,7 @@ class Optimizer(torch.optim.Optimizer):
                 gradient.mul_(factor.to(gradient.device))
         full, spent = None, True
         try:
+            _aliases.before_step(self._weights)
             steppings = self._claim(all_replicas)
             if self._served is not None:
                 self._served.open_unfrozen()

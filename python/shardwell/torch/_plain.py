@@ -14,7 +14,7 @@ from torch.optim import optimizer as hooks
 
 from .. import _checks
 from .._errors import InvalidInputError
-from . import _contents, _rules, _stepping
+from . import _aliases, _contents, _rules, _stepping
 from ._eager import eager
 from ._replicas import replicas_of
 from ._stepping import Stepping
@@ -123,11 +123,14 @@ def _step_tables(optimizer: Optimizer) -> None:
     if (scale := getattr(optimizer, "grad_scale", None)) is not None:
         for stepping in steppings:
             stepping.weight.grad.mul_(scale.double().reciprocal().float())  # type: ignore[union-attr]
+    aliased = [weight for _, weight in weights if weight._binding.aliases]
+    _aliases.before_step(aliased)
     try:
         _send(steppings, all_replicas)
     finally:
         for stepping in steppings:
             stepping.weight._binding.steps += 1
+        _aliases.after_step(aliased)
     # The optimizer passes over a parameter that shows no gradient.
     stepped = vars(optimizer)["_stepped_weights"] = [it.weight for it in steppings + skipped]
     for weight in stepped:

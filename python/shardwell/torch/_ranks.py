@@ -79,6 +79,8 @@ def on_leader(ranks: Ranks | None, work: Callable[[], Any]) -> Any:
 def share(ranks: Ranks, bindings: list[Binding]) -> None:
     """Has all ranks use the lowest one's tables. Each gives up its own temporary ones."""
     bindings = list(dict.fromkeys(bindings))
+    for binding in bindings:
+        binding.write_edits()
     mine = [
         [it.cluster._native.id, it.table.name, it.table.dim, it.is_temporary] for it in bindings
     ]
@@ -88,7 +90,8 @@ def share(ranks: Ranks, bindings: list[Binding]) -> None:
         if [it[0] for it in theirs] != [it[0] for it in first]:
             raise InvalidInputError(
                 f"rank {rank} has other tables than rank {min(gathered)}, or another cluster. "
-                "Start the script with `shardwell run`, or set SHARDWELL_ADDRESS for all ranks"
+                f"Start the script with `shardwell run --workers {len(gathered)}`, or set "
+                "SHARDWELL_ADDRESS for all ranks"
             )
         for ours, its in zip(first, theirs, strict=True):
             if ours[2:] != its[2:] or (ours[1] != its[1] and not ours[3]):
@@ -99,6 +102,7 @@ def share(ranks: Ranks, bindings: list[Binding]) -> None:
         if binding.table.name != name:
             binding.move_to(name)
         binding.is_shared |= len(gathered) > 1
+        binding.is_forked = False
     settle(ranks, bindings)
 
 
@@ -111,7 +115,7 @@ def settle(ranks: Ranks, bindings: list[Binding]) -> None:
 
 def share_in_job(job: Job, bindings: list[Binding]) -> None:
     """For tables that were converted before the job was joined. Named ones need nothing."""
-    private = [it for it in bindings if it.is_temporary and it.job is None and not it.is_shared]
+    private = [it for it in bindings if it.is_temporary and not it.is_in_job]
     if private and job.size > 1:
         if job._is_returning:
             raise InvalidInputError(
@@ -121,3 +125,4 @@ def share_in_job(job: Job, bindings: list[Binding]) -> None:
         share(JobRanks(job), private)
     for binding in bindings:
         binding.is_shared |= job.size > 1
+        binding.is_in_job |= job.size > 1

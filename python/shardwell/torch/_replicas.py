@@ -89,15 +89,23 @@ class Replicas(GroupRanks):
         self.is_averaged = True
 
     def together(self, work: Callable[[], Any]) -> Any:
-        """Gives the result of `work`, once each rank has done its own. If one fails, all raise."""
+        """Gives the result of `work`, once each rank has done its own. If one fails, all raise.
+
+        Ranks that have forked a table then share the first rank's again, which `work` has stepped.
+        """
         result, error = None, None
         try:
             result = work()
         except Exception as caught:
             error = caught
-        has_failed = torch.tensor(int(error is not None), device=self._device)
-        torch.distributed.all_reduce(has_failed, group=self.group)
-        if has_failed:
+        bindings = [weight._binding for weight in self._weights]
+        flags = [error is not None, any(binding.is_forked for binding in bindings)]
+        counts = torch.tensor(flags, dtype=torch.int64, device=self._device)
+        torch.distributed.all_reduce(counts, group=self.group)
+        failures, forks = counts.tolist()
+        if forks:
+            share(self, bindings)
+        if failures:
             errors = self.gather(error and describe(error)).values()
             if error is not None:
                 raise error

@@ -13,7 +13,7 @@ from .. import _settings
 from .._arrays import Ids, as_ids
 from .._callers import frames, is_inside
 from .._errors import InvalidInputError
-from . import _contents
+from . import _aliases, _contents, _rebinding
 from ._fetch import Request
 from ._grad import Gradient
 from ._gradients import Sum
@@ -28,6 +28,7 @@ from ._stand_in import (
     is_moving_module,
     versioned,
 )
+from ._tracing import check_not_traced
 from ._weight import Detached, Weight
 
 # These concern the parameter, and not its rows.
@@ -42,8 +43,13 @@ _OF_THE_PARAMETER = frozenset(
 class RowsCopy(Copy):
     """The rows of some distinct ids."""
 
+    _weight: Weight
+
     def __init__(self, weight: Weight, ids: Ids, is_differentiable: bool) -> None:
-        self._weight, self._ids, self._steps = weight, ids, weight._binding.steps
+        weight._binding.write_edits(ids)
+        weight._add_view(self)
+        self._ids = ids
+        self._steps = weight._binding.steps
         with versioned():
             self.tensor = self._read(is_differentiable)
 
@@ -55,6 +61,7 @@ class RowsCopy(Copy):
             return look_up([lookup])[0]
 
     def refresh(self) -> None:
+        self._weight._binding.write_edits(self._ids)
         if self._steps != self._weight._binding.steps:
             self._steps = self._weight._binding.steps
             self.tensor.data.copy_(self._read(False))
@@ -64,26 +71,25 @@ class RowsCopy(Copy):
         is_changed = (rows != self._read(False)).any(dim=1).cpu()
         if not is_changed.any():
             return
-        _check_writable(self._weight)
+        self._weight._check_writable()
         ids = _contents.check_rows(self._ids, rows, binding.table.dim)[is_changed.numpy()]
         _contents.write(binding.table._native, ids, rows[is_changed])
-        binding.outdate()
+        binding.outdate(ids)
         self._steps = binding.steps
 
 
-def _check_writable(weight: Weight) -> None:
-    name = weight.table.name
-    if weight._binding.is_shared:
-        raise InvalidInputError(
-            f"all ranks share table {name!r}, so each one's change to its weight would be applied "
-            "on top of the others'. Change it before the ranks share it, use load_state_dict, or "
-            "call weight.table.assign(ids, rows) on one rank"
-        )
-    if weight._is_stepped:
-        raise InvalidInputError(
-            f"table {name!r} has its own optimizer, and this one would change its rows as well. "
-            "Leave the table's weight out of it"
-        )
+class _IndexedCopy(RowsCopy):
+    """Of `weight[ids]`, whose writes must stay inside the weight's shape."""
+
+    def write_back(self) -> None:
+        size = self._weight._binding.size
+        if size is not None and ((self._ids < 0) | (self._ids >= size)).any():
+            raise InvalidInputError(
+                f"an index is out of bounds for the {size} rows of table "
+                f"{self._weight.table.name!r}. Resize it with weight.data = all_rows, or write "
+                "ids outside its shape with weight.table.assign(ids, rows)"
+            )
+        super().write_back()
 
 
 def _is_too_large(weight: Weight) -> bool:
@@ -127,14 +133,22 @@ def shortcut(
             # DDP broadcasts what this gives, but the ranks share the rows already.
             if is_inside("torch.distributed.utils", "_sync_module_states"):
                 return weight._nothing
+            if is_inside("torch.nn.parameter", "__new__") or _is_parametrizing():
+                _refuse_as_parameter(weight)
             return Detached.of(weight)
+        case "set_" | "untyped_storage", _ if _is_parametrizing():
+            _refuse_as_parameter(weight)
+        case "numpy", () if stand_in.is_cpu and (keywords or not stand_in.requires_grad):
+            rows = whole(weight, False, name).tensor
+            return _aliases.lend(weight, None, rows).numpy(**keywords)
         case "full_like" | "zeros_like", _ if _is_optimizer_starting():
             # Adagrad makes its state at once, but that of a table is on the servers.
             return weight._nothing.clone()
         case "data=" | "copy_", (source, *_) if getattr(source, "_weight", source) is weight:
             return None if name == "data=" else stand_in
         case "data=", (rows,):
-            return _set_data(weight, rows)
+            _rebinding.set_data(weight, rows)
+            return None
         case "__getitem__" | "__setitem__", (index, *value):
             return _indexed(stand_in, weight, name, function, index, value)
         case "index_select", (0, ids):
@@ -144,6 +158,22 @@ def shortcut(
                 _start_over(weight, name, rest, keywords)
                 return stand_in
     return NotImplemented
+
+
+def _is_parametrizing() -> bool:
+    return is_inside("torch.nn.utils.", "register_parametrization", "weight_norm", "spectral_norm")
+
+
+def _refuse_as_parameter(weight: Weight) -> None:
+    if _is_parametrizing():
+        raise InvalidInputError(
+            f"table {weight.table.name!r} cannot be parametrized. Leave its module out, with "
+            "convert(..., modules=...), or transform the module's output"
+        )
+    raise InvalidInputError(
+        f"a new parameter cannot share the rows of table {weight.table.name!r}. Give it "
+        "weight.detach().clone(), or tie two modules with other.weight = module.weight"
+    )
 
 
 def _is_optimizer_starting() -> bool:
@@ -169,19 +199,8 @@ def _cast(
         return stand_in
     if not is_moving:
         return NotImplemented
-    # The rows stay as they are on the servers, and only what a lookup gives changes.
-    weight._move(cast.dtype, weight._nothing.device if cast.is_meta else cast.device)
+    _rebinding.cast(weight, cast.dtype, weight._nothing.device if cast.is_meta else cast.device)
     return weight
-
-
-def _set_data(weight: Weight, rows: Any) -> None:
-    if rows.shape != weight.shape and weight._binding.size is not None:
-        raise InvalidInputError(
-            f"table {weight.table.name!r} has the shape {tuple(weight.shape)}, not "
-            f"{tuple(rows.shape)}. It takes further ids as it is: weight[ids] = rows"
-        )
-    Detached.of(weight).copy_(rows.detach())
-    weight._move(rows.dtype, rows.device)
 
 
 def _indexed(
@@ -206,7 +225,7 @@ def _indexed(
             wanted = np.where((wanted < 0) & (wanted >= -size), wanted + size, wanted)
         ids, inverse = np.unique(wanted.reshape(-1), return_inverse=True)
         positions = torch.from_numpy(inverse).view(wanted.shape) if wanted.ndim else 0
-    made: dict[int, Copy] = {id(stand_in): RowsCopy(weight, ids, stand_in is weight)}
+    made: dict[int, Copy] = {id(stand_in): _IndexedCopy(weight, ids, stand_in is weight)}
     return call_on_copies(name, function, (stand_in, (positions, *rest), *value), {}, made)
 
 
@@ -217,6 +236,7 @@ def _embedding(
     call = inspect.signature(function).bind(*arguments, **keywords).arguments
     if call["weight"] is not stand_in:
         return NotImplemented
+    check_not_traced()
     given = as_ids(call["input"])
     ids, inverse = np.unique(given.reshape(-1), return_inverse=True)
     if (padding := call.get("padding_idx")) is not None:
@@ -231,7 +251,7 @@ def _embedding(
 
 def _start_over(weight: Weight, name: str, rest: Any, keywords: Any) -> None:
     """Initializes a table that is too large to write, by changing what its rows start from."""
-    _check_writable(weight)
+    weight._check_writable()
     seed = int(torch.randint(2**62, (), generator=keywords.get("generator"), device="cpu"))
 
     def argument(position: int, names: tuple[str, ...], default: float) -> float:
@@ -253,6 +273,8 @@ def _start_over(weight: Weight, name: str, rest: Any, keywords: Any) -> None:
     limits = cluster._limits.get(binding.table.name, {})
     binding.follow(cluster._open(binding.table.name, settings, replace=True, temporary=True))
     cluster._bindings[binding.table.name], cluster._limits[binding.table.name] = binding, limits
+    padding_ids = list(binding.padding_ids)
+    binding.table.assign(padding_ids, binding.table.pull(padding_ids))
 
 
 def _autograd_grad(arguments: Any, keywords: Any) -> tuple[torch.Tensor | None, ...]:

@@ -14,12 +14,11 @@ from . import _contents, _rules
 from ._binding import refit
 from ._fetch import by_cluster
 from ._gradients import flat
+from ._names import some
 from ._ranks import Ranks, on_leader
 from ._replicas import Replicas, replicas_of
+from ._state_entry import TOKEN, StateEntry
 from ._weight import Weight
-
-# In `optimizer.state[weight]`: see `Binding.token`.
-TOKEN = "table_token"
 
 
 class Stepping(NamedTuple):
@@ -35,7 +34,7 @@ class Stepping(NamedTuple):
 
 def has_rows(state: dict[str, Any]) -> bool:
     """Whether it is a loaded state, and not a token or the empty sum that Adagrad starts with."""
-    tensors = [it for it in state.values() if isinstance(it, torch.Tensor) and it.ndim == 2]
+    tensors = [it for it in state.values() if type(it) is torch.Tensor and it.ndim == 2]
     return any(map(len, tensors))
 
 
@@ -55,11 +54,21 @@ def claim(steppings: Iterable[Stepping], ranks: Ranks | None, may_reset: bool = 
             is_owner = state.get(TOKEN) == binding.token is not None
             if not is_owner or _rules.layout(adopted) != _rules.layout(own):
                 changes.append((stepping, adopted, _resets(stepping, adopted, state.get(TOKEN))))
+            elif type(state) is not StateEntry:
+                states[weight] = StateEntry(binding.token)
     if not changes:
         return
 
     def change() -> None:
-        refit([(it.weight._binding, rule, resets) for it, rule, resets in changes])
+        try:
+            refit([(it.weight._binding, rule, resets) for it, rule, resets in changes])
+        except MemoryFullError:
+            names = some([repr(stepping.weight.table.name) for stepping, _, _ in changes])
+            raise MemoryFullError(
+                f"the servers have no memory to add the optimizer's state to table {names}, which "
+                "takes a second copy of its rows for a moment. Give the table its optimizer from "
+                "the start, as with convert(..., optimizer=shardwell.Adagrad()), or add memory"
+            ) from None
         for (weight, _, _, states), _, _ in changes:
             if has_rows(state := states.get(weight, {})):
                 _contents.write_state(weight._binding, state)
@@ -76,10 +85,9 @@ def claim(steppings: Iterable[Stepping], ranks: Ranks | None, may_reset: bool = 
         )
     for (weight, adopted, _, states), _, _ in changes:
         weight._binding.reopen()
-        # PyTorch's optimizers expect a step in every state.
-        states[weight] = {"step": torch.zeros(())}
         if adopted is not None:
-            states[weight][TOKEN] = weight._binding.token = secrets.randbits(62)
+            weight._binding.token = secrets.randbits(62)
+        states[weight] = StateEntry(None if adopted is None else weight._binding.token)
 
 
 def _resets(stepping: Stepping, adopted: _rules.Rule, token: int | None) -> bool:

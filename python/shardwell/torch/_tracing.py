@@ -11,6 +11,11 @@ def check_not_traced() -> None:
     )
     if is_recorded or torch._C._get_tracing_state():
         raise_traced()
+    if torch._C._are_functorch_transforms_active():
+        raise InvalidInputError(
+            "torch.func cannot transform a lookup in a table. Look the rows up outside and pass "
+            "them in, or use torch.autograd.grad"
+        )
 
 
 def raise_traced() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,10 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from .._callers import is_inside
+from .._errors import InvalidInputError
 from .._sparse import SparseTable
 from ._binding import Binding
+from ._bypasses import guarded
 from ._grad import Gradient, sum_of
 from ._gradients import Part, Slot, Sum
 from ._stand_in import Copy, Function, Opaque, StandIn, as_plain
@@ -30,6 +33,10 @@ class Weight(StandIn, torch.nn.Parameter):
     _dtype: torch.dtype
     # An optimizer has sent its gradient, and is stepping the other parameters.
     _is_stepped = False
+    # What reads the rows through this weight, as its `_weight`, by `id`.
+    _views: weakref.WeakValueDictionary[int, Any]
+    # It only serves the views of a weight that has been given other data.
+    _holds_old_rows = False
 
     @staticmethod
     def of(
@@ -59,6 +66,7 @@ class Weight(StandIn, torch.nn.Parameter):
         assert isinstance(parameter, Weight)
         parameter._binding, parameter._slot = binding, Slot(id(parameter))
         parameter._arrived, parameter._hooks = [], hooks
+        parameter._views = weakref.WeakValueDictionary()
         parameter._move(dtype, device)
         with as_plain():
             # The hooks that it has already must find the gradient in place, and so come after.
@@ -120,12 +128,26 @@ class Weight(StandIn, torch.nn.Parameter):
         slot = self._slot
         return slot.sum is not None and slot.owner == id(self) and not self._is_stepped
 
+    def _check_writable(self) -> None:
+        self._binding.check_is_private()
+        if self._is_stepped:
+            raise InvalidInputError(
+                f"table {self.table.name!r} has its own optimizer, and this one would change its "
+                "rows as well. Leave the table's weight out of it"
+            )
+
+    def _add_view(self, view: Any) -> None:
+        if (before := getattr(view, "_weight", None)) is not None:
+            before._views.pop(id(view), None)
+        view._weight = self
+        self._views[id(view)] = view
+
     def _move(self, dtype: torch.dtype, device: torch.device) -> None:
         with as_plain(), torch.inference_mode(False):
             self._nothing = torch.empty(0, self.table.dim, dtype=dtype, device=device)
             self._dtype = dtype
             torch.Tensor.grad.__set__(self, None)  # type: ignore[union-attr]
-            self.data = self._nothing.clone()
+            self.data = guarded(self._nothing)
 
     def _take_arrived(self, backward_pass: int | None) -> Sum | None:
         """The gradient of that pass, or of all, after the hooks."""
@@ -178,7 +200,7 @@ class Detached(Opaque):
     @staticmethod
     def of(weight: Weight) -> Detached:
         detached = torch.Tensor._make_subclass(Detached, weight._nothing)
-        detached._weight = weight
+        weight._add_view(detached)
         return detached
 
     def __repr__(self) -> str:  # type: ignore[override]
