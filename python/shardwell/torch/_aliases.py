@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from .._arrays import Ids
 from .._errors import InvalidInputError, ShardwellError
@@ -46,7 +47,7 @@ class Alias:
 
     def lend(self) -> torch.Tensor:
         """A tensor over the rows. Its storage is its own, so the end of its last view is seen."""
-        tensor = torch.from_dlpack(self.rows)
+        tensor = from_dlpack(self.rows)
         counter = tensor.detach()
         counter.data = self.rows.new_empty(0)
         self._counters[id(counter)] = counter

@@ -14,11 +14,13 @@ from .._checkpoints import Checkpoint, Url, as_extra, as_names, is_unnamed
 from .._cluster import Cluster
 from .._errors import CorruptCheckpointError, InvalidInputError
 from .._job import Job
-from . import _contents, _dense
+from . import _contents
+from ._groups import without_numpy
 from ._matching import Plan, bindings_by_path, plan_restore
 from ._names import plain_guesses, plain_name
-from ._optimizer import Optimizer, without_numpy
+from ._optimizer import Optimizer
 from ._ranks import share_in_job
+from ._served import Served, restored_parameters
 
 # The checkpoint's extra is this, the version, the length of the caller's, the caller's, and a
 # `torch.save`.
@@ -132,7 +134,7 @@ def restore(
         # No rank may train before the last has written the dense weights that it loaded.
         cluster.barrier()
     if not _dense_mirrors(connection, model):
-        _dense.restored_parameters.update(dict.fromkeys([model, *model.parameters()], True))
+        restored_parameters.update(dict.fromkeys([model, *model.parameters()], True))
     return replace(found, _extra=extra)
 
 
@@ -161,7 +163,7 @@ def _check(cluster: Cluster | Job, model: torch.nn.Module) -> Cluster:
     return connection
 
 
-def _dense_mirrors(connection: Cluster, model: torch.nn.Module) -> list[_dense.Served]:
+def _dense_mirrors(connection: Cluster, model: torch.nn.Module) -> list[Served]:
     ours = set(model.parameters())
     return [it for it in connection._mirrors if not ours.isdisjoint(it.param_groups[0]["params"])]
 

@@ -237,8 +237,8 @@ def _become_table_module(module: Any, is_unwritten: bool) -> None:
         module.sparse = False
         if isinstance(module.weight, Weight) and module.padding_idx is not None:
             module.weight._binding.padding_ids.add(module.padding_idx)
-    kind: type[TableModule] | None
-    kind = {nn.Embedding: Embedding, nn.EmbeddingBag: EmbeddingBag}.get(type(module))
+    kinds: dict[type, type[TableModule]] = {nn.Embedding: Embedding, nn.EmbeddingBag: EmbeddingBag}
+    kind = kinds.get(type(module))
     if kind is not None and module.max_norm is None and not module.scale_grad_by_freq:
         module.__class__ = kind
         module._start("init" if is_unwritten else None)

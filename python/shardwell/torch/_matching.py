@@ -8,8 +8,8 @@ from .._checkpoints import Checkpoint, Target, as_names, is_unnamed
 from .._cluster import Cluster
 from .._errors import InvalidInputError
 from ._binding import Binding
-from ._dense import Served
 from ._names import plain_name, some
+from ._served import Served
 from ._weight import Weight
 
 
