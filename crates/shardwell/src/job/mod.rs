@@ -161,6 +161,27 @@ impl Job {
         }
     }
 
+    /// For a process that is ending. Sends all that the rank has written, and returns a function
+    /// that takes the exit status: 0 finishes the rank, and any other gives it up. That function
+    /// works even after the connection is closed.
+    #[doc(hidden)]
+    pub fn prepare_exit(&self) -> Result<impl FnOnce(i32) + Send + use<>> {
+        if self.is_mine() {
+            self.settle()?;
+        }
+        let job = self.clone();
+        Ok(move |status| {
+            if status == 0
+                && job.is_mine()
+                && let Ok(mut acts) = job.caller().acts.try_lock()
+            {
+                job.tell(&mut acts, Op::Finish(Plain {}));
+                job.end();
+            }
+            job.abandon(&format!("exited with status {status}"));
+        })
+    }
+
     /// Each rank's standing.
     pub fn workers(&self) -> Result<Vec<WorkerStatus>> {
         let client = self.0.cluster.client();

@@ -109,7 +109,8 @@ impl Step {
             )));
         }
         let liveness = &job.0.liveness;
-        if liveness.troubled.swap(false, SeqCst) {
+        // The coordinator must know that training has begun, even if no heartbeat follows.
+        if liveness.troubled.swap(false, SeqCst) || job.steps() == 0 && job.is_mine() {
             job.act(Op::Check(Plain {}), &[])
                 .inspect_err(|_| liveness.troubled.store(true, SeqCst))?;
         }
