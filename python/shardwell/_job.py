@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from numpy.typing import ArrayLike
 
 from . import _checkpoints, _checks, _native
+from ._callers import frames
 from ._checkpoints import Checkpoint, Url
 from ._dense import DenseTable
 from ._errors import InvalidInputError
@@ -119,7 +120,7 @@ class Job:
     """One rank's place among the workers that train together, from `Cluster.job`.
 
     It is a context manager, which finishes the rank, or after an exception gives it up as lost. The
-    same happens when its connection is closed or the script ends.
+    same happens when its connection is closed, and by the exit status when the script ends.
     """
 
     def __init__(self, cluster: Cluster, native: _native.Job, mode: Mode) -> None:
@@ -219,6 +220,8 @@ class Job:
         """`Cluster.restore`, called by all ranks and done once. It brings back `steps` too.
 
         A rank that comes back to a job which went on without it gets `None`, and the live tables.
+        After a restart under `on_lost="raise"`, even `missing_ok` raises `NotFoundError` if the job
+        has made steps, since there is then no way back to the start.
         """
         return self._cluster._restore(self, url, tables, number, missing_ok)
 
@@ -264,7 +267,13 @@ class Job:
 
         def end() -> None:
             uncaught = getattr(sys, "last_value", None)
-            self._end(sys.exc_info()[1] if uncaught is earlier else uncaught)
+            if uncaught is not earlier:
+                self._end(uncaught)
+            elif (ending := _ending_of_child()) is not None:
+                self._end(ending)
+            else:
+                # `sys.exit` may be what ends the script, and Python does not say with what status.
+                self._native.end_at_exit()
 
         self._at_exit = Finalize(None, end, exitpriority=1)
 
@@ -276,6 +285,18 @@ class Job:
 
 def _failure(error: BaseException | None) -> bool:
     return error is not None and not (isinstance(error, SystemExit) and not error.code)
+
+
+def _ending_of_child() -> BaseException | None:
+    """How this child of `multiprocessing` ends, which may skip the C library's exit handlers."""
+    for frame in frames():
+        module = frame.f_globals.get("__name__")
+        if module == "multiprocessing.process" and frame.f_code.co_name == "_bootstrap":
+            return sys.exc_info()[1] or SystemExit(0)
+        # Newer Pythons run the exit handlers only after `_bootstrap` has returned the status.
+        if module in ("multiprocessing.popen_fork", "multiprocessing.forkserver"):
+            return SystemExit(frame.f_locals.get("code"))
+    return None
 
 
 def _resume(cluster: Cluster, description: bytes, steps: int, mode: Mode) -> Job:

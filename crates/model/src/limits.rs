@@ -36,6 +36,8 @@ pub const MAX_FEATURE_BYTES: usize = 16 << 20;
 pub const MAX_DRAWS: u32 = 1 << 22;
 /// Ranks in a job.
 pub const MAX_RANKS: u32 = 16_384;
+/// Ranks in all the jobs that a coordinator remembers, so that their list fits a header.
+pub const MAX_RANKS_IN_ALL: u32 = 65_536;
 /// Jobs that a coordinator remembers.
 pub const MAX_JOBS: usize = 256;
 /// What a job's ranks have published and not yet fetched, which the coordinator holds in memory.

@@ -10,6 +10,7 @@ use crate::arrays::Values;
 use crate::cluster::Cluster;
 use crate::dense::Dense;
 use crate::errors::{detached, exception, invalid};
+use crate::exit::at_exit;
 use crate::pushes::{PyPush, PyUpdate, push, with_writings};
 
 #[pyclass(frozen, module = "shardwell._native")]
@@ -81,6 +82,12 @@ impl Job {
 
     fn finish(&self, py: Python<'_>) -> PyResult<()> {
         detached(py, || self.0.finish())
+    }
+
+    /// Finishes the rank if the process then exits with 0, and gives it up if not.
+    fn end_at_exit(&self, py: Python<'_>) -> PyResult<()> {
+        let end = detached(py, || self.0.prepare_exit())?;
+        Ok(py.detach(|| at_exit(end))?)
     }
 
     fn abandon(&self, py: Python<'_>, why: &str) {

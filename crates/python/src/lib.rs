@@ -6,6 +6,7 @@ mod cluster;
 mod dense;
 mod distinct;
 mod errors;
+mod exit;
 mod federated;
 mod graph;
 mod job;

@@ -11,6 +11,17 @@ use shardwell_wire::messages::{Act, JobMode, Verdict};
 use super::Reply;
 use super::state::{Job, Pending, Wait};
 
+/// The most that is kept of a rank's reason for leaving.
+const MOST_REASON_BYTES: usize = 200;
+
+fn printable(reason: &str) -> String {
+    let mut text: String = reason.escape_debug().take(MOST_REASON_BYTES).collect();
+    while text.len() > MOST_REASON_BYTES {
+        text.pop();
+    }
+    text
+}
+
 impl Job {
     pub(super) fn act(&mut self, rank: usize, act: Act, payload: &[u8], now: Duration) -> Reply {
         self.standing_of(rank, act.member)?;
@@ -38,6 +49,7 @@ impl Job {
 
     fn begin(&mut self, rank: usize, caller: u64, op: Op, payload: &[u8], now: Duration) {
         self.heard = now;
+        self.ranks[rank].active = now;
         self.block(rank, caller, Wait::For(op.clone()));
         let led = self.leader.take_if(|(leader, _)| *leader == rank);
         if !matches!(op, Op::More(_)) {
@@ -45,14 +57,13 @@ impl Job {
         }
         let running = self.ranks[rank].standing == Standing::Running;
         let begun = match op {
-            Op::Conclude(conclusion) => {
-                led.into_iter().for_each(|(_, op)| self.conclude(rank, op, &conclusion, now));
-                Ok(Some(Kind::Done))
-            }
+            Op::Conclude(conclusion) => led
+                .map_or(Ok(()), |(_, op)| self.conclude(rank, op, &conclusion, now))
+                .map(|()| Some(Kind::Done)),
             Op::Finish(_) | Op::Leave(_) if running => {
                 self.answer(rank, Kind::Done, now);
                 match op {
-                    Op::Leave(why) => self.lose(rank, why.escape_debug().take(200).collect(), now),
+                    Op::Leave(why) => self.lose(rank, printable(&why), now),
                     _ => {
                         self.depart(rank, Standing::Finished, now);
                         self.regroup(now);
@@ -85,6 +96,7 @@ impl Job {
         now: Duration,
     ) -> Result<Option<Kind>, Error> {
         self.ranks[rank].era = self.era;
+        self.has_begun |= matches!(op, Op::Check(_));
         match op {
             Op::Step(_) if !self.is_sync() => {
                 return Err(self.invalid("only sync steps are committed"));
@@ -94,7 +106,7 @@ impl Job {
                 return Ok(Some(Kind::Done));
             }
             // The others are training on those tables.
-            Op::Restore(_) if self.ranks[rank].late => return Ok(Some(Kind::Skipped)),
+            Op::Restore(_) if self.is_catching_up(rank) => return Ok(Some(Kind::Skipped)),
             Op::Publish(publish) => return self.publish(rank, publish, payload, now),
             Op::Fetch(fetch) if fetch.rank as usize == rank || fetch.rank >= self.settings.size => {
                 return Err(self.invalid(format_args!(

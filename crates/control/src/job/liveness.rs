@@ -40,6 +40,10 @@ impl Job {
             }
             return Err(self.invalid(format_args!("another process is running as rank {rank}")));
         }
+        // A save is a cut between steps, so nobody may come and step while one is under way.
+        if self.leader.as_ref().is_some_and(|(leader, _)| *leader != rank) {
+            return Ok(false);
+        }
         let (first, steps) = (old.standing == Standing::Waiting, old.pace.steps);
         let untold = if first { std::mem::take(&mut old.untold) } else { Vec::new() };
         let (era, why_lost) =
@@ -49,13 +53,17 @@ impl Job {
         self.leader.take_if(|(leader, _)| *leader == rank);
         let running = self.ranks.iter().filter(|it| it.standing == Standing::Running);
         let slowest = running.clone().map(|it| it.pace.steps.saturating_add(it.excused)).min();
-        let late = !first && self.settings.go_on && slowest.is_some();
+        let has_finished =
+            |other: usize| other != rank && self.ranks[other].standing == Standing::Finished;
+        let went_on = slowest.is_some() || (0..self.ranks.len()).any(has_finished);
+        let catches_up = !first && self.settings.go_on && went_on;
+        self.forget_finals();
         self.ranks[rank] = Rank {
             standing: Standing::Running,
             member,
             pace: Pace { activity: 0, steps },
-            excused: if late { slowest.unwrap_or(0).saturating_sub(steps) } else { 0 },
-            late,
+            excused: if catches_up { slowest.unwrap_or(0).saturating_sub(steps) } else { 0 },
+            late: catches_up || !first && !self.settings.go_on,
             deadline: now + self.heartbeat_timeout(),
             active: now,
             era,
@@ -115,8 +123,8 @@ impl Job {
     }
 
     pub(super) fn tick(&mut self, now: Duration) {
-        let (heartbeat, stall) =
-            (self.heartbeat_timeout(), Duration::from_micros(self.settings.stall_micros));
+        let heartbeat = self.heartbeat_timeout();
+        let stall = self.stall_timeout();
         for rank in 0..self.ranks.len() {
             let (state, leads) =
                 (&self.ranks[rank], self.leader.as_ref().is_some_and(|it| it.0 == rank));
@@ -145,6 +153,10 @@ impl Job {
             };
             self.lose(rank, why, now);
         }
+        if self.needed > 0 {
+            // A restore may have waited long enough for a finished rank.
+            self.meet(now);
+        }
     }
 
     pub(super) fn lose(&mut self, rank: usize, why: String, now: Duration) {
@@ -162,6 +174,7 @@ impl Job {
                 let state = &mut self.ranks[other];
                 if state.standing != Standing::Lost
                     && state.era <= era
+                    && state.untold.len() < MOST_NAMED
                     && !state.untold.contains(&rank)
                 {
                     state.untold.push(rank);
@@ -228,6 +241,10 @@ impl Job {
 
     pub(super) fn heartbeat_timeout(&self) -> Duration {
         Duration::from_micros(self.settings.heartbeat_micros)
+    }
+
+    pub(super) fn stall_timeout(&self) -> Duration {
+        Duration::from_micros(self.settings.stall_micros)
     }
 }
 

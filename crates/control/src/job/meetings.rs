@@ -4,8 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use shardwell_model::{Error, ErrorKind, SlotSet};
-use shardwell_wire::messages::act::{Conclusion, Op};
-use shardwell_wire::messages::job_usage::Standing;
+use shardwell_wire::messages::act::Op;
 use shardwell_wire::messages::verdict::Kind;
 use shardwell_wire::messages::{Decision, TxnId, Verdict};
 
@@ -51,24 +50,9 @@ impl Job {
             Some(Op::Barrier(_)) => {
                 ranks.iter().for_each(|&rank| self.answer(rank, Kind::Done, now))
             }
+            Some(op @ Op::Restore(_)) => self.meet_to_restore(&ranks, op, now),
             Some(op) => self.appoint(ranks[0], op, now),
             None => self.untangle(&ranks, now),
-        }
-    }
-
-    fn meet_finished(&mut self, now: Duration) {
-        for rank in 0..self.ranks.len() {
-            let Some(op) = self.waits_for(rank).cloned() else { continue };
-            let from = self.ranks[rank].finals;
-            if matches!(op, Op::Barrier(_)) {
-                self.answer(rank, Kind::Done, now);
-            } else if let Some(at) = (from..self.finals.len()).find(|&at| self.finals[at].0 == op) {
-                self.ranks[rank].finals = at + 1;
-                let verdict = Verdict { outcome: self.finals[at].1.clone(), ..Verdict::default() };
-                self.reply(rank, Ok((verdict, None)), now);
-            } else if self.leader.is_none() {
-                self.appoint(rank, op, now);
-            }
         }
     }
 
@@ -76,7 +60,7 @@ impl Job {
     fn untangle(&mut self, ranks: &[usize], now: Duration) {
         // A restarted script begins with a barrier that the others passed long ago.
         let repeats = |&&rank: &&usize| {
-            self.ranks[rank].late && matches!(self.waits_for(rank), Some(Op::Barrier(_)))
+            self.is_catching_up(rank) && matches!(self.waits_for(rank), Some(Op::Barrier(_)))
         };
         if let Some(&rank) = ranks.iter().find(repeats) {
             return self.answer(rank, Kind::Done, now);
@@ -172,42 +156,6 @@ impl Job {
         for rank in 0..self.ranks.len() {
             if matches!(self.ranks[rank].pending, Some(Pending { wait: Wait::Applying, .. })) {
                 self.reply(rank, result.clone().map(|()| (Verdict::default(), None)), now);
-            }
-        }
-    }
-
-    fn appoint(&mut self, rank: usize, op: Op, now: Duration) {
-        let counts = if self.is_sync() { 1 } else { self.ranks.len() };
-        let all_steps = (0..counts).map(|rank| self.steps_of(rank)).collect();
-        self.reply(rank, Ok((Verdict { all_steps, ..Verdict::of(Kind::Lead) }, None)), now);
-        self.leader = Some((rank, op));
-    }
-
-    pub(super) fn conclude(
-        &mut self,
-        leader: usize,
-        op: Op,
-        conclusion: &Conclusion,
-        now: Duration,
-    ) {
-        if let Some(&least) = conclusion.steps.iter().min() {
-            // A job of another size cannot tell whose steps were whose.
-            let own = conclusion.steps.len() == self.ranks.len();
-            self.steps = least;
-            for (at, rank) in self.ranks.iter_mut().enumerate() {
-                (rank.pace.steps, rank.excused) =
-                    (if own { conclusion.steps[at] } else { least }, 0);
-            }
-        }
-        if self.ranks[leader].standing == Standing::Finished {
-            self.finals.push((op, conclusion.outcome.clone()));
-            self.ranks[leader].finals = self.finals.len();
-            return;
-        }
-        for rank in 0..self.ranks.len() {
-            if self.counts(rank) && self.waits_for(rank) == Some(&op) {
-                let verdict = Verdict { outcome: conclusion.outcome.clone(), ..Verdict::default() };
-                self.reply(rank, Ok((verdict, None)), now);
             }
         }
     }

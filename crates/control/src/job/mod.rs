@@ -3,6 +3,7 @@
 //! Time is a duration since any start. What must be done outside comes back as [`Effect`]s.
 
 mod acts;
+mod checkpoints;
 mod liveness;
 mod mailbox;
 mod meetings;
@@ -13,7 +14,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use shardwell_model::limits::{MAX_JOBS, MAX_RANKS, SESSION_LIFETIME};
+use shardwell_model::limits::{
+    MAX_HEADER_BYTES, MAX_JOBS, MAX_RANKS, MAX_RANKS_IN_ALL, SESSION_LIFETIME,
+};
 use shardwell_model::{Error, ErrorKind, SlotSet};
 use shardwell_wire::messages::job_usage::Standing;
 use shardwell_wire::messages::verdict::Kind;
@@ -153,7 +156,9 @@ impl Jobs {
                 !job.is_dormant() || newer.all(|(_, it)| it.settings.name != job.settings.name)
             }
         };
-        self.jobs.values().filter(shown).map(Job::usage).collect()
+        // The list travels in one header, of which the ranks' numbers can take nearly half.
+        let mut reason_bytes = MAX_HEADER_BYTES / 4;
+        self.jobs.values().filter(shown).map(|job| job.usage(&mut reason_bytes)).collect()
     }
 
     /// Adds to the time that a rank has spent waiting.
@@ -164,15 +169,37 @@ impl Jobs {
     }
 
     fn create(&mut self, settings: &JobSettings, now: Duration) -> Result<u64, Error> {
-        if self.jobs.len() == MAX_JOBS {
-            let oldest =
-                self.jobs.values().filter(|job| job.is_dormant()).min_by_key(|job| job.heard);
-            let too_many = || Error::invalid(format!("{MAX_JOBS} jobs are running already"));
-            self.remove(oldest.ok_or_else(too_many)?.id);
-        }
+        self.make_room(settings)?;
         self.last_id += 1;
         self.jobs.insert(self.last_id, Job::new(self.last_id, settings.clone(), now));
         Ok(self.last_id)
+    }
+
+    /// Forgets the oldest jobs that are over, until a new one fits. If it cannot, it forgets none.
+    fn make_room(&mut self, settings: &JobSettings) -> Result<(), Error> {
+        let mut dormant: Vec<_> = self.jobs.values().filter(|job| job.is_dormant()).collect();
+        dormant.sort_by_key(|job| job.heard);
+        let mut dormant = dormant.into_iter();
+        let mut ranks: u32 = self.jobs.values().map(|job| job.settings.size).sum();
+        let mut forgotten = Vec::new();
+        loop {
+            let why = if self.jobs.len() - forgotten.len() >= MAX_JOBS {
+                format!("{MAX_JOBS} jobs are running already")
+            } else if ranks + settings.size > MAX_RANKS_IN_ALL {
+                format!(
+                    "job {:?}: the running jobs have {ranks} ranks, and {} more would pass the \
+                     cluster's limit of {MAX_RANKS_IN_ALL}",
+                    settings.name, settings.size
+                )
+            } else {
+                break;
+            };
+            let oldest = dormant.next().ok_or(Error::invalid(why))?;
+            ranks -= oldest.settings.size;
+            forgotten.push(oldest.id);
+        }
+        forgotten.into_iter().for_each(|id| self.remove(id));
+        Ok(())
     }
 
     fn remove(&mut self, id: u64) {

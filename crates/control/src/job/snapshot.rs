@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use shardwell_model::limits::MAX_KEPT_BYTES;
+use shardwell_model::limits::{MAX_KEPT_BYTES, MAX_PAYLOAD_BYTES};
 use shardwell_wire::messages::Decision;
 use shardwell_wire::messages::job_usage::Standing;
 
@@ -16,11 +16,19 @@ use super::{Effect, Jobs};
 /// type in it is a new format.
 const FORMAT: u8 = 1;
 
+/// A snapshot travels in one frame. The rest of the frame is for decisions.
+const MOST_JOB_BYTES: usize = MAX_PAYLOAD_BYTES / 4 * 3;
+
 /// Each with its queue.
 type Decisions = Vec<(u64, Decision)>;
 type JobSnapshot<J> = (u8, Duration, u64, Vec<J>, Decisions);
 
 impl Job {
+    fn encoded_bytes(&self) -> usize {
+        postcard::serialize_with_flavor(self, postcard::ser_flavors::Size::default())
+            .expect("plain data")
+    }
+
     fn is_too_large(&self) -> bool {
         let replies = self.ranks.iter().flat_map(|it| it.replies.values());
         let replied = replies.filter_map(|(_, reply)| reply.as_ref()?.as_ref().ok()?.1.as_ref());
@@ -32,10 +40,19 @@ impl Job {
 
 impl Jobs {
     /// `decisions` are those that clients have asked for and that are still under way. Of a job
-    /// that holds too many values, only a step that it has committed is kept, among them.
+    /// that holds too many values, only a step that it has committed is kept, among them. If all
+    /// jobs hold too much together, the same goes for those that are over, and then for the largest.
     pub fn snapshot(&self, mut decisions: Decisions, now: Duration) -> Vec<u8> {
-        let (large, kept): (Vec<_>, Vec<_>) =
+        let (mut large, mut kept): (Vec<_>, Vec<_>) =
             self.jobs.values().partition(|job| job.is_too_large());
+        let mut bytes: usize = kept.iter().map(|job| job.encoded_bytes()).sum();
+        if bytes > MOST_JOB_BYTES {
+            kept.sort_by_cached_key(|job| (job.is_dormant(), job.encoded_bytes()));
+            while let Some(job) = kept.pop_if(|_| bytes > MOST_JOB_BYTES) {
+                bytes -= job.encoded_bytes();
+                large.push(job);
+            }
+        }
         let commit = |job: &Job| Some((job.id, job.commit.as_ref()?.apply.clone()));
         decisions.extend(large.into_iter().filter_map(commit));
         let snapshot: JobSnapshot<&Job> = (FORMAT, now, self.last_id, kept, decisions);

@@ -37,7 +37,8 @@ pub(super) struct Rank {
     pub(super) pace: Pace,
     /// The steps that it missed while it was lost, which no bound holds against it.
     pub(super) excused: u64,
-    /// It took a lost rank's place among others that run, and has yet to make a step.
+    /// It took another process's place, and has yet to make a step or restore. If the job goes on
+    /// without lost ranks, this is set only when others run or have finished.
     pub(super) late: bool,
     pub(super) waited: Duration,
 
@@ -63,6 +64,9 @@ pub(super) struct Rank {
     pub(super) download: Option<Value>,
     /// How many of the job's `finals` it has been through.
     pub(super) finals: usize,
+    /// Its steps that a checkpoint is known to hold. The next coordinator assumes none.
+    #[serde(skip)]
+    pub(super) saved_steps: u64,
 }
 
 /// A step that the servers are applying.
@@ -96,6 +100,9 @@ pub(super) struct Job {
     /// What was saved or restored after all had finished, and how it went.
     pub(super) finals: Vec<(Op, Vec<u8>)>,
     pub(super) mailbox: Mailbox,
+    /// A rank has begun a step that is not sync. It reports such steps only with its heartbeats.
+    #[serde(skip)]
+    pub(super) has_begun: bool,
     #[serde(skip)]
     pub(super) effects: Vec<Effect>,
 }
@@ -118,6 +125,7 @@ impl Job {
             leader: None,
             finals: Vec::new(),
             mailbox: Mailbox::default(),
+            has_begun: false,
             effects: Vec::new(),
         }
     }
@@ -137,6 +145,11 @@ impl Job {
             Standing::Finished => false,
             Standing::Lost => !self.settings.go_on,
         }
+    }
+
+    /// Whether the rank has just come back to a job that went on without it.
+    pub(super) fn is_catching_up(&self, rank: usize) -> bool {
+        self.settings.go_on && self.ranks[rank].late
     }
 
     pub(super) fn steps_of(&self, rank: usize) -> u64 {
@@ -184,7 +197,15 @@ impl Job {
         self.reply(rank, Ok((Verdict::of(kind), None)), now);
     }
 
-    pub(super) fn usage(&self) -> JobUsage {
+    /// Says why ranks were lost for as long as `reason_bytes` lasts.
+    pub(super) fn usage(&self, reason_bytes: &mut usize) -> JobUsage {
+        let mut why_lost = |rank: &Rank| {
+            if rank.standing != Standing::Lost || rank.why_lost.len() > *reason_bytes {
+                return String::new();
+            }
+            *reason_bytes -= rank.why_lost.len();
+            rank.why_lost.clone()
+        };
         let worker = |(rank, it): (usize, &Rank)| Worker {
             standing: it.standing.into(),
             steps: if it.standing == Standing::Running {
@@ -193,7 +214,7 @@ impl Job {
                 it.pace.steps
             },
             waited_micros: it.waited.as_micros() as u64,
-            why: if it.standing == Standing::Lost { it.why_lost.clone() } else { String::new() },
+            why: why_lost(it),
         };
         JobUsage {
             settings: Some(self.settings.clone()),

@@ -1,15 +1,18 @@
-//! A coordinator, servers and ranks. Each rank passes a barrier, makes some steps, and finishes.
+//! A coordinator, servers and ranks. Each rank passes a barrier, makes some steps, finishes, and
+//! saves.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
+use prost::Message as _;
 use shardwell_control::job::{Effect, Jobs, Reply};
 use shardwell_control::txn::{Prepared, PreparedWrites, Sessions};
 use shardwell_model::{ErrorKind, SlotSet};
-use shardwell_wire::messages::act::{Op, Plain, Step};
+use shardwell_wire::messages::act::{Conclusion, Op, Plain, Step};
+use shardwell_wire::messages::progress::End;
 use shardwell_wire::messages::verdict::Kind;
 use shardwell_wire::messages::{
-    Act, Decision, Enter, JobMode, JobSettings, Pace, RankHeartbeat, TxnId,
+    Act, Checkpoint, Decision, Enter, JobMode, JobSettings, Pace, Progress, RankHeartbeat, TxnId,
 };
 
 use crate::network::Network;
@@ -88,6 +91,8 @@ pub(crate) struct World {
     restarts: Vec<u64>,
     /// Each txn's servers, and whether its rank was told that it was applied or that it was not.
     txns: BTreeMap<(usize, u64), (Vec<u32>, Option<bool>)>,
+    /// For each checkpoint, the steps that each rank had yet to make when it was begun.
+    checkpoints: Vec<Vec<u64>>,
     trace: Vec<(u64, &'static str)>,
 }
 
@@ -113,6 +118,7 @@ impl World {
             left: (0..size).map(|_| 5 + network.below(10)).collect(),
             restarts: (0..size).map(|_| network.below(3)).collect(),
             txns: BTreeMap::new(),
+            checkpoints: Vec::new(),
             trace: Vec::new(),
             network,
         };
@@ -417,8 +423,29 @@ impl World {
                 );
             }
             State::Acting(Op::Finish(_)) => {
+                self.note("finished");
+                return self.act(at, Op::Save("url".into()));
+            }
+            State::Acting(Op::Save(_)) if verdict.kind() == Kind::Lead => {
+                self.checkpoints.push(self.left.clone());
+                let number = self.checkpoints.len() as u64;
+                let end = Some(End::Checkpoint(Checkpoint { number, ..Checkpoint::default() }));
+                let outcome = Progress { end, ..Progress::default() }.encode_to_vec();
+                return self.act(at, Op::Conclude(Conclusion { outcome, steps: Vec::new() }));
+            }
+            State::Acting(Op::Save(_)) => {
+                let Some(End::Checkpoint(saved)) = Progress::decode(&*verdict.outcome).unwrap().end
+                else {
+                    panic!("the save gave no checkpoint");
+                };
+                let unsaved = self.checkpoints[saved.number as usize - 1][rank];
+                assert_eq!(unsaved, 0, "the checkpoint is from before the caller's steps");
                 self.processes[at].state = State::Ended;
-                return self.note("finished");
+                return self.note("shared a save");
+            }
+            State::Acting(Op::Conclude(_)) => {
+                self.processes[at].state = State::Ended;
+                return self.note(if self.checkpoints.len() > 1 { "saved again" } else { "saved" });
             }
             _ => {}
         }

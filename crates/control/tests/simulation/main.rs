@@ -36,8 +36,17 @@ fn explore(run: impl Fn(u64) -> Trace, expected: &[&str]) {
 
 #[test]
 fn steps_are_whole_and_nobody_waits_for_ever() {
-    let expected =
-        ["stepped", "passed", "told of a loss", "rejoined", "withdrew", "killed", "finished"];
+    let expected = [
+        "stepped",
+        "passed",
+        "told of a loss",
+        "rejoined",
+        "withdrew",
+        "killed",
+        "finished",
+        "shared a save",
+        "saved again",
+    ];
     explore(|seed| job::World::new(seed).run(), &expected);
 }
 
