@@ -113,6 +113,9 @@ def restore(
     """
     connection = _check(cluster, model)
     found = connection.restore(url, tables=[], number=number, missing_ok=missing_ok)
+    if found is None and isinstance(cluster, Job):
+        # The job raises if it was restarted, and has steps that only a checkpoint could undo.
+        found = cluster.restore(url, tables=[], number=number, missing_ok=True)
     if found is None:
         return None
     where = f"checkpoint {found.number} in {url}"
