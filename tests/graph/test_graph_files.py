@@ -76,6 +76,7 @@ def test_every_form_gives_the_same_graph(graph, tmp_path, content):
         ("", " has no edges"),
         ("# nothing\nsrc,dst\n", " has no edges"),
         (zipped(CLEAN)[:-5], ":1: the file is cut"),
+        (CLEAN.encode("utf-16")[:-1], r":\d: .*not valid UTF-16"),
         (b"PAR1 and no more", ": it is not valid Parquet"),
     ],
 )
@@ -110,6 +111,17 @@ def test_files_globs_folders_and_lists(graph, tmp_path):
         with pytest.raises(sw.NotFoundError, match=r"[ct]sv"):
             graph.load_edges([tmp_path, missing])
     assert graph.num_edges() == 18
+
+
+def test_links_in_a_folder(graph, tmp_path):
+    (tmp_path / "deep").mkdir()
+    (tmp_path / "deep/a").write_text(CLEAN)
+    (tmp_path / "b").symlink_to("deep/a")
+    (tmp_path / ".#b").symlink_to("nowhere")
+    assert graph.load_edges(tmp_path) == 6
+    (tmp_path / "deep/up").symlink_to("..")
+    with pytest.raises(sw.InvalidInputError, match="deep/up: it is a link back"):
+        graph.load_edges(tmp_path)
 
 
 def test_options(local, cluster, graph, tmp_path):

@@ -2,6 +2,8 @@
 
 use std::borrow::Cow;
 
+use memchr::memchr;
+
 use crate::columnar::{Cell, Parquet};
 use crate::fields::{self, SEPARATORS, plain, shown, split, used};
 use crate::{Format, Parsed};
@@ -85,7 +87,8 @@ impl EdgeFormat {
             Column::Name(name) => find(&[&plain(name)]),
         };
         let named = self.positions().is_none() || usual(0) && usual(1);
-        Ok(self.columns.iter().map(place).collect::<Parsed<Option<_>>>()?.filter(|_| named))
+        let columns = self.columns.iter().map(place).collect::<Parsed<Option<_>>>()?;
+        Ok(if named { columns } else { None })
     }
 
     fn positions(&self) -> Option<Vec<usize>> {
@@ -184,7 +187,7 @@ impl Format for EdgeFormat {
             if !weighted {
                 return Some(([source, target], None, at));
             }
-            let end = at + block[at..].iter().position(|&byte| byte == b'\n')?;
+            let end = at + memchr(b'\n', &block[at..])?;
             let weight =
                 fields::checked(std::str::from_utf8(&block[at..end]).ok()?.parse().ok()?).ok()?;
             Some(([source, target], Some(weight), end + 1))

@@ -4,6 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use shardwell_model::{Error, ErrorKind};
+use walkdir::WalkDir;
 
 use crate::Result;
 
@@ -24,7 +25,7 @@ pub(crate) fn expand(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
     for path in paths {
         let before = files.len();
         match path.to_str().filter(|text| !path.exists() && text.contains(['*', '?', '['])) {
-            None => walk(path, 0, &mut files)?,
+            None => walk(path, &mut files)?,
             Some(pattern) => {
                 let options = glob::MatchOptions {
                     require_literal_leading_dot: true,
@@ -35,7 +36,7 @@ pub(crate) fn expand(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
                 {
                     let found = found.map_err(|error| Error::invalid(error.to_string()))?;
                     if !is_litter(&found) {
-                        walk(&found, 0, &mut files)?;
+                        walk(&found, &mut files)?;
                     }
                 }
             }
@@ -56,21 +57,21 @@ fn is_litter(path: &Path) -> bool {
     name.starts_with('.') || ["_SUCCESS", "_metadata", "_common_metadata"].contains(&&*name)
 }
 
-fn walk(path: &Path, depth: usize, files: &mut Vec<PathBuf>) -> Result<()> {
-    if !path.metadata().map_err(unreadable(path))?.is_dir() {
-        files.push(path.into());
-        return Ok(());
+/// Adds the file, or all files under the folder in the order of their names.
+fn walk(path: &Path, files: &mut Vec<PathBuf>) -> Result<()> {
+    let entries = WalkDir::new(path).follow_links(true).sort_by_file_name().into_iter();
+    for entry in entries.filter_entry(|entry| entry.depth() == 0 || !is_litter(entry.path())) {
+        match entry {
+            Ok(entry) if entry.file_type().is_dir() => {}
+            Ok(entry) => files.push(entry.into_path()),
+            // Editors leave hidden links that lead nowhere.
+            Err(error) if error.depth() > 0 && error.path().is_some_and(is_litter) => {}
+            Err(error) => {
+                let path = error.path().unwrap_or(path).to_owned();
+                let looped = || io::Error::other("it is a link back to a folder above it");
+                return Err(unreadable(&path)(error.into_io_error().unwrap_or_else(looped)));
+            }
+        }
     }
-    if depth == 32 {
-        return Err(Error::invalid(format!(
-            "{} is too deep; does a link lead back?",
-            path.display()
-        )));
-    }
-    let entries = path
-        .read_dir()
-        .and_then(|entries| entries.map(|it| Ok(it?.path())).collect::<io::Result<Vec<_>>>());
-    let mut entries = entries.map_err(unreadable(path))?;
-    entries.sort();
-    entries.iter().filter(|it| !is_litter(it)).try_for_each(|entry| walk(entry, depth + 1, files))
+    Ok(())
 }

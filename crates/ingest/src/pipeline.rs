@@ -11,6 +11,7 @@ use std::sync::mpsc::{RecvTimeoutError, SyncSender, sync_channel};
 use std::thread::ScopedJoinHandle;
 use std::time::Duration;
 
+use memchr::memchr;
 use shardwell_model::Error;
 
 use crate::columnar::Parquet;
@@ -133,39 +134,37 @@ fn feed<F: Format>(
         done.fetch_add(path.metadata().map_or(0, |it| it.len()), Relaxed);
         return if batches == 0 { Err(empty()) } else { Ok(()) };
     }
-    let (mut text, mut known, mut any) =
+    let (mut text, mut known, mut has_records) =
         (Text::new(source).map_err(unreadable(path))?, None, false);
     loop {
         let block = text.next_block().map_err(|error| {
             at(path, text.line)(format!("the file is cut or damaged ({error})"))
         })?;
         let Some((mut line, mut block)) = block else {
-            return if any { Ok(()) } else { Err(empty()) };
+            return if has_records { Ok(()) } else { Err(empty()) };
         };
         let mut skipped = 0;
-        while !any && skipped < block.len() {
+        while !has_records && skipped < block.len() {
             let mut lines = block[skipped..].split_inclusive(|&byte| byte == b'\n');
             let first = lines.next().expect("not empty");
             let content = |line| fields::content(line, format.reads_names());
             if let Some(text) = content(&first[..first.len() - 1]).map_err(at(path, line))? {
-                any = true;
+                has_records = true;
                 if known.is_none() {
                     let second = lines.find_map(|it| content(&it[..it.len() - 1]).ok().flatten());
                     let (layout, header) = format.detect(text, second).map_err(at(path, line))?;
-                    (known, any) = (Some(Arc::new((path.to_owned(), layout))), !header);
+                    (known, has_records) = (Some(Arc::new((path.to_owned(), layout))), !header);
                 }
             }
-            if !any {
+            if !has_records {
                 skipped += first.len();
                 line += 1;
             }
         }
         block.drain(..skipped);
-        known
-            .clone()
-            .filter(|_| any)
-            .map(|known| send(Work::Lines(known, line, block)))
-            .transpose()?;
+        if has_records && let Some(known) = &known {
+            send(Work::Lines(known.clone(), line, block))?;
+        }
     }
 }
 
@@ -178,7 +177,7 @@ fn parse<F: Format>(format: &F, work: Work<F>) -> Result<F::Batch> {
     loop {
         let (bytes, lines) = format.skim(layout, rest, &mut batch);
         (rest, line) = (&rest[bytes..], line + lines);
-        let Some(end) = rest.iter().position(|&byte| byte == b'\n') else { return Ok(batch) };
+        let Some(end) = memchr(b'\n', rest) else { return Ok(batch) };
         let content = fields::content(&rest[..end], format.reads_names());
         content
             .and_then(|text| text.map_or(Ok(()), |text| format.line(layout, text, &mut batch)))
