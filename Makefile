@@ -47,7 +47,7 @@ bench: build .venv/dev $(foreach peer,torch paddle dgl deepgnn flower,.venvs/$(p
 	$(BIN)/python -m bench $(ONLY)
 
 chart: .venv/chart
-	$(BIN)/python -m bench.chart
+	$(BIN)/python -m bench.table.chart
 
 build: .venv/demo
 	$(BIN)/maturin develop --locked --release --uv

@@ -3,24 +3,25 @@
 import importlib
 import sys
 
-BENCHMARKS = (
-    "sparse",
-    "scale",
-    "loopback",
-    "costs",
-    "growth",
-    "checkpoints",
-    "jobs",
-    "graph",
-    "launch",
-    "replicas",
-    "federated",
-    "production",
-    "endurance",
-)
+# The names that `ONLY` takes, and their modules.
+BENCHMARKS = {
+    "sparse": "table.training",
+    "scale": "cluster.scale",
+    "loopback": "cluster.loopback",
+    "costs": "cluster.costs",
+    "growth": "table.growth",
+    "checkpoints": "checkpoint.save_restore",
+    "jobs": "job.steps",
+    "graph": "graph.sampling",
+    "launch": "launch.startup",
+    "replicas": "replication.replicas",
+    "federated": "federated.rounds",
+    "production": "cluster.production",
+    "endurance": "table.endurance",
+}
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
     raise SystemExit(f"no benchmark {', '.join(unknown)}; there are {', '.join(BENCHMARKS)}")
 for name in sys.argv[1:] or BENCHMARKS:
-    importlib.import_module(f"bench.{name}").main()
+    importlib.import_module(f"bench.{BENCHMARKS[name]}").main()
     sys.stdout.flush()

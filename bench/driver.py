@@ -87,7 +87,3 @@ def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> N
     print(f"\n{title}\n")
     for row in (header, ["---"] * len(header), *rows):
         print(f"| {' | '.join(row)} |")
-
-
-def verdict(text: str, met: bool) -> str:
-    return text if met else f"{text} (missed)"

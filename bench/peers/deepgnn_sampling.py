@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .. import graph_workload as work
-from ..workload import Ids, report
+from ..graph import workload as work
+from ..table.workload import Ids, report
 from .isolation import isolate
 
 ADDRESSES = ["127.0.0.1:23620", "127.0.0.1:23621"]

@@ -4,8 +4,8 @@ import os
 import sys
 from pathlib import Path
 
-from .. import graph_workload as work
-from ..workload import Ids, report
+from ..graph import workload as work
+from ..table.workload import Ids, report
 
 os.environ["DGLBACKEND"] = "pytorch"
 

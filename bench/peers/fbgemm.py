@@ -4,7 +4,7 @@ import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 
-from ..workload import EPS, IDS_PER_STEP, LR, ROWS, Workload, report
+from ..table.workload import EPS, IDS_PER_STEP, LR, ROWS, Workload, report
 
 
 def main() -> None:

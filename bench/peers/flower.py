@@ -8,7 +8,7 @@ import threading
 import time
 from typing import Any
 
-from ..federated_workload import draw_model, peak_megabytes, report
+from ..federated.workload import draw_model, peak_megabytes, report
 from .isolation import isolate
 
 ADDRESS = "127.0.0.1:8080"

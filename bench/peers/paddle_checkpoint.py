@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..workload import IDS_PER_STEP, report
+from ..table.workload import IDS_PER_STEP, report
 from . import paddle_cluster
 
 DIM, STEPS = 16, 10

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..workload import LR, ROWS, Ids, Rows
+from ..table.workload import LR, ROWS, Ids, Rows
 from .isolation import isolate
 
 PORT = 36000

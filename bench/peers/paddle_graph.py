@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .. import graph_workload as work
-from ..workload import report
+from ..graph import workload as work
+from ..table.workload import report
 from .isolation import isolate
 from .paddle_cluster import PORT, wait_for_port
 

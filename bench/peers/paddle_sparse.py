@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from ..workload import LR, Workload, report
+from ..table.workload import LR, Workload, report
 from . import paddle_cluster
 
 

@@ -6,7 +6,7 @@ import tempfile
 import torch
 from torch.distributed import rpc
 
-from ..workload import EPS, LR, ROWS, Ids, Workload, report
+from ..table.workload import EPS, LR, ROWS, Ids, Workload, report
 
 STATE: dict[str, torch.Tensor] = {}
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .workload import Ids
+from ..table.workload import Ids
 
 NODES, EDGES, BATCH, SEED = 1_000_000, 20_000_000, 1024, 20261225
 

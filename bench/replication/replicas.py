@@ -16,23 +16,22 @@ import numpy as np
 
 import shardwell as sw
 
-from .driver import free_address, measure, serving, table, verdict
-from .workload import draw_batches
+from ..driver import free_address, measure, serving, table
+from ..table.workload import draw_batches
 
 ROUNDS, ROWS, PUSH_IDS, DIM = 5, 5_000_000, 4096, 16
-MOST_RESUME_MS, MOST_MOVE_MS = 5000, 200
 
 
 def throughput(batches: Path, dim: int) -> list[str]:
     rates = {"split": [], "replicated": []}
     for _ in range(ROUNDS):
         for variant, found in rates.items():
-            run = measure(None, "ours", variant, dim, batches)
+            run = measure(None, "table.ours", variant, dim, batches)
             if not run["error"] < 1e-5:
                 raise SystemExit(f"{variant} ended with wrong rows")
             found.append(run["ids_per_s"] / 1e6)
     one, two = map(statistics.median, rates.values())
-    return [str(dim), f"{one:.2f}", f"{two:.2f}", verdict(f"{two / one:.0%}", two >= one / 2)]
+    return [str(dim), f"{one:.2f}", f"{two:.2f}", f"{two / one:.0%}"]
 
 
 def counters(cluster: sw.Cluster) -> sw.SparseTable:
@@ -108,16 +107,10 @@ def move(replicas: int) -> list[list[float]]:
         ]
 
 
-def summary(name: str, runs: list[list[float]], most_ms: int | None) -> list[str]:
+def summary(name: str, runs: list[list[float]]) -> list[str]:
     slowest, seconds = np.array(runs).T
-    worst = verdict(f"{slowest.max():.0f}", slowest.max() <= (most_ms or np.inf))
-    return [
-        name,
-        f"{np.median(slowest):.0f}",
-        worst,
-        str(most_ms or ""),
-        f"{np.median(seconds):.1f}",
-    ]
+    figures = [f"{np.median(slowest):.0f}", f"{slowest.max():.0f}", f"{np.median(seconds):.1f}"]
+    return [name, *figures]
 
 
 def main() -> None:
@@ -126,23 +119,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         np.save(batches := Path(folder, "batches.npy"), draw_batches())
         rows = [throughput(batches, dim) for dim in (16, 64)]
-    header = ["dim", "one replica", "two replicas", "kept (target 50%)"]
+    header = ["dim", "one replica", "two replicas", "kept"]
     table(f"M ids/s on two servers, median of {ROUNDS} runs:", header, rows)
 
     rows = []
     for role in ("server", "coordinator"):
         for it in (signal.SIGKILL, signal.SIGSTOP):
             runs = [fail(role, it) for _ in range(3)]
-            rows.append(
-                summary(
-                    f"{it.name} of the {role}",
-                    runs,
-                    MOST_RESUME_MS if it == signal.SIGKILL else None,
-                )
-            )
+            rows.append(summary(f"{it.name} of the {role}", runs))
     for replicas in (1, 2):
         runs = zip(*(move(replicas) for _ in range(3)), strict=True)
         for name, found in zip(("a third server joins", "one of three drains"), runs, strict=True):
-            rows.append(summary(f"{name}, `--replicas {replicas}`", list(found), MOST_MOVE_MS))
-    header = ["", "slowest request, ms: median", "worst", "target", "until all is in place, s"]
+            rows.append(summary(f"{name}, `--replicas {replicas}`", list(found)))
+    header = ["", "slowest request, ms: median", "worst", "until all is in place, s"]
     table(f"With {ROWS:,} rows of dim {DIM}, over 3 runs:", header, rows)

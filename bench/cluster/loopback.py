@@ -14,11 +14,11 @@ import psutil
 
 import shardwell as sw
 
-from .driver import measure, table, take_turns
-from .graph_workload import BATCH
-from .sampler import Sampler
-from .trainer import Trainer, make_table
-from .workload import draw_batches, draw_gradient
+from ..driver import measure, table, take_turns
+from ..graph.sampler import Sampler
+from ..graph.workload import BATCH
+from ..table.trainer import Trainer, make_table
+from ..table.workload import draw_batches, draw_gradient
 
 # The bytes that are sent, and those that come back.
 Exchanges = list[tuple[int, int]]
@@ -135,7 +135,7 @@ def main() -> None:
     with bare() as exchange:
         lines = [compare(name, exchange) for name in WORKLOADS]
         exchanges = [(1, 10**7), (10**7, 1)] * 10
-        ours = measure(None, "federated_ours", 10, 10, 11)["seconds"]
+        ours = measure(None, "federated.ours", 10, 10, 11)["seconds"]
         (limit,) = take_turns(lambda: exchange(exchanges))
         lines.append(line("a round of 10 clients and 10 MB", exchanges, ours, limit, "", ""))
     header = ["", "MB", "ms", "bare, ms", "share of the limit", "client's CPU ms", "server's"]

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from .driver import resident
+from ..driver import resident
 
 TENSORS = 10
 

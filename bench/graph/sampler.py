@@ -10,7 +10,7 @@ import pyarrow.parquet
 
 import shardwell as sw
 
-from . import graph_workload as work
+from . import workload as work
 
 GROUP_EDGES = 2_000_000
 

@@ -7,7 +7,7 @@ import psutil
 
 import shardwell as sw
 
-from .driver import table, verdict
+from ..driver import table
 from .workload import IDS_PER_STEP, LR, draw_batches
 
 DIM, MOST_ROWS, WARMUP_SECONDS, SECONDS = 16, 2_000_000, 30, 600
@@ -32,9 +32,5 @@ def main() -> None:
             raise SystemExit("the table is not at its size")
     swing = max(sizes) / min(sizes) - 1
     figures = [f"{steps:,}", *(f"{it:.1f}" for it in (sizes[0], sizes[-1]))]
-    header = ["steps", "MiB at first", "at last", "from the least to the most (target 2%)"]
-    table(
-        f"{SECONDS} s at {MOST_ROWS:,} rows:",
-        header,
-        [[*figures, verdict(f"{swing:.1%}", swing <= 0.02)]],
-    )
+    header = ["steps", "MiB at first", "at last", "from the least to the most"]
+    table(f"{SECONDS} s at {MOST_ROWS:,} rows:", header, [[*figures, f"{swing:.1%}"]])

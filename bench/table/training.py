@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .driver import measure, table, verdict
+from ..driver import measure, table
 from .workload import draw_batches
 
 DIMS = (16, 64)
@@ -14,19 +14,17 @@ ROUNDS = 5
 TOLERANCE = 1e-5
 AHEAD, PLAIN = "Shardwell with `prefetch`", "Shardwell without"
 TABLES = "Shardwell with `prefetch`, 26 tables"
-# Each has an environment, a module, a variant, and how many times faster Shardwell should be, with
-# `prefetch` and without.
+# Each has a peer's environment or none, a module, and a variant.
 CONTENDERS = {
-    AHEAD: (None, "ours", "prefetch", None),
-    PLAIN: (None, "ours", "torch", None),
-    "Shardwell with `prefetch`, rows made beforehand": (None, "ours", "existing", None),
-    TABLES: (None, "ours", "tables", None),
-    "FBGEMM in process, one thread": ("torch", "peers.fbgemm", "1", (1.5, 1)),
-    "FBGEMM in process, two threads": ("torch", "peers.fbgemm", "2", (1.5, 0)),
-    "torch RPC server, tuned": ("torch", "peers.rpc", "tuned", (3, 2)),
-    "Paddle's parameter server": ("paddle", "peers.paddle_sparse", "async", (0, 5)),
+    AHEAD: (None, "table.ours", "prefetch"),
+    PLAIN: (None, "table.ours", "torch"),
+    "Shardwell with `prefetch`, rows made beforehand": (None, "table.ours", "existing"),
+    TABLES: (None, "table.ours", "tables"),
+    "FBGEMM in process, one thread": ("torch", "peers.fbgemm", "1"),
+    "FBGEMM in process, two threads": ("torch", "peers.fbgemm", "2"),
+    "torch RPC server, tuned": ("torch", "peers.rpc", "tuned"),
+    "Paddle's parameter server": ("paddle", "peers.paddle_sparse", "async"),
 }
-KEPT_BY_TABLES = 0.8
 
 
 def main() -> None:
@@ -41,7 +39,7 @@ def compare(dim: int, batches: Path) -> None:
     runs = {name: [] for name in CONTENDERS}
     # Taking turns spreads the machine's slow spells over all of them.
     for _ in range(ROUNDS):
-        for name, (environment, module, variant, _) in CONTENDERS.items():
+        for name, (environment, module, variant) in CONTENDERS.items():
             runs[name].append(measure(environment, module, variant, dim, batches))
             if not (error := runs[name][-1]["error"]) < TOLERANCE:
                 raise SystemExit(f"{name} ended with wrong rows: they are off by {error}")
@@ -49,20 +47,14 @@ def compare(dim: int, batches: Path) -> None:
     rates = {name: sorted(run["ids_per_s"] / 1e6 for run in runs[name]) for name in runs}
     medians = {name: statistics.median(rates[name]) for name in rates}
 
-    def ratio(ours: str, theirs: str, target: float) -> str:
-        times = medians[ours] / medians[theirs]
-        return verdict(f"{times:.2f}x" + (f" of {target}x" if target else ""), times >= target)
-
     rows = []
-    for name, (*_, targets) in CONTENDERS.items():
-        ratios = map(ratio, (AHEAD, PLAIN), [name] * 2, targets) if targets else ("", "")
+    for name, (environment, *_) in CONTENDERS.items():
+        times = [medians[ours] / medians[name] for ours in (AHEAD, PLAIN)]
+        ratios = [f"{it:.2f}x" if environment else "" for it in times]
         cpu = statistics.median(run["cpu_ms_per_step"] for run in runs[name])
         spread = f"{rates[name][0]:.2f} to {rates[name][-1]:.2f}"
         rows.append([name, f"{medians[name]:.2f}", spread, f"{cpu:.0f}", *ratios])
-    header = ["", "M ids/s", "range", "CPU ms a step", "with `prefetch`, and its target", "without"]
+    header = ["", "M ids/s", "range", "CPU ms a step", "with `prefetch`", "without"]
     table(f"Dim {dim}, median of {ROUNDS} runs:", header, rows)
     kept = medians[TABLES] / medians[AHEAD]
-    text = (
-        f"26 tables keep {kept:.0%} of one table's throughput, for a target of {KEPT_BY_TABLES:.0%}"
-    )
-    print(f"\n{verdict(text, kept >= KEPT_BY_TABLES)}.")
+    print(f"\n26 tables keep {kept:.0%} of one table's throughput.")

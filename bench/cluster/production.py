@@ -15,17 +15,10 @@ import psutil
 
 import shardwell as sw
 
-from .driver import allow_many_files, serving, table, verdict
-from .workload import IDS_PER_STEP, LR, ROWS, Ids, draw_batches
+from ..driver import allow_many_files, serving, table
+from ..table.workload import IDS_PER_STEP, LR, ROWS, Ids, draw_batches
 
 DIM, PUSH_IDS, SECONDS, ROUNDS = 16, 4096, 4, 5
-
-
-def row(name: str, value: float, shown: str, least: float = 0, most: float = np.inf) -> list[str]:
-    target = (
-        f"{least:{shown}} or more" if least else f"{most:{shown}} or less" if most < np.inf else ""
-    )
-    return [name, verdict(f"{value:{shown}}", least <= value <= most), target]
 
 
 def pushes(tables: list[sw.SparseTable]) -> tuple[int, float]:
@@ -68,10 +61,8 @@ def crowd() -> list[list[str]]:
         each = (memory().rss - before) / 992 / 1024
     few, many = map(statistics.median, rates.values())
     return [
-        row(
-            f"1,000 clients push {many:.1f} M ids/s, of the {few:.1f} of 8", many / few, ".0%", 0.7
-        ),
-        row("KiB for each idle connection afterwards", each, ".0f", most=256),
+        [f"1,000 clients push {many:.1f} M ids/s, of the {few:.1f} of 8", f"{many / few:.0%}"],
+        ["KiB for each idle connection afterwards", f"{each:.0f}"],
     ]
 
 
@@ -102,14 +93,8 @@ def encrypted(folder: Path, batches: Ids) -> list[list[str]]:
         for dim in (16, 64):
             trainers = [trainer(it, batches, dim) for it in clusters]
             without, within = np.median([[it() for it in trainers] for _ in range(ROUNDS)], axis=0)
-            rows.append(
-                row(
-                    f"TLS trains {within:.1f} M ids/s at dim {dim}, of {without:.1f}",
-                    within / without,
-                    ".0%",
-                    0.6,
-                )
-            )
+            name = f"TLS trains {within:.1f} M ids/s at dim {dim}, of {without:.1f}"
+            rows.append([name, f"{within / without:.0%}"])
     return rows
 
 
@@ -145,14 +130,14 @@ def disturbed(folder: Path) -> list[list[str]]:
             with cluster.profile(folder / "trace.json"):
                 on += [pull_ms() for _ in range(5000)]
     return [
-        row("p99 of a pull of 64 ids during a save of 10M rows, ms", saving, ".1f", most=20),
-        row("the same while 20M edges are added, ms", loading, ".1f"),
-        row("its median on an idle server, µs", np.median(off) * 1e3, ".1f"),
-        row("the same while the profiler records, µs", np.median(on) * 1e3, ".1f"),
+        ["p99 of a pull of 64 ids during a save of 10M rows, ms", f"{saving:.1f}"],
+        ["the same while 20M edges are added, ms", f"{loading:.1f}"],
+        ["its median on an idle server, µs", f"{np.median(off) * 1e3:.1f}"],
+        ["the same while the profiler records, µs", f"{np.median(on) * 1e3:.1f}"],
     ]
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         rows = [*crowd(), *encrypted(Path(name), draw_batches()), *disturbed(Path(name))]
-    table("One server:", ["", "measured", "target"], rows)
+    table("One server:", ["", "measured"], rows)

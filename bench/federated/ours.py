@@ -10,8 +10,8 @@ import numpy as np
 import shardwell as sw
 from shardwell import federated as fl
 
-from .driver import allow_many_files, serving
-from .federated_workload import draw_model, peak_megabytes, report
+from ..driver import allow_many_files, serving
+from .workload import draw_model, peak_megabytes, report
 
 PROCESSES = 10
 

@@ -1,4 +1,4 @@
-"""One worker of the benchmarks in `jobs`. Its arguments are a function here, and that one's own."""
+"""One worker of `steps`. The command line names a function here, and gives its arguments."""
 
 import os
 import socket
@@ -12,7 +12,7 @@ import numpy as np
 
 import shardwell as sw
 
-from .workload import EPS, IDS_PER_STEP, LR, STEPS, WARMUP, report
+from ..table.workload import EPS, IDS_PER_STEP, LR, STEPS, WARMUP, report
 
 DENSE_NUMBERS = 25_000_000
 

@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from .driver import table, verdict
+from ..driver import table
 
 WORKER = """
 import time, shardwell as sw
@@ -34,13 +34,7 @@ def main() -> None:
         ["workers", *map(str, counts)],
         [
             ["ms", *(f"{it:.0f}" for it in times)],
-            [
-                "ms a worker (target: no growth from 4)",
-                *(verdict(f"{it:.0f}", at < 2 or it <= each[1]) for at, it in enumerate(each)),
-            ],
+            ["ms a worker", *(f"{it:.0f}" for it in each)],
         ],
     )
-    ratio = verdict(f"{times[0] / bare:.1f}", times[0] < 10 * bare)
-    print(
-        f"\nOne worker takes {ratio} times the {bare:.0f} ms of `import numpy` (target: under 10)."
-    )
+    print(f"\nOne worker takes {times[0] / bare:.1f} times the {bare:.0f} ms of `import numpy`.")

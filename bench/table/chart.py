@@ -4,8 +4,8 @@ import re
 
 from matplotlib import pyplot
 
-from .driver import ROOT
-from .sparse import AHEAD, CONTENDERS, DIMS, PLAIN
+from ..driver import ROOT
+from .training import AHEAD, CONTENDERS, DIMS, PLAIN
 
 SHOWN = [AHEAD, PLAIN, *(name for name, (environment, *_) in CONTENDERS.items() if environment)]
 

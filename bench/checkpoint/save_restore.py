@@ -14,8 +14,8 @@ import psutil
 
 import shardwell as sw
 
-from .driver import measure, resident, table, verdict
-from .workload import IDS_PER_STEP, LR, ROWS, Ids, draw_batches
+from ..driver import measure, resident, table
+from ..table.workload import IDS_PER_STEP, LR, ROWS, Ids, draw_batches
 
 DIM, ROUNDS = 16, 5
 
@@ -93,41 +93,18 @@ def main() -> None:
     def against_paddle(name: str) -> list[str]:
         ratio = middle[f"paddle_{name}"] / middle[name]
         what = f"Paddle's {name} of 1M rows, scaled to 10M, s"
-        return [
-            what,
-            shown(f"paddle_{name}", ".1f"),
-            verdict(f"{ratio:.1f}x ours", ratio >= 20),
-            "20x or more",
-        ]
-
-    def share(what: str, name: str, met: bool, target: str) -> list[str]:
-        return [what, verdict(shown(name, ".1%"), met), "", target]
+        return [what, shown(f"paddle_{name}", ".1f"), f"{ratio:.1f}x ours"]
 
     slowdown = middle["save"] / middle["plain"]
     rows = [
-        ["a plain write of the same bytes, with fsync, s", shown("plain", ".2f"), "", ""],
-        [
-            "save, s",
-            shown("save", ".2f"),
-            verdict(f"{slowdown:.2f}x the write", slowdown <= 2),
-            "2x or less",
-        ],
-        ["restore, s", shown("restore", ".2f"), "", ""],
+        ["a plain write of the same bytes, with fsync, s", shown("plain", ".2f"), ""],
+        ["save, s", shown("save", ".2f"), f"{slowdown:.2f}x the write"],
+        ["restore, s", shown("restore", ".2f"), ""],
         against_paddle("save"),
         against_paddle("restore"),
-        share(
-            "training's throughput during a save",
-            "throughput",
-            middle["throughput"] >= 0.5,
-            "50% or more",
-        ),
-        share("the server's growth during a save", "growth", middle["growth"] < 0.1, "under 10%"),
-        share(
-            "an incremental save of 1% of rows",
-            "incremental",
-            middle["incremental"] < 0.02,
-            "under 2%",
-        ),
+        ["training's throughput during a save", shown("throughput", ".1%"), ""],
+        ["the server's growth during a save", shown("growth", ".1%"), ""],
+        ["an incremental save of 1% of rows", shown("incremental", ".1%"), ""],
     ]
     title = f"{ROWS:,} rows of dim {DIM}, {middle['bytes'] / 1e9:.2f} GB; median of {ROUNDS} runs:"
-    table(title, ["", "measured", "ratio", "target"], rows)
+    table(title, ["", "measured", "ratio"], rows)

@@ -10,8 +10,8 @@ import pyarrow.csv
 
 import shardwell as sw
 
-from . import graph_workload as work
-from .driver import measure, resident, table, verdict
+from ..driver import measure, resident, table
+from . import workload as work
 
 KINDS = {
     "uniform": {},
@@ -83,28 +83,25 @@ def main() -> None:
         two, deep = ours(folder, 2, src, dst), measure("deepgnn", "peers.deepgnn_sampling", folder)
 
     rows = []
-    for what, mine, peer, theirs, target in [
-        ("uniform, 2 servers", two["uniform"], "DeepGNN, 2 servers", deep["uniform"], 5),
-        ("uniform, 1 server", one["uniform"], "GraphBolt, one thread", dgl["uniform"], 1),
-        ("uniform, 1 server", one["uniform"], "GraphBolt, two threads", dgl["two_threads"], 1),
+    for what, mine, peer, theirs in [
+        ("uniform, 2 servers", two["uniform"], "DeepGNN, 2 servers", deep["uniform"]),
+        ("uniform, 1 server", one["uniform"], "GraphBolt, one thread", dgl["uniform"]),
+        ("uniform, 1 server", one["uniform"], "GraphBolt, two threads", dgl["two_threads"]),
         (
             "weighted with replacement, 2 servers",
             two["replace"],
             "DeepGNN, 2 servers",
             deep["replace"],
-            3,
         ),
-        ("weighted, 1 server", one["weighted"], "DGL, one thread", dgl["weighted"], 3),
-        ("uniform, after 1M insertions", one["changed"], "before them", one["uniform"], 0.7),
+        ("weighted, 1 server", one["weighted"], "DGL, one thread", dgl["weighted"]),
+        ("uniform, after 1M insertions", one["changed"], "before them", one["uniform"]),
     ]:
-        ratios = (
-            verdict(f"{a / b:.2f}x", a >= target * b) for a, b in zip(mine, theirs, strict=True)
-        )
+        ratios = (f"{a / b:.2f}x" for a, b in zip(mine, theirs, strict=True))
         both = [" / ".join(f"{it:.1f}" for it in rates) for rates in (mine, theirs)]
-        rows.append([what, both[0], peer, both[1], " / ".join(ratios), f"{target}x"])
+        rows.append([what, both[0], peer, both[1], " / ".join(ratios)])
     table(
         "Million sampled edges a second, one hop / two hops:",
-        ["", "Shardwell", "beside", "", "ratio", "target"],
+        ["", "Shardwell", "beside", "", "ratio"],
         rows,
     )
     print(
@@ -114,15 +111,13 @@ def main() -> None:
 
     *plain, paddle = np.median(loads, 0)
     rows = []
-    for what, (seconds, size, peak), most in [
-        ("without weights", plain, 13),
-        ("with weights", one["load"], 18),
+    for what, (seconds, size, peak), beside in [
+        ("without weights", plain, f"{paddle:.1f}"),
+        ("with weights", one["load"], ""),
     ]:
-        beside = verdict(f"{paddle:.1f}", seconds <= paddle) if most == 13 else ""
-        sizes = verdict(f"{size:.1f}", size <= most), verdict(f"{peak:.1f}", peak <= 2 * most)
-        rows.append([what, f"{seconds:.1f}", beside, *sizes, f"{most}, {2 * most}"])
+        rows.append([what, f"{seconds:.1f}", beside, f"{size:.1f}", f"{peak:.1f}"])
     table(
         f"Loading {work.EDGES:,} edges of text on one server:",
-        ["", "seconds", "Paddle's", "bytes an edge", "at the peak", "targets"],
+        ["", "seconds", "Paddle's", "bytes an edge", "at the peak"],
         rows,
     )

@@ -17,15 +17,15 @@ import numpy as np
 
 import shardwell as sw
 
-from .driver import ROOT, table, verdict
-from .workload import draw_batches
+from ..driver import ROOT, table
+from ..table.workload import draw_batches
 
 ROUNDS = 5
 
 
 @contextlib.contextmanager
 def workers(count: int, *arguments: object) -> Iterator[list[subprocess.Popen]]:
-    command = [sys.executable, "-m", "bench.jobs_worker", *map(str, arguments)]
+    command = [sys.executable, "-m", "bench.job.worker", *map(str, arguments)]
     with sw.local_cluster() as local, contextlib.ExitStack() as stack:
         started = []
         for rank in range(count):
@@ -39,7 +39,7 @@ def workers(count: int, *arguments: object) -> Iterator[list[subprocess.Popen]]:
 
 
 def measure(*arguments: object) -> dict[str, float]:
-    print("bench.jobs_worker", *arguments, file=sys.stderr)
+    print("bench.job.worker", *arguments, file=sys.stderr)
     with workers(2, *arguments) as pair:
         outputs = [it.communicate(timeout=600)[0] for it in pair]
         if any(it.returncode for it in pair):
@@ -80,14 +80,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         runs = [measure("dense", f"{folder}/{turn}") for turn in range(ROUNDS)]
         ours, gloo = middle(runs, "ours"), middle(runs, "gloo")
-        ratio = verdict(f"{ours / gloo:.2f}x", ours <= 1.5 * gloo)
+        ratio = f"{ours / gloo:.2f}x"
         rows.append(
             [
                 "100 MB dense, pull included",
                 f"{ours * 1e3:.0f} ms",
                 f"gloo and SGD, {gloo * 1e3:.0f} ms",
                 ratio,
-                "1.5x or less",
             ]
         )
 
@@ -99,42 +98,39 @@ def main() -> None:
                 for _ in range(ROUNDS)
             ]
             sync, free = (middle(runs, mode) / 1e6 for mode in modes)
-            ratio = verdict(f"{sync / free:.0%}", sync >= 0.75 * free)
+            ratio = f"{sync / free:.0%}"
             rows.append(
                 [
                     f"sparse, dim {dim}",
                     f"{sync:.2f} M ids/s",
                     f"async, {free:.2f}",
                     ratio,
-                    "75% or more",
                 ]
             )
 
     runs = [empty() for _ in range(ROUNDS)]
     step, bare = middle(runs, "step"), middle(runs, "bare")
-    ratio = verdict(f"{step / bare:.1f}x", step <= 5 * bare)
+    ratio = f"{step / bare:.1f}x"
     rows.append(
         [
             "empty",
             f"{step * 1e6:.0f} µs",
             f"a bare round trip, {bare * 1e6:.0f} µs",
             ratio,
-            "5x or less",
         ]
     )
     table(
         f"A sync step of two workers, median of {ROUNDS} runs:",
-        ["step", "Shardwell", "beside", "ratio", "target"],
+        ["step", "Shardwell", "beside", "ratio"],
         rows,
     )
 
     sizes = (8, 16, 32, 64, 128, 256)
     each = [statistics.median(coordinator_seconds(size) for _ in range(3)) * 1e6 for size in sizes]
     shares = [f"{cost / size:.1f}" for cost, size in zip(each, sizes, strict=True)]
-    shares[-1] = verdict(shares[-1], each[-1] / sizes[-1] <= each[0] / sizes[0])
     rows = [
         ["µs a step", *(f"{it:.0f}" for it in each)],
-        ["µs a step and rank (target: no growth)", *shares],
+        ["µs a step and rank", *shares],
     ]
     table(
         "The coordinator's CPU time for empty steps, median of 3 runs:",

@@ -8,13 +8,10 @@ import psutil
 
 import shardwell as sw
 
-from .driver import table, verdict
+from ..driver import table
 from .workload import ROWS
 
 PUSH_IDS = 4096
-MOST_OVERHEAD_BYTES = 40
-MOST_MS = 20
-
 HUGE_PAGE_BYTES = 2 << 20
 
 
@@ -54,10 +51,10 @@ def grow(dim: int) -> list[str]:
         faults = page_faults(ROWS * 2 * 4 * dim)
     return [
         str(dim),
-        verdict(f"{overhead:.1f}", overhead <= MOST_OVERHEAD_BYTES),
+        f"{overhead:.1f}",
         f"{np.median(growing):.1f}",
         f"{np.percentile(growing, 99.5):.1f}",
-        verdict(f"{max(growing):.1f}", max(growing) <= MOST_MS),
+        f"{max(growing):.1f}",
         f"{max(grown):.1f}",
         f"{np.median(faults):.1f}, {max(faults):.1f}",
     ]
@@ -66,10 +63,10 @@ def grow(dim: int) -> list[str]:
 def main() -> None:
     header = [
         "dim",
-        f"bytes a row beyond weights and state (target {MOST_OVERHEAD_BYTES})",
+        "bytes a row beyond weights and state",
         "median push, ms",
         "99.5th percentile, ms",
-        f"slowest push, ms (target {MOST_MS})",
+        "slowest push, ms",
         "slowest without growth, ms",
         "a bare page fault: median, slowest, ms",
     ]

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import shardwell as sw
 
-from .driver import table
-from .sampler import Sampler
-from .trainer import Trainer
-from .workload import STEPS, WARMUP, draw_batches, draw_gradient
+from ..driver import table
+from ..graph.sampler import Sampler
+from ..table.trainer import Trainer
+from ..table.workload import STEPS, WARMUP, draw_batches, draw_gradient
 
 SAMPLES_A_SECOND, BATCHES = 5000, 1000
 # The first that matches a sample's thread, symbol and file names it.

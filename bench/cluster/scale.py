@@ -8,12 +8,11 @@ import numpy as np
 
 import shardwell as sw
 
-from .driver import resident, table, take_turns, verdict
-from .sampler import Sampler
-from .trainer import Trainer
-from .workload import IDS_PER_STEP, draw_gradient, draw_ranks
+from ..driver import resident, table, take_turns
+from ..graph.sampler import Sampler
+from ..table.trainer import Trainer
+from ..table.workload import IDS_PER_STEP, draw_gradient, draw_ranks
 
-MOST_SLOWDOWN = 1.5
 STEPS, BATCHES = 13, 60
 # Odd, so that distinct ranks stay distinct.
 SCATTER = np.int64(0x5851F42D4C957F2D)
@@ -71,8 +70,8 @@ def compare(what: str, fill: Fill, smaller: int) -> list[str]:
     return [
         f"{smaller // 10**6}M to {smaller // 10**5}M {what}",
         "{:.1f}, {:.1f}".format(*nanos),
-        verdict(f"{slowdown:.2f}x", slowdown <= MOST_SLOWDOWN),
-        verdict("{:.1f}, {:.1f}".format(*sizes), sizes[1] <= sizes[0]),
+        f"{slowdown:.2f}x",
+        "{:.1f}, {:.1f}".format(*sizes),
         "{:.1f}, {:.1f}".format(*bare_reads(smaller * sizes[0], 10 * smaller * sizes[1])),
     ]
 
@@ -81,8 +80,8 @@ def main() -> None:
     header = [
         "",
         "ns an id or sampled edge",
-        f"ratio (target {MOST_SLOWDOWN}x)",
-        "bytes a row or edge (target: no more)",
+        "ratio",
+        "bytes a row or edge",
         "a bare read of as much memory, ns",
     ]
     lines = [

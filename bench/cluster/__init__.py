@@ -1,0 +1,1 @@
+"""Measurements across features: scale, where the time goes, and production loads."""

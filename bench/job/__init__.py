@@ -1,0 +1,1 @@
+"""Steps among several workers."""

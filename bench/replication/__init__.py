@@ -1,0 +1,1 @@
+"""Copies, failovers and moves."""

@@ -1,0 +1,1 @@
+"""Training a table: throughput beside the peers, growth and endurance."""
