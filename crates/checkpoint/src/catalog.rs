@@ -35,7 +35,8 @@ pub fn list(storage: &Storage) -> Result<Vec<Manifest>> {
 
 /// The checkpoint with this number, or else the latest.
 pub fn find(storage: &Storage, number: Option<u64>) -> Result<Manifest> {
-    let (numbers, place) = (numbers(storage)?, storage.location());
+    let numbers = numbers(storage)?;
+    let place = storage.location();
     let why = match (number, numbers.last()) {
         (None, Some(&latest)) => return Manifest::read(storage, latest),
         (Some(number), _) if numbers.contains(&number) => return Manifest::read(storage, number),
@@ -69,7 +70,8 @@ pub fn prune(storage: &Storage, keep: Option<u64>) -> Result<()> {
             read => manifests.insert(number, read.ok()),
         };
     }
-    let (mut needed, mut kept) = (HashSet::new(), 0);
+    let mut needed = HashSet::new();
+    let mut kept = 0;
     // Children first, so that an interruption leaves no checkpoint without its parent.
     for (&number, manifest) in manifests.iter().rev() {
         let Some(manifest) = manifest else {

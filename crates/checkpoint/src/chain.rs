@@ -11,7 +11,7 @@ use crate::data::{Cursor, DataFile, Kind};
 use crate::manifest::FileEntry;
 use crate::{Manifest, Result, Stamp, Storage, TableEntry, names};
 
-/// What one call of [`Chain::read`] holds of its files, unless they are very many.
+/// The memory for file buffers in one call of [`Chain::read`], unless the files are very many.
 const READ_AHEAD_BYTES: usize = 8 << 20;
 
 /// Takes what a table holds. An id comes at most once with a row, and then never after as waiting.
@@ -49,7 +49,7 @@ struct Layer<'a> {
     stamp: Stamp,
     entry: &'a TableEntry,
     table: Table,
-    /// Where it is needed at all, and where its counts towards admission are.
+    /// The slots that need this checkpoint, and those that need its counts towards admission.
     slots: SlotSet,
     waiting_slots: SlotSet,
 }
@@ -63,7 +63,7 @@ impl Layer<'_> {
 impl Chain {
     pub fn open(storage: &Storage, head: Manifest) -> Result<Self> {
         let mut manifests = vec![head];
-        // It ends, since a parent has a lower number.
+        // The loop ends, since a parent has a lower number.
         while let Some(parent) = manifests[manifests.len() - 1].read_parent(storage)? {
             manifests.push(parent);
         }
@@ -80,7 +80,8 @@ impl Chain {
 
     pub fn entry(&self, name: &str) -> Result<&TableEntry> {
         self.head().table(name).ok_or_else(|| {
-            let (number, place) = (self.head().stamp.number, self.storage.location());
+            let number = self.head().stamp.number;
+            let place = self.storage.location();
             let names: Vec<_> = self.head().tables.iter().map(|it| &it.name).collect();
             let why =
                 format!("checkpoint {number} in {place} has no table {name:?}, only {names:?}");
@@ -121,8 +122,9 @@ impl Chain {
         }
 
         // Newest first, so that each row is stored once and memory never exceeds the result's.
-        let (mut settled, mut named, mut kept) =
-            (HashSet::new(), Vec::new(), RecordBuffer::default());
+        let mut settled = HashSet::new();
+        let mut named = Vec::new();
+        let mut kept = RecordBuffer::default();
         for slot in slots.iter() {
             settled.clear();
             for (layer, cursors) in layers.iter().zip(&mut cursors) {
@@ -164,7 +166,9 @@ impl Chain {
 
     fn layers(&self, name: &str, slots: &SlotSet) -> Result<Vec<Layer<'_>>> {
         let newest = self.entry(name)?.settings;
-        let (mut layers, mut slots, mut waiting_slots) = (Vec::new(), *slots, *slots);
+        let mut layers = Vec::new();
+        let mut waiting_slots = *slots;
+        let mut slots = *slots;
         for manifest in &self.manifests {
             if slots.is_empty() {
                 break;

@@ -21,7 +21,8 @@ impl Draft {
             Err(error) if error.kind == ErrorKind::NotFound => None,
             numbers => numbers?.pop(),
         };
-        let parent = match latest.filter(|_| incremental).map(|number| sound(storage, number)) {
+        let base = if incremental { latest } else { None };
+        let parent = match base.map(|number| sound(storage, number)) {
             Some(Err(error)) if error.kind != ErrorKind::Corrupt => return Err(error),
             parent => parent.and_then(|it| it.ok().flatten()),
         };
@@ -54,8 +55,8 @@ impl Draft {
                 )));
             }
         };
-        let (created, extra) =
-            (shardwell_model::wall_micros(), (!extra.is_empty()).then_some(blob));
+        let created = shardwell_model::wall_micros();
+        let extra = (!extra.is_empty()).then_some(blob);
         let manifest = Manifest {
             stamp: self.stamp,
             parent,
@@ -76,8 +77,10 @@ impl Draft {
 
     /// After an error whose reason is `OutcomeUnknown`, the draft must not be abandoned.
     pub fn commit(&self, manifest: &Manifest) -> Result<()> {
-        let (number, place) = (self.stamp.number, self.storage.location());
-        let (draft, name) = (self.stamp.path(names::DRAFT), names::manifest(number));
+        let number = self.stamp.number;
+        let place = self.storage.location();
+        let draft = self.stamp.path(names::DRAFT);
+        let name = names::manifest(number);
         if self.storage.commit(&draft, &name, &manifest.to_bytes())? {
             return Ok(());
         }

@@ -54,7 +54,7 @@ pub fn export(storage: &Storage, chain: &Chain, name: &str, out: &Path) -> Resul
     let folder = out.parent().filter(|it| *it != Path::new("")).unwrap_or(Path::new("."));
     let draft =
         tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder);
-    let draft = export.told(draft)?;
+    let draft = export.name_error(draft)?;
     let rows = match (entry.blocks().map_err(Error::invalid)?, parquet) {
         (Some(_), true) => {
             Err(Error::invalid(format!("table {name:?} is dense; export it to .safetensors")))
@@ -65,19 +65,22 @@ pub fn export(storage: &Storage, chain: &Chain, name: &str, out: &Path) -> Resul
         (None, true) => export.parquet(draft.as_file()),
         (None, false) => export.safetensors(draft.as_file()),
     }?;
-    export.told(draft.as_file().sync_all())?;
-    export.told(draft.persist(out))?;
+    export.name_error(draft.as_file().sync_all())?;
+    export.name_error(draft.persist(out))?;
     Ok(rows)
 }
 
 impl Export<'_> {
-    fn told<T, E: std::fmt::Display>(&self, result: std::result::Result<T, E>) -> Result<T> {
+    /// Makes an error say which file could not be written.
+    fn name_error<T, E: std::fmt::Display>(&self, result: std::result::Result<T, E>) -> Result<T> {
         result.map_err(|error| Error::unavailable(format!("cannot write {:?}: {error}", self.out)))
     }
 
     /// Gives `take` ids and their weights, and counts them.
     fn each(&self, mut take: impl FnMut(&[i64], &[f32]) -> Result<()>) -> Result<u64> {
-        let (dim, mut weights, mut rows) = (self.table.dim(), Vec::new(), 0);
+        let dim = self.table.dim();
+        let mut weights = Vec::new();
+        let mut rows = 0;
         self.chain.read(self.name, &SlotSet::all(), &mut |records: Records<'_>| {
             weights.resize(records.ids.len() * dim, 0.0);
             let pairs = records.words.chunks(self.table.width()).zip(weights.chunks_mut(dim));
@@ -91,25 +94,28 @@ impl Export<'_> {
     /// Two passes, since where the weights start depends on the number of rows.
     fn safetensors(&self, file: &File) -> Result<u64> {
         let mut file = BufWriter::new(file);
-        self.told(file.write_all(&[0; HEADER_BYTES]))?;
-        let rows = self.each(|ids, _| self.told(file.write_all(cast_slice(ids))))?;
-        self.each(|_, weights| self.told(file.write_all(cast_slice(weights))))?;
-        let (dim, middle) = (self.table.dim() as u64, 8 * rows);
+        self.name_error(file.write_all(&[0; HEADER_BYTES]))?;
+        let rows = self.each(|ids, _| self.name_error(file.write_all(cast_slice(ids))))?;
+        self.each(|_, weights| self.name_error(file.write_all(cast_slice(weights))))?;
+        let dim = self.table.dim() as u64;
+        let middle = 8 * rows;
         let header = json!({
             "__metadata__": {"table": self.name},
             "ids": {"dtype": "I64", "shape": [rows], "data_offsets": [0, middle]},
             "weights": {"dtype": "F32", "shape": [rows, dim], "data_offsets": [middle, middle + 4 * rows * dim]},
         });
-        self.told(file.flush())?;
+        self.name_error(file.flush())?;
         self.header(file.get_ref(), &header).map(|()| rows)
     }
 
     fn dense(&self, file: &File, blocks: Blocks, shape: &[u64]) -> Result<u64> {
         self.each(|ids, weights| {
             ids.iter().zip(weights.chunks(blocks.dim)).try_for_each(|(&id, weights)| {
-                let (numbers, offset) =
-                    (blocks.numbers(id), HEADER_BYTES + 4 * blocks.numbers(id).start);
-                self.told(file.write_all_at(cast_slice(&weights[..numbers.len()]), offset as u64))
+                let numbers = blocks.numbers(id);
+                let offset = HEADER_BYTES + 4 * blocks.numbers(id).start;
+                self.name_error(
+                    file.write_all_at(cast_slice(&weights[..numbers.len()]), offset as u64),
+                )
             })
         })?;
         let weights = json!({"dtype": "F32", "shape": shape, "data_offsets": [0, 4 * blocks.size]});
@@ -118,9 +124,12 @@ impl Export<'_> {
     }
 
     fn header(&self, file: &File, header: &serde_json::Value) -> Result<()> {
-        let (mut header, length) = (header.to_string().into_bytes(), HEADER_BYTES - 8);
+        let mut header = header.to_string().into_bytes();
+        let length = HEADER_BYTES - 8;
         header.resize(length, b' ');
-        self.told(file.write_all_at(&[&(length as u64).to_le_bytes()[..], &header].concat(), 0))
+        self.name_error(
+            file.write_all_at(&[&(length as u64).to_le_bytes()[..], &header].concat(), 0),
+        )
     }
 
     fn parquet(&self, file: &File) -> Result<u64> {
@@ -128,22 +137,23 @@ impl Export<'_> {
         let properties = WriterProperties::builder().set_dictionary_enabled(false);
         let properties =
             Arc::new(properties.set_statistics_enabled(EnabledStatistics::None).build());
-        let mut writer = self.told(SerializedFileWriter::new(file, schema, properties))?;
-        let (mut ids, mut weights) = (Vec::new(), Vec::new());
+        let mut writer = self.name_error(SerializedFileWriter::new(file, schema, properties))?;
+        let mut ids = Vec::new();
+        let mut weights = Vec::new();
         let rows = self.each(|more_ids, more_weights| {
             ids.extend_from_slice(more_ids);
             weights.extend_from_slice(more_weights);
             if weights.len() >= ROW_GROUP_NUMBERS {
-                self.told(row_group(&mut writer, &ids, &weights))?;
+                self.name_error(row_group(&mut writer, &ids, &weights))?;
                 ids.clear();
                 weights.clear();
             }
             Ok(())
         })?;
         if !ids.is_empty() {
-            self.told(row_group(&mut writer, &ids, &weights))?;
+            self.name_error(row_group(&mut writer, &ids, &weights))?;
         }
-        self.told(writer.close()).map(|_| rows)
+        self.name_error(writer.close()).map(|_| rows)
     }
 }
 

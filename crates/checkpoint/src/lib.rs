@@ -26,5 +26,5 @@ pub use meter::Meter;
 pub use names::Stamp;
 pub use storage::Storage;
 
-/// Errors are those of the protocol, since most of them end up there.
+/// Errors are of the type that servers send to clients, since most of them end up there.
 pub type Result<T> = std::result::Result<T, shardwell_model::Error>;

@@ -124,7 +124,7 @@ fn resolve(path: &Path) -> Option<PathBuf> {
         _ => Some((start, path.strip_prefix(start).ok()?)),
     })?;
     let downward = rest.components().all(|part| matches!(part, Component::Normal(_)));
-    existing.canonicalize().ok().filter(|_| downward).map(|existing| existing.join(rest))
+    if downward { Some(existing.canonicalize().ok()?.join(rest)) } else { None }
 }
 
 #[cfg(test)]

@@ -27,7 +27,7 @@ struct Envelope<'a> {
     checkpoint: &'a RawValue,
 }
 
-/// All that every format has in common.
+/// The outer object, which every version of the format has.
 #[derive(Deserialize)]
 struct Version {
     format: u64,
@@ -41,7 +41,7 @@ pub struct Manifest {
     /// Microseconds since 1970.
     pub created: u64,
     pub exact: bool,
-    /// Of the job that saved it: one count if it is sync, and else one for each rank.
+    /// The steps of the job that saved it: one count for a sync job, and else one for each rank.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub steps: Vec<u64>,
     pub(crate) extra: Option<Blob>,
@@ -72,7 +72,7 @@ pub struct TableEntry {
     pub shape: Option<Vec<u64>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub schema: Option<Schema>,
-    /// A graph's mean nothing.
+    /// A graph has settings too, but they are not used.
     pub settings: SparseSettings,
     /// The table's clock when it was saved.
     pub clock: u64,
@@ -96,7 +96,7 @@ pub(crate) struct FileEntry {
     pub(crate) bytes: u64,
     pub(crate) rows: u64,
     pub(crate) blocks: u32,
-    /// Of its footer.
+    /// The checksum of the file's footer.
     #[serde(with = "hex")]
     pub(crate) checksum: u64,
     pub(crate) slots: SlotSet,
@@ -115,7 +115,7 @@ impl TableEntry {
         Self { name, kind: Kind::Sparse, shape: None, schema: None, settings, clock, data }
     }
 
-    /// Makes it dense, or a graph.
+    /// Makes the entry a dense table's, given a shape, or a graph's, given a schema.
     pub fn with_form(self, shape: Option<Vec<u64>>, schema: Option<Schema>) -> Self {
         match schema {
             Some(_) => Self { kind: Kind::Graph, schema, settings: SparseSettings::new(1), ..self },

@@ -35,7 +35,7 @@ impl Meter {
         self.pulse.fetch_add(1, Relaxed);
     }
 
-    /// The signs of life of this work alone.
+    /// How often this meter alone has shown a sign of life, unlike the shared pulse.
     pub fn steps(&self) -> u64 {
         self.steps.load(Relaxed)
     }
@@ -45,7 +45,7 @@ impl Meter {
         self.total.fetch_add(bytes, Relaxed);
     }
 
-    /// For work that others do.
+    /// Sets the progress of work that another process does.
     pub fn set(&self, done: u64, total: u64) {
         self.done.store(done, Relaxed);
         self.total.store(total, Relaxed);

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 pub(crate) const EXTRA: &str = "extra";
-/// A manifest on its way to its name.
+/// A manifest is written under this name, and then renamed.
 pub(crate) const DRAFT: &str = "manifest.draft";
 
 /// Which checkpoint. The id tells apart two that were given one number, here or elsewhere.
@@ -15,7 +15,7 @@ pub struct Stamp {
 }
 
 impl Stamp {
-    /// Where its data is.
+    /// The name of the folder that holds the checkpoint's data files.
     pub fn folder(self) -> String {
         format!("checkpoint-{:08}-{:016x}", self.number, self.id)
     }

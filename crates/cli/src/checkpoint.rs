@@ -23,12 +23,13 @@ pub(crate) fn checkpoint(command: Checkpoint) -> Result<(), Failure> {
             let storage = open(&url)?;
             let chain = Chain::open(&storage, find(&storage, number)?)?;
             let export = || shardwell_checkpoint::export(&storage, &chain, &table, &out);
-            let (rows, number) =
-                (with_bar("exporting", &storage, export)?, chain.head().stamp.number);
+            let rows = with_bar("exporting", &storage, export)?;
+            let number = chain.head().stamp.number;
             print(&format!("wrote {rows} rows of checkpoint {number} to {}", out.display()))
         }
         Checkpoint::ImportPaddle(import) => {
-            let (storage, layout) = (open(&import.url)?, layout(&import)?);
+            let storage = open(&import.url)?;
+            let layout = layout(&import)?;
             let work = || paddle::import(&import.table_dir, &layout, &import.table, &storage);
             let made = with_bar("importing", &storage, work)?.summary();
             print(&format!(
@@ -43,7 +44,8 @@ pub(crate) fn checkpoint(command: Checkpoint) -> Result<(), Failure> {
 
 fn with_bar<T: Send>(what: &'static str, storage: &Storage, work: impl FnOnce() -> T + Send) -> T {
     std::thread::scope(|scope| {
-        let (mut bar, working) = (Bar::new(what), scope.spawn(work));
+        let mut bar = Bar::new(what);
+        let working = scope.spawn(work);
         while !working.is_finished() {
             let (done, total) = storage.meter().bytes();
             bar.show(done, total);
@@ -64,8 +66,8 @@ fn list(storage: &Storage) -> Result<(), Failure> {
     let read: Vec<_> =
         numbers(storage)?.into_iter().map(|it| Manifest::read(storage, it)).collect();
     let rows = read.iter().flatten().map(|manifest| {
-        let (it, saved) =
-            (manifest.summary(), DateTime::from_timestamp_micros(manifest.created as i64));
+        let it = manifest.summary();
+        let saved = DateTime::from_timestamp_micros(manifest.created as i64);
         [
             it.number.to_string(),
             saved.unwrap_or_default().to_rfc3339_opts(SecondsFormat::Secs, true),

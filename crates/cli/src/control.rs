@@ -48,10 +48,12 @@ pub(crate) fn stop(target: &Target) -> Result<(), Failure> {
 }
 
 pub(crate) fn profile(target: &Target, length: Duration, out: &Path) -> Result<(), Failure> {
-    let (cluster, interrupted) = (target.connect()?, Arc::new(AtomicBool::new(false)));
+    let cluster = target.connect()?;
+    let interrupted = Arc::new(AtomicBool::new(false));
     signal_hook::flag::register(signal_hook::consts::SIGINT, interrupted.clone())
         .map_err(Failure::new)?;
-    let (profile, start) = (cluster.profile(out)?, Instant::now());
+    let profile = cluster.profile(out)?;
+    let start = Instant::now();
     eprintln!("recording for {length:?}");
     while start.elapsed() < length && !interrupted.load(Ordering::Relaxed) {
         std::thread::sleep(Duration::from_millis(10));

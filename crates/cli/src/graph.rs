@@ -15,7 +15,8 @@ pub(crate) fn load(load: Load) -> Result<(), Failure> {
         ));
     };
     let graph = load.target.connect()?.graph(&load.name, load.in_edges)?;
-    let (bar, mut options) = (RefCell::new(Bar::new("loading")), EdgeFiles::default());
+    let bar = RefCell::new(Bar::new("loading"));
+    let mut options = EdgeFiles::default();
     let report = |done, total| bar.borrow_mut().show(done, total);
     options.progress = Some(&report);
     options.columns = load
@@ -23,8 +24,9 @@ pub(crate) fn load(load: Load) -> Result<(), Failure> {
         .into_iter()
         .map(|it| it.parse().map_or(Column::Name(it), Column::Position))
         .collect();
-    (options.reverse, options.undirected, options.hash_ids) =
-        (load.reverse, load.undirected, load.ids == "hash");
+    options.reverse = load.reverse;
+    options.undirected = load.undirected;
+    options.hash_ids = load.ids == "hash";
     // A bad file is a failure, not a wrong call.
     let edges = graph
         .load_edges(&load.files, &EdgeType::new(source, relation, target), options)

@@ -17,7 +17,8 @@ pub(crate) fn run(program: &Program, run: Run, arguments: &[OsString]) -> Result
             shardwell_launch::supervise(program, &plan(run)?, guard)?
         }
         None => {
-            let (mut supervisor, pid) = (program.command(), std::process::id().to_string());
+            let mut supervisor = program.command();
+            let pid = std::process::id().to_string();
             supervisor.env(
                 "SHARDWELL_LOG_FORMAT",
                 format!("{:?}", run.watching.log_format).to_lowercase(),

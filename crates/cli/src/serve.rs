@@ -19,7 +19,8 @@ const TICK: Duration = Duration::from_millis(50);
 
 pub(crate) fn serve(serve: Serve) -> Result<(), Failure> {
     // A launched server shares its terminal with the workers, and says only what is wrong.
-    let (parent, stay) = (serve.parent, serve.stay);
+    let parent = serve.parent;
+    let stay = serve.stay;
     crate::logging::start(
         if parent.is_some() { LevelFilter::WARN } else { LevelFilter::INFO },
         serve.watching.log_format,
@@ -30,7 +31,8 @@ pub(crate) fn serve(serve: Serve) -> Result<(), Failure> {
     allow_open_files();
     let server = Server::start(config(serve)?)?;
 
-    let (mut known, mut is_leaving) = (Phase::Joining, false);
+    let mut known = Phase::Joining;
+    let mut is_leaving = false;
     let must_stop =
         || stopping.load(Ordering::Relaxed) || parent.is_some_and(shardwell_launch::is_orphaned);
     while !must_stop() {
@@ -57,15 +59,15 @@ pub(crate) fn serve(serve: Serve) -> Result<(), Failure> {
     Ok(())
 }
 
-/// The usual 1,024 are too few for a large job's connections.
+/// Raises the limit on open files: the usual 1,024 are too few for a large job's connections.
 pub(crate) fn allow_open_files() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
 fn config(serve: Serve) -> Result<Config, Failure> {
-    let (role, token) =
-        (role(&serve)?, find_token(serve.token_file.as_deref()).map_err(Failure::wrong_call)?);
+    let role = role(&serve)?;
+    let token = find_token(serve.token_file.as_deref()).map_err(Failure::wrong_call)?;
     let storage = match serve.storage {
         Some(root) => Access::Under(Location::parse(&root)?),
         None if serve.parent.is_some() => Access::Anywhere,
@@ -121,7 +123,7 @@ fn role(serve: &Serve) -> Result<Role, Failure> {
         }
         (user, password) => user.zip(password),
     };
-    let (ca, identity) =
-        (serve.etcd_ca.clone(), serve.etcd_cert.clone().zip(serve.etcd_key.clone()));
+    let ca = serve.etcd_ca.clone();
+    let identity = serve.etcd_cert.clone().zip(serve.etcd_key.clone());
     Ok(Role::Elected { etcd: EtcdConfig { url, ca, identity, login }, servers })
 }

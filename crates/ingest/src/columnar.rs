@@ -22,7 +22,7 @@ pub(crate) enum Cell {
     Text(String),
 }
 
-/// With the number of its row, from 1.
+/// An error comes with the number of its row, from 1.
 type InRow<T> = Result<T, (u64, String)>;
 
 fn damaged(error: impl std::fmt::Display) -> (u64, String) {
@@ -36,7 +36,7 @@ impl Parquet {
             .map_err(|it| damaged(it).1)
     }
 
-    /// Of the columns, less the row numbers that pandas adds.
+    /// The columns' names, without the row numbers that pandas adds.
     pub(crate) fn names(&self) -> Vec<&str> {
         let fields = self.0.metadata().file_metadata().schema().get_fields();
         fields
@@ -52,8 +52,9 @@ impl Parquet {
         positions: &[usize],
         mut take: impl FnMut(u64, &[Vec<Cell>]) -> InRow<bool>,
     ) -> InRow<()> {
-        let (schema, names, mut row) =
-            (self.0.metadata().file_metadata().schema_descr(), self.names(), 1);
+        let schema = self.0.metadata().file_metadata().schema_descr();
+        let names = self.names();
+        let mut row = 1;
         let leaf = |&position: &usize| {
             let flat = |&leaf: &usize| {
                 schema.column(leaf).path().parts() == [names[position]]
@@ -155,7 +156,8 @@ fn cells<T: DataType>(
     reader: &mut ColumnReaderImpl<T>,
     cell: impl Fn(T::T) -> Cell,
 ) -> InRow<Vec<Cell>> {
-    let (mut levels, mut values) = (Vec::new(), Vec::new());
+    let mut levels = Vec::new();
+    let mut values = Vec::new();
     reader.read_records(BATCH_ROWS, Some(&mut levels), None, &mut values).map_err(damaged)?;
     let mut values = values.into_iter().map(cell);
     Ok(match levels.is_empty() {

@@ -19,9 +19,9 @@ const NAMES: [&[&str]; 3] = [
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Column {
-    /// From 0.
+    /// The column's position, from 0.
     Position(usize),
-    /// As the header has it, in any letter case.
+    /// The column's name in the header, in any letter case.
     Name(String),
 }
 
@@ -53,7 +53,7 @@ impl Edges {
 pub struct Layout {
     separator: char,
     columns: Vec<usize>,
-    /// The fields of the first line.
+    /// The number of fields in the first line.
     width: usize,
     /// Paddle's form, in which each line may have a weight or not.
     loose: bool,
@@ -102,7 +102,8 @@ impl EdgeFormat {
         let given = self
             .positions()
             .ok_or_else(|| format!("no header names all of the columns; it has {fields:?}"))?;
-        let (width, guessed) = (used(fields), given.is_empty());
+        let width = used(fields);
+        let guessed = given.is_empty();
         let digits = |at: usize| fields[at].bytes().all(|byte| byte.is_ascii_digit());
         if guessed && (separator, width) == (',', 4) && digits(2) && digits(3) {
             return Err("the last two fields could be one weight with a decimal comma; use a point, or pick columns=(0, 1, 2)".into());
@@ -170,14 +171,17 @@ impl Format for EdgeFormat {
     }
 
     fn skim(&self, layout: &Layout, block: &[u8], edges: &mut Edges) -> (usize, u64) {
-        let (separator, weighted) = (layout.separator as u8, layout.width == 3);
+        let separator = layout.separator as u8;
+        let weighted = layout.width == 3;
         if self.names || !layout.columns.iter().copied().eq(0..layout.width) {
             return (0, 0);
         }
         let integer = |mut at: usize, end: u8| {
-            let (start, mut number) = (at, 0u64);
+            let start = at;
+            let mut number = 0u64;
             while let digit @ 0..10 = block.get(at)?.wrapping_sub(b'0') {
-                (number, at) = (number.wrapping_mul(10).wrapping_add(digit.into()), at + 1);
+                number = number.wrapping_mul(10).wrapping_add(digit.into());
+                at += 1;
             }
             (block[at] == end && (1..20).contains(&(at - start))).then_some((number as i64, at + 1))
         };
@@ -193,18 +197,21 @@ impl Format for EdgeFormat {
             Some(([source, target], Some(weight), end + 1))
         };
         edges.ends.reserve(if edges.ends.is_empty() { block.len() / 12 } else { 0 });
-        let (mut at, mut lines) = (0, 0);
+        let mut at = 0;
+        let mut lines = 0;
         while let Some((ends, weight, next)) = line(at) {
             edges.push(ends, weight);
-            (at, lines) = (next, lines + 1);
+            at = next;
+            lines += 1;
         }
         (at, lines)
     }
 
     fn line(&self, layout: &Layout, line: &str, edges: &mut Edges) -> Parsed<()> {
-        let (fields, Layout { columns, width, loose, .. }) =
-            (split(line, layout.separator)?, layout);
-        let (count, field) = (used(&fields), |at: usize| fields.get(at).map_or("", |it| it));
+        let fields = split(line, layout.separator)?;
+        let Layout { columns, width, loose, .. } = layout;
+        let count = used(&fields);
+        let field = |at: usize| fields.get(at).map_or("", |it| it);
         let extra_weight = *loose && count == 3 && !(layout.trailing && *width == 2);
         let too_few = fields.len() < *width
             && !(*loose && count == 2)

@@ -4,12 +4,12 @@ use std::borrow::Cow;
 
 use crate::Parsed;
 
-/// In the order in which they are tried. A space stands for any run of spaces and tabs.
+/// The separators, in the order in which they are tried. A space stands for any run of spaces and tabs.
 pub(crate) const SEPARATORS: [char; 5] = ['\t', ';', ',', '|', ' '];
 
 /// The text of a line, unless it is blank or a comment.
 pub(crate) fn content(line: &[u8], names: bool) -> Parsed<Option<&str>> {
-    // Files that were joined have their marks in the middle.
+    // Files that were joined have their byte order marks in the middle.
     let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
     match line.trim_ascii_start() {
         text if text.starts_with(b"%%MatrixMarket") => Err("a Matrix Market file's line of sizes would be taken for an edge; remove that and this one".into()),
@@ -22,11 +22,15 @@ pub(crate) fn content(line: &[u8], names: bool) -> Parsed<Option<&str>> {
     }
 }
 
-/// Without quotes, and without the spaces around each.
+/// Returns the line's fields, without their quotes and the spaces around them.
+///
+/// A CSV library would keep the quotes of `1, "a"` and accept an unclosed one. With names for ids,
+/// either gives a wrong id in silence.
 pub(crate) fn split(line: &str, separator: char) -> Parsed<Vec<Cow<'_, str>>> {
     let ends = |letter: char| letter == separator || separator == ' ' && letter == '\t';
     let blank = |letter: char| letter.is_whitespace() && (separator == ' ' || letter != separator);
-    let (mut fields, mut rest) = (Vec::new(), line.trim_end_matches(blank));
+    let mut fields = Vec::new();
+    let mut rest = line.trim_end_matches(blank);
     loop {
         rest = rest.trim_start_matches(blank);
         if let Some(mut inner) = rest.strip_prefix('"') {
@@ -58,7 +62,7 @@ pub(crate) fn split(line: &str, separator: char) -> Parsed<Vec<Cow<'_, str>>> {
     }
 }
 
-/// How many there are, less empty ones at the end.
+/// The number of fields, not counting empty ones at the end.
 pub(crate) fn used(fields: &[Cow<'_, str>]) -> usize {
     fields.iter().rposition(|field| !field.is_empty()).map_or(0, |last| last + 1)
 }

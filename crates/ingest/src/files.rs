@@ -1,4 +1,4 @@
-//! From what the user names to files.
+//! Finds the files behind the paths and globs that the user gives.
 
 use std::io;
 use std::path::{Path, PathBuf};

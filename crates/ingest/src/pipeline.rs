@@ -28,7 +28,7 @@ pub trait Format: Sync {
     const WHAT: &str;
 
     fn reads_names(&self) -> bool;
-    /// Also says whether `first` is a header.
+    /// Works out the layout from a file's first two lines, and says whether `first` is a header.
     fn detect(&self, first: &str, second: Option<&str>) -> Parsed<(Self::Layout, bool)>;
     /// Reads ordinary lines quickly, and says how many bytes and lines that took.
     fn skim(
@@ -61,11 +61,14 @@ pub fn read<F: Format, T: Send, E: From<Error>>(
     prepare: impl Fn(F::Batch) -> T + Sync,
     mut take: impl FnMut(Option<T>, u64, u64) -> std::result::Result<(), E>,
 ) -> std::result::Result<(), E> {
-    let (files, done) = (expand(paths)?, Arc::new(AtomicU64::new(0)));
+    let files = expand(paths)?;
+    let done = Arc::new(AtomicU64::new(0));
     let total = files.iter().filter_map(|file| file.metadata().ok()).map(|it| it.len()).sum();
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(16);
     std::thread::scope(|scope| {
-        let ((sender, receiver), counted, prepare) = (sync_channel(1), done.clone(), &prepare);
+        let (sender, receiver) = sync_channel(1);
+        let counted = done.clone();
+        let prepare = &prepare;
         scope.spawn(move || {
             if let Err(error) =
                 files.iter().try_for_each(|path| feed(path, format, &counted, &sender))
@@ -121,7 +124,8 @@ fn feed<F: Format>(
             let row = if row > 0 { format!(", row {row}") } else { String::new() };
             Error::invalid(format!("{}{row}: {why}", path.display()))
         };
-        let (file, mut batches) = (Parquet::open(path).map_err(|why| in_file((0, why)))?, 0);
+        let file = Parquet::open(path).map_err(|why| in_file((0, why)))?;
+        let mut batches = 0;
         let mut take = |batch| {
             batches += 1;
             send(Work::Ready(batch)).is_ok()
@@ -134,8 +138,9 @@ fn feed<F: Format>(
         done.fetch_add(path.metadata().map_or(0, |it| it.len()), Relaxed);
         return if batches == 0 { Err(empty()) } else { Ok(()) };
     }
-    let (mut text, mut known, mut has_records) =
-        (Text::new(source).map_err(unreadable(path))?, None, false);
+    let mut text = Text::new(source).map_err(unreadable(path))?;
+    let mut known = None;
+    let mut has_records = false;
     loop {
         let block = text.next_block().map_err(|error| {
             at(path, text.line)(format!("the file is cut or damaged ({error})"))
@@ -153,7 +158,8 @@ fn feed<F: Format>(
                 if known.is_none() {
                     let second = lines.find_map(|it| content(&it[..it.len() - 1]).ok().flatten());
                     let (layout, header) = format.detect(text, second).map_err(at(path, line))?;
-                    (known, has_records) = (Some(Arc::new((path.to_owned(), layout))), !header);
+                    known = Some(Arc::new((path.to_owned(), layout)));
+                    has_records = !header;
                 }
             }
             if !has_records {
@@ -173,16 +179,20 @@ fn parse<F: Format>(format: &F, work: Work<F>) -> Result<F::Batch> {
         Work::Ready(batch) => return Ok(batch),
         Work::Lines(known, line, block) => (known, line, block),
     };
-    let ((path, layout), mut batch, mut rest) = (&*known, F::Batch::default(), &block[..]);
+    let (path, layout) = &*known;
+    let mut batch = F::Batch::default();
+    let mut rest = &block[..];
     loop {
         let (bytes, lines) = format.skim(layout, rest, &mut batch);
-        (rest, line) = (&rest[bytes..], line + lines);
+        rest = &rest[bytes..];
+        line += lines;
         let Some(end) = memchr(b'\n', rest) else { return Ok(batch) };
         let content = fields::content(&rest[..end], format.reads_names());
         content
             .and_then(|text| text.map_or(Ok(()), |text| format.line(layout, text, &mut batch)))
             .map_err(at(path, line))?;
-        (rest, line) = (&rest[end + 1..], line + 1);
+        rest = &rest[end + 1..];
+        line += 1;
     }
 }
 

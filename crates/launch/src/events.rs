@@ -7,18 +7,19 @@ use rustix::process::Signal;
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use crate::step::Order;
-use crate::{LaunchError, cannot, family};
+use crate::error::{LaunchError, cannot};
+use crate::process_tree;
+use crate::protocol::Instruction;
 
 pub(crate) const TICK: Duration = Duration::from_millis(50);
 
 pub(crate) enum Event {
-    /// It asks for an end.
+    /// A signal that asks the run to end.
     Signal(Signal),
     /// Something has changed that is worth a look, such as a child's end.
-    Nudge,
-    /// From the leader of a step, or `None` when the connection to it is lost.
-    Order(Option<Order>),
+    Wake,
+    /// From the leader of a launcher's tasks, or `None` when the connection to it is lost.
+    Instruction(Option<Instruction>),
 }
 
 pub(crate) struct Events {
@@ -34,24 +35,24 @@ impl Events {
         let (sender, receiver) = channel();
         let events = Self { sender: sender.clone(), receiver, guard };
         std::thread::spawn(move || {
-            let event = |it| if it == Signal::CHILD { Event::Nudge } else { Event::Signal(it) };
+            let event = |it| if it == Signal::CHILD { Event::Wake } else { Event::Signal(it) };
             let signals = signals.forever().filter_map(Signal::from_named_raw);
             signals.map(event).try_for_each(|event| sender.send(event))
         });
         Ok(events)
     }
 
-    /// Comes within a tick. A guard that is gone counts as a kill.
+    /// Waits at most a tick. If the guard process has died, the event is a SIGKILL.
     pub(crate) fn next(&self) -> Event {
-        match self.guard.is_some_and(family::is_orphaned) {
+        match self.guard.is_some_and(process_tree::is_orphaned) {
             true => Event::Signal(Signal::KILL),
-            false => self.receiver.recv_timeout(TICK).unwrap_or(Event::Nudge),
+            false => self.receiver.recv_timeout(TICK).unwrap_or(Event::Wake),
         }
     }
 
-    /// For a time when nothing but a signal matters.
+    /// Whether the run should end. It discards all other events.
     pub(crate) fn is_interrupted(&self) -> bool {
         self.receiver.try_iter().any(|event| matches!(event, Event::Signal(_)))
-            || self.guard.is_some_and(family::is_orphaned)
+            || self.guard.is_some_and(process_tree::is_orphaned)
     }
 }

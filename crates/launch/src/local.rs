@@ -9,8 +9,10 @@ use shardwell_model::limits::{JOIN_TIMEOUT, MOVE_TIMEOUT};
 use shardwell_server::{Config, HttpConfig, Role, Server, default_max_memory};
 use shardwell_wire::messages::{Slot, State};
 
-use crate::reach::Place;
-use crate::{LaunchError, Program, Reach, cannot};
+use crate::error::{LaunchError, cannot};
+use crate::plan::Program;
+use crate::reach::BindAddress;
+use crate::reach::Reach;
 
 /// All other variables of Shardwell's are for a standing server, and must not reach one of these.
 const SHARED_VARIABLES: [&str; 3] =
@@ -21,9 +23,9 @@ pub struct LocalOptions {
     pub replicas: u32,
     /// Whether the servers ignore SIGTERM, rather than drain.
     pub stay: bool,
-    /// Each server's. By default they share what one would take.
+    /// Each server's memory budget. By default they split one server's default among them.
     pub max_memory: Option<u64>,
-    /// Automatic means loopback.
+    /// With `Reach::Automatic`, the cluster listens only on loopback.
     pub reach: Reach,
     pub http: Option<HttpConfig>,
 }
@@ -34,7 +36,7 @@ pub struct LocalCluster {
     servers: Vec<Child>,
     coordinator: Server,
     token: String,
-    place: Place,
+    bind: BindAddress,
     pid: u32,
     program: Program,
     max_memory: Option<u64>,
@@ -49,16 +51,20 @@ impl LocalCluster {
         interrupted: impl FnMut() -> bool,
     ) -> Result<Self, LaunchError> {
         let token = shardwell_model::random_token();
-        let place = reach.place()?.unwrap_or(Place::LOOPBACK);
-        let config = place.config(Role::Coordinator { servers }, 0, Some(&token));
+        let bind = reach.bind_address()?.unwrap_or(BindAddress::LOOPBACK);
+        let config = bind.config(Role::Coordinator { servers }, 0, Some(&token));
         let coordinator =
             Server::start(Config { replicas: Some(replicas), http: http.clone(), ..config })?;
-        crate::announce(&coordinator);
+        crate::output::announce(&coordinator);
         let inherited = std::env::var_os("SHARDWELL_MAX_MEMORY").is_some_and(|it| !it.is_empty());
-        let max_memory = max_memory.or((!inherited).then(|| default_max_memory() / servers as u64));
-        let (pid, program) = (std::process::id(), program.clone());
+        let max_memory = match max_memory {
+            None if !inherited => Some(default_max_memory() / servers as u64),
+            given => given,
+        };
+        let pid = std::process::id();
+        let program = program.clone();
         let mut cluster =
-            Self { servers: Vec::new(), coordinator, token, place, pid, program, max_memory, stay };
+            Self { servers: Vec::new(), coordinator, token, bind, pid, program, max_memory, stay };
         (0..servers).try_for_each(|_| cluster.spawn().map(drop))?;
         cluster.wait(0, JOIN_TIMEOUT, interrupted, |state| state.map.is_some())?;
         Ok(cluster)
@@ -70,7 +76,8 @@ impl LocalCluster {
         mut interrupted: impl FnMut() -> bool,
     ) -> Result<usize, LaunchError> {
         self.reap();
-        let (first, pid) = (self.servers.len(), self.spawn()?);
+        let first = self.servers.len();
+        let pid = self.spawn()?;
         let number = |state: &State| state.servers.iter().position(|it| it.pid == pid);
         self.wait(first, JOIN_TIMEOUT, &mut interrupted, |state| number(state).is_some())?;
         let has_share = |state: &State| {
@@ -94,7 +101,8 @@ impl LocalCluster {
         mut interrupted: impl FnMut() -> bool,
         done: impl Fn(&State) -> bool,
     ) -> Result<State, LaunchError> {
-        let (mut version, mut since) = (0, Instant::now());
+        let mut version = 0;
+        let mut since = Instant::now();
         loop {
             let state = self.coordinator.state();
             if done(&state) {
@@ -110,7 +118,8 @@ impl LocalCluster {
             if std::mem::replace(&mut version, state.version) != state.version {
                 since = Instant::now();
             } else if since.elapsed() > timeout {
-                let (joined, started) = (state.servers.len(), self.servers.len());
+                let joined = state.servers.len();
+                let started = self.servers.len();
                 let why = format!(
                     "{joined} of {started} servers have joined, and nothing has moved in {timeout:?}"
                 );
@@ -125,7 +134,7 @@ impl LocalCluster {
 
     /// The coordinator's address.
     pub fn address(&self) -> String {
-        SocketAddr::new(self.place.advertised, self.coordinator.address().port()).to_string()
+        SocketAddr::new(self.bind.advertised, self.coordinator.address().port()).to_string()
     }
 
     pub fn token(&self) -> &str {
@@ -138,7 +147,7 @@ impl LocalCluster {
         state.servers.iter().any(|it| it.pid == pid && !state.only_on(it.node_id).is_empty())
     }
 
-    /// In the order of the servers' numbers.
+    /// The servers' process ids, in the order of their numbers.
     pub fn pids(&self) -> Vec<u32> {
         self.coordinator.state().servers.iter().map(|server| server.pid).collect()
     }
@@ -150,9 +159,9 @@ impl LocalCluster {
                 command.env_remove(name);
             }
         }
-        let listen = SocketAddr::new(self.place.listen, 0).to_string();
+        let listen = SocketAddr::new(self.bind.listen, 0).to_string();
         command.args(["serve", "--listen", &listen, "--join", &self.address()]);
-        command.args(["--advertise", &self.place.advertised.to_string()]);
+        command.args(["--advertise", &self.bind.advertised.to_string()]);
         command.args(["--parent", &self.pid.to_string()]).env("SHARDWELL_TOKEN", &self.token);
         command.args(self.stay.then_some("--stay"));
         command.envs(self.max_memory.map(|bytes| ("SHARDWELL_MAX_MEMORY", bytes.to_string())));
@@ -170,7 +179,7 @@ impl Drop for LocalCluster {
         if self.pid != std::process::id() {
             return;
         }
-        // One that somebody else has waited for may have passed its pid on.
+        // A server that other code has reaped must not be killed: its pid may be in use again.
         self.servers
             .retain_mut(|server| matches!(server.try_wait(), Ok(None)) && server.kill().is_ok());
         self.servers.iter_mut().for_each(|server| _ = server.wait());

@@ -9,7 +9,9 @@ const MOST_LINE_BYTES: usize = 64 << 10;
 /// locking `output` no two workers' lines mix.
 pub(crate) fn relay(rank: usize, mut input: impl Read, mut output: impl Write) -> io::Result<()> {
     let prefix = format!("[{rank}] ");
-    let (mut chunk, mut line, mut lines) = ([0; 16 << 10], Vec::new(), Vec::new());
+    let mut chunk = [0; 16 << 10];
+    let mut line = Vec::new();
+    let mut lines = Vec::new();
     let mut after_return = false;
     loop {
         let count = match input.read(&mut chunk) {
@@ -41,6 +43,13 @@ pub(crate) fn relay(rank: usize, mut input: impl Read, mut output: impl Write) -
         if count == 0 {
             return Ok(());
         }
+    }
+}
+
+/// Prints where the status page is, if the server has one.
+pub(crate) fn announce(server: &shardwell_server::Server) {
+    if let Some(url) = server.page() {
+        let _ = writeln!(io::stderr(), "shardwell: status page at {url}");
     }
 }
 

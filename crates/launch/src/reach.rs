@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 
 use shardwell_server::{Config, Role};
 
-use crate::{LaunchError, cannot};
+use crate::error::{LaunchError, cannot};
 
 /// How others reach this machine.
 #[derive(Clone, Debug, Default)]
@@ -12,25 +12,25 @@ pub enum Reach {
     #[default]
     Automatic,
     Interface(String),
-    /// It need not be an address of this machine, as behind NAT.
+    /// An address to give to others. Behind NAT, it is not one of this machine's.
     Advertised(String),
 }
 
-/// An address to listen on, and one for others.
+/// The address to listen on, and the one that other machines are told.
 #[derive(Clone, Copy)]
-pub(crate) struct Place {
+pub(crate) struct BindAddress {
     pub(crate) listen: IpAddr,
     pub(crate) advertised: IpAddr,
 }
 
-impl Place {
+impl BindAddress {
     pub(crate) const LOOPBACK: Self = Self::at(IpAddr::V4(Ipv4Addr::LOCALHOST));
 
     pub(crate) const fn at(ip: IpAddr) -> Self {
         Self { listen: ip, advertised: ip }
     }
 
-    /// On every interface.
+    /// Listens on every interface, and advertises this address.
     pub(crate) fn behind(advertised: IpAddr) -> Self {
         let listen = match advertised {
             IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
@@ -50,11 +50,11 @@ impl Place {
 }
 
 impl Reach {
-    /// `None` if it is automatic.
-    pub(crate) fn place(&self) -> Result<Option<Place>, LaunchError> {
+    /// `None` if the user left the choice to Shardwell.
+    pub(crate) fn bind_address(&self) -> Result<Option<BindAddress>, LaunchError> {
         match self {
             Self::Automatic => Ok(None),
-            Self::Advertised(host) => resolve(host).map(|ip| Some(Place::behind(ip))),
+            Self::Advertised(host) => resolve(host).map(|ip| Some(BindAddress::behind(ip))),
             Self::Interface(name) => {
                 let all = interfaces()?;
                 let ip = all.iter().find(|it| it.name == *name).map(|it| it.ip());
@@ -62,7 +62,7 @@ impl Reach {
                 names.sort();
                 names.dedup();
                 let why = format!("no interface {name:?} has an address; these do: {names:?}");
-                ip.map(|ip| Some(Place::at(ip))).ok_or(LaunchError::Invalid(why))
+                ip.map(|ip| Some(BindAddress::at(ip))).ok_or(LaunchError::Invalid(why))
             }
         }
     }
@@ -74,7 +74,7 @@ pub(crate) fn resolve(host: &str) -> Result<IpAddr, LaunchError> {
     ip.ok_or_else(|| LaunchError::Invalid(format!("the host {host:?} has no address")))
 }
 
-/// IPv4 first.
+/// The interfaces that are not link-local, with IPv4 first.
 fn interfaces() -> Result<Vec<if_addrs::Interface>, LaunchError> {
     let mut all = if_addrs::get_if_addrs().map_err(cannot("list the network interfaces"))?;
     all.retain(|it| !it.is_link_local());
@@ -91,7 +91,7 @@ pub(crate) fn outward() -> Result<Vec<IpAddr>, LaunchError> {
     Ok(ips)
 }
 
-/// As the launcher calls this machine.
+/// This machine's name, as the launcher knows it.
 pub(crate) fn host_name() -> String {
     let own = || rustix::system::uname().nodename().to_string_lossy().into();
     std::env::var("SLURMD_NODENAME").unwrap_or_else(|_| own())
@@ -104,7 +104,7 @@ pub(crate) fn loopback_id() -> String {
     format!("{}{}", boot.unwrap_or_else(|_| host_name()).trim(), network.display())
 }
 
-/// One that nothing listens on now.
+/// A port that nothing listens on now.
 pub(crate) fn free_port() -> Result<u16, LaunchError> {
     let free = std::net::TcpListener::bind("127.0.0.1:0").and_then(|it| it.local_addr());
     Ok(free.map_err(cannot("find a free port"))?.port())

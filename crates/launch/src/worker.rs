@@ -8,11 +8,12 @@ use std::thread::JoinHandle;
 
 use rustix::process::Pid;
 
+use crate::error::{LaunchError, cannot};
 use crate::output::relay;
-use crate::{LaunchError, Plan, Program, cannot};
+use crate::plan::{Plan, Program};
 
 pub(crate) struct Worker {
-    /// Also its process group.
+    /// Also the id of the worker's process group.
     pub(crate) pid: Pid,
     pub(crate) rank: usize,
     pub(crate) restarts: u32,
@@ -36,8 +37,8 @@ pub(crate) fn command_line(program: &Program, plan: &Plan) -> Result<Vec<OsStrin
 
 /// What all workers on one machine are told.
 #[derive(Clone, PartialEq, prost::Message)]
-pub(crate) struct Team {
-    /// Of the coordinator.
+pub(crate) struct WorkerEnv {
+    /// The coordinator's address.
     #[prost(string, tag = "1")]
     pub(crate) address: String,
     #[prost(uint32, tag = "2")]
@@ -53,7 +54,7 @@ pub(crate) struct Team {
 
 pub(crate) type Variables = Vec<(String, String)>;
 
-impl Team {
+impl WorkerEnv {
     pub(crate) fn variables(&self, token: Option<&str>, local_rank: usize) -> Variables {
         let mut variables = vec![
             ("SHARDWELL_ADDRESS", self.address.clone()),
@@ -66,8 +67,10 @@ impl Team {
         variables.extend(token.map(|token| ("SHARDWELL_TOKEN", token.into())));
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         // Slurm gives each task its own cores, and says how many.
-        let share = std::env::var("SLURM_CPUS_PER_TASK").ok().and_then(|it| it.parse().ok());
-        let share = share.filter(|_| std::env::var_os("SLURM_STEP_ID").is_some());
+        let share = match std::env::var_os("SLURM_STEP_ID") {
+            Some(_) => std::env::var("SLURM_CPUS_PER_TASK").ok().and_then(|cpus| cpus.parse().ok()),
+            None => None,
+        };
         let threads = share.unwrap_or(cores / self.local_workers as usize).max(1);
         // Python holds back what it writes to a pipe, and each PyTorch would take every core.
         let defaults = [("PYTHONUNBUFFERED", 1), ("OMP_NUM_THREADS", threads)];
@@ -77,13 +80,13 @@ impl Team {
     }
 }
 
-/// As a shell reports it.
+/// The status as a shell reports it: 128 and the signal's number for a killed process.
 pub(crate) fn exit_code(status: ExitStatus) -> u8 {
     status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8
 }
 
 impl Worker {
-    /// The supervisor waits for it, along with every other child.
+    /// The caller must reap the process, as `WorkerGroup::poll` does for every child.
     pub(crate) fn start(
         command_line: &[OsString],
         variables: Variables,
@@ -100,7 +103,7 @@ impl Worker {
         for name in std::env::vars_os().map(|(name, _)| name).filter(of_launcher) {
             command.env_remove(name);
         }
-        // They would be for some other cluster.
+        // Inherited TLS settings are for some other cluster.
         ["SHARDWELL_TLS_CA", "SHARDWELL_TLS_CERT", "SHARDWELL_TLS_KEY"]
             .iter()
             .for_each(|it| _ = command.env_remove(it));
@@ -111,8 +114,8 @@ impl Worker {
         #[cfg(target_os = "linux")]
         die_with_this_thread(&mut command);
         let mut child = command.spawn().map_err(cannot(format!("start {:?}", command_line[0])))?;
-        let (stdout, stderr) =
-            (child.stdout.take().expect("piped"), child.stderr.take().expect("piped"));
+        let stdout = child.stdout.take().expect("piped");
+        let stderr = child.stderr.take().expect("piped");
         let relays = [
             std::thread::spawn(move || relay(rank, stdout, std::io::stdout())),
             std::thread::spawn(move || relay(rank, stderr, std::io::stderr())),

@@ -41,8 +41,8 @@ impl DataFile {
         let footer_bytes = u64::from(entry.blocks) * size_of::<Block>() as u64;
         let footer_start =
             entry.bytes.checked_sub(footer_bytes).ok_or_else(|| damaged("footer"))?;
-        let (mut header, mut blocks) =
-            ([0; HEADER.len()], vec![Block::zeroed(); entry.blocks as usize]);
+        let mut header = [0; HEADER.len()];
+        let mut blocks = vec![Block::zeroed(); entry.blocks as usize];
         storage.read(&path, 0, &mut header)?;
         if header[..8] == HEADER[..8] && header[8] > HEADER[8] {
             let why =
@@ -55,7 +55,8 @@ impl DataFile {
         storage.read(&path, footer_start, cast_slice_mut(&mut blocks))?;
         let file = Self { path: path.clone(), table, blocks };
         let end = file.blocks.iter().try_fold(HEADER.len() as u64, |offset, block| {
-            let (bytes, slot) = (file.bytes(block), usize::from(block.slot));
+            let bytes = file.bytes(block);
+            let slot = usize::from(block.slot);
             let placed = block.offset == offset && slot < SLOTS && entry.slots.contains(slot);
             let known = block.kind <= Kind::Edit as u16 && (1..=MOST_BLOCK_BYTES).contains(&bytes);
             (placed && known).then_some(offset + bytes as u64)
@@ -117,7 +118,8 @@ impl Cursor<'_> {
             }
             return Ok(None);
         };
-        let (file, count) = (self.file, block.count as usize);
+        let file = self.file;
+        let count = block.count as usize;
         let end = block.offset + file.bytes(block) as u64;
         if block.offset < self.start || end > self.start + size_of_val(&*self.held) as u64 {
             self.fetch(storage)?;
@@ -133,13 +135,17 @@ impl Cursor<'_> {
             )
         };
         if self.kind == Kind::Edit {
-            let edit = parse_edit(&bytes[..count], slot).filter(|_| intact).ok_or_else(damaged)?;
+            if !intact {
+                return Err(damaged());
+            }
+            let edit = parse_edit(&bytes[..count], slot).ok_or_else(damaged)?;
             return Ok(Some(Contents { edit: Some(edit), ..Contents::default() }));
         }
         let mut column = |each: usize, present: bool| {
             bytes.split_off(..if present { each * count } else { 0 }).expect("sized by `bytes`")
         };
-        let (rows, table) = (self.kind == Kind::Rows, &file.table);
+        let rows = self.kind == Kind::Rows;
+        let table = &file.table;
         let records = Records {
             ids: cast_slice(column(8, true)),
             micros: cast_slice(column(8, rows && table.is_timed())),

@@ -72,12 +72,14 @@ impl<'a> TableWriter<'a> {
         }
         let (file, entry, blocks) = self.open.as_mut().expect("opened above");
         let bytes: usize = columns.iter().map(|column| column.len()).sum();
-        let (padding, mut hasher) = (&[0; 8][..bytes.wrapping_neg() % 8], Xxh3Default::new());
+        let padding = &[0; 8][..bytes.wrapping_neg() % 8];
+        let mut hasher = Xxh3Default::new();
         for column in columns.iter().chain([&padding]) {
             hasher.update(column);
             file.write(column)?;
         }
-        let (offset, checksum) = (entry.bytes, hasher.digest());
+        let offset = entry.bytes;
+        let checksum = hasher.digest();
         blocks.push(Block {
             offset,
             checksum,
@@ -97,7 +99,8 @@ impl<'a> TableWriter<'a> {
         file.write(footer)?;
         file.finish()?;
         entry.bytes += footer.len() as u64;
-        (entry.blocks, entry.checksum) = (blocks.len() as u32, xxh3_64(footer));
+        entry.blocks = blocks.len() as u32;
+        entry.checksum = xxh3_64(footer);
         self.share.files.push(entry);
         Ok(())
     }

@@ -64,7 +64,8 @@ fn convert(
         Location::Bucket { .. } => std::env::temp_dir(),
     };
     let mut spill = Spill::new(&scratch, table.width())?;
-    let (mut words, mut numbers) = (vec![0.0; table.width()], Vec::new());
+    let mut words = vec![0.0; table.width()];
+    let mut numbers = Vec::new();
     parts.each_line(storage.meter(), |origin, line| {
         let row = layout.parse(line, &mut numbers, &mut words);
         let (id, tally) = row.map_err(|why| Error::corrupt(parts.describe(origin), why))?;
@@ -76,7 +77,8 @@ fn convert(
     }
     storage.meter().expect(spill.bytes());
     let mut writer = TableWriter::new(storage, draft.stamp);
-    let (mut origins, mut buffer) = (HashMap::new(), RecordBuffer::default());
+    let mut origins = HashMap::new();
+    let mut buffer = RecordBuffer::default();
     for slot in 0..SLOTS {
         origins.clear();
         while spill.take(slot, &mut buffer)? {
@@ -89,6 +91,7 @@ fn convert(
             writer.rows(slot, Records { micros: &[], ..buffer.records() })?;
         }
     }
-    (writer.share.whole, writer.share.whole_waiting) = (SlotSet::all(), SlotSet::all());
+    writer.share.whole = SlotSet::all();
+    writer.share.whole_waiting = SlotSet::all();
     writer.finish()
 }

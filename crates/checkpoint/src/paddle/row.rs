@@ -89,7 +89,8 @@ impl Layout {
                 number.ok_or_else(|| format!("{:?} is not a finite number", clipped(field)))?,
             );
         }
-        let (dim, found) = (self.dim as usize, numbers.len());
+        let dim = self.dim as usize;
+        let found = numbers.len();
         let short = HEAD + 1 + self.state(1);
         let long = short + dim - 1 + self.state(dim - 1);
         if found != short && found != long {
@@ -111,7 +112,8 @@ impl Layout {
 
     /// `x` is empty in a short row, and `state` is zeros.
     fn convert(&self, w: &[f32], x: &[f32], state: &mut [f32]) -> Result<(), &'static str> {
-        let (dim, initial) = (self.dim as usize, self.initial_g2sum as f32);
+        let dim = self.dim as usize;
+        let initial = self.initial_g2sum as f32;
         match self.rule {
             Rule::Sgd => {}
             Rule::Adagrad => {
@@ -139,7 +141,8 @@ impl Layout {
                         if own == 0 { 0.0 } else { (unbias(steps) / unbias(own)) as f32 }
                     });
                     for (column, (mean, square)) in columns.zip(means.iter().zip(squares).cycle()) {
-                        (state[column], state[dim + column]) = (first * mean, second * square);
+                        state[column] = first * mean;
+                        state[dim + column] = second * square;
                     }
                 }
             }

@@ -12,12 +12,12 @@ use shardwell_store::{RecordBuffer, Tally};
 use crate::Result;
 
 const CHUNK_BYTES: usize = 32 << 10;
-/// An id, an origin and a tally.
+/// What each row takes beside its words: an id, an origin and a tally.
 const HEAD_BYTES: usize = 24;
 
 #[derive(Default)]
 struct Slot {
-    /// Where its chunks are in the file.
+    /// Where the slot's chunks are in the file.
     chunks: Vec<u64>,
     rest: Vec<u8>,
 }

@@ -17,7 +17,7 @@ use tokio::runtime::Runtime;
 use super::{Attempt, Backend, Fault, Listing, Upload};
 use crate::location::Cloud;
 
-/// Just above the least that S3 takes.
+/// Just above the smallest part that S3 takes in a multipart upload.
 const PART_BYTES: usize = 6 << 20;
 const PARTS_IN_FLIGHT: usize = 3;
 const NO_BUCKET: [&str; 2] = ["NoSuchBucket", "ContainerNotFound"];
@@ -67,7 +67,7 @@ impl Bucket {
         name: &str,
         prefix: Key,
     ) -> Result<Self, Box<dyn std::error::Error>> {
-        // It fails only if there is one already.
+        // This fails only if a TLS provider is installed already.
         #[allow(deprecated, reason = "ring builds in a fraction of the time of aws-lc")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let backoff = BackoffConfig { max_backoff: Duration::from_secs(2), ..Default::default() };
@@ -154,7 +154,7 @@ impl Backend for Bucket {
         let put = self.store.put_opts(&key, bytes.to_vec().into(), PutMode::Create.into());
         let doubt = |why: String| Fault::Other(ErrorKind::OutcomeUnknown, why);
         match self.threads.run(put).map_err(Fault::from) {
-            // A request that was sent twice meets its own first copy.
+            // If the request was retried, the file that exists may be this very one.
             Err(Fault::Exists) => {
                 match self.threads.run(async { self.store.get(&key).await?.bytes().await }) {
                     Ok(theirs) if theirs == bytes => Ok(()),

@@ -63,12 +63,13 @@ impl Backend for Folder {
         let mut listing = Listing::default();
         for entry in fs::read_dir(self.path(folder)?)? {
             let entry = entry?;
-            let (Ok(name), Ok(about)) = (entry.file_name().into_string(), entry.metadata()) else {
+            let (Ok(name), Ok(metadata)) = (entry.file_name().into_string(), entry.metadata())
+            else {
                 continue;
             };
-            match about.is_dir() {
+            match metadata.is_dir() {
                 true => listing.folders.push(name),
-                false => listing.files.push((name, about.len())),
+                false => listing.files.push((name, metadata.len())),
             }
         }
         Ok(listing)
@@ -91,7 +92,7 @@ impl Backend for Folder {
 
     fn size(&self, file: &str) -> Attempt<u64> {
         match fs::metadata(self.path(file)?)? {
-            about if about.is_file() => Ok(about.len()),
+            metadata if metadata.is_file() => Ok(metadata.len()),
             // Opening a pipe would wait for ever.
             _ => Err(Fault::Other(ErrorKind::Corrupt, "it is not a plain file".into())),
         }

@@ -11,7 +11,7 @@ use self::bucket::Bucket;
 use self::folder::Folder;
 use crate::{Access, Location, Meter, Result};
 
-/// What went wrong, before it is told of which file.
+/// A backend's error, which does not name the file yet.
 #[derive(Debug)]
 enum Fault {
     Missing,
@@ -24,7 +24,7 @@ type Attempt<T> = std::result::Result<T, Fault>;
 
 #[derive(Default)]
 pub(crate) struct Listing {
-    /// With their sizes.
+    /// Each file's name and size.
     pub(crate) files: Vec<(String, u64)>,
     pub(crate) folders: Vec<String>,
 }
@@ -34,7 +34,7 @@ trait Backend: Send + Sync {
     fn list(&self, folder: &str) -> Attempt<Listing>;
     fn make_folder(&self, folder: &str) -> Attempt<()>;
     fn has_folder(&self, folder: &str) -> Attempt<()>;
-    /// Does nothing to one that holds anything.
+    /// Leaves the folder alone unless it is empty.
     fn remove_folder(&self, folder: &str);
     fn size(&self, file: &str) -> Attempt<u64>;
     fn read(&self, file: &str, offset: u64, out: &mut [u8]) -> Attempt<()>;
@@ -60,7 +60,7 @@ pub struct Storage {
 }
 
 impl Storage {
-    /// Touches nothing yet.
+    /// Checks the URL and the access to it, but reads and writes nothing.
     pub fn open(url: &str, access: &Access, meter: Arc<Meter>) -> Result<Self> {
         let location = Location::parse(url)?;
         access.check(&location)?;
@@ -144,7 +144,7 @@ impl Storage {
         Ok(())
     }
 
-    /// Its folder must exist.
+    /// The file's folder must exist.
     pub(crate) fn create(&self, file: String) -> Result<NewFile> {
         let upload = self.told("write", &file, self.backend.create(&file))?;
         Ok(NewFile { storage: self.clone(), file, upload })

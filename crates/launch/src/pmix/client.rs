@@ -10,7 +10,7 @@ use std::ptr::{null, null_mut, with_exposed_provenance};
 use super::library::{
     Info, Library, Proc, RANK_WILDCARD, STRING, UINT32, Value, c_string, call, text_at,
 };
-use crate::LaunchError;
+use crate::error::LaunchError;
 
 const KEY: &std::ffi::CStr = c"shardwell.leader";
 const GLOBAL_SCOPE: u8 = 3;
@@ -23,7 +23,8 @@ pub(crate) struct Client {
 
 impl Client {
     pub(crate) fn start() -> Result<Self, LaunchError> {
-        let (library, mut own) = (Library::open()?, Proc { namespace: [0; 256], rank: 0 });
+        let library = Library::open()?;
+        let mut own = Proc { namespace: [0; 256], rank: 0 };
         // SAFETY: the types are those of pmix.h, and `own` outlives the call.
         unsafe {
             call!(library, PMIx_Init(&mut own => *mut Proc, null() => *const Info, 0 => usize))
@@ -64,7 +65,8 @@ impl Client {
 
     /// The value's first word. Its few bytes are never freed.
     fn get(&self, rank: u32, key: &std::ffi::CStr, kind: u16) -> Result<usize, LaunchError> {
-        let (of, mut value) = (Proc { rank, ..self.own }, null_mut::<Value>());
+        let of = Proc { rank, ..self.own };
+        let mut value = null_mut::<Value>();
         // SAFETY: the types are those of pmix.h, and a success leaves a value behind the pointer.
         let value = unsafe {
             call!(self.library, PMIx_Get(

@@ -17,23 +17,23 @@ use super::library::{
     text_at,
 };
 use super::process_mapping;
+use crate::error::{Ending, LaunchError, cannot};
 use crate::events::{Event, Events};
 use crate::worker::Variables;
-use crate::{Ending, LaunchError, cannot};
 
 /// The library has one server, and calls back from a thread of its own.
 static SEEN: Mutex<Seen> = Mutex::new(Seen {
     connected: BTreeSet::new(),
     finalized: BTreeSet::new(),
     abort: None,
-    nudge: None,
+    wake: None,
 });
 
 struct Seen {
     connected: BTreeSet<usize>,
     finalized: BTreeSet<usize>,
     abort: Option<Ending>,
-    nudge: Option<Sender<Event>>,
+    wake: Option<Sender<Event>>,
 }
 
 fn seen() -> MutexGuard<'static, Seen> {
@@ -69,7 +69,7 @@ struct Callbacks {
         Fenced,
         Opaque,
     ) -> Status,
-    /// More than any version has, and all absent.
+    /// Null entries for more callbacks than any version of the library has.
     others: [usize; 60],
 }
 
@@ -102,7 +102,7 @@ unsafe extern "C" fn abort(
     // A status of 256 must not pass for success.
     seen.abort
         .get_or_insert(Ending { code: u32::from(status as u8).max(u32::from(status != 0)), why });
-    seen.nudge.iter().for_each(|nudge| _ = nudge.send(Event::Nudge));
+    seen.wake.iter().for_each(|wake| _ = wake.send(Event::Wake));
     // SAFETY: the library's own callback, with its own context.
     done.inspect(|done| unsafe { done(SUCCESS, context) });
     SUCCESS
@@ -130,7 +130,8 @@ unsafe extern "C" fn fence(
         } else {
             std::slice::from_raw_parts(data, bytes).to_vec()
         };
-        let (start, bytes) = (if copy.is_empty() { null() } else { copy.as_ptr() }, copy.len());
+        let start = if copy.is_empty() { null() } else { copy.as_ptr() };
+        let bytes = copy.len();
         fenced(SUCCESS, start, bytes, context, release, Box::into_raw(Box::new(copy)).cast());
     }
     SUCCESS
@@ -155,7 +156,7 @@ impl Host {
         let path = c_string(folder.path().as_os_str().as_bytes());
         let settings =
             ["pmix.srvr.tmpdir", "pmix.sys.tmpdir"].map(|key| Value::text(&path).named(key));
-        seen().nudge = Some(events.sender.clone());
+        seen().wake = Some(events.sender.clone());
         // SAFETY: the types are those of pmix_server.h, and the library copies what it keeps.
         unsafe {
             call!(library, PMIx_server_init(
@@ -174,7 +175,8 @@ impl Host {
         let node = c_string(rustix::system::uname().nodename().to_bytes());
         let list = c_string((0..self.ranks).map(|it| it.to_string()).collect::<Vec<_>>().join(","));
         let mapping = c_string(process_mapping(&vec![0; self.ranks as usize]));
-        let (mut nodes, mut ranks) = (null::<c_char>(), null::<c_char>());
+        let mut nodes = null::<c_char>();
+        let mut ranks = null::<c_char>();
         // SAFETY: the types are those of pmix_server.h. Without a callback, registering returns
         // once the library has copied all of it.
         unsafe {
@@ -206,8 +208,8 @@ impl Host {
 
     /// Registers a rank, and gives what leads its process to this server.
     pub(crate) fn variables(&self, rank: usize) -> Result<Variables, LaunchError> {
-        let (library, client) =
-            (self.library, Proc { namespace: self.namespace, rank: rank as u32 });
+        let library = self.library;
+        let client = Proc { namespace: self.namespace, rank: rank as u32 };
         let mut lines = null::<*const c_char>();
         // SAFETY: the types are those of pmix_server.h, and the list ends in a null.
         let lines: Vec<_> = unsafe {

@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 
 use libloading::os::unix::{Library as Handle, RTLD_GLOBAL, RTLD_NOW};
 
-use crate::LaunchError;
+use crate::error::LaunchError;
 
 const OLDEST: (u32, u32) = (3, 2);
 const NEWEST_MAJOR: u32 = 6;
@@ -42,7 +42,7 @@ pub(super) struct Info<'a> {
     value: Value<'a>,
 }
 
-/// With at least one zero at its end.
+/// The text in a fixed array, with at least one zero at its end.
 pub(super) fn padded<const N: usize>(text: &str) -> [u8; N] {
     std::array::from_fn(|at| text.as_bytes().get(at).copied().filter(|_| at + 1 < N).unwrap_or(0))
 }
@@ -65,7 +65,7 @@ impl<'a> Value<'a> {
     }
 }
 
-/// It is never closed, since its threads may outlive any call.
+/// The library is never closed, since its threads may outlive any call.
 #[derive(Clone, Copy)]
 pub(super) struct Library(&'static Handle);
 

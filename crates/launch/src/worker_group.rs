@@ -7,14 +7,16 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Signal, WaitOptions, kill_process, kill_process_group, wait};
 
+use crate::error::{Ending, LaunchError};
+use crate::plan::Plan;
+use crate::process_tree;
 use crate::worker::{Worker, exit_code};
-use crate::{Ending, LaunchError, Plan, family};
 
-/// Starts a rank's worker, after so many restarts.
+/// Starts a worker, given its rank and how often that rank has been restarted.
 pub(crate) type Start<'a> = &'a dyn Fn(usize, u32) -> Result<Worker, LaunchError>;
 
-pub(crate) struct Crew<'a> {
-    /// Those that have failed and been replaced too.
+pub(crate) struct WorkerGroup<'a> {
+    /// Includes the workers that have failed and been replaced.
     workers: Vec<Worker>,
     start: Start<'a>,
     plan: &'a Plan,
@@ -26,25 +28,31 @@ pub(crate) struct Crew<'a> {
     passed_on: Vec<Signal>,
 }
 
-impl<'a> Crew<'a> {
+impl<'a> WorkerGroup<'a> {
     pub(crate) fn new(
         plan: &'a Plan,
         ranks: impl IntoIterator<Item = usize>,
         start: Start<'a>,
     ) -> Self {
-        let (workers, others, passed_on) = Default::default();
-        let mut crew =
-            Self { workers, start, plan, others, failure: None, deadline: None, passed_on };
+        let mut group = Self {
+            workers: Vec::new(),
+            start,
+            plan,
+            others: Vec::new(),
+            failure: None,
+            deadline: None,
+            passed_on: Vec::new(),
+        };
         for rank in ranks {
-            if crew.failure.is_none() {
-                crew.hire(rank, 0);
+            if group.failure.is_none() {
+                group.start_worker(rank, 0);
             }
         }
-        crew
+        group
     }
 
     /// Takes note of every child that has ended, and says whether any worker still runs.
-    pub(crate) fn tend(&mut self) -> bool {
+    pub(crate) fn poll(&mut self) -> bool {
         if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
             self.end(Signal::KILL);
         }
@@ -91,9 +99,9 @@ impl<'a> Crew<'a> {
         }
     }
 
-    /// Ends every descendant, and gives the first failure.
-    pub(crate) fn disband(self, mut interrupted: impl FnMut() -> bool) -> Option<Ending> {
-        family::end_descendants(&[]);
+    /// Ends every descendant, and returns the first failure.
+    pub(crate) fn shut_down(self, mut interrupted: impl FnMut() -> bool) -> Option<Ending> {
+        process_tree::end_descendants(&[]);
         // What the workers wrote last may still be in their pipes.
         let relays: Vec<_> = self.workers.into_iter().flat_map(|worker| worker.relays).collect();
         while !relays.iter().all(|relay| relay.is_finished()) && !interrupted() {
@@ -102,7 +110,7 @@ impl<'a> Crew<'a> {
         self.failure
     }
 
-    fn hire(&mut self, rank: usize, restarts: u32) {
+    fn start_worker(&mut self, rank: usize, restarts: u32) {
         match (self.start)(rank, restarts) {
             Ok(worker) => self.workers.push(worker),
             Err(error) => self.fail(error.into()),
@@ -119,11 +127,12 @@ impl<'a> Crew<'a> {
         }
         // Its loader processes would keep its connections open, and so hide its death.
         let _ = kill_process_group(pid, Signal::KILL);
-        let (count, most) = (restarts + 1, self.plan.restarts);
+        let count = restarts + 1;
+        let most = self.plan.restarts;
         let _ = writeln!(
             std::io::stderr(),
             "shardwell: rank {rank} failed ({status}); restart {count} of {most}"
         );
-        self.hire(rank, count);
+        self.start_worker(rank, count);
     }
 }

@@ -7,35 +7,37 @@ use std::time::{Duration, Instant};
 use shardwell_model::limits::{JOIN_TIMEOUT, MAX_RANKS, MAX_SERVERS};
 
 use super::Launcher;
-use super::board::{Board, Invitation};
+use super::connection::ControlConnection;
 use super::leader::Leader;
-use super::link::Link;
+use super::store::{LeaderContact, RendezvousStore};
+use crate::error::{LaunchError, cannot};
 use crate::events::{Events, TICK};
-use crate::reach::{self, Place};
-use crate::{LaunchError, Plan, cannot, pmix};
+use crate::plan::Plan;
+use crate::pmix;
+use crate::reach::{self, BindAddress};
 
 /// Paddle's roles are pods or machines that start one by one.
 const PADDLE_TIMEOUT: Duration = Duration::from_secs(600);
 
-pub(super) struct Meeting {
+pub(super) struct Rendezvous {
     pub(super) rank: u32,
     pub(super) size: u32,
-    pub(super) board: Board,
+    pub(super) store: RendezvousStore,
     pub(super) timeout: Duration,
     /// Where the launcher says that this task serves.
     pub(super) serve_at: Option<SocketAddr>,
 }
 
-impl Meeting {
+impl Rendezvous {
     pub(super) fn new(launcher: &Launcher, plan: &Plan) -> Result<Self, LaunchError> {
-        let (rank, size, board, timeout, serve_at) = match launcher {
+        let (rank, size, store, timeout, serve_at) = match launcher {
             Launcher::Pmix => {
                 let client = pmix::Client::start()?;
-                (client.rank(), client.size()?, Board::Pmix(client), JOIN_TIMEOUT, None)
+                (client.rank(), client.size()?, RendezvousStore::Pmix(client), JOIN_TIMEOUT, None)
             }
             Launcher::Slurm { rank, size, name } => {
                 let folder = plan.meet_in.join(format!(".shardwell-{name}"));
-                (*rank, *size, Board::Folder(folder), JOIN_TIMEOUT, None)
+                (*rank, *size, RendezvousStore::Folder(folder), JOIN_TIMEOUT, None)
             }
             Launcher::Paddle { rank, size, servers } => {
                 let token =
@@ -44,7 +46,7 @@ impl Meeting {
                     let why = "Paddle's variables carry no secret; give every role the same SHARDWELL_TOKEN";
                     return Err(LaunchError::Invalid(why.into()));
                 }
-                let fixed = Invitation {
+                let fixed = LeaderContact {
                     token,
                     loopback_id: String::new(),
                     addresses: vec![servers[0]; 2],
@@ -52,7 +54,7 @@ impl Meeting {
                 (
                     *rank,
                     *size,
-                    Board::Fixed(fixed),
+                    RendezvousStore::Fixed(fixed),
                     PADDLE_TIMEOUT,
                     servers.get(*rank as usize).copied(),
                 )
@@ -63,59 +65,60 @@ impl Meeting {
                 "{size} tasks are over the limit of {MAX_RANKS} workers"
             )));
         }
-        Ok(Self { rank, size, board, timeout: plan.start_timeout.unwrap_or(timeout), serve_at })
+        Ok(Self { rank, size, store, timeout: plan.start_timeout.unwrap_or(timeout), serve_at })
     }
 
-    /// Listens, and tells the other tasks where. Gives a board for this task alone.
-    pub(super) fn convene(
+    /// Listens, and tells the other tasks where. Also returns a store that leads this task to itself.
+    pub(super) fn listen_as_leader(
         &self,
-        place: Option<Place>,
+        bind: Option<BindAddress>,
         plan: &Plan,
-    ) -> Result<(Leader, Board), LaunchError> {
-        let ips = place.map_or_else(reach::outward, |place| Ok(vec![place.advertised]))?;
-        let anywhere = ips.first().map_or(Place::LOOPBACK, |&ip| Place::behind(ip));
+    ) -> Result<(Leader, RendezvousStore), LaunchError> {
+        let ips = bind.map_or_else(reach::outward, |bind| Ok(vec![bind.advertised]))?;
+        let anywhere = ips.first().map_or(BindAddress::LOOPBACK, |&ip| BindAddress::behind(ip));
         let listen = SocketAddr::new(
-            place.unwrap_or(anywhere).listen,
+            bind.unwrap_or(anywhere).listen,
             self.serve_at.map_or(0, |it| it.port()),
         );
         let (listener, address) = shardwell_server::bind(&listen.to_string(), true)?;
         let blocking = |listener: TcpListener| listener.set_nonblocking(false).map(|()| listener);
         let listener = blocking(listener).map_err(cannot("listen"))?;
-        let token = match &self.board {
-            Board::Fixed(invitation) => invitation.token.clone(),
+        let token = match &self.store {
+            RendezvousStore::Fixed(contact) => contact.token.clone(),
             _ => Some(shardwell_model::random_token()),
         };
         let own = shardwell_server::of_self(address);
         let others = ips.into_iter().map(|ip| SocketAddr::new(ip, address.port()));
         let addresses = std::iter::once(own).chain(others).collect();
-        let invitation =
-            Invitation { token: token.clone(), loopback_id: reach::loopback_id(), addresses };
-        self.board.post(&invitation)?;
+        let contact =
+            LeaderContact { token: token.clone(), loopback_id: reach::loopback_id(), addresses };
+        self.store.publish(&contact)?;
         let leader = Leader {
             listener,
-            board: self.board.clone(),
+            store: self.store.clone(),
             token,
             size: self.size as usize,
-            place,
+            bind,
             coordinates_in_server: self.serve_at.is_some(),
             timeout: self.timeout,
             grace: plan.grace,
             http: plan.http.clone(),
         };
-        Ok((leader, Board::Fixed(invitation)))
+        Ok((leader, RendezvousStore::Fixed(contact)))
     }
 
-    /// The connection to the leader, and the token.
-    pub(super) fn attend(
+    /// Returns the connection and the token. It tries until the start timeout.
+    pub(super) fn connect_to_leader(
         &self,
-        board: Board,
+        store: RendezvousStore,
         events: &Events,
-    ) -> Result<(Link, Option<String>), LaunchError> {
-        let ((sender, tries), start) = (channel(), Instant::now());
+    ) -> Result<(ControlConnection, Option<String>), LaunchError> {
+        let (sender, tries) = channel();
+        let start = Instant::now();
         // PMIx may never return, so it is asked from a thread that can be left behind.
         std::thread::spawn(move || {
             loop {
-                let tried = board.look().and_then(dial);
+                let tried = store.fetch().and_then(dial);
                 let reached = tried.is_ok();
                 if sender.send(tried).is_err() || reached {
                     return;
@@ -136,7 +139,8 @@ impl Meeting {
                 return Err(LaunchError::Interrupted);
             }
         }
-        let (rank, timeout) = (self.rank, self.timeout);
+        let rank = self.rank;
+        let timeout = self.timeout;
         Err(LaunchError::Failed(format!(
             "task {rank} did not reach task 0 within {timeout:?}: {why}"
         )))
@@ -144,13 +148,13 @@ impl Meeting {
 }
 
 fn dial(
-    Invitation { token, loopback_id, addresses }: Invitation,
-) -> Result<(Link, Option<String>), String> {
+    LeaderContact { token, loopback_id, addresses }: LeaderContact,
+) -> Result<(ControlConnection, Option<String>), String> {
     let (own, others) = addresses.split_at(1);
     let mut whys = Vec::new();
     for &address in if loopback_id == reach::loopback_id() { own } else { others } {
-        match Link::dial(address, token.as_deref()) {
-            Ok(link) => return Ok((link, token)),
+        match ControlConnection::dial(address, token.as_deref()) {
+            Ok(connection) => return Ok((connection, token)),
             Err(error) => whys.push(format!("{address}: {error}")),
         }
     }

@@ -1,4 +1,4 @@
-//! Where the leader leaves its addresses and the token, for the other tasks.
+//! The rendezvous store, where the leader publishes its addresses and the token for the other tasks.
 
 use std::fs::{self, DirBuilder};
 use std::io::{self, Write};
@@ -6,18 +6,19 @@ use std::net::SocketAddr;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use crate::{LaunchError, cannot, pmix};
+use crate::error::{LaunchError, cannot};
+use crate::pmix;
 
 #[derive(Clone)]
-pub(super) struct Invitation {
+pub(super) struct LeaderContact {
     pub(super) token: Option<String>,
-    /// Of the leader's machine.
+    /// Tells a task whether it shares the leader's loopback interface.
     pub(super) loopback_id: String,
-    /// For a task on that machine, and then those for the others.
+    /// First the address for tasks on the leader's machine, and then those for other machines.
     pub(super) addresses: Vec<SocketAddr>,
 }
 
-impl Invitation {
+impl LeaderContact {
     fn write(&self) -> String {
         let head = [self.token.clone().unwrap_or_default(), self.loopback_id.clone()];
         head.into_iter()
@@ -28,27 +29,28 @@ impl Invitation {
 
     fn read(text: &str) -> Option<Self> {
         let mut lines = text.lines();
-        let (token, loopback_id) = (Some(lines.next()?.into()), lines.next()?.into());
+        let token = Some(lines.next()?.into());
+        let loopback_id = lines.next()?.into();
         let addresses: Vec<_> = lines.map(str::parse).collect::<Result<_, _>>().ok()?;
         (!addresses.is_empty()).then_some(Self { token, loopback_id, addresses })
     }
 }
 
 #[derive(Clone)]
-pub(super) enum Board {
+pub(super) enum RendezvousStore {
     Pmix(pmix::Client),
-    /// It may hold an earlier job's invitation, which leads to no leader that knows its token.
+    /// A shared folder. What an earlier run left there leads to no leader that knows its token.
     Folder(PathBuf),
-    /// Every task knows it from the start.
-    Fixed(Invitation),
+    /// The launcher's environment tells every task where the leader is.
+    Fixed(LeaderContact),
 }
 
 const FILE: &str = "leader";
 
-impl Board {
-    pub(super) fn post(&self, invitation: &Invitation) -> Result<(), LaunchError> {
+impl RendezvousStore {
+    pub(super) fn publish(&self, contact: &LeaderContact) -> Result<(), LaunchError> {
         match self {
-            Self::Pmix(client) => client.publish(&invitation.write()),
+            Self::Pmix(client) => client.publish(&contact.write()),
             Self::Fixed(_) => Ok(()),
             Self::Folder(folder) => {
                 let write = || {
@@ -59,7 +61,7 @@ impl Board {
                         }
                     })?;
                     let mut file = tempfile::NamedTempFile::new_in(folder)?;
-                    file.write_all(invitation.write().as_bytes())?;
+                    file.write_all(contact.write().as_bytes())?;
                     file.as_file().sync_all()?;
                     file.persist(folder.join(FILE)).map(drop).map_err(io::Error::from)
                 };
@@ -68,10 +70,10 @@ impl Board {
         }
     }
 
-    /// It may wait without end.
-    pub(super) fn look(&self) -> Result<Invitation, String> {
+    /// With PMIx, this can block for ever.
+    pub(super) fn fetch(&self) -> Result<LeaderContact, String> {
         let text = match self {
-            Self::Fixed(invitation) => return Ok(invitation.clone()),
+            Self::Fixed(contact) => return Ok(contact.clone()),
             Self::Pmix(client) => client.fetch().map_err(|error| error.to_string())?,
             Self::Folder(folder) => {
                 // Opening a folder makes NFS forget that a name in it was absent.
@@ -85,10 +87,10 @@ impl Board {
                 })?
             }
         };
-        Invitation::read(&text).ok_or_else(|| "its address makes no sense".into())
+        LeaderContact::read(&text).ok_or_else(|| "its address makes no sense".into())
     }
 
-    /// The leader does this once no task will look any more.
+    /// Lets go of the store. The leader, which closes it last, also removes what it published.
     pub(super) fn close(self, leads: bool) {
         match self {
             Self::Pmix(client) => client.finish(),

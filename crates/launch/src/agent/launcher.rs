@@ -2,11 +2,12 @@
 
 use std::net::SocketAddr;
 
-use crate::{LaunchError, reach};
+use crate::error::LaunchError;
+use crate::reach;
 
 pub(crate) enum Launcher {
     Pmix,
-    /// Without PMIx. The name tells this step from all others.
+    /// `srun` without PMIx. The name is unique to its Slurm job step.
     Slurm {
         rank: u32,
         size: u32,
@@ -65,7 +66,8 @@ impl Launcher {
 
     fn paddle(role: &str) -> Result<Self, LaunchError> {
         const LIST: &str = "PADDLE_PSERVERS_IP_PORT_LIST";
-        let (list, trainers) = (required(LIST)?, number::<u32>("PADDLE_TRAINERS_NUM")?);
+        let list = required(LIST)?;
+        let trainers = number::<u32>("PADDLE_TRAINERS_NUM")?;
         let address = |entry: &str| {
             let split = entry.trim().rsplit_once(':');
             let parts = split.and_then(|(host, port)| Some((host, port.parse().ok()?)));
