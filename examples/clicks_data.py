@@ -40,7 +40,8 @@ def chunks(path: Path, label: str | None) -> Iterator[Batch]:
         return sum(plain(cell) in names for cell in cells) == 1
 
     def criteo(separator: str, cells: list[str]) -> list[str] | None:
-        is_criteo = separator == "\t" and len(cells) == 40 and cells[0] in ("0", "1")
+        fits = separator == "\t" and len(cells) >= 40 and not any(cells[40:])
+        is_criteo = fits and tidy(cells[0]) in ("0", "1")
         return [names[0], *CRITEO] if is_criteo else None
 
     for frame in parquet(path) if is_parquet(path) else frames(path, is_header, wanted, criteo):

@@ -14,7 +14,7 @@ HEADER_WITHIN_LINES = 20
 SPARE_COLUMNS = 8
 CHUNK_LINES = 1 << 16
 
-# Gives the columns' names, from the separator and the first line of a file without a header.
+# Gives the columns' names, from the separator and a record of a file without a header.
 Layout = Callable[[str, list[str]], list[str] | None]
 
 
@@ -70,6 +70,8 @@ def find_columns(
     path: Path, is_header: Callable[[list[str]], bool], wanted: str, layout: Layout | None
 ) -> tuple[int, str, list[str]]:
     """The number of lines before the first record, the separator, and the columns' names."""
+    # By separator, the first line that has too many cells to be a title.
+    first_record: dict[str, int] = {}
     for line, separator in itertools.product(range(HEADER_WITHIN_LINES), SEPARATORS):
         try:
             cells = [
@@ -81,8 +83,11 @@ def find_columns(
             continue
         if len(cells) > 1 and is_header(cells):
             return line + 1, separator, cells
+        if sum(map(bool, cells)) > 2:
+            first_record.setdefault(separator, line)
         if layout and (names := layout(separator, cells)):
-            return line, separator, names
+            # A damaged record above this one must be refused, and not skipped as a title.
+            return first_record.get(separator, line), separator, names
     raise DataError(f"{path} needs to be UTF-8, with a header that names {wanted}")
 
 

@@ -50,6 +50,8 @@ def from_file(path: Path) -> Ratings:
     frame = columns(path, ["userId", "movieId", "rating"], movielens_layout)
     if len(frame) < 5:
         raise DataError(f"{path} has {len(frame)} ratings, too few to hold every fifth one out")
+    check_ids(path, frame.userId)
+    check_ids(path, frame.movieId)
     names = frame.movieId.drop_duplicates()
     titles = dict(zip(to_ids(names), "movie " + names, strict=True)) | titles_beside(path)
     return Ratings(
@@ -62,9 +64,9 @@ def movielens_layout(separator: str, cells: list[str]) -> list[str] | None:
     names = ["userId", "movieId", "rating", "timestamp"]
     if separator == ":" and len(cells) == 7 and not any(cells[1::2]):
         names, cells = [it for name in names for it in (name, "")][:-1], cells[::2]
-    elif separator != "\t" or len(cells) != 4:
+    elif separator != "\t" or len(cells) < 4 or any(cells[4:]):
         return None
-    return names if all(re.fullmatch(r"[0-9.]+", cell) for cell in cells) else None
+    return names if all(re.fullmatch(r"[0-9][0-9.,E+-]*", cell) for cell in cells[:4]) else None
 
 
 def titles_beside(path: Path) -> dict[int, str]:
@@ -79,6 +81,16 @@ def titles_beside(path: Path) -> dict[int, str]:
             cells = cells[cells.str.len() > 1]
             return dict(zip(to_ids(cells.str[0]), cells.str[1], strict=True))
     return {}
+
+
+def check_ids(path: Path, column: pd.Series) -> None:
+    """`2.000` could be 2 or 2000, and `1.2E+11` has lost digits. Either could merge two ids."""
+    texts = column.drop_duplicates()
+    refuse(
+        path,
+        texts.str.fullmatch(r"[0-9]{1,3}[.,][0-9]{3}|[0-9]([.,][0-9]+)?E\+[0-9]+"),
+        lambda at: f"the id {texts[at]!r} was formatted as a number; write it in plain digits",
+    )
 
 
 def to_ids(column: pd.Series) -> NDArray[np.int64]:

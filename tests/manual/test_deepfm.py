@@ -62,6 +62,13 @@ def test_every_form_gives_the_same_ids(tmp_path, content):
     assert labels.tolist() == [1, 0]
 
 
+def test_a_damaged_first_line_of_criteos_is_not_taken_for_a_title(tmp_path):
+    lines = ["\t".join([label, *["7"] * 39, "\n"]) for label in ("n/a", "1")]
+    (path := tmp_path / "day_0").write_text("".join(lines))
+    with pytest.raises(clicks_data.DataError, match=":1: the label 'n/a'"):
+        list(clicks_data.batches(path, None, 5))
+
+
 def test_criteos_logs_as_they_are_downloaded(tmp_path, monkeypatch):
     monkeypatch.setattr(csv_files, "CHUNK_LINES", 4)
     rows = [[str(at % 2), str(at), *[""] * 12, "0068fd1e", *[""] * 25] for at in range(11)]

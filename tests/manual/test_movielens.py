@@ -77,6 +77,9 @@ def test_titles_come_from_the_downloaded_list_of_movies(tmp_path, name, separato
         CLEAN.replace(",", "\t").encode(),
         "".join(f"{u}\t{m}\t{r}\t881250949\n" for u, m, r in RATINGS).encode(),
         "".join(f"{u}::{m}::{r}::978300760\r\n" for u, m, r in RATINGS).encode(),
+        (
+            "Ratings\t\t\t\n" + "".join(f"{u}\t{m}\t{r}\t8.8E+08\t\n" for u, m, r in RATINGS)
+        ).encode(),
         CLEAN.replace(",", ";").replace(".", ",").encode(),
         CLEAN.replace(",", " , ").replace("\n", ",\n\n").encode(),
         ("Évaluations\n\n" + CLEAN.replace("userId,movieId", '"User ID",ITEM_ID')).encode("cp1252"),
@@ -99,6 +102,10 @@ def test_files_as_people_save_them(tmp_path, content):
         (CLEAN.partition("\n")[0], "too few"),
         (CLEAN + "4,10,good\n", ":7: the rating 'good'"),
         (CLEAN + "4,10,nan\n", ":7: the rating 'nan'"),
+        ("1\t10\tn/a\t5\n" + "1\t10\t4\t5\n" * 5, ":1: the rating 'n/a'"),
+        ("1::::4::5\n" + "1::10::4::5\n" * 5, ":1: movieId is missing"),
+        (CLEAN + "4,2.000,1\n", ":7: the id '2.000' was formatted"),
+        (CLEAN + "1.2E+11,10,1\n", ":7: the id .* was formatted"),
         (CLEAN + "4,,1\n", ":7: movieId is missing"),
         (CLEAN + "4,10,4,5\n", ":7: more cells"),
         (CLEAN + '4,10,"4,500"\n', ":7: the comma"),
