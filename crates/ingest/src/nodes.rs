@@ -125,7 +125,7 @@ impl Format for NodeFormat {
             Some(columns) => Ok((Layout::Table(separator, used(&fields), columns), true)),
             None if typed.is_some() && self.names => Ok((Layout::Paddle, false)),
             None if self.features.is_empty() && (used(&fields) == 1 || self.names && separator == ' ') => Ok((Layout::Table(',', 1, vec![0]), false)),
-            None => Err("a node file is Paddle's (type, tab, id), a list of ids, or has a header with a column called id".into()),
+            None => Err("a node file is Paddle's (type, tab, id), a list of ids, or has a header with a column called id; if this is a title, start it with \"# \"".into()),
         }
     }
 
