@@ -132,17 +132,18 @@ impl Seen {
     /// Asks the servers in turn, as a client does.
     fn gather<T: Pod + Default>(&self, servers: usize) {
         let Some((read, inputs)) = &self.read else { return };
-        let mut gather = Gather::<T>::new(read.clone(), inputs.clone(), |it| it % servers, servers);
+        let mut gather =
+            Gather::<T>::new(read.clone(), inputs.clone(), |it| it % servers, servers).unwrap();
         let waiting = |gather: &Gather<T>| (0..servers).find(|&it| gather.request(it).is_some());
         for (turn, (found, payload)) in self.answers.iter().enumerate() {
             // Without inputs, the first server is asked all the same.
             let Some(server) = waiting(&gather).or((turn == 0).then_some(0)) else { break };
             if gather.accept(server, found.clone(), payload.bytes()).is_err() {
-                return assert_eq!(&gather.into_inputs(), inputs);
+                return assert_eq!(&gather.into_inputs().unwrap(), inputs);
             }
         }
         if waiting(&gather).is_none() {
-            let all = gather.finish();
+            let all = gather.finish().unwrap();
             let counts = all.counts.iter().filter(|&&it| it != ABSENT && read.has_items());
             let items: usize = counts.map(|&it| it as usize).sum();
             assert_eq!((all.counts.len(), all.items.len()), (inputs.len(), items));

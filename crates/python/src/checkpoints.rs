@@ -10,6 +10,7 @@ use shardwell::internal::Target;
 use shardwell::{Checkpoint, RestoreOptions, SaveOptions};
 use shardwell_checkpoint::{Access, Bar, Manifest, Meter, Storage};
 
+use crate::arrays::to_bytes;
 use crate::cluster::Cluster;
 use crate::errors::{detached, exception, interrupted, interruption};
 use crate::job::Job;
@@ -43,9 +44,12 @@ pub(crate) fn save(
     keep: Option<u64>,
     extra: &[u8],
 ) -> PyResult<Fields> {
-    let (cluster, job) = (&owner.0.get().0, owner.1.as_ref().map(|job| &job.get().0));
+    let cluster = &owner.0.get().0;
+    let job = owner.1.as_ref().map(|job| &job.get().0);
     detached(py, || {
-        let (tables, bar, mut options) = (borrowed(&tables), bar("saving"), SaveOptions::default());
+        let tables = borrowed(&tables);
+        let bar = bar("saving");
+        let mut options = SaveOptions::default();
         options.tables = tables.as_deref();
         options.progress = Some(&bar);
         (options.incremental, options.keep, options.extra) = (incremental, keep, extra);
@@ -63,20 +67,22 @@ pub(crate) fn restore<'py>(
     missing_ok: bool,
     targets: Vec<(String, String, bool, bool)>,
 ) -> PyResult<Option<(Bound<'py, PyBytes>, Fields)>> {
-    let (cluster, job) = (&owner.0.get().0, owner.1.as_ref().map(|job| &job.get().0));
+    let cluster = &owner.0.get().0;
+    let job = owner.1.as_ref().map(|job| &job.get().0);
     let target =
         |(source, name, warm, same_optimizer)| Target { source, name, warm, same_optimizer };
     let targets: Vec<_> = targets.into_iter().map(target).collect();
     let restored = detached(py, || {
-        let (tables, bar, mut options) =
-            (borrowed(&tables), bar("restoring"), RestoreOptions::default());
+        let tables = borrowed(&tables);
+        let bar = bar("restoring");
+        let mut options = RestoreOptions::default();
         options.tables = tables.as_deref();
         options.progress = Some(&bar);
         options.targets = &targets;
         (options.number, options.missing_ok) = (number, missing_ok);
         job.map_or_else(|| cluster.restore(url, options), |job| job.restore(url, options))
     })?;
-    Ok(restored.map(|it| (PyBytes::new(py, &it.extra), fields(it))))
+    restored.map(|restored| Ok((to_bytes(py, &restored.extra)?, fields(restored)))).transpose()
 }
 
 /// Works on another thread, since storage can take long to fail and Ctrl-C should not.
@@ -122,9 +128,10 @@ pub(crate) fn read_extra(
     url: String,
     number: u64,
     id: u64,
-) -> PyResult<Option<Vec<u8>>> {
-    with_storage(py, url, move |storage| {
+) -> PyResult<Option<Bound<'_, PyBytes>>> {
+    let extra = with_storage(py, url, move |storage| {
         let manifest = shardwell_checkpoint::find(storage, Some(number))?;
         (manifest.stamp.id == id).then(|| manifest.read_extra(storage)).transpose()
-    })
+    })?;
+    extra.map(|extra| to_bytes(py, &extra)).transpose()
 }

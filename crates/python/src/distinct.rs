@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use shardwell::internal::Bags;
 use shardwell_memory::Buffer;
 
-use crate::arrays::{Ids, Rows, Values, into_array};
+use crate::arrays::{Ids, Rows, Values, collect_array, into_array};
 use crate::errors::exception;
 
 #[pyclass(frozen, module = "shardwell._native")]
@@ -29,13 +29,15 @@ struct Work<'a> {
 
 impl<'a> Work<'a> {
     fn new((distinct, dim, input, bags): &'a PyWork<'_>) -> PyResult<Self> {
-        let (distinct, input) = (&distinct.get().0, input.as_slice()?);
+        let distinct = &distinct.get().0;
+        let input = input.as_slice()?;
         let mut work =
             Self { distinct, dim: *dim, input, bags: None, outputs: distinct.positions().len() };
         if let Some((offsets, weights, mean)) = bags {
             let weights = weights.as_ref().map(|weights| weights.as_slice()).transpose()?;
             let bags = Bags { offsets: offsets.as_slice()?, weights, mean: *mean };
-            (work.outputs, work.bags) = (bags.check(work.outputs).map_err(exception)?, Some(bags));
+            work.outputs = bags.check(work.outputs).map_err(exception)?;
+            work.bags = Some(bags);
         }
         Ok(work)
     }
@@ -59,21 +61,21 @@ fn compute<'py>(
 /// From a row for each distinct id to one for each id, or for each bag.
 #[pyfunction]
 pub(crate) fn spread<'py>(py: Python<'py>, works: Vec<PyWork<'py>>) -> PyResult<Vec<Rows<'py>>> {
-    let kernel = |it: &Work<'_>, out: &mut [f32], total| match it.bags {
-        Some(bags) => it.distinct.pool(it.dim, bags, it.input, out),
-        None => it.distinct.expand(it.dim, it.input, out, total),
+    let kernel = |work: &Work<'_>, out: &mut [f32], total| match work.bags {
+        Some(bags) => work.distinct.pool(work.dim, bags, work.input, out),
+        None => work.distinct.expand(work.dim, work.input, out, total),
     };
-    compute(py, &works, |it| it.outputs, kernel)
+    compute(py, &works, |work| work.outputs, kernel)
 }
 
 /// The gradient of `spread`.
 #[pyfunction]
 pub(crate) fn collect<'py>(py: Python<'py>, works: Vec<PyWork<'py>>) -> PyResult<Vec<Rows<'py>>> {
-    let kernel = |it: &Work<'_>, sums: &mut [f32], _| match it.bags {
-        Some(bags) => it.distinct.unpool(it.dim, bags, it.input, sums),
-        None => it.distinct.reduce(it.dim, it.input, sums),
+    let kernel = |work: &Work<'_>, sums: &mut [f32], _| match work.bags {
+        Some(bags) => work.distinct.unpool(work.dim, bags, work.input, sums),
+        None => work.distinct.reduce(work.dim, work.input, sums),
     };
-    compute(py, &works, |it| it.distinct.ids().len(), kernel)
+    compute(py, &works, |work| work.distinct.ids().len(), kernel)
 }
 
 #[pymethods]
@@ -82,17 +84,14 @@ impl Distinct {
         self.0.ids().len()
     }
 
-    fn ids<'py>(&self, py: Python<'py>) -> Bound<'py, PyArray1<i64>> {
-        PyArray1::from_slice(py, self.0.ids())
+    fn ids<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArray1<i64>>> {
+        collect_array(py, self.0.ids().iter().copied())
     }
 
     /// For each id of the batch, its position in `ids`. Padding is one past the last.
-    fn positions<'py>(&self, py: Python<'py>) -> Bound<'py, PyArray1<i64>> {
+    fn positions<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArray1<i64>>> {
         let past = self.__len__() as i64;
-        PyArray1::from_iter(
-            py,
-            self.0.positions().iter().map(|&position| past.min(position.into())),
-        )
+        collect_array(py, self.0.positions().iter().map(|&position| past.min(position.into())))
     }
 
     /// For each distinct id, its occurrences and then the sum of its clicks.

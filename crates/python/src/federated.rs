@@ -83,8 +83,8 @@ impl Federation {
         let Some((initial, options)) = given else {
             return detached(py, || cluster.0.open_federation(name)).map(Self);
         };
-        let (initial, options) =
-            (borrow(&initial)?, serde_json::from_str(&options).map_err(invalid)?);
+        let initial = borrow(&initial)?;
+        let options = serde_json::from_str(&options).map_err(invalid)?;
         detached(py, || cluster.0.federation(name, &initial, &options)).map(Self)
     }
 
@@ -139,8 +139,8 @@ impl FederatedClient {
         tls: [Option<PathBuf>; 3],
         report: &str,
     ) -> PyResult<Self> {
-        let (options, report) =
-            (options(token, timeout, tls)?, serde_json::from_str(report).map_err(invalid)?);
+        let options = options(token, timeout, tls)?;
+        let report = serde_json::from_str(report).map_err(invalid)?;
         detached(py, || federated::Client::connect(address, name, options, report)).map(Self)
     }
 
@@ -154,7 +154,8 @@ impl FederatedClient {
         py: Python<'py>,
     ) -> PyResult<Option<(Task, u64, String, PyModel<'py>)>> {
         let Some((task, model)) = detached(py, || self.0.next_task())? else { return Ok(None) };
-        let (round, config) = (task.round, serde_json::to_string(&task.config).map_err(invalid)?);
+        let round = task.round;
+        let config = serde_json::to_string(&task.config).map_err(invalid)?;
         Ok(Some((Task(task), round, config, hand_over(py, model)?)))
     }
 

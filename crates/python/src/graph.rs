@@ -5,12 +5,13 @@ use std::path::PathBuf;
 
 use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
+use shardwell::internal::{collect, copied};
 use shardwell::{Column, EdgeFiles, EdgeType, Neighbors, NodeFiles, Sampling, Walking};
 
-use crate::arrays::{Ids, Rows, Values};
+use crate::arrays::{Ids, Rows, Values, collect_array};
 use crate::checkpoints::bar;
 use crate::cluster::Cluster;
-use crate::errors::{detached, invalid};
+use crate::errors::{detached, exception, invalid};
 
 type Array<'py, T = i64> = Bound<'py, PyArray1<T>>;
 type Triple = (String, String, String);
@@ -50,7 +51,8 @@ impl Graph {
     /// Without `in_edges`, it is one that another process opened.
     #[new]
     fn new(cluster: &Bound<'_, Cluster>, name: &str, in_edges: Option<bool>) -> PyResult<Self> {
-        let (py, cluster) = (cluster.py(), &cluster.get().0);
+        let py = cluster.py();
+        let cluster = &cluster.get().0;
         let Some(in_edges) = in_edges else {
             return Ok(Self(shardwell::Graph::resume(cluster, name)));
         };
@@ -71,7 +73,8 @@ impl Graph {
         switches: [bool; 3],
     ) -> PyResult<u64> {
         detached(py, || {
-            let (bar, mut options) = (bar("loading"), EdgeFiles::default());
+            let bar = bar("loading");
+            let mut options = EdgeFiles::default();
             options.progress = Some(&bar);
             [options.reverse, options.undirected, options.hash_ids] = switches;
             options.columns.extend(columns.into_iter().map(|column| match column {
@@ -92,7 +95,8 @@ impl Graph {
     ) -> PyResult<u64> {
         let features = serde_json::from_str(features).map_err(invalid)?;
         detached(py, || {
-            let (bar, mut options) = (bar("loading"), NodeFiles::default());
+            let bar = bar("loading");
+            let mut options = NodeFiles::default();
             options.progress = Some(&bar);
             (options.features, options.hash_ids) = (features, hash_ids);
             self.0.load_nodes(&paths, node_type, options)
@@ -106,11 +110,9 @@ impl Graph {
         edge_type: Triple,
         undirected: bool,
     ) -> PyResult<()> {
-        let (sources, targets, weights) = (
-            ends.0.as_slice()?,
-            ends.1.as_slice()?,
-            weights.as_ref().map(|it| it.as_slice()).transpose()?,
-        );
+        let sources = ends.0.as_slice()?;
+        let targets = ends.1.as_slice()?;
+        let weights = weights.as_ref().map(|it| it.as_slice()).transpose()?;
         detached(ends.0.py(), || {
             self.0.add_edges(sources, targets, weights, &typed(edge_type), undirected)
         })
@@ -122,7 +124,8 @@ impl Graph {
         edge_type: Triple,
         undirected: bool,
     ) -> PyResult<()> {
-        let (sources, targets) = (ends.0.as_slice()?, ends.1.as_slice()?);
+        let sources = ends.0.as_slice()?;
+        let targets = ends.1.as_slice()?;
         detached(ends.0.py(), || {
             self.0.remove_edges(sources, targets, &typed(edge_type), undirected)
         })
@@ -163,12 +166,8 @@ impl Graph {
         incoming: bool,
     ) -> PyResult<Array<'py>> {
         let ids = ids.as_slice()?;
-        Ok(PyArray1::from_iter(
-            py,
-            detached(py, || self.0.degree(ids, &typed(edge_type), incoming))?
-                .into_iter()
-                .map(i64::from),
-        ))
+        let degrees = detached(py, || self.0.degree(ids, &typed(edge_type), incoming))?;
+        collect_array(py, degrees.into_iter().map(i64::from))
     }
 
     fn nodes<'py>(
@@ -203,7 +202,8 @@ impl Graph {
         edge_type: Triple,
         how: PySampling,
     ) -> PyResult<(Array<'py>, Array<'py>, Rows<'py>)> {
-        let (py, ids) = (ids.py(), ids.as_slice()?);
+        let py = ids.py();
+        let ids = ids.as_slice()?;
         Ok(ragged(
             py,
             detached(py, || self.0.sample_neighbors(ids, k, &typed(edge_type), sampling(how)))?,
@@ -225,17 +225,13 @@ impl Graph {
         let fanouts: Vec<_> =
             fanouts.into_iter().map(|(edge_type, ks)| (typed(edge_type), ks)).collect();
         let found = detached(py, || self.0.sample_subgraph(&seeds, &fanouts, sampling(how)))?;
-        let edges = found.edge_index.into_iter().zip(found.weights).map(|(ends, weights)| {
-            (PyArray1::from_vec(py, ends.concat()), PyArray1::from_vec(py, weights))
-        });
-        Ok((
-            found
-                .nodes
-                .into_iter()
-                .map(|(name, ids)| (name, PyArray1::from_vec(py, ids)))
-                .collect(),
-            edges.collect(),
-        ))
+        let mut edges = Vec::new();
+        for ([sources, targets], weights) in found.edge_index.into_iter().zip(found.weights) {
+            let ends = collect(sources.into_iter().chain(targets)).map_err(exception)?;
+            edges.push((PyArray1::from_vec(py, ends), PyArray1::from_vec(py, weights)));
+        }
+        let nodes = found.nodes.into_iter().map(|(name, ids)| (name, PyArray1::from_vec(py, ids)));
+        Ok((nodes.collect(), edges))
     }
 
     fn random_walks<'py>(
@@ -245,7 +241,9 @@ impl Graph {
         path: Vec<Triple>,
         how: (bool, f64, f64, Option<u64>),
     ) -> PyResult<(Array<'py>, Array<'py>, Rows<'py>)> {
-        let (py, starts, mut walking) = (starts.py(), starts.as_slice()?, Walking::default());
+        let py = starts.py();
+        let starts = starts.as_slice()?;
+        let mut walking = Walking::default();
         (walking.weighted, walking.p, walking.q, walking.seed) = how;
         let path: Vec<_> = path.into_iter().map(typed).collect();
         Ok(ragged(py, detached(py, || self.0.random_walks(starts, length, &path, walking))?))
@@ -258,19 +256,17 @@ impl Graph {
         all: Vec<(String, Ids<'_>, PyReadonlyArray1<'_, u8>)>,
     ) -> PyResult<()> {
         let values = |(feature, lengths, bytes): &(String, Ids<'_>, PyReadonlyArray1<'_, u8>)| {
-            let lengths = lengths
-                .as_slice()?
-                .iter()
-                .map(|&length| Some(length.try_into().unwrap_or(u32::MAX)))
-                .collect();
+            let lengths = lengths.as_slice()?.iter();
+            let lengths = lengths.map(|&length| Some(length.try_into().unwrap_or(u32::MAX)));
             Ok(shardwell::FeatureValues {
                 feature: serde_json::from_str(feature).map_err(invalid)?,
-                lengths,
-                bytes: bytes.as_slice()?.into(),
+                lengths: collect(lengths).map_err(exception)?,
+                bytes: copied(bytes.as_slice()?).map_err(exception)?,
             })
         };
-        let (py, ids, all) =
-            (ids.py(), ids.as_slice()?, all.iter().map(values).collect::<PyResult<Vec<_>>>()?);
+        let all = all.iter().map(values).collect::<PyResult<Vec<_>>>()?;
+        let py = ids.py();
+        let ids = ids.as_slice()?;
         detached(py, || self.0.set_features(ids, &all))
     }
 
@@ -281,20 +277,14 @@ impl Graph {
         ids: Ids<'py>,
         node_type: &str,
     ) -> PyResult<Vec<(String, Array<'py>, Array<'py, u8>)>> {
-        let (py, ids, names) =
-            (ids.py(), ids.as_slice()?, names.iter().map(String::as_str).collect::<Vec<_>>());
-        let converted =
-            detached(py, || self.0.features(&names, ids, node_type))?.into_iter().map(|it| {
-                let lengths = PyArray1::from_iter(
-                    py,
-                    it.lengths.iter().map(|length| length.map_or(-1, i64::from)),
-                );
-                Ok((
-                    serde_json::to_string(&it.feature).map_err(invalid)?,
-                    lengths,
-                    PyArray1::from_vec(py, it.bytes),
-                ))
-            });
-        converted.collect()
+        let py = ids.py();
+        let ids = ids.as_slice()?;
+        let names: Vec<_> = names.iter().map(String::as_str).collect();
+        let convert = |values: shardwell::FeatureValues| {
+            let feature = serde_json::to_string(&values.feature).map_err(invalid)?;
+            let lengths = values.lengths.iter().map(|length| length.map_or(-1, i64::from));
+            Ok((feature, collect_array(py, lengths)?, PyArray1::from_vec(py, values.bytes)))
+        };
+        detached(py, || self.0.features(&names, ids, node_type))?.into_iter().map(convert).collect()
     }
 }

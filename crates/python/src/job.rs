@@ -4,9 +4,10 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 use shardwell::{JobOptions, Mode, OnLost};
 
-use crate::arrays::Values;
+use crate::arrays::{Values, to_bytes};
 use crate::cluster::Cluster;
 use crate::dense::Dense;
 use crate::errors::{detached, exception, invalid};
@@ -38,7 +39,8 @@ impl Job {
         options.on_lost = if go_on { OnLost::Continue } else { OnLost::Raise };
         [options.heartbeat_timeout, options.stall_timeout] =
             timeouts.map(|it| Duration::try_from_secs_f64(it).unwrap_or(Duration::MAX));
-        let (py, cluster) = (cluster.py(), &cluster.get().0);
+        let py = cluster.py();
+        let cluster = &cluster.get().0;
         detached(py, || cluster.job(name, options)).map(Self)
     }
 
@@ -95,12 +97,18 @@ impl Job {
         detached(py, || self.0.publish(name, value, wait))
     }
 
-    fn fetch(&self, py: Python<'_>, rank: u32, name: &str) -> PyResult<Vec<u8>> {
-        detached(py, || self.0.fetch(rank, name))
+    fn fetch<'py>(&self, py: Python<'py>, rank: u32, name: &str) -> PyResult<Bound<'py, PyBytes>> {
+        to_bytes(py, &detached(py, || self.0.fetch(rank, name))?)
     }
 
-    fn gather(&self, py: Python<'_>, name: &str, value: &[u8]) -> PyResult<Vec<(u32, Vec<u8>)>> {
-        detached(py, || self.0.gather(name, value))
+    fn gather<'py>(
+        &self,
+        py: Python<'py>,
+        name: &str,
+        value: &[u8],
+    ) -> PyResult<Vec<(u32, Bound<'py, PyBytes>)>> {
+        let values = detached(py, || self.0.gather(name, value))?;
+        values.into_iter().map(|(rank, value)| Ok((rank, to_bytes(py, &value)?))).collect()
     }
 }
 
@@ -134,7 +142,9 @@ impl Step {
         gradient: Values<'_>,
         lr: Option<f64>,
     ) -> PyResult<()> {
-        let (py, table, gradient) = (table.py(), &table.get().0, gradient.as_slice()?);
+        let py = table.py();
+        let table = &table.get().0;
+        let gradient = gradient.as_slice()?;
         self.with(py, |step| step.as_mut().map(|step| step.push_dense(table, gradient, lr)))
     }
 

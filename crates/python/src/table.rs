@@ -4,7 +4,7 @@ use std::sync::{Mutex, PoisonError};
 
 use numpy::PyArray1;
 use pyo3::prelude::*;
-use pyo3::types::PyString;
+use pyo3::types::{PyList, PyString};
 use shardwell::SparseTable;
 use shardwell::internal::Internal;
 use shardwell_wire::table::settings;
@@ -42,12 +42,14 @@ impl Table {
     }
 
     fn assign(&self, py: Python<'_>, ids: Ids<'_>, rows: Values<'_>) -> PyResult<()> {
-        let (ids, rows) = (ids.as_slice()?, rows.as_slice()?);
+        let ids = ids.as_slice()?;
+        let rows = rows.as_slice()?;
         detached(py, || self.0.assign(ids, rows))
     }
 
     fn add(&self, py: Python<'_>, ids: Ids<'_>, deltas: Values<'_>) -> PyResult<()> {
-        let (ids, deltas) = (ids.as_slice()?, deltas.as_slice()?);
+        let ids = ids.as_slice()?;
+        let deltas = deltas.as_slice()?;
         detached(py, || self.0.add(ids, deltas))
     }
 
@@ -110,17 +112,16 @@ pub(crate) fn check_init(json: &str) -> PyResult<()> {
 #[pyfunction]
 pub(crate) fn hash_ids<'py>(
     py: Python<'py>,
-    names: Vec<Bound<'py, PyAny>>,
+    names: Bound<'py, PyList>,
 ) -> PyResult<Bound<'py, PyArray1<i64>>> {
-    let hash = |(position, name): (usize, &Bound<'py, PyAny>)| match name
-        .cast::<PyString>()
-        .ok()
-        .and_then(|name| name.to_str().ok())
-    {
-        Some(name) => Ok(shardwell::hash_id(name)),
-        None => {
-            Err(invalid(format!("hash_ids takes text, but item {position} is {}", name.repr()?)))
-        }
-    };
-    Ok(PyArray1::from_vec(py, names.iter().enumerate().map(hash).collect::<PyResult<_>>()?))
+    let mut ids = Vec::new();
+    ids.try_reserve_exact(names.len()).map_err(exception)?;
+    for (position, name) in names.iter().enumerate() {
+        let Some(text) = name.cast::<PyString>().ok().and_then(|text| text.to_str().ok()) else {
+            let name = name.repr()?;
+            return Err(invalid(format!("hash_ids takes text, but item {position} is {name}")));
+        };
+        ids.push(shardwell::hash_id(text));
+    }
+    Ok(PyArray1::from_vec(py, ids))
 }

@@ -4,6 +4,7 @@ use std::collections::TryReserveError;
 
 use shardwell_memory::OutOfMemory;
 use shardwell_model::{Error as Refusal, ErrorKind as Reason};
+use shardwell_wire::graph::gather::GatherError;
 
 /// The result of a call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -174,6 +175,16 @@ impl From<Refusal> for Error {
 impl From<shardwell_wire::messages::Refusal> for Error {
     fn from(refusal: shardwell_wire::messages::Refusal) -> Self {
         Refusal::from(refusal).into()
+    }
+}
+
+#[doc(hidden)]
+impl From<GatherError> for Error {
+    fn from(error: GatherError) -> Self {
+        match error {
+            GatherError::OutOfMemory(_) => OutOfMemory.into(),
+            GatherError::Malformed => Refusal::from(error).into(),
+        }
     }
 }
 

@@ -6,6 +6,7 @@ use shardwell_wire::messages::write::Action;
 pub use shardwell_wire::messages::{Target, copy_tables::Copy};
 pub use xxhash_rust::xxh3::xxh3_64;
 
+pub use crate::memory::{collect, copied};
 use crate::table::WriteOp;
 pub use crate::table::{Bags, Distinct, Reading, Writing};
 use crate::{Cluster, Error, Options, Result, SparseSettings, SparseTable, Status, admin};

@@ -2,10 +2,16 @@
 //!
 //! Every array whose size comes from a caller or a server is made with these, or is a `Buffer`.
 
+use bytemuck::Zeroable;
+use shardwell_memory::OutOfMemory;
+
 use crate::Result;
 
+/// A result of unknown size that has grown to this is worth a request to learn its size.
+pub(crate) const LARGE_BYTES: usize = 64 << 20;
+
 /// Fails unless the system would grant this many bytes now. It takes none of them.
-pub fn check(bytes: u64) -> Result<()> {
+pub(crate) fn check(bytes: u64) -> Result<()> {
     let trial = with_capacity::<u8>(bytes.try_into().unwrap_or(usize::MAX))?;
     // The compiler may otherwise leave out an allocation that is never used.
     std::hint::black_box(trial);
@@ -13,17 +19,15 @@ pub fn check(bytes: u64) -> Result<()> {
 }
 
 /// An empty vector with room for exactly `capacity` items.
-pub fn with_capacity<T>(capacity: usize) -> Result<Vec<T>> {
+pub(crate) fn with_capacity<T>(capacity: usize) -> Result<Vec<T>> {
     let mut vector = Vec::new();
     vector.try_reserve_exact(capacity)?;
     Ok(vector)
 }
 
-/// `len` copies of `value`.
-pub fn filled<T: Clone>(value: T, len: usize) -> Result<Vec<T>> {
-    let mut vector = with_capacity(len)?;
-    vector.resize(len, value);
-    Ok(vector)
+/// `len` zeros, whose pages cost nothing until they are written.
+pub(crate) fn zeroed<T: Zeroable>(len: usize) -> Result<Vec<T>> {
+    bytemuck::try_zeroed_vec(len).map_err(|()| OutOfMemory.into())
 }
 
 /// A copy of `items`.
@@ -41,7 +45,7 @@ pub fn collect<T>(items: impl Iterator<Item = T>) -> Result<Vec<T>> {
 }
 
 /// Appends a copy of `items`.
-pub fn append<T: Clone>(vector: &mut Vec<T>, items: &[T]) -> Result<()> {
+pub(crate) fn append<T: Clone>(vector: &mut Vec<T>, items: &[T]) -> Result<()> {
     vector.try_reserve(items.len())?;
     vector.extend_from_slice(items);
     Ok(())

@@ -39,7 +39,7 @@ pub(super) async fn relay(
     let servers = &view.state.servers;
     let owners = view.state.owners().ok_or_else(moved)?;
     let mut gather =
-        Gather::<i64>::new(read, inputs.into(), |slot| owners[slot] as usize, servers.len());
+        Gather::<i64>::new(read, inputs.into(), |slot| owners[slot] as usize, servers.len())?;
     loop {
         let mut asked = JoinSet::new();
         for (index, server) in servers.iter().enumerate() {
@@ -52,7 +52,7 @@ pub(super) async fn relay(
             });
         }
         if asked.is_empty() {
-            return found(Found::default(), vec![gather.finish()]);
+            return found(Found::default(), vec![gather.finish()?]);
         }
         while let Some(answered) = asked.join_next().await {
             match answered.map_err(|_| bug())? {

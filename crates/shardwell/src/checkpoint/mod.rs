@@ -6,7 +6,7 @@ use shardwell_model::limits::{MAX_EXTRA_BYTES, MAX_TABLES};
 use shardwell_wire::messages::{self, CopyTables, Names, Restore, Save, Target, request};
 
 use self::task::Task;
-use crate::{Cluster, Error, Result};
+use crate::{Cluster, Error, Result, memory};
 
 /// A numbered state of some tables, in a folder or an object store.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -73,7 +73,8 @@ impl Cluster {
     /// Adds a checkpoint to a folder, or to an `s3://`, `gs://` or `az://` prefix, while training
     /// goes on. A relative folder is the caller's, and every server must see it.
     pub fn save(&self, url: &str, options: SaveOptions<'_>) -> Result<Checkpoint> {
-        Ok(Checkpoint::new(self.save_steps(url, options, Vec::new())?, options.extra.into()))
+        let extra = memory::copied(options.extra)?;
+        Ok(Checkpoint::new(self.save_steps(url, options, Vec::new())?, extra))
     }
 
     /// A save with a job's steps is one for which that job stands still.

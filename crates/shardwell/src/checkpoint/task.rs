@@ -10,7 +10,7 @@ use shardwell_wire::messages::{self, Extra, Poll, Progress, request};
 
 use crate::routing::Client;
 use crate::transport::{Call, Deadline, Endpoint, Pipeline, Purpose};
-use crate::{Cluster, Error, ErrorKind, Result};
+use crate::{Cluster, Error, ErrorKind, Result, memory};
 
 /// Work that the coordinator does under an id that the caller picks, so that a broken connection
 /// neither loses nor repeats it.
@@ -149,7 +149,8 @@ impl Task<'_> {
     }
 
     pub(super) fn download_extra(&self, bytes: usize) -> Result<Vec<u8>> {
-        let mut extra = vec![0; bytes.min(MAX_EXTRA_BYTES)];
+        let mut extra = memory::zeroed(bytes.min(MAX_EXTRA_BYTES))
+            .map_err(|error| error.and("the tables were restored, but the extra does not fit"))?;
         let chunks = extra.chunks_mut(BLOCK_BYTES).enumerate();
         let calls = chunks.map(|(at, chunk)| self.extra(at, chunk.len()).reading_into(vec![chunk]));
         self.exchange(calls.collect()).map_err(|error| self.in_doubt(error))?;

@@ -104,10 +104,8 @@ impl Client {
             loop {
                 match self.ask(attempt, Aim::Work)? {
                     Some(News::Task(task)) => {
-                        let (settings, version) = (
-                            task.settings.clone().unwrap_or_default(),
-                            [task.ticket, task.round.saturating_sub(1)],
-                        );
+                        let settings = task.settings.clone().unwrap_or_default();
+                        let version = [task.ticket, task.round.saturating_sub(1)];
                         let model = download.go_on(attempt, settings, version, |it| {
                             participant_call(Wish::Fetch(it))
                         })?;
@@ -125,7 +123,8 @@ impl Client {
             }
         })?;
         let Some((task, model)) = found else { return Ok(None) };
-        let (settings, mut base) = (model.settings.clone(), None);
+        let settings = model.settings.clone();
+        let mut base = None;
         if Format::of(&settings).is_change() {
             let weights = settings.layout().split(&model.words).1;
             base.insert(Buffer::dirty(weights.len())?).copy_from_slice(weights);
@@ -155,8 +154,9 @@ impl Client {
     fn ask(&self, attempt: &mut Attempt<'_>, aim: Aim) -> Result<Option<News>> {
         let ask = {
             let Memory { report, done, excuse } = &*lock(&self.memory);
-            let (name, report, wait_millis) =
-                (self.name.clone(), to_text(report), attempt.wait_millis());
+            let name = self.name.clone();
+            let report = to_text(report);
+            let wait_millis = attempt.wait_millis();
             Ask { aim: aim.into(), name, report, done: *done, excuse: excuse.clone(), wait_millis }
         };
         Ok(attempt.send(vec![Call::new(participant_call(Wish::Ask(ask)))])?.0)
@@ -172,7 +172,9 @@ impl Task {
         examples: u64,
         metrics: BTreeMap<String, f64>,
     ) -> Result<bool> {
-        let (ticket, round, id) = (self.ticket, self.round, shardwell_model::random_u64());
+        let ticket = self.ticket;
+        let round = self.round;
+        let id = shardwell_model::random_u64();
         let upload = Upload { ticket, round, id, examples, metrics, ..Upload::default() };
         let refuse = |why: String| {
             lock(&self.client.memory).excuse = why.chars().take(MAX_REPORT_BYTES / 4).collect();
@@ -187,12 +189,10 @@ impl Task {
 
     /// Rounding would hide a NaN from the coordinator, so it is looked for here.
     fn encode(&self, base: &[f32], parts: &[&[u8]]) -> Result<Result<Buffer<u8>, String>> {
-        let (format, buffers) = (
-            Format::of(&self.settings),
-            self.settings.tensors.iter().filter(|it| it.is_buffer).count(),
-        );
-        let (mut changes, mut update) =
-            (Buffer::<f32>::dirty(base.len())?, Buffer::<u8>::dirty(format.bytes())?);
+        let format = Format::of(&self.settings);
+        let buffers = self.settings.tensors.iter().filter(|it| it.is_buffer).count();
+        let mut changes = Buffer::<f32>::dirty(base.len())?;
+        let mut update = Buffer::<u8>::dirty(format.bytes())?;
         for ((tensor, place), part) in
             self.settings.places().filter(|it| !it.0.is_buffer).zip(&parts[buffers..])
         {
@@ -205,7 +205,7 @@ impl Task {
                 return Ok(Err(why));
             }
         }
-        let buffers = parts[..buffers].concat();
+        let buffers = Buffer::concat(&parts[..buffers])?;
         update[..buffers.len()].copy_from_slice(&buffers);
         format.encode(&changes, &mut update);
         Ok(Ok(update))
@@ -213,7 +213,9 @@ impl Task {
 
     /// Goes on from where the coordinator has got to, on whatever connection.
     fn send(&self, upload: Upload, parts: &[&[u8]]) -> Result<bool> {
-        let (total, mut start, mut has_ended) = (Format::of(&self.settings).bytes(), 0, false);
+        let total = Format::of(&self.settings).bytes();
+        let mut start = 0;
+        let mut has_ended = false;
         let sent = self.client.channel.retry(true, |attempt| {
             let mut is_invited = total <= UNINVITED_BYTES;
             loop {

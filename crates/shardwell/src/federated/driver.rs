@@ -150,7 +150,9 @@ impl Federation {
 
     /// Runs a round, or gives `None` after the last. After an error it can be called again.
     pub fn next_round(&self, selector: &mut dyn Selector) -> Result<Option<Round>> {
-        let (round, id, mut plan) = (self.seen.load(Relaxed) + 1, random_u64(), Vec::new());
+        let round = self.seen.load(Relaxed) + 1;
+        let id = random_u64();
+        let mut plan = Vec::new();
         loop {
             let (_, stage) = self.retry(|attempt| {
                 let drive = Drive { round, id, wait_millis: attempt.wait_millis() };

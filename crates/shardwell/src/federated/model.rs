@@ -132,7 +132,8 @@ pub(super) fn arrange<'a>(
     if let Some(twice) = tensors.iter().find(|it| given.insert(it.name, **it).is_some()) {
         return Err(format!("it has {:?} twice", twice.name));
     }
-    let (mut parts, mut missing) = ([Vec::new(), Vec::new()], None);
+    let mut parts = [Vec::new(), Vec::new()];
+    let mut missing = None;
     for wanted @ messages::Tensor { name, shape, .. } in &settings.tensors {
         let Some(tensor) = given.remove(&name[..]) else {
             missing = missing.or(Some(name));

@@ -73,7 +73,8 @@ impl Selector for Oort {
         let taught = |report| of(report, "examples") * number(report, "loss").unwrap_or(1.0);
         let (known, new): (Vec<_>, Vec<_>) =
             offer.reports.iter().partition(|it| of(it.1, "last_round") >= 1.0);
-        let (round, reports) = (offer.round as f64, || known.iter().map(|it| it.1));
+        let round = offer.round as f64;
+        let reports = || known.iter().map(|it| it.1);
         pacer.note(reports().filter(|it| of(it, "last_round") == round - 1.0).map(taught).sum());
         let preferred = quantile(
             reports().map(|it| of(it, "seconds")),
@@ -115,7 +116,8 @@ mod tests {
 
     #[test]
     fn the_slow_get_their_turn_once_the_quick_have_less_to_teach() {
-        let (mut state, mut chosen) = (String::new(), Vec::new());
+        let mut state = String::new();
+        let mut chosen = Vec::new();
         for round in 2..200 {
             let report = |loss: f64, seconds, last_round: u64| {
                 let report = json!({"examples": 1, "loss": loss, "seconds": seconds, "last_round": last_round});

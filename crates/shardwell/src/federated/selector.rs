@@ -99,8 +99,8 @@ pub(super) fn plan(offer: messages::Offer, selector: &mut dyn Selector) -> Resul
         }
         reports.insert(candidate.name, report);
     }
-    let (mut plan, wanted) =
-        (Plan { serial: offer.serial, ..Plan::default() }, offer.wanted as usize);
+    let mut plan = Plan { serial: offer.serial, ..Plan::default() };
+    let wanted = offer.wanted as usize;
     let mut offer = Offer {
         round: offer.round,
         attempt: offer.attempt,

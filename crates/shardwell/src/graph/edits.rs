@@ -11,9 +11,9 @@ use shardwell_wire::messages::edit::Action;
 use shardwell_wire::messages::{Edit, ListKey};
 
 use crate::routing::Routes;
-use crate::{EdgeType, Error, Result};
+use crate::{EdgeType, Error, Result, memory};
 
-/// As many as one edit holds.
+/// The nodes or edges in one edit.
 pub(super) const MOST_RECORDS: usize = 1 << 19;
 
 /// Edits with their servers and payloads.
@@ -22,29 +22,34 @@ pub(super) struct Edits<'a> {
     pub(super) list: Vec<(usize, Edit, Buffer<u8>)>,
 }
 
-/// Most of the nodes that a write has named already, so that it names each about once.
-pub(super) struct Named(Vec<AtomicI64>);
+/// A lossy set of the nodes that a write has added already, so that it sends each about once.
+pub(super) struct SeenNodes(Vec<AtomicI64>);
 
-impl Named {
-    pub(super) fn new(expected: usize) -> Self {
-        Self((0..expected.clamp(2, 4 << 20).next_power_of_two()).map(|_| 0.into()).collect())
+impl SeenNodes {
+    pub(super) fn new(expected: usize) -> Result<Self> {
+        let cells = expected.clamp(2, 4 << 20).next_power_of_two();
+        memory::collect((0..cells).map(|_| AtomicI64::new(0))).map(Self)
     }
 
-    /// Those of `ids` that may be new.
-    pub(super) fn sift(&self, ids: impl Iterator<Item = i64> + Clone) -> Vec<i64> {
+    /// Notes `ids`, and returns those that may not have been seen before.
+    fn unseen(&self, ids: impl ExactSizeIterator<Item = i64> + Clone) -> Result<Vec<i64>> {
         let cell = |id: i64| mix(id as u64) as usize & (self.0.len() - 1);
-        let (mut ahead, mut new, mut zero) = (ids.clone().skip(16), Vec::new(), false);
+        let mut ahead = ids.clone().skip(16);
+        let mut unseen = memory::with_capacity(ids.len())?;
+        // An empty cell holds 0, so that id is handled apart.
+        let mut has_zero = false;
         for id in ids {
-            ahead.next().into_iter().for_each(|id| shardwell_memory::prefetch(&self.0, cell(id)));
-            zero |= id == 0;
+            if let Some(ahead) = ahead.next() {
+                shardwell_memory::prefetch(&self.0, cell(ahead));
+            }
+            has_zero |= id == 0;
             if self.0[cell(id)].load(Relaxed) != id && id != 0 {
                 self.0[cell(id)].store(id, Relaxed);
-                new.push(id);
+                unseen.push(id);
             }
         }
-        // An empty cell holds 0.
-        new.extend(zero.then_some(0));
-        new
+        unseen.extend(has_zero.then_some(0));
+        Ok(unseen)
     }
 }
 
@@ -66,25 +71,29 @@ impl<'a> Edits<'a> {
         ids.chunks(MOST_RECORDS).try_for_each(|ids| self.route(&edit, ids.len(), |at| [ids[at]]))
     }
 
-    /// Gives the number of edges, those in the other direction included. `named` is for the sources
+    /// Gives the number of edges, those in the other direction included. `seen` is for the sources
     /// and then the targets. Missing weights are 1.
     pub(super) fn edges(
         &mut self,
         plan: &EdgePlan<'_>,
         mut ends: Vec<[i64; 2]>,
         mut weights: Vec<f32>,
-        named: [&Named; 2],
+        seen: [&SeenNodes; 2],
     ) -> Result<u64> {
         let weighted = weights.iter().any(|&weight| weight != 1.0);
-        weights.resize(if weighted { ends.len() } else { 0 }, 1.0);
-        for (end, node_type) in [&plan.edge_type.source, &plan.edge_type.target]
-            .into_iter()
-            .enumerate()
-            .filter(|_| plan.action == Action::Add)
-        {
-            self.nodes(node_type, &named[end].sift(ends.iter().map(|ends| ends[end])))?;
+        let reversed = if plan.undirected { ends.len() } else { 0 };
+        ends.try_reserve_exact(reversed)?;
+        if weighted {
+            weights.try_reserve_exact(ends.len() + reversed - weights.len())?;
         }
-        for at in 0..if plan.undirected { ends.len() } else { 0 } {
+        weights.resize(if weighted { ends.len() } else { 0 }, 1.0);
+        if plan.action == Action::Add {
+            let EdgeType { source, target, .. } = plan.edge_type;
+            for (end, node_type) in [source, target].into_iter().enumerate() {
+                self.nodes(node_type, &seen[end].unseen(ends.iter().map(|ends| ends[end]))?)?;
+            }
+        }
+        for at in 0..reversed {
             let [source, target] = ends[at];
             if source != target {
                 ends.push([target, source]);
@@ -98,7 +107,8 @@ impl<'a> Edits<'a> {
                 count: 0,
                 weighted,
             };
-            let (near, far) = (usize::from(incoming), usize::from(!incoming));
+            let near = usize::from(incoming);
+            let far = 1 - near;
             for (start, ends) in (0..).step_by(MOST_RECORDS).zip(ends.chunks(MOST_RECORDS)) {
                 match weighted {
                     true => self.route(&edit, ends.len(), |at| {
@@ -122,14 +132,18 @@ impl<'a> Edits<'a> {
             )));
         }
         let server = |id: i64| self.routes.owners[slot_of(id)] as usize;
+        // A stable sort takes scratch memory, and aborts if there is none.
+        memory::check(size_of_val(&*values) as u64)?;
         values.sort_by_key(|&(id, _)| self.routes.places[slot_of(id)]);
         for mut rest in values.chunk_by(|left, right| server(left.0) == server(right.0)) {
             while !rest.is_empty() {
                 let mut bytes = 0;
-                let fitting = rest.iter().take_while(|(_, value)| {
-                    (bytes < BLOCK_BYTES).then(|| bytes += 16 + value.len()).is_some()
-                });
-                let run = rest.split_off(..fitting.count()).expect("counted in it");
+                let mut count = 0;
+                while count < rest.len() && bytes < BLOCK_BYTES {
+                    bytes += 16 + rest[count].1.len();
+                    count += 1;
+                }
+                let run = rest.split_off(..count).expect("counted in it");
                 let mut payload = Buffer::dirty(bytes)?;
                 let (records, mut room) = payload.split_at_mut(16 * run.len());
                 for (record, &(id, value)) in
@@ -178,7 +192,8 @@ impl<'a> Edits<'a> {
         count: usize,
         record: impl Fn(usize) -> [i64; N],
     ) -> Result<()> {
-        let (owners, mut next) = (&self.routes.owners, [0; SLOTS]);
+        let owners = &self.routes.owners;
+        let mut next = [0; SLOTS];
         (0..count).for_each(|at| next[slot_of(record(at)[0])] += 1);
         let mut sizes = vec![0; self.routes.bounds.len() - 1];
         for (next, &owner) in next.iter_mut().zip(owners) {
@@ -191,7 +206,7 @@ impl<'a> Edits<'a> {
             .collect::<Result<Vec<Buffer<u8>>, _>>()?;
         let mut rooms: Vec<_> = payloads
             .iter_mut()
-            .map(|it| cast_slice_mut::<_, i64>(it).as_chunks_mut::<N>().0)
+            .map(|payload| cast_slice_mut::<_, i64>(payload).as_chunks_mut::<N>().0)
             .collect();
         for record in (0..count).map(record) {
             let slot = slot_of(record[0]);

@@ -1,5 +1,6 @@
 //! Streams files to the servers.
 
+use std::fs::Metadata;
 use std::path::PathBuf;
 
 use shardwell_ingest::{EdgeFormat, Edges, NodeFormat, Nodes};
@@ -7,7 +8,7 @@ use shardwell_wire::messages::ListKey;
 use shardwell_wire::messages::edit::Action;
 
 use super::Graph;
-use super::edits::{EdgePlan, Edits, Named};
+use super::edits::{EdgePlan, Edits, SeenNodes};
 use super::write::with_edges;
 use crate::{Column, EdgeType, Error, ErrorKind, Feature, Result, Schema};
 
@@ -54,30 +55,28 @@ impl Graph {
                 "columns are the source, the target and perhaps the weight",
             ));
         }
-        let (format, mut edges) = (EdgeFormat { columns, names: hash_ids }, 0);
-        let small = paths
-            .iter()
-            .map(|it| it.metadata().ok().filter(|it| it.is_file()).map(|it| it.len() as usize))
-            .sum::<Option<usize>>();
-        let two_types = edge_type.source != edge_type.target;
-        let named = [true, two_types]
-            .map(|needed| Named::new(if needed { small.unwrap_or(usize::MAX) } else { 0 }));
+        let format = EdgeFormat { columns, names: hash_ids };
+        // A file has fewer nodes than bytes. Folders and globs are taken to be large.
+        let file_bytes = |path: &PathBuf| {
+            let metadata = path.metadata().ok().filter(Metadata::is_file)?;
+            Some(metadata.len() as usize)
+        };
+        let most_nodes = paths.iter().map(file_bytes).sum::<Option<usize>>().unwrap_or(usize::MAX);
+        let has_two_types = edge_type.source != edge_type.target;
+        let sources = SeenNodes::new(most_nodes)?;
+        let targets = SeenNodes::new(if has_two_types { most_nodes } else { 0 })?;
+        let seen = [&sources, if has_two_types { &targets } else { &sources }];
+        let mut edges = 0;
         self.write(with_edges(edge_type, undirected), |txn| {
-            let (plan, routes) = (
-                EdgePlan {
-                    edge_type,
-                    action: Action::Add,
-                    undirected,
-                    in_edges: txn.schema.in_edges,
-                },
-                txn.routes(),
-            );
+            let in_edges = txn.schema.in_edges;
+            let plan = EdgePlan { edge_type, action: Action::Add, undirected, in_edges };
+            let routes = txn.routes();
             let prepare = |Edges { mut ends, weights }| {
-                ends.iter_mut().filter(|_| reverse).for_each(|ends| ends.reverse());
+                if reverse {
+                    ends.iter_mut().for_each(|ends| ends.reverse());
+                }
                 let mut edits = Edits::new(routes);
-                edits
-                    .edges(&plan, ends, weights, [&named[0], &named[usize::from(two_types)]])
-                    .map(|count| (count, edits))
+                edits.edges(&plan, ends, weights, seen).map(|count| (count, edits))
             };
             shardwell_ingest::read(paths, &format, prepare, |prepared, done, total| {
                 let (count, edits) = prepared.unwrap_or_else(|| Ok((0, Edits::new(routes))))?;
@@ -105,14 +104,17 @@ impl Graph {
         };
         let format = NodeFormat { node_type: node_type.into(), features, names: hash_ids };
         self.write(types, |txn| {
-            let (routes, mut seen) = (txn.routes(), vec![false; 1 + format.features.len()]);
+            let routes = txn.routes();
+            // Whether the files have any node, and then any value of each feature.
+            let mut seen = vec![false; 1 + format.features.len()];
             let prepare = |Nodes { ids, values }| {
-                let (mut edits, mut seen) = (Edits::new(routes), vec![!ids.is_empty()]);
+                let mut edits = Edits::new(routes);
+                let mut seen = vec![!ids.is_empty()];
                 edits.nodes(node_type, &ids)?;
                 for (at, feature) in format.features.iter().enumerate() {
                     let values: Vec<_> = values
                         .iter()
-                        .filter(|it| it.0 == at)
+                        .filter(|&&(feature, ..)| feature == at)
                         .map(|(_, id, value)| (*id, &value[..]))
                         .collect();
                     seen.push(!values.is_empty());

@@ -14,9 +14,10 @@ use shardwell_wire::messages::graph_read::{Between, Op, Plain};
 use shardwell_wire::messages::{ListKey, Open};
 
 pub use self::load::{EdgeFiles, NodeFiles};
+use self::read::Query;
 pub use self::sample::{Neighbors, Sampling, Subgraph};
 pub use self::walk::{Walking, Walks};
-use crate::{Cluster, EdgeType, Error, Feature, Result, Schema};
+use crate::{Cluster, EdgeType, Error, Feature, Result, Schema, memory};
 
 /// Nodes and edges of any types, with weights and features, spread over the servers.
 ///
@@ -51,8 +52,9 @@ impl Cluster {
     }
 }
 
-fn all_slots() -> Vec<Input> {
-    (0..SLOTS as i64).map(|slot| [0, slot]).collect()
+/// The inputs of a read that is about whole slots.
+fn all_slots() -> impl Iterator<Item = Input> {
+    (0..SLOTS as i64).map(|slot| [0, slot])
 }
 
 impl Graph {
@@ -88,8 +90,8 @@ impl Graph {
 
     /// How many edges leave each node, or with `incoming` end there.
     pub fn degree(&self, ids: &[i64], edge_type: &EdgeType, incoming: bool) -> Result<Vec<u32>> {
-        let (key, inputs) =
-            (ListKey::edges(edge_type, incoming), ids.iter().map(|&id| [id, 0]).collect());
+        let key = ListKey::edges(edge_type, incoming);
+        let inputs = ids.iter().map(|&id| [id, 0]);
         Ok(self.ask(key, Op::Plain(Plain::Degree.into()), inputs)?.counts)
     }
 
@@ -111,21 +113,16 @@ impl Graph {
         let last = limit
             .map(|limit| start.saturating_add((limit - 1).saturating_mul(step)))
             .filter(|&last| last < count - 1);
+        // Every id from the first to the last travels.
+        let travelling = last.map_or(count, |last| last + 1) - start;
+        memory::check(travelling.saturating_mul(size_of::<i64>() as u64))?;
         let low = if start == 0 { i64::MIN } else { self.nth_node(node_type, start)? };
         let high = last.map_or(Ok(i64::MAX), |last| self.nth_node(node_type, last))?;
-        let mut ids = self
-            .ask(
-                ListKey::nodes(node_type),
-                Op::Between(Between { low, high, counted: false }),
-                all_slots(),
-            )?
-            .items;
+        let op = Op::Between(Between { low, high, counted: false });
+        let mut ids = self.ask(ListKey::nodes(node_type), op, all_slots())?.items;
         ids.sort_unstable();
-        Ok(ids
-            .into_iter()
-            .step_by(step as usize)
-            .take(limit.unwrap_or(u64::MAX) as usize)
-            .collect())
+        ids.truncate(limit.unwrap_or(u64::MAX).saturating_mul(step) as usize);
+        if step == 1 { Ok(ids) } else { memory::collect(ids.into_iter().step_by(step as usize)) }
     }
 
     /// Several features of some nodes, in one request to each server.
@@ -139,39 +136,44 @@ impl Graph {
             return Ok(Vec::new());
         }
         let lists = names.iter().map(|name| ListKey::feature(node_type, name)).collect();
-        let inputs = (0..names.len() as i64)
-            .flat_map(|list| ids.iter().map(move |&id| [id, list]))
-            .collect();
-        let (mut found, features) =
-            self.gather::<u8>(lists, Op::Plain(Plain::Value.into()), inputs, None)?;
+        let mut inputs = memory::with_capacity(names.len().saturating_mul(ids.len()))?;
+        for list in 0..names.len() as i64 {
+            inputs.extend(ids.iter().map(|&id| [id, list]));
+        }
+        let count_bytes = |features: &[Feature]| {
+            let fixed = features.iter().filter(|feature| !feature.ragged);
+            let bytes_per_id: usize = fixed.filter_map(|feature| feature.item_bytes().ok()).sum();
+            Ok((bytes_per_id as u64).saturating_mul(ids.len() as u64))
+        };
+        let op = Op::Plain(Plain::Value.into());
+        let query = Query { lists, op, via: None, count_items: Some(&count_bytes) };
+        let (mut found, features) = self.gather::<u8>(query, inputs)?;
+        if features.len() != names.len() {
+            return Err(Error::unexpected("those features"));
+        }
         let mut all = Vec::new();
         // From the last, so that the first keeps its bytes uncopied.
         for feature in features.into_iter().rev() {
-            let lengths: Vec<_> = found
-                .counts
-                .drain(found.counts.len() - ids.len()..)
-                .map(|it| (it != ABSENT).then_some(it))
-                .collect();
-            let start =
-                found.items.len() - lengths.iter().flatten().map(|&it| it as usize).sum::<usize>();
+            let counts = found.counts.drain(found.counts.len() - ids.len()..);
+            let lengths = memory::collect(counts.map(|count| (count != ABSENT).then_some(count)))?;
+            let length: usize = lengths.iter().flatten().map(|&length| length as usize).sum();
+            let start = found.items.len() - length;
             let bytes = if start == 0 {
                 std::mem::take(&mut found.items)
             } else {
-                found.items.split_off(start)
+                memory::copied(&found.items[start..])?
             };
+            found.items.truncate(start);
             all.insert(0, FeatureValues { feature, lengths, bytes });
         }
         Ok(all)
     }
 
+    /// The id and the schema of the graph that has this name now.
     fn describe(&self) -> Result<(u64, Schema)> {
         let table = self.cluster.find(&self.name)?;
-        Ok((
-            table.id,
-            table
-                .schema
-                .ok_or_else(|| Error::invalid(format!("{:?} is no longer a graph", self.name)))?,
-        ))
+        let no_graph = || Error::invalid(format!("{:?} is no longer a graph", self.name));
+        Ok((table.id, table.schema.ok_or_else(no_graph)?))
     }
 
     /// For each slot, its nodes up to an id.
@@ -182,14 +184,15 @@ impl Graph {
 
     /// By bisection, so that a page costs the same wherever it is.
     fn nth_node(&self, node_type: &str, position: u64) -> Result<i64> {
-        let (mut low, mut high) = (i64::MIN, i64::MAX);
+        let mut low = i64::MIN;
+        let mut high = i64::MAX;
         while low < high {
             let middle = ((i128::from(low) + i128::from(high)) >> 1) as i64;
-            match self.count_nodes(node_type, middle)?.into_iter().map(u64::from).sum::<u64>()
-                > position
-            {
-                true => high = middle,
-                false => low = middle + 1,
+            let up_to: u64 = self.count_nodes(node_type, middle)?.into_iter().map(u64::from).sum();
+            if up_to > position {
+                high = middle;
+            } else {
+                low = middle + 1;
             }
         }
         Ok(low)

@@ -9,55 +9,78 @@ use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{GraphRead, ListKey, request};
 
 use super::Graph;
+use crate::memory::{self, LARGE_BYTES};
 use crate::routing::{Request, Routes, Split, Topology};
 use crate::transport::{Call, Purpose, Response};
 use crate::{Error, Feature, Result};
 
 impl Graph {
-    /// Applies `op` to each input, in one list.
-    pub(super) fn ask(&self, list: ListKey, op: Op, inputs: Vec<Input>) -> Result<Ragged<i64>> {
-        self.gather(vec![list], op, inputs, None).map(|(found, _)| found)
+    /// Applies `op`, whose answers are small, to each input in one list.
+    pub(super) fn ask(
+        &self,
+        list: ListKey,
+        op: Op,
+        inputs: impl Iterator<Item = Input>,
+    ) -> Result<Ragged<i64>> {
+        let query = Query { lists: vec![list], op, via: None, count_items: None };
+        self.gather(query, memory::collect(inputs)?).map(|(found, _)| found)
     }
 
-    /// Applies `op` to each input. Also returns the types of the lists that are features.
+    /// Answers a query for each input. Also returns the types of the lists that are features.
     pub(super) fn gather<T: Pod + Default>(
         &self,
-        lists: Vec<ListKey>,
-        op: Op,
+        query: Query<'_>,
         inputs: Vec<Input>,
-        via: Option<usize>,
     ) -> Result<(Ragged<T>, Vec<Feature>)> {
+        let Query { lists, op, via, count_items } = query;
         let deadline = self.cluster.begin()?;
         let client = self.cluster.client();
         let graph = self.name.clone();
         let header = GraphRead { graph, lists, op: Some(op), skip: 0, relay: via.is_some() };
         let routes = client.topology()?.routes.clone();
         let is_empty = inputs.is_empty();
-        let gather = divide(&header, inputs, &routes);
-        let mut read = Read { header, via, is_empty, routes, gather };
+        let gather = divide(&header, inputs, &routes)?;
+        let mut read = Read { header, via, count_items, is_empty, routes, gather };
         client.scatter(&mut read, Purpose::Read, &deadline)?;
         let features = std::mem::take(&mut read.gather.features);
-        Ok((read.gather.finish(), features))
+        Ok((read.gather.finish()?, features))
     }
 }
 
-/// A server that relays gets all the inputs, and otherwise each gets those of its slots.
-fn divide<T: Pod + Default>(header: &GraphRead, inputs: Vec<Input>, routes: &Routes) -> Gather<T> {
-    let servers = if header.relay { 1 } else { routes.slots.len() };
-    Gather::new(header.clone(), inputs, |slot| routes.owners[slot] as usize, servers)
+/// What is asked about each input.
+pub(super) struct Query<'a> {
+    pub(super) lists: Vec<ListKey>,
+    pub(super) op: Op,
+    /// The server that is to relay.
+    pub(super) via: Option<usize>,
+    pub(super) count_items: Option<CountItems<'a>>,
 }
 
-struct Read<T> {
+/// Finds out how many items a result will have, given the types of its features. It is called once
+/// a result has turned out to be large, so that one which is too large fails early.
+pub(super) type CountItems<'a> = &'a dyn Fn(&[Feature]) -> Result<u64>;
+
+/// A server that relays gets all the inputs, and otherwise each gets those of its slots.
+fn divide<T: Pod + Default>(
+    header: &GraphRead,
+    inputs: Vec<Input>,
+    routes: &Routes,
+) -> Result<Gather<T>> {
+    let servers = if header.relay { 1 } else { routes.slots.len() };
+    Ok(Gather::new(header.clone(), inputs, |slot| routes.owners[slot] as usize, servers)?)
+}
+
+struct Read<'a, T> {
     header: GraphRead,
-    /// The server that is to relay.
     via: Option<usize>,
+    count_items: Option<CountItems<'a>>,
     is_empty: bool,
     /// What `gather` was divided by.
     routes: Arc<Routes>,
     gather: Gather<T>,
 }
 
-impl<T: Pod + Default> Split for Read<T> {
+impl<T: Pod + Default> Split for Read<'_, T> {
     /// The server's position in `gather`.
     type Tag = usize;
 
@@ -69,9 +92,14 @@ impl<T: Pod + Default> Split for Read<T> {
         }
         if !Arc::ptr_eq(&self.routes, &topology.routes) {
             self.routes = topology.routes.clone();
-            let none = divide(&self.header, Vec::new(), &self.routes);
-            let inputs = std::mem::replace(&mut self.gather, none).into_inputs();
-            self.gather = divide(&self.header, inputs, &self.routes);
+            let none = divide(&self.header, Vec::new(), &self.routes)?;
+            let inputs = std::mem::replace(&mut self.gather, none).into_inputs()?;
+            self.gather = divide(&self.header, inputs, &self.routes)?;
+        }
+        if self.gather.items() * size_of::<T>() >= LARGE_BYTES
+            && let Some(count) = self.count_items.take()
+        {
+            memory::check(self.gather.bytes_to_come(count(&self.gather.features)?))?;
         }
         let request = |tag, (header, inputs)| Request {
             server: self.via.unwrap_or(tag),

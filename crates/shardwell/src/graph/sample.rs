@@ -1,15 +1,21 @@
 //! Samples of nodes, of neighbours, and of several hops.
 
 use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
 
 use hashbrown::HashTable;
+use shardwell_memory::OutOfMemory;
 use shardwell_model::{Random, mix, random_u64};
 use shardwell_wire::graph::gather::Ragged;
 use shardwell_wire::messages::ListKey;
 use shardwell_wire::messages::graph_read::{Op, Plain, Sample};
 
 use super::Graph;
-use crate::{EdgeType, Error, Result};
+use super::read::Query;
+use crate::{EdgeType, Error, Result, memory};
+
+/// Nodes are looked up this many at a time, so that a sample needs little beyond its own memory.
+const LOOKUPS_AT_A_TIME: usize = 1 << 20;
 
 /// How to sample neighbours. Start from the default.
 #[derive(Clone, Copy, Debug, Default)]
@@ -40,21 +46,18 @@ pub struct Neighbors {
 }
 
 impl Neighbors {
-    pub(super) fn new(found: Ragged<i64>) -> Self {
+    fn new(found: Ragged<i64>) -> Result<Self> {
         let mut end = 0;
         let ends = found.counts.iter().map(|&count| {
             end += i64::from(count);
             end
         });
-        Self {
-            offsets: std::iter::once(0).chain(ends).collect(),
-            ids: found.items,
-            weights: found.weights,
-        }
+        let offsets = memory::collect(std::iter::once(0).chain(ends))?;
+        Ok(Self { offsets, ids: found.items, weights: found.weights })
     }
 
     /// The positions of one input's ids.
-    pub fn range(&self, input: usize) -> std::ops::Range<usize> {
+    pub fn range(&self, input: usize) -> Range<usize> {
         self.offsets[input] as usize..self.offsets[input + 1] as usize
     }
 }
@@ -71,25 +74,66 @@ pub struct Subgraph {
     pub weights: Vec<Vec<f32>>,
 }
 
-/// One type's nodes, and where each is first.
-#[derive(Default)]
+/// One type's nodes in a subgraph.
 struct Reached {
     ids: Vec<i64>,
+    /// Each id, and its first position in `ids`.
     positions: HashTable<(i64, i64)>,
-    /// Those before this have had their neighbours sampled.
+    /// Random, so that no set of ids is always slow.
+    hash_key: u64,
+    /// The nodes before this position have had their neighbours sampled.
     expanded: usize,
 }
 
 impl Reached {
-    fn position(&mut self, id: i64, key: u64) -> i64 {
-        let hash = |id: i64| mix(id as u64 ^ key);
-        let entry =
-            self.positions.entry(hash(id), |it| it.0 == id, |it| hash(it.0)).or_insert_with(|| {
-                self.ids.push(id);
-                (id, self.ids.len() as i64 - 1)
-            });
+    fn new() -> Self {
+        Self { ids: Vec::new(), positions: HashTable::new(), hash_key: random_u64(), expanded: 0 }
+    }
+
+    /// Makes room for this many calls of `position`.
+    fn reserve(&mut self, more: usize) -> Result<()> {
+        let key = self.hash_key;
+        self.ids.try_reserve(more)?;
+        let reserved = self.positions.try_reserve(more, |&(id, _)| mix(id as u64 ^ key));
+        reserved.map_err(|_| OutOfMemory.into())
+    }
+
+    /// Where a node is, which it adds if it is new.
+    fn position(&mut self, id: i64) -> i64 {
+        let hash = |id: i64| mix(id as u64 ^ self.hash_key);
+        let entry = self.positions.entry(hash(id), |known| known.0 == id, |known| hash(known.0));
+        let entry = entry.or_insert_with(|| {
+            self.ids.push(id);
+            (id, self.ids.len() as i64 - 1)
+        });
         entry.get().1
     }
+
+    /// The positions of the nodes that are new since the last call.
+    fn take_frontier(&mut self) -> Range<usize> {
+        std::mem::replace(&mut self.expanded, self.ids.len())..self.ids.len()
+    }
+}
+
+/// `k` numbers below `total`: distinct, and so at most all, unless `replace`.
+fn draw_ranks(random: &mut Random, k: usize, total: u64, replace: bool) -> Result<Vec<i64>> {
+    if replace && total > 0 {
+        return memory::collect((0..k).map(|_| random.below(total) as i64));
+    }
+    // Floyd's algorithm, and a shuffle as it goes.
+    let count = total.min(k as u64);
+    let mut ranks = memory::with_capacity(count as usize)?;
+    let mut taken = HashSet::new();
+    taken.try_reserve(count as usize)?;
+    for last in total - count..total {
+        let drawn = random.below(last + 1);
+        let rank = if taken.contains(&drawn) { last } else { drawn };
+        taken.insert(rank);
+        ranks.push(rank as i64);
+        let end = ranks.len() - 1;
+        ranks.swap(random.below(end as u64 + 1) as usize, end);
+    }
+    Ok(ranks)
 }
 
 impl Graph {
@@ -103,46 +147,28 @@ impl Graph {
     ) -> Result<Vec<i64>> {
         let seed = seed.unwrap_or_else(random_u64);
         // Nodes may be removed between the count and the choice.
-        for _ in 0..10 {
-            let (mut total, mut random) = (0, Random::new(seed, 0));
-            let starts: Vec<_> = self
-                .count_nodes(node_type, i64::MAX)?
-                .into_iter()
-                .map(|count| {
-                    total += u64::from(count);
-                    total - u64::from(count)
-                })
-                .collect();
-            let mut ranks = Vec::new();
-            if replace && total > 0 {
-                ranks.extend((0..k).map(|_| random.below(total)));
-            } else {
-                let mut taken = HashSet::new();
-                for last in total - total.min(k as u64)..total {
-                    let rank = Some(random.below(last + 1))
-                        .filter(|it| !taken.contains(it))
-                        .unwrap_or(last);
-                    taken.insert(rank);
-                    ranks.push(rank);
-                    let other = random.below(ranks.len() as u64) as usize;
-                    let end = ranks.len() - 1;
-                    ranks.swap(other, end);
-                }
+        'attempts: for _ in 0..10 {
+            // A node's rank is its position when all are ordered by slot.
+            let mut total = 0;
+            let mut slot_starts = Vec::new();
+            for count in self.count_nodes(node_type, i64::MAX)? {
+                slot_starts.push(total);
+                total += i64::from(count);
             }
-            let place = |&rank: &u64| {
-                let slot = starts.partition_point(|&start| start <= rank) - 1;
-                [(rank - starts[slot]) as i64, slot as i64]
+            let locate = |&rank: &i64| {
+                let slot = slot_starts.partition_point(|&start| start <= rank) - 1;
+                [rank - slot_starts[slot], slot as i64]
             };
-            let ids = self
-                .ask(
-                    ListKey::nodes(node_type),
-                    Op::Plain(Plain::Nth.into()),
-                    ranks.iter().map(place).collect(),
-                )?
-                .items;
-            if ids.len() == ranks.len() {
-                return Ok(ids);
+            let mut sample = draw_ranks(&mut Random::new(seed, 0), k, total as u64, replace)?;
+            for ranks in sample.chunks_mut(LOOKUPS_AT_A_TIME) {
+                let op = Op::Plain(Plain::Nth.into());
+                let ids = self.ask(ListKey::nodes(node_type), op, ranks.iter().map(locate))?.items;
+                if ids.len() != ranks.len() {
+                    continue 'attempts;
+                }
+                ranks.copy_from_slice(&ids);
             }
+            return Ok(sample);
         }
         Err(Error::unavailable(format!("graph {:?} loses nodes too fast to be sampled", self.name)))
     }
@@ -157,10 +183,18 @@ impl Graph {
     ) -> Result<Neighbors> {
         let Sampling { incoming, weighted, replace, seed, via } = sampling;
         let op = Op::Sample(Sample { k, weighted, replace, seed: seed.unwrap_or_else(random_u64) });
-        let inputs = ids.iter().zip(0..).map(|(&id, position)| [id, position]).collect();
-        Ok(Neighbors::new(
-            self.gather(vec![ListKey::edges(edge_type, incoming)], op, inputs, via)?.0,
-        ))
+        let inputs = memory::collect(ids.iter().zip(0..).map(|(&id, position)| [id, position]))?;
+        let count_neighbors = |_: &[_]| {
+            let drawn = |degree: u32| match k {
+                Some(k) if replace && degree > 0 => k,
+                Some(k) => k.min(degree),
+                None => degree,
+            };
+            Ok(self.degree(ids, edge_type, incoming)?.into_iter().map(drawn).map(u64::from).sum())
+        };
+        let lists = vec![ListKey::edges(edge_type, incoming)];
+        let query = Query { lists, op, via, count_items: Some(&count_neighbors) };
+        Neighbors::new(self.gather(query, inputs)?.0)
     }
 
     /// Samples hop after hop from the nodes that are new. `fanouts` has each edge type's `k` for
@@ -171,64 +205,61 @@ impl Graph {
         fanouts: &[(EdgeType, Vec<Option<u32>>)],
         sampling: Sampling,
     ) -> Result<Subgraph> {
-        let (mut random, key) =
-            (Random::new(sampling.seed.unwrap_or_else(random_u64), 0), random_u64());
-        let ends = fanouts.iter().flat_map(|(it, _)| [&*it.source, &it.target]);
-        let mut reached: BTreeMap<_, _> = ends.map(|name| (name, Reached::default())).collect();
+        let mut random = Random::new(sampling.seed.unwrap_or_else(random_u64), 0);
+        let ends =
+            fanouts.iter().flat_map(|(edge_type, _)| [&*edge_type.source, &edge_type.target]);
+        let mut reached: BTreeMap<_, _> = ends.map(|name| (name, Reached::new())).collect();
         for &(node_type, ids) in seeds {
             let nodes = reached.get_mut(node_type).ok_or_else(|| {
                 Error::invalid(format!(
                     "no edge type of the call has the seeds' type, {node_type:?}"
                 ))
             })?;
+            nodes.reserve(ids.len())?;
             for &id in ids {
                 // A repeated seed has a position of its own.
                 let before = nodes.ids.len();
-                nodes.position(id, key);
+                nodes.position(id);
                 nodes.ids.resize(before + 1, id);
             }
         }
-        let (mut edges, mut weights) =
-            (vec![[Vec::new(), Vec::new()]; fanouts.len()], vec![Vec::new(); fanouts.len()]);
+        let mut edge_index = vec![[Vec::new(), Vec::new()]; fanouts.len()];
+        let mut weights = vec![Vec::new(); fanouts.len()];
+        // Which end of an edge is sampled from, and which is found.
+        let near = usize::from(sampling.incoming);
+        let far = 1 - near;
         for hop in 0..fanouts.iter().map(|(_, ks)| ks.len()).max().unwrap_or(0) {
-            let frontiers: BTreeMap<_, _> = reached
-                .iter_mut()
-                .map(|(&name, it)| {
-                    (name, std::mem::replace(&mut it.expanded, it.ids.len())..it.ids.len())
-                })
-                .collect();
+            let frontiers: BTreeMap<_, _> =
+                reached.iter_mut().map(|(&name, nodes)| (name, nodes.take_frontier())).collect();
             for (((edge_type, ks), edges), weights) in
-                fanouts.iter().zip(&mut edges).zip(&mut weights)
+                fanouts.iter().zip(&mut edge_index).zip(&mut weights)
             {
-                let (types, near) =
-                    ([&*edge_type.source, &edge_type.target], usize::from(sampling.incoming));
-                let (frontier, sampling) = (
-                    frontiers[types[near]].clone(),
-                    Sampling { seed: Some(random.bits()), ..sampling },
-                );
-                let Some(&k) = ks.get(hop).filter(|_| hop == 0 || !frontier.is_empty()) else {
+                let types = [&*edge_type.source, &edge_type.target];
+                let frontier = frontiers[types[near]].clone();
+                let sampling = Sampling { seed: Some(random.bits()), ..sampling };
+                let Some(&k) = ks.get(hop) else { continue };
+                // The first hop is made even without seeds, so that a bad edge type is an error.
+                if hop > 0 && frontier.is_empty() {
                     continue;
-                };
-                let found = self.sample_neighbors(
-                    &reached[types[near]].ids[frontier.clone()],
-                    k,
-                    edge_type,
-                    sampling,
-                )?;
+                }
+                let sources = &reached[types[near]].ids[frontier.clone()];
+                let found = self.sample_neighbors(sources, k, edge_type, sampling)?;
+                edges[near].try_reserve(found.ids.len())?;
+                edges[far].try_reserve(found.ids.len())?;
+                weights.try_reserve(found.ids.len())?;
                 for (input, position) in frontier.enumerate() {
                     edges[near].extend(found.range(input).map(|_| position as i64));
                 }
-                let far = reached.get_mut(types[1 - near]).expect("both ends are there");
-                far.positions.reserve(found.ids.len(), |it| mix(it.0 as u64 ^ key));
-                edges[1 - near].extend(found.ids.iter().map(|&id| far.position(id, key)));
+                let nodes = reached.get_mut(types[far]).expect("both ends are there");
+                for ids in found.ids.chunks(LOOKUPS_AT_A_TIME) {
+                    nodes.reserve(ids.len())?;
+                    edges[far].extend(ids.iter().map(|&id| nodes.position(id)));
+                }
                 weights.extend(found.weights);
-                weights.resize(edges[0].len(), 1.0);
+                weights.resize(edges[far].len(), 1.0);
             }
         }
-        Ok(Subgraph {
-            nodes: reached.into_iter().map(|(name, it)| (name.into(), it.ids)).collect(),
-            edge_index: edges,
-            weights,
-        })
+        let nodes = reached.into_iter().map(|(name, nodes)| (name.into(), nodes.ids)).collect();
+        Ok(Subgraph { nodes, edge_index, weights })
     }
 }

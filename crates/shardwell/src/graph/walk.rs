@@ -1,11 +1,14 @@
-//! Random walks. All of a call's walks take each step together, in one round trip.
+//! Random walks. All of a call's walks take each hop together, in one round trip.
+
+use std::ops::Range;
 
 use shardwell_model::Random;
 use shardwell_wire::messages::ListKey;
 use shardwell_wire::messages::graph_read::{Op, Plain};
 
+use super::read::Query;
 use super::{Graph, Neighbors, Sampling};
-use crate::{EdgeType, Error, Result};
+use crate::{EdgeType, Error, Result, memory};
 
 /// Node2vec proposes this many neighbours, then this many for walks that refused them all, and then
 /// weighs every neighbour, so that no `p` and `q` make it slow without bound.
@@ -44,123 +47,101 @@ impl Graph {
         path: &[EdgeType],
         walking: Walking,
     ) -> Result<Walks> {
-        let biased = check(length, path, walking).map_err(Error::invalid)?;
+        let is_biased = check(length, path, walking).map_err(Error::invalid)?;
         let mut random = Random::new(walking.seed.unwrap_or_else(shardwell_model::random_u64), 0);
-        // For each step, the walks that took it and where to.
-        let mut steps = vec![((0..starts.len()).collect::<Vec<_>>(), starts.to_vec())];
-        let mut before = Vec::new();
-        for edge_type in path.iter().cycle().take(length - 1) {
-            let (walks, here) = steps.last().expect("there is a start");
-            let next = if biased && steps.len() > 1 {
-                self.biased_step(&before, here, edge_type, walking, &mut random)?
+        // Every visit so far, hop by hop: which walk made it, and to which node.
+        let mut walks = memory::collect(0..starts.len())?;
+        let mut nodes = memory::copied(starts)?;
+        // For each walk that goes on, the node before its last.
+        let mut previous = Vec::new();
+        let mut last_hop = 0..starts.len();
+        for (hop, edge_type) in path.iter().cycle().take(length - 1).enumerate() {
+            let here = &nodes[last_hop.clone()];
+            let next = if is_biased && hop > 0 {
+                self.biased_hop(&previous, here, edge_type, walking, &mut random)?
             } else {
-                let sampling = Sampling {
-                    weighted: walking.weighted,
-                    replace: true,
-                    seed: Some(random.bits()),
-                    ..Sampling::default()
-                };
+                let sampling = walking.sampling(&mut random);
                 let found = self.sample_neighbors(here, Some(1), edge_type, sampling)?;
-                (0..here.len()).map(|at| found.ids[found.range(at)].first().copied()).collect()
+                let first = |at| found.ids[found.range(at)].first().copied();
+                memory::collect((0..here.len()).map(first))?
             };
-            let going = || (0..walks.len()).filter(|&at| next[at].is_some());
-            before = going().map(|at| here[at]).collect();
-            steps.push((
-                going().map(|at| walks[at]).collect(),
-                next.iter().flatten().copied().collect(),
-            ));
-            if before.is_empty() {
+            previous = memory::with_capacity(next.len())?;
+            walks.try_reserve(next.len())?;
+            nodes.try_reserve(next.len())?;
+            for (visit, next) in last_hop.clone().zip(next) {
+                if let Some(next) = next {
+                    previous.push(nodes[visit]);
+                    walks.push(walks[visit]);
+                    nodes.push(next);
+                }
+            }
+            last_hop = last_hop.end..nodes.len();
+            if last_hop.is_empty() {
                 break;
             }
         }
-        let mut offsets = vec![0; starts.len() + 1];
-        steps.iter().flat_map(|(walks, _)| walks).for_each(|&walk| offsets[walk + 1] += 1);
-        (0..starts.len()).for_each(|walk| offsets[walk + 1] += offsets[walk]);
-        let mut ids = vec![0; offsets[starts.len()] as usize];
-        for (step, (walks, nodes)) in steps.iter().enumerate() {
-            walks
-                .iter()
-                .zip(nodes)
-                .for_each(|(&walk, &node)| ids[offsets[walk] as usize + step] = node);
-        }
-        Ok(Neighbors { offsets, ids, weights: Vec::new() })
+        sort_by_walk(starts.len(), &walks, &nodes)
     }
 
-    fn biased_step(
+    /// Node2vec's next node for each walk that is `here` and came from `previous`.
+    fn biased_hop(
         &self,
-        before: &[i64],
+        previous: &[i64],
         here: &[i64],
         edge_type: &EdgeType,
         walking: Walking,
         random: &mut Random,
     ) -> Result<Vec<Option<i64>>> {
         let Walking { weighted, p, q, .. } = walking;
-        let (mut next, mut open): (_, Vec<_>) = (vec![None; here.len()], (0..here.len()).collect());
-        let most = p.recip().max(q.recip()).max(1.0);
+        let largest_bias = p.recip().max(q.recip()).max(1.0);
+        let mut next = memory::collect(here.iter().map(|_| None))?;
+        let mut undecided = memory::collect(0..here.len())?;
         for k in PROPOSALS {
-            let sampling = Sampling {
-                weighted,
-                replace: true,
-                seed: Some(random.bits()),
-                ..Sampling::default()
-            };
-            let found = self.sample_neighbors(
-                &open.iter().map(|&at| here[at]).collect::<Vec<_>>(),
-                k,
-                edge_type,
-                sampling,
-            )?;
-            let pairs = open.iter().enumerate().flat_map(|(input, &at)| {
-                found.ids[found.range(input)].iter().map(move |&id| [before[at], id])
-            });
-            let linked = match q == 1.0 {
-                true => vec![0; found.ids.len()],
-                false => {
-                    self.ask(
-                        ListKey::edges(edge_type, false),
-                        Op::Plain(Plain::Linked.into()),
-                        pairs.collect(),
-                    )?
-                    .counts
+            let sources = memory::collect(undecided.iter().map(|&walk| here[walk]))?;
+            let found = self.sample_neighbors(&sources, k, edge_type, walking.sampling(random))?;
+            // For each proposal, whether the previous node has an edge to it.
+            let linked = if q == 1.0 {
+                memory::zeroed(found.ids.len())?
+            } else {
+                let mut pairs = memory::with_capacity(found.ids.len())?;
+                for (input, &walk) in undecided.iter().enumerate() {
+                    pairs.extend(
+                        found.ids[found.range(input)].iter().map(|&id| [previous[walk], id]),
+                    );
                 }
+                let lists = vec![ListKey::edges(edge_type, false)];
+                let op = Op::Plain(Plain::Linked.into());
+                self.gather::<i64>(Query { lists, op, via: None, count_items: None }, pairs)?
+                    .0
+                    .counts
             };
-            let mut refused = Vec::new();
-            for (mut range, at) in open
-                .iter()
-                .enumerate()
-                .map(|(input, &at)| (found.range(input), at))
-                .filter(|it| !it.0.is_empty())
-            {
-                let bias = |edge: usize| match (found.ids[edge] == before[at], linked[edge] != 0) {
+            let mut refused = memory::with_capacity(undecided.len())?;
+            for (input, &walk) in undecided.iter().enumerate() {
+                let mut proposals = found.range(input);
+                if proposals.is_empty() {
+                    continue;
+                }
+                let bias = |edge: usize| match (found.ids[edge] == previous[walk], linked[edge]) {
                     (true, _) => p.recip(),
-                    (_, true) => 1.0,
-                    _ => q.recip(),
+                    (false, 0) => q.recip(),
+                    (false, _) => 1.0,
                 };
                 let chosen = if k.is_some() {
-                    range.find(|&edge| random.unit() * most < bias(edge))
+                    proposals.find(|&edge| random.unit() * largest_bias < bias(edge))
                 } else {
-                    let share = |edge: usize| {
-                        bias(edge)
-                            * found
-                                .weights
-                                .get(edge)
-                                .filter(|_| weighted)
-                                .map_or(1.0, |&it| f64::from(it))
+                    let chance = |edge: usize| match found.weights.get(edge) {
+                        Some(&weight) if weighted => bias(edge) * f64::from(weight),
+                        _ => bias(edge),
                     };
-                    let (mut point, last) =
-                        (random.unit() * range.clone().map(share).sum::<f64>(), range.end - 1);
-                    range
-                        .find(|&edge| {
-                            point -= share(edge);
-                            point < 0.0
-                        })
-                        .or(Some(last))
+                    Some(draw(proposals, chance, random))
                 };
-                next[at] = chosen.map(|edge| found.ids[edge]);
-                refused.extend(chosen.is_none().then_some(at));
+                match chosen {
+                    Some(edge) => next[walk] = Some(found.ids[edge]),
+                    None => refused.push(walk),
+                }
             }
-            open = refused;
-            if open.is_empty() {
+            undecided = refused;
+            if undecided.is_empty() {
                 break;
             }
         }
@@ -168,12 +149,45 @@ impl Graph {
     }
 }
 
+impl Walking {
+    /// How to draw one hop's neighbours.
+    fn sampling(self, random: &mut Random) -> Sampling {
+        let seed = Some(random.bits());
+        Sampling { weighted: self.weighted, replace: true, seed, ..Sampling::default() }
+    }
+}
+
+/// One of `edges`, of which there must be some, in proportion to its `chance`.
+fn draw(mut edges: Range<usize>, chance: impl Fn(usize) -> f64, random: &mut Random) -> usize {
+    let last = edges.end - 1;
+    let mut point = random.unit() * edges.clone().map(&chance).sum::<f64>();
+    let reaches_point = |&edge: &usize| {
+        point -= chance(edge);
+        point < 0.0
+    };
+    edges.find(reaches_point).unwrap_or(last)
+}
+
+/// A counting sort of visits, which keeps each walk's in their order.
+fn sort_by_walk(count: usize, walks: &[usize], nodes: &[i64]) -> Result<Walks> {
+    let mut offsets = memory::zeroed::<i64>(count + 1)?;
+    walks.iter().for_each(|&walk| offsets[walk + 1] += 1);
+    (0..count).for_each(|walk| offsets[walk + 1] += offsets[walk]);
+    let mut cursors = memory::copied(&offsets)?;
+    let mut ids = memory::zeroed(nodes.len())?;
+    for (&walk, &node) in walks.iter().zip(nodes) {
+        ids[cursors[walk] as usize] = node;
+        cursors[walk] += 1;
+    }
+    Ok(Neighbors { offsets, ids, weights: Vec::new() })
+}
+
 /// Says whether the walk is node2vec's.
 fn check(length: usize, path: &[EdgeType], Walking { p, q, .. }: Walking) -> Result<bool, String> {
     if length == 0 || path.is_empty() {
         return Err("a walk needs a length of at least 1, and an edge type".into());
     }
-    if ![p, q].iter().all(|it| (1e-100..=1e100).contains(it)) {
+    if ![p, q].iter().all(|bias| (1e-100..=1e100).contains(bias)) {
         return Err(format!("p and q must be above zero, not {p} and {q}"));
     }
     let mut joints = path.iter().zip(path.iter().cycle().skip(1)).take(length.saturating_sub(2));

@@ -1,12 +1,15 @@
-//! Changes to a graph. Each waits on the servers until all of it is there, and is then applied.
+//! Changes to a graph. Each is staged on the servers until all of it is there, and then commits.
 
 use shardwell_wire::messages::edit::Action;
 use shardwell_wire::messages::{ListKey, Open};
 
-use super::edits::{EdgePlan, MOST_RECORDS, Named};
+use super::edits::{EdgePlan, MOST_RECORDS, SeenNodes};
 use super::transaction::Transaction;
 use super::{FeatureValues, Graph};
-use crate::{EdgeSet, EdgeType, Error, Result, Schema};
+use crate::{EdgeSet, EdgeType, Error, Result, Schema, memory};
+
+/// About how much of a feature is turned into edits at a time.
+const FEATURE_BYTES_AT_A_TIME: usize = 32 << 20;
 
 pub(super) fn with_edges(edge_type: &EdgeType, undirected: bool) -> Schema {
     Schema {
@@ -15,12 +18,40 @@ pub(super) fn with_edges(edge_type: &EdgeType, undirected: bool) -> Schema {
     }
 }
 
+impl FeatureValues {
+    /// The ids that have a value, each with its bytes.
+    fn by_id(&self, ids: &[i64]) -> Result<Vec<(i64, &[u8])>> {
+        let Self { feature, lengths, bytes } = self;
+        let item = feature.item_bytes().map_err(Error::invalid)?;
+        let fits = |value: &&[u8]| {
+            if feature.ragged { value.len().is_multiple_of(item) } else { value.len() == item }
+        };
+        let misfit = || {
+            let name = &feature.name;
+            Error::invalid(format!("the values of feature {name:?} do not fit the ids or its type"))
+        };
+        let mut rest = &bytes[..];
+        let mut values = memory::with_capacity(ids.len())?;
+        for (&id, &length) in ids.iter().zip(lengths) {
+            if let Some(length) = length {
+                values
+                    .push((id, rest.split_off(..length as usize).filter(fits).ok_or_else(misfit)?));
+            }
+        }
+        if !rest.is_empty() || ids.len() != lengths.len() {
+            return Err(misfit());
+        }
+        Ok(values)
+    }
+}
+
 impl Graph {
     /// Adds nodes, and gives the number that were new.
     pub fn add_nodes(&self, ids: &[i64], node_type: &str) -> Result<u64> {
         let types = Schema { node_types: vec![node_type.into()], ..Schema::default() };
         self.write(types, |txn| {
-            ids.chunks(MOST_RECORDS).try_for_each(|ids| txn.build(|it| it.nodes(node_type, ids)))
+            ids.chunks(MOST_RECORDS)
+                .try_for_each(|ids| txn.build(|edits| edits.nodes(node_type, ids)))
         })
     }
 
@@ -34,7 +65,8 @@ impl Graph {
         edge_type: &EdgeType,
         undirected: bool,
     ) -> Result<()> {
-        let (is_weighted, weights) = (weights.is_some(), weights.unwrap_or_default());
+        let is_weighted = weights.is_some();
+        let weights = weights.unwrap_or_default();
         if is_weighted && weights.len() != sources.len() {
             return Err(Error::invalid(format!(
                 "{} weights for {} edges",
@@ -68,7 +100,7 @@ impl Graph {
         let removed = self.write(Schema::default(), |txn| {
             let key = txn.schema.resolve(&self.name, &ListKey::nodes(node_type))?;
             ids.chunks(MOST_RECORDS).try_for_each(|ids| {
-                txn.build(|it| it.broadcast(Some(key.clone()), Action::Remove, ids))
+                txn.build(|edits| edits.broadcast(Some(key.clone()), Action::Remove, ids))
             })
         });
         removed.map(drop)
@@ -77,14 +109,10 @@ impl Graph {
     /// Removes a type's nodes with their edges, a type's edges, or with neither everything.
     pub fn clear(&self, node_type: Option<&str>, edge_type: Option<&EdgeType>) -> Result<()> {
         let cleared = self.write(Schema::default(), |txn| {
-            let mut lists = Vec::from_iter(
-                node_type
-                    .map(ListKey::nodes)
-                    .into_iter()
-                    .chain(edge_type.map(|it| ListKey::edges(it, false))),
-            );
+            let mut lists = Vec::from_iter(node_type.map(ListKey::nodes));
+            lists.extend(edge_type.map(|edge_type| ListKey::edges(edge_type, false)));
             lists.iter().try_for_each(|key| txn.schema.resolve(&self.name, key).map(drop))?;
-            lists.extend(edge_type.map(|it| ListKey::edges(it, true)));
+            lists.extend(edge_type.map(|edge_type| ListKey::edges(edge_type, true)));
             let lists: Vec<_> =
                 if lists.is_empty() { vec![None] } else { lists.into_iter().map(Some).collect() };
             txn.build(|edits| {
@@ -97,43 +125,19 @@ impl Graph {
     /// Sets features of nodes, which it adds if need be. A value that is `None` is left as it is.
     pub fn set_features(&self, ids: &[i64], all: &[FeatureValues]) -> Result<()> {
         let types = Schema {
-            features: all.iter().map(|it| it.feature.clone()).collect(),
+            features: all.iter().map(|values| values.feature.clone()).collect(),
             ..Schema::default()
         };
         let set = self.write(types, |txn| {
-            for FeatureValues { feature, lengths, bytes } in all {
-                let (item, mut rest) = (feature.item_bytes().map_err(Error::invalid)?, &bytes[..]);
-                let fits = |length: usize| {
-                    if feature.ragged { length.is_multiple_of(item) } else { length == item }
-                };
-                let wrong = || {
-                    Error::invalid(format!(
-                        "the values of feature {:?} do not fit the ids or its type",
-                        feature.name
-                    ))
-                };
-                let value = |(&id, &length): (&i64, &Option<u32>)| {
-                    Some(
-                        rest.split_off(..length? as usize)
-                            .filter(|it| fits(it.len()))
-                            .map(|it| (id, it))
-                            .ok_or_else(wrong),
-                    )
-                };
-                let values =
-                    ids.iter().zip(lengths).filter_map(value).collect::<Result<Vec<_>>>()?;
-                if !rest.is_empty() || ids.len() != lengths.len() {
-                    return Err(wrong());
-                }
+            for given @ FeatureValues { feature, bytes, .. } in all {
+                let values = given.by_id(ids)?;
                 let key = ListKey::feature(&feature.node_type, &feature.name);
-                for values in
-                    values.chunks(((32 << 20) / (bytes.len() / values.len().max(1) + 16)).max(1))
-                {
-                    let ids: Vec<_> = values.iter().map(|&(id, _)| id).collect();
+                let bytes_per_record = bytes.len() / values.len().max(1) + 16;
+                for values in values.chunks((FEATURE_BYTES_AT_A_TIME / bytes_per_record).max(1)) {
+                    let ids = memory::collect(values.iter().map(|&(id, _)| id))?;
                     txn.build(|edits| {
-                        edits
-                            .nodes(&feature.node_type, &ids)
-                            .and_then(|()| edits.values(&key, values.into()))
+                        edits.nodes(&feature.node_type, &ids)?;
+                        edits.values(&key, memory::copied(values)?)
                     })?;
                 }
             }
@@ -162,19 +166,15 @@ impl Graph {
                 txn.schema.resolve(&self.name, &ListKey::edges(edge_type, false))?;
             }
             let plan = EdgePlan { edge_type, action, undirected, in_edges: txn.schema.in_edges };
-            let named = [
-                Named::new(2 * sources.len()),
-                Named::new(if edge_type.source == edge_type.target { 0 } else { sources.len() }),
-            ];
-            let named = [&named[0], &named[usize::from(edge_type.source != edge_type.target)]];
+            let has_two_types = edge_type.source != edge_type.target;
+            let seen_sources = SeenNodes::new(2 * sources.len())?;
+            let seen_targets = SeenNodes::new(if has_two_types { sources.len() } else { 0 })?;
+            let seen = [&seen_sources, if has_two_types { &seen_targets } else { &seen_sources }];
             (0..sources.len()).step_by(MOST_RECORDS).try_for_each(|start| {
                 let range = start..sources.len().min(start + MOST_RECORDS);
-                let ends = range.clone().map(|at| [sources[at], targets[at]]).collect();
-                txn.build(|edits| {
-                    edits
-                        .edges(&plan, ends, weights.get(range).unwrap_or_default().into(), named)
-                        .map(drop)
-                })
+                let ends = memory::collect(range.clone().map(|at| [sources[at], targets[at]]))?;
+                let weights = memory::copied(weights.get(range).unwrap_or_default())?;
+                txn.build(|edits| edits.edges(&plan, ends, weights, seen).map(drop))
             })
         });
         changed.map(drop)
@@ -196,8 +196,12 @@ impl Graph {
             let mut txn = Transaction::new(client, session, &routes, graph_id, &schema);
             work(&mut txn)?;
             if extended != schema {
-                let (name, schema, graph_id) = (self.name.clone(), Some(types), Some(graph_id));
-                self.cluster.open(Open { name, schema, graph_id, ..Open::default() })?;
+                self.cluster.open(Open {
+                    name: self.name.clone(),
+                    schema: Some(types),
+                    graph_id: Some(graph_id),
+                    ..Open::default()
+                })?;
             }
             txn.commit()
         })

@@ -7,7 +7,7 @@ use shardwell_wire::messages::verdict::Kind;
 use shardwell_wire::messages::{self, Progress, Verdict};
 
 use super::Job;
-use crate::{Checkpoint, Error, RestoreOptions, Result, SaveOptions};
+use crate::{Checkpoint, Error, RestoreOptions, Result, SaveOptions, memory};
 
 impl Job {
     /// Saves once, when every unfinished rank has called this: an exact cut between steps. After
@@ -21,7 +21,7 @@ impl Job {
             }
             _ => outcome(&verdict)?,
         };
-        Ok(Checkpoint::new(summary, options.extra.into()))
+        Ok(Checkpoint::new(summary, memory::copied(options.extra)?))
     }
 
     /// Restores once, when every unfinished rank has called this, and brings back the steps.

@@ -52,8 +52,8 @@ pub struct JobOptions {
 
 impl Default for JobOptions {
     fn default() -> Self {
-        let (heartbeat_timeout, stall_timeout) =
-            (Duration::from_secs(30), Duration::from_secs(900));
+        let heartbeat_timeout = Duration::from_secs(30);
+        let stall_timeout = Duration::from_secs(900);
         Self {
             rank: None,
             size: None,

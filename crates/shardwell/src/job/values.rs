@@ -5,7 +5,7 @@ use shardwell_wire::messages::act::{Fetch, Op, Publish};
 use shardwell_wire::messages::verdict::Kind;
 
 use super::Job;
-use crate::Result;
+use crate::{Result, memory};
 
 impl Job {
     /// Offers a value, which is freed once every other live rank has fetched it. `wait` waits for
@@ -32,7 +32,7 @@ impl Job {
         let mut values = Vec::new();
         for rank in 0..self.size() {
             let value = if rank == self.rank() {
-                Some(value.into())
+                Some(memory::copied(value)?)
             } else {
                 self.next_value(rank, name, true)?
             };
@@ -44,9 +44,11 @@ impl Job {
     fn next_value(&self, rank: u32, name: &str, optional: bool) -> Result<Option<Vec<u8>>> {
         let (verdict, first) =
             self.act(Op::Fetch(Fetch { rank, name: name.into(), optional }), &[])?;
-        let mut value = first.to_vec();
+        // No part is longer than the first.
+        let mut value = memory::with_capacity(first.len() * verdict.parts.max(1) as usize)?;
+        value.extend_from_slice(&first);
         for part in 1..verdict.parts {
-            value.extend_from_slice(&self.act(Op::More(part), &[])?.1);
+            memory::append(&mut value, &self.act(Op::More(part), &[])?.1)?;
         }
         Ok((verdict.kind() == Kind::Done).then_some(value))
     }

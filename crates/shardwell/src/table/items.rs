@@ -6,15 +6,18 @@ use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{Scan, request};
 
 use super::SparseTable;
+use crate::memory::LARGE_BYTES;
 use crate::routing::{Request, Split, Topology};
 use crate::transport::{Call, Purpose, Response};
-use crate::{Error, Result};
+use crate::{Error, Result, memory};
 
 /// Batches of ids with their rows, from [`SparseTable::items`]. It ends after an error.
 #[derive(Debug)]
 pub struct Items {
     table: SparseTable,
     batch: usize,
+    /// The rows in the batches so far.
+    given: u64,
     /// Slots that are not done, with the position that their scan has reached.
     left: Vec<(SlotSet, u64)>,
 }
@@ -24,7 +27,7 @@ impl Items {
         if batch == 0 {
             return Err(Error::invalid("batch must be at least 1"));
         }
-        Ok(Self { table, batch, left: vec![(SlotSet::all(), 0)] })
+        Ok(Self { table, batch, given: 0, left: vec![(SlotSet::all(), 0)] })
     }
 }
 
@@ -36,13 +39,16 @@ impl Iterator for Items {
             return None;
         }
         let cluster = self.table.cluster().clone();
-        let mut batch = Batch { items: self, ids: Vec::new(), rows: Vec::new() };
+        let mut batch = Batch { items: self, ids: Vec::new(), rows: Vec::new(), is_sized: false };
         let filled = cluster
             .begin()
             .and_then(|deadline| cluster.client().scatter(&mut batch, Purpose::Read, &deadline));
         match filled {
             Ok(()) if batch.ids.is_empty() => None,
-            Ok(()) => Some(Ok((batch.ids, batch.rows))),
+            Ok(()) => {
+                batch.items.given += batch.ids.len() as u64;
+                Some(Ok((batch.ids, batch.rows)))
+            }
             Err(error) => {
                 self.left.clear();
                 Some(Err(error))
@@ -56,9 +62,22 @@ struct Batch<'a> {
     items: &'a mut Items,
     ids: Vec<i64>,
     rows: Vec<f32>,
+    /// Whether the room for all of it has been taken.
+    is_sized: bool,
 }
 
 impl Batch<'_> {
+    /// Takes the room for all the rows that can still come, so that too many fail at once.
+    fn reserve(&mut self) -> Result<()> {
+        self.is_sized = true;
+        let Items { table, batch, given, .. } = &*self.items;
+        let left = table.len()?.saturating_sub(*given);
+        let more = (left.min(*batch as u64) as usize).saturating_sub(self.ids.len());
+        self.ids.try_reserve_exact(more)?;
+        self.rows.try_reserve_exact(more * table.dim())?;
+        Ok(())
+    }
+
     fn bytes_per_id(&self) -> usize {
         size_of::<i64>() + self.items.table.dim() * size_of::<f32>()
     }
@@ -82,9 +101,12 @@ impl Split for Batch<'_> {
             Answer::Page(page) if page.count as usize * self.bytes_per_id() == arrays.len() => page,
             _ => return Err(Error::unexpected("a page of rows")),
         };
+        if self.ids.len() * self.bytes_per_id() >= LARGE_BYTES && !self.is_sized {
+            self.reserve()?;
+        }
         let (ids, rows) = arrays.split_at(page.count as usize * size_of::<i64>());
-        self.ids.extend_from_slice(bytemuck::cast_slice(ids));
-        self.rows.extend_from_slice(bytemuck::cast_slice(rows));
+        memory::append(&mut self.ids, bytemuck::cast_slice(ids))?;
+        memory::append(&mut self.rows, bytemuck::cast_slice(rows))?;
 
         // A server pages through one stripe, and leaves the other slots where they were.
         let left = &mut self.items.left;

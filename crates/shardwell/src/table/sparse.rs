@@ -10,7 +10,7 @@ use shardwell_wire::messages::{self, Measure, Open, request};
 
 use super::{Items, Missing, Pull, Push, Reading, TableMetadata, WriteOp};
 use crate::transport::Purpose;
-use crate::{Cluster, Error, Result, SparseSettings};
+use crate::{Cluster, Error, Result, SparseSettings, memory};
 
 impl Cluster {
     /// Creates a table, or opens it if it exists.
@@ -74,7 +74,7 @@ impl SparseTable {
 
     /// Each id's row. Changes nothing.
     pub fn pull(&self, ids: &[i64], missing: Missing) -> Result<Vec<f32>> {
-        let mut rows = vec![0.0; ids.len() * self.dim()];
+        let mut rows = memory::zeroed(ids.len() * self.dim())?;
         self.cluster.pull(&mut [Pull::new(self, ids, missing, &mut rows)])?;
         Ok(rows)
     }
@@ -114,11 +114,11 @@ impl SparseTable {
     /// Whether each id has a row.
     pub fn contains(&self, ids: &[i64]) -> Result<Vec<bool>> {
         let distinct = self.cluster.deduplicate(ids, None)?;
-        let mut found = vec![0; distinct.ids().len()];
+        let mut found = memory::zeroed(distinct.ids().len())?;
         let reading =
             Reading { table: self, distinct: &distinct, missing: Missing::Init, out: &mut found };
         self.cluster.contains_on_servers(vec![reading])?;
-        Ok(distinct.positions().iter().map(|&position| found[position as usize] != 0).collect())
+        memory::collect(distinct.positions().iter().map(|&position| found[position as usize] != 0))
     }
 
     /// The number of rows.

@@ -4,7 +4,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
-use shardwell_memory::Buffer;
+use shardwell_memory::{Buffer, OutOfMemory};
 use shardwell_wire::messages::Reply;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::transport::frame::{FrameError, HeaderReader, Lengths};
@@ -25,6 +25,9 @@ pub(super) enum Broken {
     /// The peer does not follow the protocol.
     #[error("{0}")]
     Protocol(String),
+    /// The rest of the reply cannot be read.
+    #[error("there is no memory for a reply")]
+    OutOfMemory,
 }
 
 impl From<FrameError> for Broken {
@@ -168,8 +171,7 @@ fn make_room(call: &mut Call<'_>, reply: Reply, bytes: usize) -> Result<Answer, 
     let answer =
         reply.answer.ok_or_else(|| Broken::Protocol("its answer is of no known kind".into()))?;
     if call.out.is_empty() {
-        let no_room = |_| Broken::Protocol(format!("there is no memory for its {bytes} bytes"));
-        call.arrays = Buffer::dirty(bytes).map_err(no_room)?;
+        call.arrays = Buffer::dirty(bytes).map_err(|OutOfMemory| Broken::OutOfMemory)?;
         return Ok(answer);
     }
     let expected = match answer {

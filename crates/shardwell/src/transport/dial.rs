@@ -5,6 +5,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
+use shardwell_memory::OutOfMemory;
 use shardwell_model::Error as Refusal;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request;
@@ -112,6 +113,7 @@ impl From<Broken> for Failure {
         match broken {
             Broken::Cut(error) => Self::Cut(error),
             Broken::Protocol(why) => Self::Protocol(why),
+            Broken::OutOfMemory => Self::Final(OutOfMemory.into()),
         }
     }
 }

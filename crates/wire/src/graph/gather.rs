@@ -1,7 +1,9 @@
 //! Splits a graph read among the servers, and joins their answers in the order of its inputs. The
 //! client does this, and so does a server that relays.
 
-use bytemuck::{Pod, cast_slice};
+use std::collections::TryReserveError;
+
+use bytemuck::{Pod, cast_slice, try_cast_slice};
 use shardwell_model::{Error, slot_of};
 
 use crate::messages::graph_read::{Op, Plain};
@@ -13,6 +15,7 @@ pub const ABSENT: u32 = u32::MAX;
 pub const REPLY_BYTES: usize = 32 << 20;
 const MOST_INPUTS: usize = 1 << 18;
 
+/// What one lookup is about. Its meaning depends on the read's `Op`.
 pub type Input = [i64; 2];
 
 impl GraphRead {
@@ -39,7 +42,7 @@ impl GraphRead {
         }
     }
 
-    /// As many as are sure to be answered in one reply, if that is known.
+    /// The inputs to send at a time: as many as are sure to fit in one reply, if that is known.
     pub fn most_inputs(&self) -> usize {
         match self.op {
             Some(Op::Sample(sample)) => {
@@ -77,130 +80,200 @@ impl<T: Pod> Ragged<T> {
     }
 }
 
+/// Why a read could not be put together.
+#[derive(Debug, thiserror::Error)]
+pub enum GatherError {
+    #[error("a server's answer makes no sense")]
+    Malformed,
+    #[error("there is no memory for the result of a graph read")]
+    OutOfMemory(#[from] TryReserveError),
+}
+
+impl From<GatherError> for Error {
+    fn from(error: GatherError) -> Self {
+        Self::unavailable(error.to_string())
+    }
+}
+
+/// One server's inputs, and what it has answered so far.
 #[derive(Default)]
-struct Share<T> {
+struct ServerRead<T> {
     inputs: Vec<Input>,
     found: Ragged<T>,
     /// The last count may yet grow.
     unfinished: bool,
 }
 
+impl<T> ServerRead<T> {
+    /// The inputs that have no whole answer yet.
+    fn rest(&self) -> &[Input] {
+        &self.inputs[self.found.counts.len() - usize::from(self.unfinished)..]
+    }
+}
+
+/// A reply's payload, checked.
+struct Page<'a, T> {
+    counts: &'a [u32],
+    items: &'a [T],
+    weights: &'a [f32],
+}
+
+/// One read on its way. It allocates only in ways that can fail, since callers choose its size.
 pub struct Gather<T> {
     read: GraphRead,
-    /// For each input, unless there is only one server.
-    servers: Vec<u16>,
-    shares: Vec<Share<T>>,
+    /// Each input's server, unless there is only one.
+    owners: Vec<u16>,
+    servers: Vec<ServerRead<T>>,
     pub features: Vec<Feature>,
 }
 
 impl<T: Pod + Default> Gather<T> {
-    /// `owners` has each slot's server, of `count`.
+    /// `owner` gives each slot's server, of `count`.
     pub fn new(
         read: GraphRead,
         inputs: Vec<Input>,
-        owners: impl Fn(usize) -> usize,
+        owner: impl Fn(usize) -> usize,
         count: usize,
-    ) -> Self {
-        let (mut shares, mut servers): (Vec<Share<T>>, _) =
-            ((0..count).map(|_| Share::default()).collect(), Vec::new());
+    ) -> Result<Self, GatherError> {
+        let mut servers: Vec<ServerRead<T>> = (0..count).map(|_| ServerRead::default()).collect();
+        let mut owners = Vec::new();
         if count == 1 {
-            shares[0].inputs = inputs;
+            servers[0].inputs = inputs;
         } else {
-            shares.iter_mut().for_each(|share| share.inputs.reserve(inputs.len() / count * 9 / 8));
-            servers.extend(inputs.iter().map(|&input| owners(read.slot_of(input)) as u16));
-            inputs
-                .into_iter()
-                .zip(&servers)
-                .for_each(|(input, &server)| shares[usize::from(server)].inputs.push(input));
+            owners.try_reserve_exact(inputs.len())?;
+            owners.extend(inputs.iter().map(|&input| owner(read.slot_of(input)) as u16));
+            for server in &mut servers {
+                server.inputs.try_reserve_exact(inputs.len() / count * 9 / 8)?;
+            }
+            for (input, &owner) in inputs.into_iter().zip(&owners) {
+                let theirs = &mut servers[usize::from(owner)].inputs;
+                theirs.try_reserve(1)?;
+                theirs.push(input);
+            }
         }
-        Self { read, servers, shares, features: Vec::new() }
+        Ok(Self { read, owners, servers, features: Vec::new() })
     }
 
     /// What to ask a server next, and the payload for it.
     pub fn request(&self, server: usize) -> Option<(GraphRead, &[u8])> {
-        let Share { inputs, found, unfinished } = &self.shares[server];
-        let rest = &inputs[found.counts.len() - usize::from(*unfinished)..];
-        let skip = found.counts.last().filter(|_| *unfinished).map_or(0, |&count| count.into());
+        let server = &self.servers[server];
+        let rest = server.rest();
+        if rest.is_empty() {
+            return None;
+        }
+        let skip = match server.found.counts.last() {
+            Some(&count) if server.unfinished => count.into(),
+            _ => 0,
+        };
         let payload = cast_slice(&rest[..rest.len().min(self.read.most_inputs())]);
-        (!rest.is_empty()).then(|| (GraphRead { skip, ..self.read.clone() }, payload))
+        Some((GraphRead { skip, ..self.read.clone() }, payload))
     }
 
-    /// `payload` must be aligned.
-    pub fn accept(&mut self, server: usize, found: Found, payload: &[u8]) -> Result<(), Error> {
-        let (share, done) = (&mut self.shares[server], found.done as usize);
-        let left = share.inputs.len() - share.found.counts.len() + usize::from(share.unfinished);
-        let parse = || {
-            let (counts, rest) = payload.split_at_checked((4 * done).next_multiple_of(8))?;
-            let counts: &[u32] = &bytemuck::try_cast_slice(counts).ok()?[..done];
-            let items = counts.iter().filter(|&&it| it != ABSENT && self.read.has_items());
-            let count: usize = items.map(|&it| it as usize).sum();
-            let (items, weights) = rest.split_at_checked(count * size_of::<T>())?;
-            let whole = weights.len() == if found.weighted { 4 * count } else { 0 };
-            let weights =
-                if weights.is_empty() { &[] } else { bytemuck::try_cast_slice(weights).ok()? };
-            // Asking for the rest must go on from some items, or it would never end.
-            let begun = counts.last().is_some_and(|last| (1..ABSENT).contains(last));
-            let resumable = !found.unfinished || begun && self.read.has_items();
-            (whole && resumable && done <= left && (done > 0 || left == 0)).then_some((
-                counts,
-                bytemuck::try_cast_slice(items).ok()?,
-                weights,
-            ))
-        };
-        let (mut counts, items, weights) =
-            parse().ok_or_else(|| Error::unavailable("a server's answer makes no sense"))?;
-        if let (true, Some(last)) = (share.unfinished, share.found.counts.last_mut()) {
-            *last = last.saturating_add(
-                counts.split_off_first().copied().filter(|&it| it != ABSENT).unwrap_or(0),
-            );
+    /// Takes a server's reply, whose `payload` must be aligned.
+    pub fn accept(
+        &mut self,
+        server: usize,
+        found: Found,
+        payload: &[u8],
+    ) -> Result<(), GatherError> {
+        let page = self.parse(server, &found, payload).ok_or(GatherError::Malformed)?;
+        let Page { mut counts, items, weights } = page;
+        let server = &mut self.servers[server];
+        let so_far = &mut server.found;
+        so_far.counts.try_reserve(counts.len())?;
+        so_far.items.try_reserve(items.len())?;
+        if !weights.is_empty() {
+            so_far.weights.try_reserve(so_far.items.len() + items.len() - so_far.weights.len())?;
         }
-        share.found.counts.extend_from_slice(counts);
-        share.found.extend(items, weights);
-        (share.unfinished, self.features) = (found.unfinished, found.features);
+        if server.unfinished
+            && let Some(last) = so_far.counts.last_mut()
+        {
+            let more = counts.split_off_first().copied().filter(|&count| count != ABSENT);
+            *last = last.saturating_add(more.unwrap_or(0));
+        }
+        so_far.counts.extend_from_slice(counts);
+        so_far.extend(items, weights);
+        server.unfinished = found.unfinished;
+        self.features = found.features;
         Ok(())
     }
 
-    /// As they were given, to begin again under another map.
-    pub fn into_inputs(mut self) -> Vec<Input> {
-        if let [only] = &mut self.shares[..] {
-            return std::mem::take(&mut only.inputs);
+    fn parse<'a>(&self, server: usize, found: &Found, payload: &'a [u8]) -> Option<Page<'a, T>> {
+        let done = found.done as usize;
+        let left = self.servers[server].rest().len();
+        if done > left || done == 0 && left > 0 {
+            return None;
         }
-        let mut shares: Vec<_> = self.shares.into_iter().map(|it| it.inputs.into_iter()).collect();
-        self.servers.into_iter().filter_map(|server| shares[usize::from(server)].next()).collect()
+        let (counts, rest) = payload.split_at_checked((4 * done).next_multiple_of(8))?;
+        let counts: &[u32] = &try_cast_slice(counts).ok()?[..done];
+        let present = counts.iter().filter(|&&count| count != ABSENT).map(|&count| count as usize);
+        let item_count = if self.read.has_items() { present.sum() } else { 0 };
+        let (items, weights) = rest.split_at_checked(item_count * size_of::<T>())?;
+        if weights.len() != if found.weighted { 4 * item_count } else { 0 } {
+            return None;
+        }
+        // Asking for the rest must go on from some items, or it would never end.
+        let has_begun = counts.last().is_some_and(|last| (1..ABSENT).contains(last));
+        if found.unfinished && !(has_begun && self.read.has_items()) {
+            return None;
+        }
+        let weights = if weights.is_empty() { &[] } else { try_cast_slice(weights).ok()? };
+        Some(Page { counts, items: try_cast_slice(items).ok()?, weights })
+    }
+
+    /// The inputs as they were given, to begin again under another map.
+    pub fn into_inputs(mut self) -> Result<Vec<Input>, GatherError> {
+        if let [only] = &mut self.servers[..] {
+            return Ok(std::mem::take(&mut only.inputs));
+        }
+        let mut rests: Vec<_> =
+            self.servers.into_iter().map(|server| server.inputs.into_iter()).collect();
+        let mut inputs = Vec::new();
+        inputs.try_reserve_exact(self.owners.len())?;
+        inputs.extend(self.owners.into_iter().filter_map(|owner| rests[usize::from(owner)].next()));
+        Ok(inputs)
     }
 
     /// Whether no server has a request left.
     pub fn is_complete(&self) -> bool {
-        self.shares
-            .iter()
-            .all(|share| share.found.counts.len() == share.inputs.len() && !share.unfinished)
+        self.servers.iter().all(|server| server.rest().is_empty())
     }
 
     /// The items that have come so far.
     pub fn items(&self) -> usize {
-        self.shares.iter().map(|share| share.found.items.len()).sum()
+        self.servers.iter().map(|server| server.found.items.len()).sum()
     }
 
-    /// Once no server has a request left.
-    pub fn finish(mut self) -> Ragged<T> {
-        self.shares.iter_mut().for_each(|share| share.found.seal());
-        if let [only] = &mut self.shares[..] {
-            return std::mem::take(&mut only.found);
+    /// The bytes that have yet to be allocated, if the result has this many items.
+    pub fn bytes_to_come(&self, items: u64) -> u64 {
+        // The answers of several servers are joined in a copy.
+        let copies = if self.servers.len() == 1 { 1 } else { 2 };
+        let missing = items.saturating_mul(copies).saturating_sub(self.items() as u64);
+        missing.saturating_mul(size_of::<T>() as u64)
+    }
+
+    /// The answers in the order of the inputs, once the read is complete.
+    pub fn finish(mut self) -> Result<Ragged<T>, GatherError> {
+        let is_weighted = self.servers.iter().any(|server| !server.found.weights.is_empty());
+        if is_weighted {
+            for ServerRead { found, .. } in &mut self.servers {
+                found.weights.try_reserve_exact(found.items.len() - found.weights.len())?;
+                found.weights.resize(found.items.len(), 1.0);
+            }
         }
-        let weighted = self.shares.iter().any(|share| !share.found.weights.is_empty());
-        let (items, has_items) = (self.items(), self.read.has_items());
-        self.shares
-            .iter_mut()
-            .filter(|_| weighted)
-            .for_each(|it| it.found.weights.resize(it.found.items.len(), 1.0));
-        let mut all = Ragged {
-            counts: Vec::with_capacity(self.servers.len()),
-            items: Vec::with_capacity(items),
-            weights: Vec::with_capacity(if weighted { items } else { 0 }),
-        };
-        let mut cursors = vec![(0, 0); self.shares.len()];
-        for server in self.servers.into_iter().map(usize::from) {
-            let (found, (input, item)) = (&self.shares[server].found, &mut cursors[server]);
+        if let [only] = &mut self.servers[..] {
+            return Ok(std::mem::take(&mut only.found));
+        }
+        let mut all = Ragged::default();
+        all.counts.try_reserve_exact(self.owners.len())?;
+        all.items.try_reserve_exact(self.items())?;
+        all.weights.try_reserve_exact(if is_weighted { self.items() } else { 0 })?;
+        let has_items = self.read.has_items();
+        // For each server, its next input and its next item.
+        let mut cursors = vec![(0, 0); self.servers.len()];
+        for owner in self.owners.into_iter().map(usize::from) {
+            let found = &self.servers[owner].found;
+            let (input, item) = &mut cursors[owner];
             let count = found.counts[*input];
             all.counts.push(count);
             *input += 1;
@@ -211,7 +284,7 @@ impl<T: Pod + Default> Gather<T> {
                 *item += count as usize;
             }
         }
-        all
+        Ok(all)
     }
 }
 
@@ -223,13 +296,13 @@ mod tests {
     fn an_unfinished_answer_must_end_in_some_items() {
         let accept = |inputs: usize, payload: &[u64]| {
             let mut gather =
-                Gather::<i64>::new(GraphRead::default(), vec![[0, 0]; inputs], |_| 0, 1);
+                Gather::<i64>::new(GraphRead::default(), vec![[0, 0]; inputs], |_| 0, 1).unwrap();
             let found = Found { done: inputs as u32, unfinished: true, ..Found::default() };
             gather.accept(0, found, cast_slice(payload))
         };
         assert!(accept(1, &[1, 7]).is_ok());
         for (inputs, payload) in [(0, &[][..]), (1, &[0]), (1, &[ABSENT.into()])] {
-            assert!(accept(inputs, payload).unwrap_err().message.contains("makes no sense"));
+            assert!(matches!(accept(inputs, payload), Err(GatherError::Malformed)));
         }
     }
 }
