@@ -11,7 +11,7 @@ mod write;
 use shardwell_model::SLOTS;
 use shardwell_wire::graph::gather::{ABSENT, Input};
 use shardwell_wire::messages::graph_read::{Between, Op, Plain};
-use shardwell_wire::messages::{ListKey, Open};
+use shardwell_wire::messages::{ListKey, Open, TableKind};
 
 pub use self::load::{EdgeFiles, NodeFiles};
 use self::read::Query;
@@ -172,8 +172,10 @@ impl Graph {
     /// The id and the schema of the graph that has this name now.
     fn describe(&self) -> Result<(u64, Schema)> {
         let table = self.cluster.find(&self.name)?;
-        let no_graph = || Error::invalid(format!("{:?} is no longer a graph", self.name));
-        Ok((table.id, table.schema.ok_or_else(no_graph)?))
+        match table.kind() {
+            TableKind::Graph(schema) => Ok((table.id, schema.clone())),
+            _ => Err(Error::invalid(format!("{:?} is no longer a graph", self.name))),
+        }
     }
 
     /// For each slot, its nodes up to an id.

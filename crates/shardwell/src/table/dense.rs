@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use shardwell_wire::messages::write::Action;
-use shardwell_wire::messages::{self, DropTable, Open, Shape, request};
+use shardwell_wire::messages::{self, DropTable, Open, Shape, TableKind, request};
 use shardwell_wire::table::dense::{self, Blocks};
 
 use super::send::send;
@@ -138,11 +138,10 @@ impl Cluster {
 
 impl DenseTable {
     fn new(cluster: &Cluster, table: messages::Table) -> Result<Self> {
-        if table.shape.is_none() {
-            let kind = if table.schema.is_some() { "graph" } else { "sparse table" };
-            return Err(Error::invalid(format!("table {:?} exists as a {kind}", table.name)));
+        match table.kind() {
+            TableKind::Dense(_) => SparseTable::new(cluster, table).map(Self),
+            other => Err(Error::invalid(format!("table {:?} exists as {other}", table.name))),
         }
-        SparseTable::new(cluster, table).map(Self)
     }
 
     /// The table's name.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use prost::Message;
 use shardwell_model::limits::MAX_DIM;
 use shardwell_store::Table;
-use shardwell_wire::messages::{self, Open, Shape, request};
+use shardwell_wire::messages::{self, Open, Shape, TableKind, request};
 use shardwell_wire::table::dense::Blocks;
 use shardwell_wire::table::settings::{self, Dtype};
 
@@ -51,11 +51,15 @@ impl Cluster {
 impl TableMetadata {
     pub(crate) fn new(cluster_id: u64, table: messages::Table) -> Result<Self> {
         let settings = table.settings.unwrap_or_default();
+        let blocks = |sizes| Blocks::new(&table.name, sizes, &settings).map_err(Error::invalid);
+        let dense = match table.kind() {
+            TableKind::Sparse => None,
+            TableKind::Dense(Shape { sizes }) => Some((sizes.clone(), blocks(sizes)?)),
+            graph @ TableKind::Graph(_) => {
+                return Err(Error::invalid(format!("table {:?} exists as {graph}", table.name)));
+            }
+        };
         settings::check(&settings).map_err(Error::invalid)?;
-        let dense = table.shape.clone().map(|Shape { sizes }| {
-            Blocks::new(&table.name, &sizes, &settings).map(|blocks| (sizes, blocks))
-        });
-        let dense = dense.transpose().map_err(Error::invalid)?;
         let metadata =
             Self { cluster_id, name: table.name.clone(), settings, dense, ..Self::default() };
         metadata.adopt(&table);

@@ -6,7 +6,7 @@ use prost::Message;
 use shardwell_model::{Error as Refusal, SlotSet};
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::write::Action;
-use shardwell_wire::messages::{self, Measure, Open, request};
+use shardwell_wire::messages::{self, Measure, Open, TableKind, request};
 
 use super::{Items, Missing, Pull, Push, Reading, TableMetadata, WriteOp};
 use crate::transport::Purpose;
@@ -23,14 +23,10 @@ impl Cluster {
 
     /// Opens a table that exists.
     pub fn open_sparse_table(&self, name: &str) -> Result<SparseTable> {
-        match self.find(name)? {
-            table if table.schema.is_some() => {
-                Err(Error::invalid(format!("table {name:?} exists as a graph")))
-            }
-            table if table.shape.is_some() => {
-                Err(Error::invalid(format!("table {name:?} exists as a dense table")))
-            }
-            table => SparseTable::new(self, table),
+        let table = self.find(name)?;
+        match table.kind() {
+            TableKind::Sparse => SparseTable::new(self, table),
+            other => Err(Error::invalid(format!("table {name:?} exists as {other}"))),
         }
     }
 }
