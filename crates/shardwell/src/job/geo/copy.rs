@@ -44,9 +44,16 @@ pub(super) struct Changes {
 /// A step's gradients for one table, with all the memory that applying them takes.
 pub(super) struct PreparedStep<'a> {
     writings: &'a [Writing<'a>],
-    /// Beside `writings`: a dense table's gradient as rows, and tallies that the caller did not give.
-    arrays: Vec<(Option<Buffer<f32>>, Option<Buffer<f32>>)>,
+    /// Beside `writings`.
+    derived: Vec<Derived>,
     zeros: Buffer<f32>,
+}
+
+struct Derived {
+    /// A dense table's gradient.
+    dense_rows: Option<Buffer<f32>>,
+    /// Tallies, if the table needs them and the caller gave none.
+    counted: Option<Buffer<f32>>,
 }
 
 struct Store {
@@ -288,13 +295,13 @@ impl LocalCopy {
         // Another thread may have changed the settings since the step began.
         self.check(writings)?;
         let needs_tallies = self.metadata.needs_tallies();
-        let mut arrays = Vec::new();
+        let mut derived = Vec::new();
         for Writing { distinct, values, tallies, .. } in writings {
             let counted = match tallies {
                 None if needs_tallies => Some(distinct.tallies(None)?),
                 _ => None,
             };
-            arrays.push((self.dense_rows(distinct.ids(), values)?, counted));
+            derived.push(Derived { dense_rows: self.dense_rows(distinct.ids(), values)?, counted });
         }
         let counts = writings.iter().map(|writing| writing.distinct.ids().len());
         let longest = if needs_tallies { counts.clone().max().unwrap_or(0) } else { 0 };
@@ -303,7 +310,7 @@ impl LocalCopy {
         if writings.len() > 1 {
             memory::check((counts.sum::<usize>() * MERGE_BYTES_PER_ID) as u64)?;
         }
-        Ok(PreparedStep { writings, arrays, zeros })
+        Ok(PreparedStep { writings, derived, zeros })
     }
 
     /// Takes one step of the optimizer. All its rows must be here.
@@ -313,7 +320,7 @@ impl LocalCopy {
         let micros = self.steps;
         let now = Instant::now();
         let mut batches = Vec::new();
-        for (writing, (dense_rows, counted)) in step.writings.iter().zip(&step.arrays) {
+        for (writing, Derived { dense_rows, counted }) in step.writings.iter().zip(&step.derived) {
             let ids = writing.distinct.ids();
             let values = dense_rows.as_deref().unwrap_or(writing.values);
             batches.push(Batch { ids, values, tallies: &[], micros });
