@@ -24,11 +24,21 @@ pub struct Error {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Reroute {
     /// The node no longer has the slots or the role that the call needs.
-    Moved,
+    Moved(Option<Role>),
     /// Nothing, or another process, is at the node's address.
     Absent(Role),
     /// The node has not answered for the whole timeout.
     Silent(Role),
+}
+
+impl Reroute {
+    /// That of the node which failed the call.
+    pub(crate) fn role(self) -> Option<Role> {
+        match self {
+            Self::Moved(role) => role,
+            Self::Absent(role) | Self::Silent(role) => Some(role),
+        }
+    }
 }
 
 /// What a call needs a node as. Another node may take a role over.
@@ -134,6 +144,14 @@ impl Error {
         }
     }
 
+    /// The same error, from the node that was asked in this role.
+    pub(crate) fn blaming(mut self, role: Option<Role>) -> Self {
+        if let Some(Reroute::Moved(blamed)) = &mut self.reroute {
+            *blamed = role;
+        }
+        self
+    }
+
     pub(crate) fn of_kind(self, kind: ErrorKind) -> Self {
         Self { kind, ..self }
     }
@@ -166,7 +184,7 @@ impl From<Refusal> for Error {
             | Reason::Stale
             | Reason::Overtaken => ErrorKind::Unavailable,
         };
-        let reroute = (refusal.kind == Reason::Moved).then_some(Reroute::Moved);
+        let reroute = (refusal.kind == Reason::Moved).then_some(Reroute::Moved(None));
         Self { ranks: refusal.ranks, reroute, ..Self::new(kind, refusal.message) }
     }
 }

@@ -68,7 +68,7 @@ impl<'a> Scatter<'a> {
 
     /// Returns once all of `work` is done, or no newer map can help.
     pub(crate) fn run(&mut self, work: &mut impl Split, deadline: &Deadline) -> Result<()> {
-        let result = self.client.retry(deadline, |topology, deadline| {
+        let result = self.client.attempt(Retry::Resumes, deadline, |topology, deadline| {
             self.round(work, topology, deadline)?;
             while work.has_more() {
                 self.round(work, topology, deadline)?;
@@ -123,6 +123,15 @@ impl<'a> Scatter<'a> {
     }
 }
 
+/// What the next attempt does with the requests that the last one got done.
+#[derive(Clone, Copy, PartialEq)]
+enum Retry {
+    /// It leaves them out, so each was progress.
+    Resumes,
+    /// It makes them again, so that they succeed again shows nothing.
+    StartsOver,
+}
+
 impl Client {
     /// Carries out `work` on an idle session.
     pub(crate) fn scatter(
@@ -151,27 +160,43 @@ impl Client {
     pub(crate) fn retry<T>(
         &self,
         deadline: &Deadline,
+        attempt: impl FnMut(&Topology, &Deadline) -> Result<T>,
+    ) -> Result<T> {
+        self.attempt(Retry::StartsOver, deadline, attempt)
+    }
+
+    /// All attempts share one timeout, which begins again only when the call gets further, or
+    /// another node has taken over from the one that failed it.
+    fn attempt<T>(
+        &self,
+        retry: Retry,
+        deadline: &Deadline,
         mut attempt: impl FnMut(&Topology, &Deadline) -> Result<T>,
     ) -> Result<T> {
         let mut topology = self.topology()?;
         let began = Stopwatch::start();
-        let mut stalled_since = None;
+        let mut stalled_since: Option<Instant> = None;
         let mut is_in_doubt = false;
         loop {
-            let mut watched = deadline.clone();
-            watched.detector = Some(self.router.detector(&topology));
+            let start = Instant::now();
+            let spent = stalled_since.map_or(Duration::ZERO, |since| start - since);
+            let watched = deadline.for_attempt(self.router.detector(&topology), spent);
             let mut error = match attempt(&topology, &watched) {
                 Ok(done) => return Ok(done),
                 Err(error) => error,
             };
             deadline.resume_after(&watched);
             is_in_doubt |= error.kind() == ErrorKind::OutcomeUnknown;
-            let stalled = stalled_since.get_or_insert_with(Instant::now).elapsed();
-            let (may_recover, suspect) = match error.reroute.take() {
+            if retry == Retry::Resumes || stalled_since.is_none() {
+                stalled_since = watched.last_progress().or(stalled_since);
+            }
+            let stalled = stalled_since.get_or_insert(start).elapsed();
+            let reroute = error.reroute.take();
+            let (may_recover, suspect) = match reroute {
                 None => (false, None),
                 Some(Reroute::Silent(role)) => (false, Some(role)),
                 Some(Reroute::Absent(role)) => (self.router.probe(Some(role), true), Some(role)),
-                Some(Reroute::Moved) => {
+                Some(Reroute::Moved(_)) => {
                     self.router.probe(None, false);
                     (true, None)
                 }
@@ -179,10 +204,11 @@ impl Client {
             let newer = self.topology()?;
             let has_changed = newer.state.map_version() != topology.state.map_version()
                 || newer.state.term != topology.state.term;
-            let is_irreplaceable = suspect.is_some_and(|role| {
-                !topology.has_passed(role, &newer) && !newer.has_successor(role)
-            });
-            let is_late = !has_changed && stalled >= deadline.timeout;
+            let role = reroute.and_then(Reroute::role);
+            let has_passed = role.is_some_and(|role| topology.has_passed(role, &newer));
+            let is_irreplaceable =
+                !has_passed && suspect.is_some_and(|role| !newer.has_successor(role));
+            let is_late = !has_passed && stalled >= deadline.timeout;
             // The servers may have forgotten the session, and would apply a resend again.
             let is_too_old = is_in_doubt && began.elapsed() > RESEND_WINDOW;
             if !may_recover || is_irreplaceable || is_late || is_too_old {
@@ -196,8 +222,10 @@ impl Client {
                 }
                 return Err(error);
             }
-            if has_changed {
+            if has_passed {
                 stalled_since = None;
+            }
+            if has_changed {
                 deadline.check_interrupt()?;
             } else {
                 deadline.pause((stalled / 2).clamp(LONGEST_PAUSE / 20, LONGEST_PAUSE))?;

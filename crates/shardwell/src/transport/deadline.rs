@@ -30,7 +30,11 @@ pub(crate) struct Deadline {
     pub(crate) suspect_after: Duration,
     /// The time between looks at the clock while an answer is awaited.
     pub(crate) tick: Duration,
-    pub(crate) detector: Option<Arc<dyn FailoverDetector>>,
+    detector: Option<Arc<dyn FailoverDetector>>,
+    /// How much of the timeout earlier attempts of the call have waited in vain.
+    spent: Cell<Duration>,
+    /// When a node last carried out one of this attempt's requests.
+    last_progress: Cell<Option<Instant>>,
     interrupted: fn() -> bool,
     /// When `interrupted` was last called.
     interrupt_checked: Cell<Instant>,
@@ -44,6 +48,8 @@ impl Deadline {
             suspect_after: SERVER_HEARTBEAT,
             tick: TICK,
             detector: None,
+            spent: Cell::default(),
+            last_progress: Cell::default(),
             interrupted: options.interrupted,
             interrupt_checked: Instant::now().into(),
         }
@@ -58,6 +64,30 @@ impl Deadline {
     pub(crate) fn brief(options: &Options) -> Self {
         let timeout = options.timeout.min(REFUSED_GRACE);
         Self { timeout, connect_grace: Duration::ZERO, ..Self::uninterrupted(options) }
+    }
+
+    /// For one more attempt of a call that has made no progress for `spent`.
+    pub(crate) fn for_attempt(&self, detector: Arc<dyn FailoverDetector>, spent: Duration) -> Self {
+        Self {
+            detector: Some(detector),
+            spent: spent.into(),
+            last_progress: Cell::default(),
+            ..self.clone()
+        }
+    }
+
+    /// How long a node may be silent from now. The last attempt too gets time for a quick answer.
+    pub(super) fn time_left(&self) -> Duration {
+        self.timeout.saturating_sub(self.spent.get()).max(TICK.min(self.timeout))
+    }
+
+    pub(super) fn note_progress(&self) {
+        self.spent.take();
+        self.last_progress.set(Some(Instant::now()));
+    }
+
+    pub(crate) fn last_progress(&self) -> Option<Instant> {
+        self.last_progress.get()
     }
 
     /// Asks at most once a tick, since asking Python means waiting for its GIL.

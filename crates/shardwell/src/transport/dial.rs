@@ -43,7 +43,9 @@ impl Endpoint {
     }
 
     pub(super) fn replaced(&self) -> Error {
-        Error::from(Refusal::moved("another has taken its place")).within(&self.name)
+        Error::from(Refusal::moved("another has taken its place"))
+            .blaming(self.role)
+            .within(&self.name)
     }
 }
 
@@ -83,7 +85,7 @@ impl Backoff {
         if is_suspect && deadline.is_replaced(endpoint.role, true) {
             return Err(endpoint.replaced());
         }
-        let is_late = is_silent || failing >= deadline.timeout;
+        let is_late = is_silent || failing >= deadline.time_left();
         if is_final || is_late {
             let mut error = endpoint.unavailable(why);
             error.reroute =
@@ -126,7 +128,7 @@ pub(super) fn dial(
     backoff: &mut Backoff,
 ) -> Result<(Connection, Endpoint)> {
     // A silent address must leave time for the others.
-    let timeout = deadline.timeout / endpoint.addresses.len() as u32;
+    let timeout = deadline.time_left() / endpoint.addresses.len() as u32;
     loop {
         let mut last = Failure::Silent;
         for address in &endpoint.addresses {

@@ -132,7 +132,7 @@ impl<'a> Pipeline<'a> {
         // Every server would say the same of bad input, so only their own troubles name them.
         Some(match refusal.kind() {
             ErrorKind::InvalidInput | ErrorKind::NotFound | ErrorKind::WorkerLost => refusal,
-            _ => refusal.within(&self.endpoint.name),
+            _ => refusal.blaming(self.endpoint.role).within(&self.endpoint.name),
         })
     }
 
@@ -188,7 +188,7 @@ impl<'a> Pipeline<'a> {
             if self.resent && sent.is_some_and(|sent| sent.elapsed() > RESEND_WINDOW) {
                 return Err(self.endpoint.unavailable("the request is too old to be sent again"));
             }
-            let Err(failure) = self.transfer(readable) else { return Ok(()) };
+            let Err(failure) = self.transfer(readable, deadline) else { return Ok(()) };
             self.connection = None;
             self.resent = true;
             self.progress.rewind();
@@ -200,7 +200,7 @@ impl<'a> Pipeline<'a> {
         }
     }
 
-    fn transfer(&mut self, readable: bool) -> Result<(), Failure> {
+    fn transfer(&mut self, readable: bool, deadline: &Deadline) -> Result<(), Failure> {
         let connection = self.connection.as_mut().expect("connected");
         if readable {
             let before = self.progress.answered;
@@ -209,6 +209,9 @@ impl<'a> Pipeline<'a> {
                 // Only an answer resets it, or connections that always break would never end.
                 self.backoff = Backoff::default();
                 self.has_moved |= call.refusal() == Some(Reason::Moved);
+                if call.refusal().is_none() {
+                    deadline.note_progress();
+                }
             }
             received?;
         }
@@ -220,7 +223,7 @@ impl<'a> Pipeline<'a> {
     /// Fails if the node has been silent for too long, or has been replaced.
     fn check_silence(&mut self, deadline: &Deadline) -> Result<()> {
         let silence = self.last_progress.elapsed();
-        if silence >= deadline.timeout {
+        if silence >= deadline.time_left() {
             return self.backoff.wait_after(Failure::Silent, self.endpoint, deadline);
         }
         if silence > deadline.suspect_after && deadline.is_replaced(self.endpoint.role, false) {
