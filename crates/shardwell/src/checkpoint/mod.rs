@@ -149,7 +149,7 @@ impl Cluster {
 
     /// Copies tables on the servers.
     pub(crate) fn copy(&self, copies: Vec<messages::copy_tables::Copy>) -> Result<()> {
-        if let Some(cache) = self.row_cache() {
+        if let Some(cache) = self.shared().row_cache() {
             copies.iter().try_for_each(|copy| cache.write_back(self, &copy.source, None))?;
         }
         Task::carry_out(self, "copy", |task| {

@@ -29,10 +29,11 @@ pub struct Cluster {
     shared: Arc<PerProcess<Shared>>,
 }
 
-/// Background threads hold its parts and never the whole, whose drop waits for them.
-struct Shared {
-    client: Arc<Client>,
-    pushes: Arc<PushQueue>,
+/// What a process's handles share. Background threads hold its parts and never the whole, whose
+/// drop waits for them.
+pub(crate) struct Shared {
+    pub(crate) client: Arc<Client>,
+    pub(crate) pushes: Arc<PushQueue>,
     leases: Arc<Leases>,
     row_cache: Mutex<Option<Weak<dyn RowCache>>>,
 }
@@ -46,6 +47,16 @@ impl Shared {
             row_cache: Mutex::default(),
             client,
         }
+    }
+
+    /// Begins a call: waits for the queued pushes, and returns their first error.
+    pub(crate) fn begin(&self) -> Result<Deadline> {
+        self.client.check_open()?;
+        let deadline = self.client.deadline();
+        self.pushes.flush(&deadline)?;
+        // Closing may have dropped the pushes that it waited for.
+        self.client.check_open()?;
+        Ok(deadline)
     }
 
     /// Sends what is queued, and then ends the sessions. Repeats are harmless.
@@ -93,30 +104,21 @@ impl Cluster {
         self.shared().close()
     }
 
-    /// Begins a call: waits for the queued pushes, and returns their first error.
+    /// See [`Shared::begin`].
     pub(crate) fn begin(&self) -> Result<Deadline> {
-        let Shared { client, pushes, .. } = self.shared();
-        client.check_open()?;
-        let deadline = client.deadline();
-        pushes.flush(&deadline)?;
-        // Closing may have dropped the pushes that it waited for.
-        client.check_open()?;
-        Ok(deadline)
+        self.shared().begin()
     }
 
     pub(crate) fn client(&self) -> &Arc<Client> {
         &self.shared().client
     }
 
-    pub(crate) fn push_queue(&self) -> &Arc<PushQueue> {
-        &self.shared().pushes
-    }
-
     pub(crate) fn leases(&self) -> &Arc<Leases> {
         &self.shared().leases
     }
 
-    fn shared(&self) -> &Shared {
+    /// It takes a system call to notice a `fork`, so pulls and pushes ask once.
+    pub(crate) fn shared(&self) -> &Shared {
         self.shared.get(|parent| Shared::new(parent.client.after_fork()))
     }
 }

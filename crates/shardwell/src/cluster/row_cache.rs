@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use shardwell_wire::messages::Part;
 
-use super::Cluster;
+use super::{Cluster, Shared};
 use crate::Result;
 use crate::threads::lock;
 
@@ -27,11 +27,13 @@ pub(crate) trait RowCache: Send + Sync {
     fn invalidate(&self, table: &str, ids: Option<&[i64]>);
 }
 
-impl Cluster {
+impl Shared {
     pub(crate) fn row_cache(&self) -> Option<Arc<dyn RowCache>> {
-        lock(&self.shared().row_cache).as_ref()?.upgrade()
+        lock(&self.row_cache).as_ref()?.upgrade()
     }
+}
 
+impl Cluster {
     /// Uses `cache` until it is dropped or detached. Returns false if another is in use.
     pub(crate) fn attach_row_cache(&self, cache: &Arc<impl RowCache + 'static>) -> bool {
         let mut attached = lock(&self.shared().row_cache);

@@ -10,6 +10,7 @@ use shardwell_wire::table::dense::Blocks;
 
 use super::chunks::{Chunks, Runs, check_table_count, count};
 use super::{Distinct, SparseTable};
+use crate::cluster::Shared;
 use crate::routing::{Request, Split, Topology};
 use crate::transport::{Call, Purpose, Response};
 use crate::{Cluster, Result};
@@ -94,20 +95,23 @@ impl Cluster {
     /// Reads a row for each distinct id: a geo job's local one where there is one.
     pub(crate) fn pull_rows(&self, mut readings: Vec<Reading<'_, f32>>) -> Result<()> {
         self.check_tables(readings.iter().map(|reading| &**reading.table.metadata()))?;
-        let Some(cache) = self.row_cache() else { return self.pull_from_servers(readings) };
+        let shared = self.shared();
+        let Some(cache) = shared.row_cache() else { return shared.pull_from_servers(readings) };
         cache.revalidate(self)?;
         let name = |reading: &Reading<'_, f32>| reading.table.metadata().part(0);
         let remote = readings
             .iter_mut()
             .filter(|reading| !cache.holds_all(&name(reading), reading.distinct.ids()))
             .map(|reading| Reading { out: &mut *reading.out, ..*reading });
-        self.pull_from_servers(remote.collect())?;
+        shared.pull_from_servers(remote.collect())?;
         for reading in readings {
             cache.overlay(&name(&reading), reading.distinct.ids(), reading.out);
         }
         Ok(())
     }
+}
 
+impl Shared {
     pub(crate) fn pull_from_servers(&self, readings: Vec<Reading<'_, f32>>) -> Result<()> {
         self.read(readings, SparseTable::dim, |parts| request::Call::Pull(messages::Pull { parts }))
     }
@@ -132,7 +136,7 @@ impl Cluster {
         };
         let paddings = readings.iter().map(padding).collect();
         let mut read = Read { readings, paddings, chunks, width, call };
-        self.client().scatter(&mut read, Purpose::Read, &self.begin()?)
+        self.client.scatter(&mut read, Purpose::Read, &self.begin()?)
     }
 }
 

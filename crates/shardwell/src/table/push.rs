@@ -13,7 +13,7 @@ use shardwell_wire::table::settings::check_rate;
 use super::chunks::check_table_count;
 use super::send::send;
 use super::{Distinct, SparseTable, TableMetadata};
-use crate::cluster::QueuedPush;
+use crate::cluster::{QueuedPush, Shared};
 use crate::routing::{Client, Routes};
 use crate::transport::Deadline;
 use crate::{Cluster, Error, ErrorKind, Optimizer, Result};
@@ -54,29 +54,29 @@ impl Cluster {
     /// Like [`push`](Self::push), but returns once the gradients are copied. Later calls on this
     /// connection see the push. If it fails, the next of them gives its error and does nothing.
     pub fn push_without_waiting(&self, pushes: &[Push<'_>]) -> Result<()> {
-        let client = self.client();
-        client.check_open()?;
+        let shared = self.shared();
+        shared.client.check_open()?;
         self.check_tables(pushes.iter().map(|push| &**push.table.metadata()))?;
-        let prepared = Prepared::new(client, WriteOp::new(Action::Push), pushes);
+        let prepared = Prepared::new(&shared.client, WriteOp::new(Action::Push), pushes);
         match &prepared {
-            Ok(prepared) => self.write_back(Action::Push, &prepared.writings())?,
+            Ok(prepared) => self.write_back(shared, Action::Push, &prepared.writings())?,
             Err(error) if error.kind() == ErrorKind::Interrupted => return Err(error.clone()),
             Err(_) => {}
         }
-        self.push_queue().submit(prepared)
+        shared.pushes.submit(prepared)
     }
 
     /// Merges, checks and sends a write. Returns the number of rows that a shrink removed.
     pub(super) fn write(&self, op: WriteOp, writes: &[Push<'_>]) -> Result<u64> {
-        let client = self.client();
+        let shared = self.shared();
         self.check_tables(writes.iter().map(|write| &**write.table.metadata()))?;
         // Merging first lets it overlap with the pushes that are still queued.
-        let prepared = Prepared::new(client, op, writes)?;
+        let prepared = Prepared::new(&shared.client, op, writes)?;
         let writings = prepared.writings();
-        self.write_back(op.action, &writings)?;
-        let removed = send(client, op, &writings, &self.begin()?)?;
+        self.write_back(shared, op.action, &writings)?;
+        let removed = send(&shared.client, op, &writings, &shared.begin()?)?;
         if matches!(op.action, Action::Remove | Action::Clear)
-            && let Some(cache) = self.row_cache()
+            && let Some(cache) = shared.row_cache()
         {
             for writing in &writings {
                 cache.invalidate(&writing.table.name, writing.ids_for(op.action));
@@ -89,8 +89,9 @@ impl Cluster {
     pub(crate) fn write_rows(&self, op: WriteOp, writings: &[Writing<'_>]) -> Result<()> {
         self.check_tables(writings.iter().map(|writing| writing.table))?;
         op.check(writings)?;
-        self.write_back(op.action, writings)?;
-        send(self.client(), op, writings, &self.begin()?).map(drop)
+        let shared = self.shared();
+        self.write_back(shared, op.action, writings)?;
+        send(&shared.client, op, writings, &shared.begin()?).map(drop)
     }
 
     /// The same for a geo job's own writes, which pass its local rows by.
@@ -100,8 +101,8 @@ impl Cluster {
     }
 
     /// A geo job's steps came before this write, so their changes to its rows must go first.
-    fn write_back(&self, action: Action, writings: &[Writing<'_>]) -> Result<()> {
-        let Some(cache) = self.row_cache() else { return Ok(()) };
+    fn write_back(&self, shared: &Shared, action: Action, writings: &[Writing<'_>]) -> Result<()> {
+        let Some(cache) = shared.row_cache() else { return Ok(()) };
         writings.iter().try_for_each(|writing| {
             cache.write_back(self, &writing.table.name, writing.ids_for(action))
         })

@@ -113,7 +113,7 @@ impl SparseTable {
         let mut found = memory::zeroed(distinct.ids().len())?;
         let reading =
             Reading { table: self, distinct: &distinct, missing: Missing::Init, out: &mut found };
-        self.cluster.contains_on_servers(vec![reading])?;
+        self.cluster.shared().contains_on_servers(vec![reading])?;
         memory::collect(distinct.positions().iter().map(|&position| found[position as usize] != 0))
     }
 

@@ -139,7 +139,7 @@ impl Geo {
             Buffer::dirty(blocks.map_or(ids.ids().len() * table.dim(), |blocks| blocks.size))
         };
         let mut values = selections.iter().map(room).collect::<Result<Vec<_>, _>>()?;
-        cluster.pull_from_servers(readings(&selections, &mut values))?;
+        cluster.shared().pull_from_servers(readings(&selections, &mut values))?;
 
         // A row that reads as new may have been removed since its optimizer state was kept here.
         let fetched = |copy: &LocalCopy| {
@@ -170,7 +170,7 @@ impl Geo {
         }
         let room = |selection: &Selection| Buffer::dirty(selection.ids.ids().len());
         let mut found = selections.iter().map(room).collect::<Result<Vec<_>, _>>()?;
-        cluster.contains_on_servers(readings(&selections, &mut found))?;
+        cluster.shared().contains_on_servers(readings(&selections, &mut found))?;
         for (Selection { table, ids }, found) in selections.iter().zip(found) {
             let absent = ids.ids().iter().zip(&*found).filter(|&(_, &found)| found == 0);
             let absent = memory::collect(absent.map(|(&id, _)| id))?;
