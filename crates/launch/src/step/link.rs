@@ -10,7 +10,7 @@ use shardwell_model::limits::HANDSHAKE_TIMEOUT;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::{Reply, Request};
-use shardwell_wire::transport::frame::{self, Lengths, PREFIX_BYTES};
+use shardwell_wire::transport::frame::{self, HeaderReader, Lengths};
 use shardwell_wire::transport::handshake::{Dialler, Listener};
 use socket2::{SockRef, TcpKeepalive};
 
@@ -148,11 +148,14 @@ impl Link {
 
     pub(super) fn receive<M: Message + Default>(&self) -> io::Result<M> {
         const MOST: Lengths = Lengths { header_bytes: 64 << 10, payload_bytes: 0 };
-        let mut prefix = [0; PREFIX_BYTES];
-        (&self.0).read_exact(&mut prefix)?;
-        let lengths = Lengths::parse(prefix, MOST).map_err(io::Error::other)?;
-        let mut header = vec![0; lengths.padded_header_bytes()];
-        (&self.0).read_exact(&mut header)?;
-        frame::decode(&header, lengths).map_err(io::Error::other)
+        let mut reader = HeaderReader::new(MOST);
+        loop {
+            let room = reader.unfilled();
+            let bytes = room.len();
+            (&self.0).read_exact(room)?;
+            if let Some((message, _)) = reader.advance(bytes).map_err(io::Error::other)? {
+                return Ok(message);
+            }
+        }
     }
 }

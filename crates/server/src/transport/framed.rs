@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use prost::Message;
 use shardwell_model::limits::{CROWDED_BYTES_A_SECOND, CROWDED_STALL_TIMEOUT, STALL_TIMEOUT};
-use shardwell_wire::transport::frame::{self, FrameError, Lengths, PREFIX_BYTES};
+use shardwell_wire::transport::frame::{self, FrameError, HeaderReader, Lengths};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{
     AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader,
@@ -129,12 +129,15 @@ impl Framed {
         &mut self,
         limits: Lengths,
     ) -> Result<(M, usize), StreamError> {
-        let mut prefix = [0; PREFIX_BYTES];
-        self.read_exact(&mut prefix).await?;
-        let lengths = Lengths::parse(prefix, limits)?;
-        let mut header = vec![0; lengths.padded_header_bytes()];
-        self.read_exact(&mut header).await?;
-        Ok((frame::decode(&header, lengths)?, lengths.payload_bytes))
+        let mut reader = HeaderReader::new(limits);
+        loop {
+            let room = reader.unfilled();
+            let bytes = room.len();
+            self.read_exact(room).await?;
+            if let Some(header) = reader.advance(bytes)? {
+                return Ok(header);
+            }
+        }
     }
 
     pub(crate) async fn read_exact(&mut self, mut out: &mut [u8]) -> io::Result<()> {
