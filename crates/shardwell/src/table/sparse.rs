@@ -6,11 +6,11 @@ use prost::Message;
 use shardwell_model::{Error as Refusal, SlotSet};
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::write::Action;
-use shardwell_wire::messages::{self, Measure, Open, request};
+use shardwell_wire::messages::{self, Measure, Open, TableKind, request};
 
 use super::{Items, Missing, Pull, Push, Reading, TableMetadata, WriteOp};
 use crate::transport::Purpose;
-use crate::{Cluster, Error, Result, SparseSettings};
+use crate::{Cluster, Error, Result, SparseSettings, memory};
 
 impl Cluster {
     /// Creates a table, or opens it if it exists.
@@ -23,14 +23,10 @@ impl Cluster {
 
     /// Opens a table that exists.
     pub fn open_sparse_table(&self, name: &str) -> Result<SparseTable> {
-        match self.find(name)? {
-            table if table.schema.is_some() => {
-                Err(Error::invalid(format!("table {name:?} exists as a graph")))
-            }
-            table if table.shape.is_some() => {
-                Err(Error::invalid(format!("table {name:?} exists as a dense table")))
-            }
-            table => SparseTable::new(self, table),
+        let table = self.find(name)?;
+        match table.kind() {
+            TableKind::Sparse => SparseTable::new(self, table),
+            other => Err(Error::invalid(format!("table {name:?} exists as {other}"))),
         }
     }
 }
@@ -74,7 +70,7 @@ impl SparseTable {
 
     /// Each id's row. Changes nothing.
     pub fn pull(&self, ids: &[i64], missing: Missing) -> Result<Vec<f32>> {
-        let mut rows = vec![0.0; ids.len() * self.dim()];
+        let mut rows = memory::zeroed(ids.len() * self.dim())?;
         self.cluster.pull(&mut [Pull::new(self, ids, missing, &mut rows)])?;
         Ok(rows)
     }
@@ -114,11 +110,11 @@ impl SparseTable {
     /// Whether each id has a row.
     pub fn contains(&self, ids: &[i64]) -> Result<Vec<bool>> {
         let distinct = self.cluster.deduplicate(ids, None)?;
-        let mut found = vec![0; distinct.ids().len()];
+        let mut found = memory::zeroed(distinct.ids().len())?;
         let reading =
             Reading { table: self, distinct: &distinct, missing: Missing::Init, out: &mut found };
-        self.cluster.contains_on_servers(vec![reading])?;
-        Ok(distinct.positions().iter().map(|&position| found[position as usize] != 0).collect())
+        self.cluster.shared().contains_on_servers(vec![reading])?;
+        memory::collect(distinct.positions().iter().map(|&position| found[position as usize] != 0))
     }
 
     /// The number of rows.

@@ -5,6 +5,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
+use shardwell_memory::OutOfMemory;
 use shardwell_model::Error as Refusal;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request;
@@ -42,7 +43,9 @@ impl Endpoint {
     }
 
     pub(super) fn replaced(&self) -> Error {
-        Error::from(Refusal::moved("another has taken its place")).within(&self.name)
+        Error::from(Refusal::moved("another has taken its place"))
+            .blaming(self.role)
+            .within(&self.name)
     }
 }
 
@@ -82,7 +85,7 @@ impl Backoff {
         if is_suspect && deadline.is_replaced(endpoint.role, true) {
             return Err(endpoint.replaced());
         }
-        let is_late = is_silent || failing >= deadline.timeout;
+        let is_late = is_silent || failing >= deadline.time_left();
         if is_final || is_late {
             let mut error = endpoint.unavailable(why);
             error.reroute =
@@ -112,6 +115,7 @@ impl From<Broken> for Failure {
         match broken {
             Broken::Cut(error) => Self::Cut(error),
             Broken::Protocol(why) => Self::Protocol(why),
+            Broken::OutOfMemory => Self::Final(OutOfMemory.into()),
         }
     }
 }
@@ -124,7 +128,7 @@ pub(super) fn dial(
     backoff: &mut Backoff,
 ) -> Result<(Connection, Endpoint)> {
     // A silent address must leave time for the others.
-    let timeout = deadline.timeout / endpoint.addresses.len() as u32;
+    let timeout = deadline.time_left() / endpoint.addresses.len() as u32;
     loop {
         let mut last = Failure::Silent;
         for address in &endpoint.addresses {
