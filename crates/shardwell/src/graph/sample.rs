@@ -90,15 +90,14 @@ impl Reached {
         Self { ids: Vec::new(), positions: HashTable::new(), hash_key: random_u64(), expanded: 0 }
     }
 
-    /// Makes room for this many calls of `position`.
+    /// Makes room for this many more nodes in `positions`.
     fn reserve(&mut self, more: usize) -> Result<()> {
         let key = self.hash_key;
-        self.ids.try_reserve(more)?;
         let reserved = self.positions.try_reserve(more, |&(id, _)| mix(id as u64 ^ key));
         reserved.map_err(|_| OutOfMemory.into())
     }
 
-    /// Where a node is, which it adds if it is new.
+    /// Where a node is. It adds one that is new, for which there must be room.
     fn position(&mut self, id: i64) -> i64 {
         let hash = |id: i64| mix(id as u64 ^ self.hash_key);
         let entry = self.positions.entry(hash(id), |known| known.0 == id, |known| hash(known.0));
@@ -216,6 +215,7 @@ impl Graph {
                 ))
             })?;
             nodes.reserve(ids.len())?;
+            nodes.ids.try_reserve(ids.len())?;
             for &id in ids {
                 // A repeated seed has a position of its own.
                 let before = nodes.ids.len();
@@ -253,7 +253,11 @@ impl Graph {
                 let nodes = reached.get_mut(types[far]).expect("both ends are there");
                 for ids in found.ids.chunks(LOOKUPS_AT_A_TIME) {
                     nodes.reserve(ids.len())?;
-                    edges[far].extend(ids.iter().map(|&id| nodes.position(id)));
+                    // Most are usually known already, so `ids` grows a little at a time.
+                    for ids in ids.chunks(1024) {
+                        nodes.ids.try_reserve(ids.len())?;
+                        edges[far].extend(ids.iter().map(|&id| nodes.position(id)));
+                    }
                 }
                 weights.extend(found.weights);
                 weights.resize(edges[far].len(), 1.0);
