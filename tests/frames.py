@@ -38,12 +38,12 @@ class Raw:
     def __init__(self, address, token=None):
         self.socket = dial(address)
         self.reader, ours = self.socket.makefile("rb"), bytes(16)
-        key, verifier, guest = bytes(32), b"", {}
+        key, verifier, participant = bytes(32), b"", {}
         if token:
             key = hashlib.sha256(token.encode()).digest()
             verifier = hashlib.sha256(key).digest()
-            guest = {"f4": message(x1=int(token[:16], 16), x2=int(token[16:32], 16))}
-        theirs = self.ask(frame(message(f2=message(f1=1, f2=1, f3=ours, **guest))))[6:22]
+            participant = {"f4": message(x1=int(token[:16], 16), x2=int(token[16:32], 16))}
+        theirs = self.ask(frame(message(f2=message(f1=1, f2=1, f3=ours, **participant))))[6:22]
         signed = b"".join(struct.pack("<Q", len(it)) + it for it in (b"dialler", ours, theirs))
         proof = bytes(
             a ^ b for a, b in zip(hmac.digest(verifier, signed, "sha256"), key, strict=True)

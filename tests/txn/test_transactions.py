@@ -99,7 +99,8 @@ def test_a_client_killed_at_any_request_leaves_all_or_nothing(serve, tmp_path, k
                 break
             wait_for(lambda: applied() % SIZE == 0)
             writes.add((applied() - before) / SIZE)
-        assert writes <= {0, 1} and allowed > 1
+        assert writes <= {0, 1}
+        assert allowed > 1
 
 
 def test_a_checkpoint_never_holds_half_of_a_write(local, cluster, graph, tmp_path):

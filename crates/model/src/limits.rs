@@ -100,7 +100,7 @@ pub const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
 /// How often a server and its coordinator hear from each other.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(200);
 /// How long a node is given to show that it is there.
-pub const SERVER_HEARTBEAT: Duration = Duration::from_millis(500);
+pub const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
 /// A server that has been silent this long is replaced by its backups.
 pub const FAILURE_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long after a heartbeat a server may answer reads without asking its backups.
@@ -137,7 +137,7 @@ pub const STORAGE_RETRY_TIMEOUT: Duration = Duration::from_secs(45);
 /// The longest that a federation keeps a driver or a client waiting for one answer.
 pub const FEDERATION_POLL: Duration = Duration::from_secs(10);
 /// How long a federation that has ended waits for its clients to hear of that.
-pub const FAREWELL_TIMEOUT: Duration = Duration::from_secs(5);
+pub const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A client never resends a write that is older than this.
 pub const RESEND_WINDOW: Duration = Duration::from_secs(10 * 60);
 /// A server forgets a session this long after its last write, when no resend can come.

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use shardwell_model::Error;
-use shardwell_model::limits::FAREWELL_TIMEOUT;
+use shardwell_model::limits::CLOSE_TIMEOUT;
 use shardwell_wire::federated::{Failure, Ledger, Settings, Usage};
 
 pub use self::clients::{Admission, Instruction};
@@ -275,7 +275,7 @@ impl Rounds {
         self.untold.append(&mut self.awaited);
         self.untold.append(&mut self.reported);
         self.untold.extend(std::mem::take(&mut self.assignments).into_keys());
-        self.enter(Phase::Over { until: now + self.settings.patience().min(FAREWELL_TIMEOUT) });
+        self.enter(Phase::Over { until: now + self.settings.patience().min(CLOSE_TIMEOUT) });
     }
 
     fn drop(&mut self, name: &str, assignment: &Assignment, why: &str, now: Duration) {

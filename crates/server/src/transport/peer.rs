@@ -3,7 +3,7 @@
 use std::io;
 
 use shardwell_memory::Buffer;
-use shardwell_model::limits::{HANDSHAKE_TIMEOUT, SERVER_HEARTBEAT};
+use shardwell_model::limits::{HANDSHAKE_TIMEOUT, PROBE_TIMEOUT};
 use shardwell_model::{Error, ErrorKind};
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
@@ -81,7 +81,7 @@ impl Connector {
     /// A member that refuses connections has most likely died. But a firewall refuses them too, so
     /// nothing may depend on its being dead.
     pub(crate) async fn is_refused_by(&self, member: &Member) -> bool {
-        match timeout(SERVER_HEARTBEAT, self.dial_member(member)).await {
+        match timeout(PROBE_TIMEOUT, self.dial_member(member)).await {
             Ok(Err(PeerError::Stream(StreamError::Io(error)))) => {
                 error.kind() == io::ErrorKind::ConnectionRefused
             }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use shardwell_model::limits::SERVER_HEARTBEAT;
+use shardwell_model::limits::PROBE_TIMEOUT;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{Describe, State, request};
 
@@ -162,7 +162,7 @@ impl Router {
 
     fn probe_node(&self, session: &mut Session, node: &Endpoint, known: u64) -> bool {
         let mut deadline = Deadline::brief(&self.options);
-        deadline.timeout = SERVER_HEARTBEAT * node.addresses.len() as u32;
+        deadline.timeout = PROBE_TIMEOUT * node.addresses.len() as u32;
         let call = Call::new(request::Call::Describe(Describe { known }));
         match session.call(node, call, Purpose::Read, &deadline).map(|response| response.answer) {
             Ok(Answer::State(state)) => self.adopt(&state, node).is_ok(),

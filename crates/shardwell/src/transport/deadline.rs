@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, Timespec};
-use shardwell_model::limits::{REFUSED_GRACE, SERVER_HEARTBEAT};
+use shardwell_model::limits::{REFUSED_GRACE, PROBE_TIMEOUT};
 
 use crate::error::Role;
 use crate::{Error, ErrorKind, Options, Result};
@@ -45,7 +45,7 @@ impl Deadline {
         Self {
             timeout: options.timeout,
             connect_grace: options.timeout.min(REFUSED_GRACE),
-            suspect_after: SERVER_HEARTBEAT,
+            suspect_after: PROBE_TIMEOUT,
             tick: TICK,
             detector: None,
             spent: Cell::default(),
