@@ -7,9 +7,9 @@ use shardwell_memory::OutOfMemory;
 use shardwell_model::{SlotSet, slot_of};
 
 use super::Rows;
-use crate::arena::NO_ROW;
-use crate::block::{BLOCK_IDS, Block};
-use crate::{Table, Tally};
+use crate::table::arena::NO_ROW;
+use crate::table::block::{BLOCK_IDS, Block};
+use crate::table::{Table, Tally};
 
 /// In place of a count towards admission.
 const HAS_ROW: u32 = u32::MAX;

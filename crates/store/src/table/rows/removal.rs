@@ -4,8 +4,8 @@ use shardwell_memory::Column;
 use shardwell_model::{SlotSet, slot_of};
 
 use super::Rows;
-use crate::arena::Arena;
-use crate::recency::Recency;
+use crate::table::arena::Arena;
+use crate::table::recency::Recency;
 
 /// Less free room than this is not worth a pass over the index.
 const LEAST_PACKED_BYTES: usize = 64 << 10;

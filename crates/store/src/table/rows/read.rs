@@ -4,10 +4,10 @@ use multiversion::multiversion;
 use shardwell_memory::with_constant_dim;
 
 use super::Rows;
-use crate::arena::NO_ROW;
-use crate::block::{BLOCK_IDS, Block};
-use crate::init::Initializer;
-use crate::{Table, narrow};
+use crate::table::arena::NO_ROW;
+use crate::table::block::{BLOCK_IDS, Block};
+use crate::table::init::Initializer;
+use crate::table::{Table, narrow};
 
 /// What a row that does not exist reads as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

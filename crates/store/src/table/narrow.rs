@@ -5,7 +5,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use shardwell_wire::table::settings::{Dtype, largest};
 
-use crate::init::Stream;
+use super::init::Stream;
 
 #[inline(always)]
 pub(crate) fn widen(dtype: Dtype, words: &[f32], out: &mut [f32]) {
@@ -16,7 +16,7 @@ pub(crate) fn widen(dtype: Dtype, words: &[f32], out: &mut [f32]) {
             let wide = |&bits: &u16| f32::from_bits(u32::from(bits) << 16);
             out.iter_mut().zip(cast_slice(words).iter().map(wide)).for_each(|(out, it)| *out = it);
         }
-        _ => crate::unknown_setting(),
+        _ => super::unknown_setting(),
     }
 }
 
@@ -31,7 +31,7 @@ pub(crate) fn narrow(dtype: Dtype, weights: &[f32], words: &mut [f32]) {
         Dtype::Bfloat16 => {
             cast_slice_mut::<_, bf16>(words)[..weights.len()].convert_from_f32_slice(weights)
         }
-        _ => crate::unknown_setting(),
+        _ => super::unknown_setting(),
     }
 }
 

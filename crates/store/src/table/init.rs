@@ -26,7 +26,7 @@ impl Initializer {
                 Self::Uniform { key: key(it.seed), low: it.low as f32, high: it.high as f32 }
             }
             Init::Constant(it) => Self::Constant(it.value as f32),
-            _ => crate::unknown_setting(),
+            _ => super::unknown_setting(),
         }
     }
 

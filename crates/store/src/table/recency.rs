@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use shardwell_memory::{Budget, Column};
 
-use crate::arena::NO_ROW;
+use super::arena::NO_ROW;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]

@@ -1,7 +1,7 @@
 //! The part of a batch that is looked up together.
 
-use crate::arena::{Arena, NO_ROW};
-use crate::index::Index;
+use super::arena::{Arena, NO_ROW};
+use super::index::Index;
 
 /// Ids looked up together: their buckets are still in cache when a new row needs one.
 pub(crate) const BLOCK_IDS: usize = 1024;

@@ -38,7 +38,7 @@ impl StateLayout {
                 | Optimizer::AdamW(settings::AdamW { amsgrad, .. }),
             ) => ((2 + one_if(amsgrad)) * dim + 1, 0, 0.0),
             Some(Optimizer::Ftrl(it)) => (2 * dim, dim, it.initial_accumulator_value),
-            Some(_) => crate::unknown_setting(),
+            Some(_) => super::unknown_setting(),
         };
         Self { width, accumulators, initial: initial as f32 }
     }

@@ -1,6 +1,7 @@
 //! Whole rows, as they leave one store and enter another.
 
-use crate::Tally;
+/// An id's occurrences and clicks.
+pub type Tally = [f32; 2];
 
 /// Columns of equal length. A column that the table does not keep is empty.
 #[derive(Clone, Copy, Debug, Default)]

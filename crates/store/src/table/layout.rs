@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use shardwell_wire::table::settings::{Dtype, Optimizer, SparseSettings};
 
-use crate::init::Initializer;
-use crate::narrow;
-use crate::optimizer::StateLayout;
+use super::init::Initializer;
+use super::narrow;
+use super::optimizer::StateLayout;
 
 /// What all of a table's [`Rows`](crate::Rows) share.
 ///

@@ -5,10 +5,10 @@ use shardwell_memory::{OutOfMemory, prefetch, with_constant_dim};
 use shardwell_wire::table::settings::Optimizer;
 
 use super::Rows;
-use crate::arena::NO_ROW;
-use crate::block::{BLOCK_IDS, Block, LOOKAHEAD};
-use crate::optimizer::{Adagrad, Adam, ByHand, Ftrl, RowwiseAdagrad, Rule, Sgd};
-use crate::{Table, Tally, narrow};
+use crate::table::arena::NO_ROW;
+use crate::table::block::{BLOCK_IDS, Block, LOOKAHEAD};
+use crate::table::optimizer::{Adagrad, Adam, ByHand, Ftrl, RowwiseAdagrad, Rule, Sgd};
+use crate::table::{Table, Tally, narrow};
 
 /// What a write does with its values.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,7 +48,7 @@ impl Rows {
                 Optimizer::Adam(it) => writing.with(Adam::new(it, lr)),
                 Optimizer::AdamW(it) => writing.with(Adam::decoupled(it, lr)),
                 Optimizer::Ftrl(it) => writing.with(Ftrl::new(it, lr)),
-                _ => crate::unknown_setting(),
+                _ => crate::table::unknown_setting(),
             },
             (_, optimizer) => writing.with(ByHand::new(change == Change::Add, optimizer)),
         }

@@ -11,7 +11,7 @@ use shardwell_model::limits::MAX_ADMIT_AFTER;
 use shardwell_model::{SLOTS, SlotSet, mix, slot_of};
 use shardwell_wire::table::settings::SparseSettings;
 
-use crate::changes::Epoch;
+use super::changes::Epoch;
 
 #[derive(Clone, Copy)]
 #[repr(C, packed(4))]

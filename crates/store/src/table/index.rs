@@ -10,8 +10,8 @@ use bytemuck::{Pod, Zeroable};
 use shardwell_memory::{Budget, Column, OutOfMemory, prefetch};
 use shardwell_model::mix;
 
-use crate::arena::NO_ROW;
-use crate::block::BLOCK_IDS;
+use super::arena::NO_ROW;
+use super::block::BLOCK_IDS;
 
 const BUCKET_ENTRIES: usize = 5;
 const SEGMENT_BUCKETS: usize = 256;

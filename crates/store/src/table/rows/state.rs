@@ -1,9 +1,9 @@
 //! The optimizer's state, apart from the weights.
 
 use super::{Absent, Batch, Change, Rows};
-use crate::arena::NO_ROW;
-use crate::optimizer::{ByHand, Rule};
-use crate::{Records, Table};
+use crate::table::arena::NO_ROW;
+use crate::table::optimizer::{ByHand, Rule};
+use crate::table::{Records, Table};
 
 /// Bounds the copy of the weights that `write_state` makes.
 const CHUNK_NUMBERS: usize = 64 << 10;

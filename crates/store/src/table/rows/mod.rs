@@ -16,12 +16,12 @@ pub use self::read::Absent;
 pub use self::removal::evict;
 pub use self::state::refit;
 pub use self::write::{Batch, Change};
-use crate::arena::Arena;
-use crate::changes::Changes;
-use crate::index::Index;
-use crate::recency::Recency;
-use crate::waiting::Waiting;
-use crate::{Table, Tally};
+use crate::table::arena::Arena;
+use crate::table::changes::Changes;
+use crate::table::index::Index;
+use crate::table::recency::Recency;
+use crate::table::waiting::Waiting;
+use crate::table::{Table, Tally};
 
 /// Rows that went, or never came, without being asked to.
 #[derive(Clone, Copy, Debug, Default)]

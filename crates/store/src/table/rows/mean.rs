@@ -5,7 +5,7 @@ use shardwell_memory::with_constant_dim;
 use shardwell_model::mix;
 
 use super::{Batch, Change, Rows};
-use crate::{Table, Tally};
+use crate::table::{Table, Tally};
 
 /// The means are made this much at a time, so that they are still in cache when they are used.
 const CHUNK_BYTES: usize = 64 << 10;

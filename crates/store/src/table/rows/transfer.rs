@@ -3,10 +3,10 @@
 use shardwell_memory::OutOfMemory;
 
 use super::Rows;
-use crate::arena::NO_ROW;
-use crate::block::{BLOCK_IDS, Block};
-use crate::changes::Epoch;
-use crate::{Cut, Overtaken, RecordBuffer, Records, Table};
+use crate::table::arena::NO_ROW;
+use crate::table::block::{BLOCK_IDS, Block};
+use crate::table::changes::Epoch;
+use crate::table::{Cut, Overtaken, RecordBuffer, Records, Table};
 
 impl Rows {
     /// Starts to note changes since `checkpoint`, and gives the cut for a save on top of `parent`.

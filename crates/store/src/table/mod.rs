@@ -1,0 +1,25 @@
+//! Sparse tables. [`Table`] describes a row, and [`Rows`] holds one stripe's rows: an `index` from
+//! ids to row numbers, an `arena` of rows, and columns beside it.
+
+mod arena;
+mod block;
+mod changes;
+mod index;
+mod init;
+mod layout;
+mod narrow;
+mod optimizer;
+mod recency;
+mod records;
+mod rows;
+mod waiting;
+
+pub use self::changes::{Cut, Overtaken};
+pub use self::layout::Table;
+pub use self::records::{RecordBuffer, Records, Tally};
+pub use self::rows::{Absent, Batch, Change, Losses, RowImages, Rows, evict, refit, stretch_of};
+
+/// The settings' enums are open so that the public API can grow. This crate knows every variant.
+fn unknown_setting() -> ! {
+    unreachable!("a setting was added without its kernel")
+}
