@@ -2,6 +2,10 @@
 //!
 //! The loops are plain, and are vectorized where `rows` inlines them. None fuses or reorders
 //! arithmetic, so every processor computes the same bits.
+//!
+//! A committed step cannot fail, so whatever overflows saturates at the largest float32. An
+//! intermediate result saturates too wherever its infinity could become a NaN, as 0 × ∞ or ∞ - ∞.
+//! Saturating changes no finite number.
 
 use shardwell_wire::table::settings::{self, Optimizer};
 
@@ -59,6 +63,29 @@ fn count_step(steps: &mut f32) -> u32 {
     before
 }
 
+/// Limits a number's magnitude. These comparisons compile to one instruction each, unlike `clamp`.
+#[inline(always)]
+fn clip(number: f32, limit: f32) -> f32 {
+    let number = if number < limit { number } else { limit };
+    if number > -limit { number } else { -limit }
+}
+
+/// Replaces an infinity by the largest finite number of its sign.
+#[inline(always)]
+pub(crate) fn saturate(number: f32) -> f32 {
+    clip(number, f32::MAX)
+}
+
+/// The same for a number that is never negative.
+#[inline(always)]
+fn saturate_above(number: f32) -> f32 {
+    if number < f32::MAX { number } else { f32::MAX }
+}
+
+/// The least gradient whose square overflows. A rule that divides by the root of the squares clips
+/// gradients here. Otherwise a saturated square would be far too small, and the step far too long.
+const ROOT_OF_MAX: f32 = (1u128 << 64) as f32;
+
 /// With `eps` at zero, a zero gradient must not make 0 / 0.
 #[inline(always)]
 fn divide(numerator: f32, denominator: f32) -> f32 {
@@ -78,9 +105,10 @@ impl Penalty {
         Self { sign: if maximize { -1.0 } else { 1.0 }, weight_decay: weight_decay as f32 }
     }
 
+    /// The gradient to step by, of a magnitude up to `limit`.
     #[inline(always)]
-    fn on(self, gradient: f32, weight: f32) -> f32 {
-        self.sign * gradient + self.weight_decay * weight
+    fn on(self, gradient: f32, weight: f32, limit: f32) -> f32 {
+        clip(self.sign * gradient + self.weight_decay * weight, limit)
     }
 }
 
@@ -110,7 +138,7 @@ impl Rule for Sgd {
         let Self { lr, momentum, undamped, nesterov, penalty } = *self;
         let Some((velocity, steps)) = state.split_at_mut_checked(weights.len()) else {
             for (weight, &gradient) in weights.iter_mut().zip(gradient) {
-                *weight -= lr * penalty.on(gradient, *weight);
+                *weight = saturate(*weight - lr * penalty.on(gradient, *weight, f32::MAX));
             }
             return;
         };
@@ -118,9 +146,10 @@ impl Rule for Sgd {
         let first = steps.first_mut().is_some_and(|steps| count_step(steps) == 0);
         let share = if first { 1.0 } else { undamped };
         for ((weight, velocity), &gradient) in weights.iter_mut().zip(velocity).zip(gradient) {
-            let gradient = penalty.on(gradient, *weight);
-            *velocity = momentum * *velocity + share * gradient;
-            *weight -= lr * if nesterov { gradient + momentum * *velocity } else { *velocity };
+            let gradient = penalty.on(gradient, *weight, f32::MAX);
+            *velocity = saturate(saturate(momentum * *velocity) + share * gradient);
+            let step = if nesterov { saturate(gradient + momentum * *velocity) } else { *velocity };
+            *weight = saturate(*weight - lr * step);
         }
     }
 }
@@ -160,9 +189,9 @@ impl Rule for Adagrad {
         let (sums, steps) = state.split_at_mut(weights.len());
         let lr = self.rate(steps);
         for ((weight, sum), &gradient) in weights.iter_mut().zip(sums).zip(gradient) {
-            let gradient = penalty.on(gradient, *weight);
-            *sum += gradient * gradient;
-            *weight -= lr * divide(gradient, sum.sqrt() + eps);
+            let gradient = penalty.on(gradient, *weight, ROOT_OF_MAX);
+            *sum = saturate_above(*sum + gradient * gradient);
+            *weight = saturate(*weight - lr * divide(gradient, sum.sqrt() + eps));
         }
     }
 }
@@ -187,15 +216,15 @@ impl Rule for RowwiseAdagrad {
         let mut partial = [0.0; 8];
         for (weights, gradient) in weights.chunks(8).zip(gradient.chunks(8)) {
             for ((partial, &weight), &gradient) in partial.iter_mut().zip(weights).zip(gradient) {
-                let gradient = penalty.on(gradient, weight);
+                let gradient = penalty.on(gradient, weight, ROOT_OF_MAX);
                 *partial += gradient * gradient;
             }
         }
         let (sum, steps) = state.split_at_mut(1);
-        sum[0] += partial.iter().sum::<f32>() / weights.len() as f32;
-        let rate = divide(self.0.rate(steps), sum[0].sqrt() + eps);
+        sum[0] = saturate_above(sum[0] + partial.iter().sum::<f32>() / weights.len() as f32);
+        let rate = saturate(divide(self.0.rate(steps), sum[0].sqrt() + eps));
         for (weight, &gradient) in weights.iter_mut().zip(gradient) {
-            *weight -= rate * penalty.on(gradient, *weight);
+            *weight = saturate(*weight - rate * penalty.on(gradient, *weight, ROOT_OF_MAX));
         }
     }
 }
@@ -215,6 +244,8 @@ pub(crate) struct Adam {
     penalty: Penalty,
     /// AdamW's decay, as the share of a weight that remains.
     kept: f32,
+    /// A larger gradient overflows the mean of the squares.
+    largest_gradient: f32,
     /// Powers are slow, and most rows of a batch are at one of a few steps.
     corrections: [Correction; 64],
 }
@@ -227,6 +258,8 @@ impl Adam {
             eps: it.eps as f32,
             penalty: Penalty::new(it.maximize, it.weight_decay),
             kept: 1.0,
+            // The margin covers the roundings of the product.
+            largest_gradient: ROOT_OF_MAX * (1.000_001 / (1.0 - it.beta2).sqrt()) as f32,
             corrections: [Correction::default(); 64],
         }
     }
@@ -235,7 +268,7 @@ impl Adam {
         let settings::AdamW { beta1, beta2, eps, amsgrad, maximize, .. } = it;
         let lr = lr.unwrap_or(it.lr);
         let plain = settings::Adam { lr, beta1, beta2, eps, weight_decay: 0.0, amsgrad, maximize };
-        Self { kept: (1.0 - lr * it.weight_decay) as f32, ..Self::new(plain, None) }
+        Self { kept: saturate((1.0 - lr * it.weight_decay) as f32), ..Self::new(plain, None) }
     }
 
     #[inline(always)]
@@ -244,7 +277,7 @@ impl Adam {
         if cached.step != step {
             let [first, second] = self.betas.map(|beta| 1.0 - power(beta, step));
             let inverse_root = second.sqrt().recip() as f32;
-            *cached = Correction { step, rate: (self.lr / first) as f32, inverse_root };
+            *cached = Correction { step, rate: saturate((self.lr / first) as f32), inverse_root };
         }
         *cached
     }
@@ -267,21 +300,23 @@ impl Rule for Adam {
         let (steps, vectors) = state.split_last_mut().expect("Adam counts steps");
         let Correction { rate, inverse_root, .. } =
             self.correction(count_step(steps).saturating_add(1));
-        let Self { eps, penalty, kept, betas: [beta1, beta2], .. } = *self;
-        let (share1, share2) = ((1.0 - beta1) as f32, (1.0 - beta2) as f32);
+        let Self { eps, penalty, kept, largest_gradient, betas: [beta1, beta2], .. } = *self;
+        let share1 = (1.0 - beta1) as f32;
+        let share2 = (1.0 - beta2) as f32;
         let (means, rest) = vectors.split_at_mut(weights.len());
         let (squares, peaks) = rest.split_at_mut(weights.len());
         let moments = means.iter_mut().zip(&mut *squares);
         for (((mean, square), &weight), &gradient) in moments.zip(&*weights).zip(gradient) {
-            let gradient = penalty.on(gradient, weight);
+            let gradient = penalty.on(gradient, weight, largest_gradient);
             *mean += share1 * (gradient - *mean);
-            *square = beta2 as f32 * *square + share2 * gradient * gradient;
+            *square = saturate_above(beta2 as f32 * *square + share2 * gradient * gradient);
         }
         // `peaks` is empty without AMSGrad.
         peaks.iter_mut().zip(&*squares).for_each(|(peak, &square)| *peak = peak.max(square));
         let squares = if peaks.is_empty() { squares } else { &mut peaks[..weights.len()] };
         for ((weight, &mean), &square) in weights.iter_mut().zip(&*means).zip(&*squares) {
-            *weight = kept * *weight - rate * divide(mean, square.sqrt() * inverse_root + eps);
+            let step = saturate(divide(mean, square.sqrt() * inverse_root + eps));
+            *weight = saturate(saturate(kept * *weight) - rate * step);
         }
     }
 }
@@ -300,7 +335,8 @@ pub(crate) struct Ftrl {
 impl Ftrl {
     pub(crate) fn new(it: settings::Ftrl, lr: Option<f64>) -> Self {
         let lr = lr.unwrap_or(it.lr);
-        let (threshold, stiffness) = ((lr * it.l1) as f32, (it.beta + lr * it.l2) as f32);
+        let threshold = saturate((lr * it.l1) as f32);
+        let stiffness = saturate((it.beta + lr * it.l2) as f32);
         Self { lr: lr as f32, threshold, stiffness }
     }
 
@@ -311,7 +347,7 @@ impl Ftrl {
         let (sums, linears) = state.split_at_mut(weights.len());
         for ((linear, &sum), &weight) in linears.iter_mut().zip(&*sums).zip(weights) {
             let margin = if weight == 0.0 { 0.0 } else { self.threshold.copysign(weight) };
-            *linear = -weight * (self.stiffness + sum.sqrt()) - margin;
+            *linear = saturate(-weight * (self.stiffness + sum.sqrt()) - margin);
         }
     }
 }
@@ -324,12 +360,12 @@ impl Rule for Ftrl {
         let state = sums.iter_mut().zip(linears);
         for ((weight, (sum, linear)), &gradient) in weights.iter_mut().zip(state).zip(gradient) {
             let old_root = sum.sqrt();
-            // An infinite sum would turn the weight into a NaN.
-            *sum = (*sum + gradient * gradient).min(f32::MAX);
+            let gradient = clip(gradient, ROOT_OF_MAX);
+            *sum = saturate_above(*sum + gradient * gradient);
             let root = sum.sqrt();
-            *linear += lr * gradient - (root - old_root) * *weight;
+            *linear = saturate(*linear + (saturate(lr * gradient) - (root - old_root) * *weight));
             let shrunk = (linear.abs() - threshold).max(0.0).copysign(-*linear);
-            let solution = shrunk / (stiffness + root);
+            let solution = saturate(shrunk / (stiffness + root));
             *weight = if stiffness + root > 0.0 { solution } else { *weight };
         }
     }
@@ -355,7 +391,9 @@ impl Rule for ByHand {
     #[inline(always)]
     fn apply(&mut self, weights: &mut [f32], state: &mut [f32], values: &[f32]) {
         if self.add {
-            weights.iter_mut().zip(values).for_each(|(weight, value)| *weight += value);
+            for (weight, value) in weights.iter_mut().zip(values) {
+                *weight = saturate(*weight + value);
+            }
         } else {
             weights.copy_from_slice(values);
         }

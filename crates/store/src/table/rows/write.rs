@@ -7,7 +7,7 @@ use shardwell_wire::table::settings::Optimizer;
 use super::Rows;
 use crate::table::arena::NO_ROW;
 use crate::table::block::{BLOCK_IDS, Block, LOOKAHEAD};
-use crate::table::optimizer::{Adagrad, Adam, ByHand, Ftrl, RowwiseAdagrad, Rule, Sgd};
+use crate::table::optimizer::{Adagrad, Adam, ByHand, Ftrl, RowwiseAdagrad, Rule, Sgd, saturate};
 use crate::table::{Table, Tally, narrow};
 
 /// What a write does with its values.
@@ -39,6 +39,7 @@ impl Rows {
     pub fn write(&mut self, table: &Table, change: Change, batch: Batch<'_>) -> Vec<i64> {
         assert_eq!(batch.values.len(), batch.ids.len() * table.dim);
         assert_eq!(self.arena.width(), table.width());
+        assert!(batch.tallies.is_empty() || batch.tallies.len() == batch.ids.len());
         let mut writing = Writing { rows: self, table, batch, change, refused: Vec::new() };
         match (change, table.settings.optimizer) {
             (Change::Push(lr), optimizer) => match optimizer.expect("callers check") {
@@ -77,14 +78,15 @@ impl Writing<'_> {
     /// A row for the batch's id `at`, which had none, and whether it is new.
     #[inline(never)]
     fn create(&mut self, at: usize) -> Option<(u32, bool)> {
-        let (rows, id) = (&mut *self.rows, self.batch.ids[at]);
+        let rows = &mut *self.rows;
+        let id = self.batch.ids[at];
         // The batch may have named this id before.
         let existing = rows.index.find(id);
         if existing != NO_ROW {
             return Some((existing, false));
         }
         let settings = &self.table.settings;
-        let seen = self.batch.tallies.get(at).filter(|_| settings.admit_after > 1);
+        let seen = if settings.admit_after > 1 { self.batch.tallies.get(at) } else { None };
         let created = match seen.map(|seen| rows.waiting.count(id).saturating_add(seen[0] as u32)) {
             Some(count) if count < settings.admit_after => {
                 rows.waiting.set(settings, id, count, rows.changes.epoch).map(|()| None)
@@ -97,17 +99,20 @@ impl Writing<'_> {
         })
     }
 
-    /// Keeps the columns of the rows that were written for the ids from `start` on.
+    /// Updates the epochs, scores and times of the rows written for the batch's ids from `start` on.
     fn note(&mut self, start: usize, written: &[u32]) {
         let rows = || written.iter().enumerate().filter(|&(_, &row)| row != NO_ROW);
         let Rows { recency, scores, changes, .. } = &mut *self.rows;
         if let Some(epochs) = &mut changes.written {
             rows().for_each(|(_, &row)| epochs[row as usize] = changes.epoch);
         }
-        if let Some(scores) = scores.as_mut().filter(|_| !self.batch.tallies.is_empty()) {
+        if let Some(scores) = scores
+            && !self.batch.tallies.is_empty()
+        {
             for (at, &row) in rows() {
-                let (sum, more) = (&mut scores[row as usize], self.batch.tallies[start + at]);
-                *sum = [sum[0] + more[0], sum[1] + more[1]];
+                let sum = &mut scores[row as usize];
+                let more = self.batch.tallies[start + at];
+                *sum = [sum[0] + more[0], sum[1] + more[1]].map(saturate);
             }
         }
         if let Some(recency) = recency {
@@ -119,8 +124,10 @@ impl Writing<'_> {
 
 #[multiversion(targets = "simd")]
 fn write_wide<R: Rule>(writing: &mut Writing<'_>, mut rule: R) {
-    let (table, batch, mut block) = (writing.table, writing.batch, Block::new());
-    let (dim, width) = (table.dim, table.width());
+    let Writing { table, batch, .. } = *writing;
+    let dim = table.dim;
+    let width = table.width();
+    let mut block = Block::new();
     for (start, ids) in (0..).step_by(BLOCK_IDS).zip(batch.ids.chunks(BLOCK_IDS)) {
         let values = &batch.values[start * dim..];
         block.find(&writing.rows.index, ids);
@@ -138,7 +145,8 @@ fn write_wide<R: Rule>(writing: &mut Writing<'_>, mut rule: R) {
                 }
             }
             // In the batch's order, so that the values are read as one stream.
-            let (arena, rows) = (&mut writing.rows.arena, &block.rows[..ids.len()]);
+            let arena = &mut writing.rows.arena;
+            let rows = &block.rows[..ids.len()];
             rows.iter().take(LOOKAHEAD).for_each(|&row| arena.prefetch(row, width));
             for (at, &row) in rows.iter().enumerate() {
                 if let Some(&ahead) = rows.get(at + LOOKAHEAD) {
@@ -157,8 +165,10 @@ fn write_wide<R: Rule>(writing: &mut Writing<'_>, mut rule: R) {
 /// Each row's weights are widened, changed, and rounded again.
 #[multiversion(targets = "simd")]
 fn write_narrow<R: Rule>(writing: &mut Writing<'_>, mut rule: R) {
-    let (table, batch, mut block) = (writing.table, writing.batch, Block::new());
-    let (dim, mut weights) = (table.dim, vec![0.0; table.dim]);
+    let Writing { table, batch, .. } = *writing;
+    let dim = table.dim;
+    let mut weights = vec![0.0; dim];
+    let mut block = Block::new();
     for (start, ids) in (0..).step_by(BLOCK_IDS).zip(batch.ids.chunks(BLOCK_IDS)) {
         block.find(&writing.rows.index, ids);
         for turn in 0..ids.len() {
