@@ -3,6 +3,7 @@
 
 mod graph;
 mod table;
+mod work;
 
 pub use graph::{Addition, Doomed, Graph, Page};
 pub use table::{

@@ -2,30 +2,31 @@
 
 use shardwell_memory::{Budget, Column, OutOfMemory};
 
+use super::holes::Holes;
+use crate::work;
+
 /// Stands for no row. It is never a row's number.
 pub(crate) const NO_ROW: u32 = u32::MAX;
 
 pub(crate) struct Arena {
     numbers: Column<f32>,
     width: usize,
-    /// Rows below this number have been handed out at some time.
+    /// Each row below this number is in use, or is a hole.
     end: u32,
-    /// The head of a list of freed rows, each of which holds the next one's number.
-    free: u32,
+    /// The rows below `end` that are free.
+    holes: Holes,
 }
 
 impl Arena {
     pub(crate) fn new(width: usize, budget: &Budget) -> Self {
-        Self { numbers: Column::new(budget), width, end: 0, free: NO_ROW }
+        Self { numbers: Column::new(budget), width, end: 0, holes: Holes::new(budget) }
     }
 
-    /// A row with arbitrary contents.
+    /// The lowest free row. Its contents are arbitrary.
     #[inline(always)]
     pub(crate) fn allocate(&mut self) -> Result<u32, OutOfMemory> {
-        if self.free != NO_ROW {
-            let row = self.free;
-            self.free = self.row_mut(row)[0].to_bits();
-            return Ok(row);
+        if let Some(row) = self.holes.take_lowest() {
+            return Ok(row as u32);
         }
         if self.end == NO_ROW {
             return Err(OutOfMemory);
@@ -36,38 +37,45 @@ impl Arena {
     }
 
     pub(crate) fn release(&mut self, row: u32) {
-        self.row_mut(row)[0] = f32::from_bits(self.free);
-        self.free = row;
+        self.holes.insert(row as usize);
     }
 
-    /// One more than the highest row number in use.
+    /// All rows in use have lower numbers than this.
     pub(crate) fn end(&self) -> usize {
         self.end as usize
     }
 
-    /// Whether the next row needs a new number.
+    /// How many rows can be allocated without a new number.
     #[inline(always)]
-    pub(crate) fn is_packed(&self) -> bool {
-        self.free == NO_ROW
+    pub(crate) fn holes(&self) -> usize {
+        self.holes.len()
     }
 
-    /// Moves a row to a free number below `end`, of which there must be one.
-    pub(crate) fn move_below(&mut self, row: u32, end: usize) -> u32 {
-        loop {
-            let hole = self.free;
-            self.free = self.row(hole)[0].to_bits();
-            if (hole as usize) < end {
-                let from = row as usize * self.width;
-                self.numbers.copy_within(from..from + self.width, hole as usize * self.width);
-                return hole;
-            }
+    /// Returns the row's new number. There must be a hole below it.
+    pub(crate) fn move_to_lowest_hole(&mut self, row: u32) -> u32 {
+        let row = row as usize;
+        let hole = self.holes.take_lowest().expect("there is a hole");
+        assert!(hole < row, "a row moves only down");
+        self.numbers.copy_within(row * self.width..(row + 1) * self.width, hole * self.width);
+        self.holes.insert(row);
+        hole as u32
+    }
+
+    /// Gives up at most `most` free numbers at the end, and returns how many.
+    pub(crate) fn trim(&mut self, most: usize) -> usize {
+        let mut trimmed = 0;
+        while trimmed < most && self.end > 0 && self.holes.contains(self.end() - 1) {
+            self.end -= 1;
+            self.holes.remove(self.end());
+            trimmed += 1;
         }
+        work::count(trimmed);
+        trimmed
     }
 
-    /// Gives up the numbers from `end` on. All below it must be in use.
-    pub(crate) fn truncate(&mut self, end: usize) {
-        (self.end, self.free) = (end as u32, NO_ROW);
-        self.numbers.shrink(end * self.width);
+    /// Returns the pages beyond the end to the system.
+    pub(crate) fn release_pages(&mut self) {
+        self.numbers.shrink(self.end() * self.width);
     }
 
     #[inline(always)]
@@ -98,6 +106,6 @@ impl Arena {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.numbers.bytes()
+        self.numbers.bytes() + self.holes.bytes()
     }
 }

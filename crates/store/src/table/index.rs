@@ -12,6 +12,7 @@ use shardwell_model::mix;
 
 use super::arena::NO_ROW;
 use super::block::BLOCK_IDS;
+use crate::work;
 
 const BUCKET_ENTRIES: usize = 5;
 const SEGMENT_BUCKETS: usize = 256;
@@ -74,7 +75,8 @@ pub(crate) struct Index {
     directory: Vec<u32>,
     depth: u32,
     len: usize,
-    /// Up to this length it counts as steady: a little over one at which an id was removed.
+    /// Below this length, ids count as coming and going. It is a little more than the greatest
+    /// length at which an id was removed.
     steady_len: usize,
 }
 
@@ -117,6 +119,18 @@ impl Index {
         *self = Self::new(self.seed, self.buckets.budget());
     }
 
+    /// Fills segments as far as when ids come and go, until there are `len` ids.
+    pub(crate) fn fill_densely(&mut self, len: usize) {
+        self.steady_len = len;
+    }
+
+    /// About the most that `more` new ids take from the budget.
+    pub(crate) fn cost_of(&self, more: usize) -> usize {
+        let segments = self.segments.len() + more.div_ceil(SEGMENT_ENTRIES / 4);
+        self.buckets.cost_of(segments * SEGMENT_BUCKETS)
+    }
+
+    /// Returns the pages that were made ready for more segments.
     pub(crate) fn trim(&mut self) {
         self.buckets.shrink(self.segments.len() * SEGMENT_BUCKETS);
     }
@@ -193,18 +207,21 @@ impl Index {
         rows.iter().take(LOOKAHEAD).for_each(|&home| prefetch(buckets, home as usize));
         // Neither finding an id nor having to look further can be predicted, so nothing branches
         // on them. The few searches that go on wait until their next buckets have come.
-        let (mut onward, mut count) = ([(0u32, 0u32); BLOCK_IDS], 0);
+        let mut onward = [(0u32, 0u32); BLOCK_IDS];
+        let mut count = 0;
         for (at, &id) in ids.iter().enumerate() {
             if let Some(&home) = rows.get(at + LOOKAHEAD) {
                 prefetch(buckets, home as usize);
             }
             let home = rows[at] as usize;
-            let (bucket, next) = (&buckets[home], next_bucket(home));
+            let bucket = &buckets[home];
+            let next = next_bucket(home);
             let row = bucket.row(id);
             // An insertion would go on from a full bucket too.
             let is_crowded = (bucket.passed != 0) | (usize::from(bucket.len) == BUCKET_ENTRIES);
             prefetch(buckets, select_unpredictable((row == NO_ROW) & is_crowded, next, home));
-            (rows[at], onward[count]) = (row, (at as u32, next as u32));
+            rows[at] = row;
+            onward[count] = (at as u32, next as u32);
             count += usize::from((row == NO_ROW) & (bucket.passed != 0));
         }
         for &(at, next) in &onward[..count] {
@@ -303,11 +320,21 @@ impl Index {
         self.buckets[..self.segments.len() * SEGMENT_BUCKETS].iter().flat_map(Bucket::entries)
     }
 
-    /// Lets `change` give each id another row.
-    pub(crate) fn renumber(&mut self, mut change: impl FnMut(&mut u32)) {
-        for bucket in &mut self.buckets[..self.segments.len() * SEGMENT_BUCKETS] {
-            bucket.rows[..bucket.len.into()].iter_mut().for_each(&mut change);
+    /// Lets `change` give another row to each id in at most `most` buckets, from the bucket `first`
+    /// on. Returns how many buckets that was.
+    pub(crate) fn renumber(
+        &mut self,
+        first: usize,
+        most: usize,
+        mut change: impl FnMut(u32) -> u32,
+    ) -> usize {
+        let buckets = &mut self.buckets[first..self.segments.len() * SEGMENT_BUCKETS];
+        let count = buckets.len().min(most);
+        for bucket in &mut buckets[..count] {
+            bucket.rows[..bucket.len.into()].iter_mut().for_each(|row| *row = change(*row));
         }
+        work::count(count);
+        count
     }
 
     /// Visits the entries of a few segments, from 0 or a key that this returned, and gives the key
@@ -336,6 +363,11 @@ impl Index {
         let onward = &self.directory[self.directory_position(from)..];
         for run in onward.chunk_by(|left, right| left == right) {
             let Some(segment) = segments.get(run[0] as usize) else { break };
+            // The index keeps its size when rows go, so most of it may be empty.
+            if self.segments[run[0] as usize].len == 0 {
+                continue;
+            }
+            work::count(SEGMENT_BUCKETS);
             let start = ids.len();
             let entries = segment.iter().flat_map(Bucket::entries);
             ids.extend(entries.map(|(id, _)| id).filter(|&id| self.hash(id) >= from));

@@ -3,7 +3,9 @@
 
 mod arena;
 mod block;
+mod by_slot;
 mod changes;
+mod holes;
 mod index;
 mod init;
 mod layout;

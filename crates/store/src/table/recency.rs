@@ -1,9 +1,15 @@
 //! The rows in the order of their last write, for expiry and eviction.
+//!
+//! Each slot has a list of its own. A server evicts only from the slots that it leads, and so
+//! never has to pass over the rows that it holds as a backup.
 
 use bytemuck::{Pod, Zeroable};
 use shardwell_memory::{Budget, Column};
+use shardwell_model::slot_of;
 
 use super::arena::NO_ROW;
+use super::by_slot::BySlot;
+use crate::work;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -15,68 +21,138 @@ pub(crate) struct Link {
     newer: u32,
 }
 
+#[derive(Clone, Copy)]
+struct List {
+    oldest: u32,
+    newest: u32,
+    /// A copy of the oldest row's time, so that comparing the lists misses no cache.
+    oldest_micros: u64,
+    is_sorted: bool,
+}
+
+impl Default for List {
+    fn default() -> Self {
+        Self { oldest: NO_ROW, newest: NO_ROW, oldest_micros: 0, is_sorted: true }
+    }
+}
+
+impl List {
+    /// Makes two rows neighbours. `NO_ROW` stands for an end of the list.
+    #[inline(always)]
+    fn join(&mut self, links: &mut [Link], older: u32, newer: u32) {
+        match links.get_mut(older as usize) {
+            Some(link) => link.newer = newer,
+            None => {
+                self.oldest = newer;
+                self.oldest_micros = links.get(newer as usize).map_or(0, |link| link.micros);
+            }
+        }
+        match links.get_mut(newer as usize) {
+            Some(link) => link.older = older,
+            None => self.newest = older,
+        }
+    }
+
+    #[inline(always)]
+    fn append(&mut self, links: &mut [Link], row: u32, id: i64, micros: u64) {
+        links[row as usize] = Link { id, micros, older: NO_ROW, newer: NO_ROW };
+        self.join(links, self.newest, row);
+        self.newest = row;
+    }
+
+    #[inline(always)]
+    fn newest_micros(&self, links: &[Link]) -> u64 {
+        links.get(self.newest as usize).map_or(0, |link| link.micros)
+    }
+}
+
 pub(crate) struct Recency {
     /// By row number.
     pub(crate) links: Column<Link>,
-    oldest: u32,
-    newest: u32,
+    lists: BySlot<List>,
 }
 
 impl Recency {
     pub(crate) fn new(budget: &Budget) -> Self {
-        Self { links: Column::new(budget), oldest: NO_ROW, newest: NO_ROW }
+        Self { links: Column::new(budget), lists: BySlot::new(budget) }
     }
 
-    pub(crate) fn oldest(&self) -> Option<Link> {
-        self.links.get(self.oldest as usize).copied()
+    pub(crate) fn bytes(&self) -> usize {
+        self.links.bytes() + self.lists.bytes()
     }
 
-    /// The oldest first.
-    pub(crate) fn iter(&self) -> impl Iterator<Item = Link> {
-        std::iter::successors(self.oldest(), |link| self.links.get(link.newer as usize).copied())
+    /// Each slot that has rows, with the time and the number of its oldest row.
+    pub(crate) fn oldest(&self) -> impl Iterator<Item = (usize, u64, u32)> {
+        let lists = self.lists.iter().filter(|(_, list)| list.oldest != NO_ROW);
+        lists.map(|(slot, list)| (slot, list.oldest_micros, list.oldest))
     }
 
-    /// Adds a row that is not in the list, as the newest.
+    /// The time and the number of the next newer row in the same slot.
+    pub(crate) fn newer(&self, row: u32) -> Option<(u64, u32)> {
+        work::count(1);
+        let newer = self.links[row as usize].newer;
+        Some((self.links.get(newer as usize)?.micros, newer))
+    }
+
+    /// Adds a row that is in no list, as the newest.
     pub(crate) fn append(&mut self, row: u32, id: i64, micros: u64) {
-        self.links[row as usize] = Link { id, micros, older: NO_ROW, newer: NO_ROW };
-        self.join(self.newest, row);
-        self.newest = row;
+        let list = self.lists.entry(slot_of(id));
+        // Writes can overtake one another, and the list must stay in order.
+        let micros = micros.max(list.newest_micros(&self.links));
+        list.append(&mut self.links, row, id, micros);
     }
 
     pub(crate) fn remove(&mut self, row: u32) {
-        let Link { older, newer, .. } = self.links[row as usize];
-        self.join(older, newer);
+        let Link { id, older, newer, .. } = self.links[row as usize];
+        self.lists.entry(slot_of(id)).join(&mut self.links, older, newer);
     }
 
+    /// Makes a row the newest.
+    #[inline]
     pub(crate) fn touch(&mut self, row: u32, micros: u64) {
-        // Writes can overtake one another, and the list must stay in order.
-        let micros = micros.max(self.links[self.newest as usize].micros);
-        self.remove(row);
-        self.append(row, self.links[row as usize].id, micros);
+        let links = &mut *self.links;
+        let Link { id, older, newer, .. } = links[row as usize];
+        let list = self.lists.entry(slot_of(id));
+        let micros = micros.max(list.newest_micros(links));
+        list.join(links, older, newer);
+        list.append(links, row, id, micros);
+    }
+
+    /// Gives a copied row the time of its original, which may leave its list to be sorted.
+    pub(crate) fn set_time(&mut self, row: u32, micros: u64) {
+        let links = &mut *self.links;
+        let Link { id, older, newer, .. } = links[row as usize];
+        let list = self.lists.entry(slot_of(id));
+        list.join(links, older, newer);
+        list.is_sorted &= list.newest_micros(links) <= micros;
+        list.append(links, row, id, micros);
     }
 
     /// Follows a row to another number.
     pub(crate) fn renumber(&mut self, from: u32, to: u32) {
         let link = self.links[from as usize];
         self.links[to as usize] = link;
-        self.join(link.older, to);
-        self.join(to, link.newer);
+        let list = self.lists.entry(slot_of(link.id));
+        list.join(&mut self.links, link.older, to);
+        list.join(&mut self.links, to, link.newer);
     }
 
-    /// Puts rows that were appended in any order into the order of their times.
-    pub(crate) fn sort(&mut self) {
-        let link = |row: u32| self.links.get(row as usize).map(|link| (link.micros, row));
-        let next = |&(_, row): &(u64, u32)| link(self.links[row as usize].newer);
-        let mut order: Vec<_> = std::iter::successors(link(self.oldest), next).collect();
+    /// The slots whose rows are not in the order of their times.
+    pub(crate) fn unsorted(&self) -> impl Iterator<Item = usize> {
+        self.lists.iter().filter(|(_, list)| !list.is_sorted).map(|(slot, _)| slot)
+    }
+
+    /// Puts one slot's rows into the order of their times.
+    pub(crate) fn sort(&mut self, slot: usize) {
+        let old = std::mem::take(self.lists.entry(slot));
+        let oldest = (old.oldest != NO_ROW).then_some((old.oldest_micros, old.oldest));
+        let mut order: Vec<_> =
+            std::iter::successors(oldest, |&(_, row)| self.newer(row)).collect();
         order.sort_unstable();
-        (self.oldest, self.newest) = (NO_ROW, NO_ROW);
+        let list = self.lists.entry(slot);
         for (micros, row) in order {
-            self.append(row, self.links[row as usize].id, micros);
+            let id = self.links[row as usize].id;
+            list.append(&mut self.links, row, id, micros);
         }
-    }
-
-    fn join(&mut self, older: u32, newer: u32) {
-        *self.links.get_mut(older as usize).map_or(&mut self.oldest, |it| &mut it.newer) = newer;
-        *self.links.get_mut(newer as usize).map_or(&mut self.newest, |it| &mut it.older) = older;
     }
 }

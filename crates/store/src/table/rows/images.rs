@@ -1,4 +1,4 @@
-//! What some ids are now, on its way from a primary to a follower.
+//! Row images: the current contents of some ids, as a primary sends them to its followers.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ use crate::table::arena::NO_ROW;
 use crate::table::block::{BLOCK_IDS, Block};
 use crate::table::{Table, Tally};
 
-/// In place of a count towards admission.
+/// Stands in place of a count towards admission, for an id that has a row.
 const HAS_ROW: u32 = u32::MAX;
 
 /// The layout of arrays with an item for each id: the ids in ascending order of slot, their times,
@@ -52,22 +52,24 @@ impl RowImages {
 }
 
 impl Rows {
-    /// `out` must be aligned, and of the images's size.
+    /// Writes the images of `ids` to `out`, which must be aligned and have `images.bytes()` bytes.
     pub fn pack_images(&self, images: RowImages, ids: &[i64], mut out: &mut [u8]) {
+        assert_eq!((ids.len(), out.len()), (images.count, images.bytes()));
         let [own_ids, micros, scores, words, counts] =
-            images.sizes().map(|size| out.split_off_mut(..size).expect("of the images's size"));
+            images.sizes().map(|size| out.split_off_mut(..size).expect("the size was checked"));
         out.fill(0);
         own_ids.copy_from_slice(cast_slice(ids));
-        let (micros, scores): (&mut [u64], &mut [Tally]) =
-            (cast_slice_mut(micros), cast_slice_mut(scores));
-        let (words, counts): (&mut [f32], &mut [u32]) =
-            (cast_slice_mut(words), cast_slice_mut(counts));
+        let micros: &mut [u64] = cast_slice_mut(micros);
+        let scores: &mut [Tally] = cast_slice_mut(scores);
+        let words: &mut [f32] = cast_slice_mut(words);
+        let counts: &mut [u32] = cast_slice_mut(counts);
         if images.width == 0 {
             return counts.fill(0);
         }
         micros.fill(u64::MAX);
         scores.fill(Tally::default());
-        let (width, mut block) = (images.width, Block::new());
+        let width = images.width;
+        let mut block = Block::new();
         for (start, ids) in (0..).step_by(BLOCK_IDS).zip(ids.chunks(BLOCK_IDS)) {
             block.find(&self.index, ids);
             for turn in 0..block.present {
@@ -89,9 +91,24 @@ impl Rows {
         }
     }
 
-    /// Takes over the part of a images that is in `slots`, whatever the budget. `now` is the
-    /// table's clock. Gives the ids that are gone.
+    /// Applies the images that are in `slots`, whatever the budget: the primary has accepted these
+    /// rows already. `now` is the table's clock. Returns the ids that are gone.
     pub fn unpack_images(
+        &mut self,
+        table: &Table,
+        images: RowImages,
+        bytes: &[u8],
+        slots: &SlotSet,
+        now: u64,
+    ) -> Result<Vec<i64>, OutOfMemory> {
+        let overdraft = self.index.budget().set_overdraft(usize::MAX);
+        let gone = self.store_images(table, images, bytes, slots, now);
+        self.index.budget().set_overdraft(overdraft);
+        gone.inspect(|gone| self.remove(gone))
+    }
+
+    /// Returns the ids that have neither a row nor a count, for the caller to remove.
+    fn store_images(
         &mut self,
         table: &Table,
         images: RowImages,
@@ -100,55 +117,54 @@ impl Rows {
         now: u64,
     ) -> Result<Vec<i64>, OutOfMemory> {
         let [ids, micros, scores, words, counts] =
-            images.sizes().map(|size| bytes.split_off(..size).expect("of the images's size"));
-        let (ids, micros, scores): (&[i64], &[u64], &[Tally]) =
-            (cast_slice(ids), cast_slice(micros), cast_slice(scores));
-        let (words, counts): (&[f32], &[u32]) = (cast_slice(words), cast_slice(counts));
-        let (width, Range { start: first, end }) = (self.arena.width(), stretch_of(ids, slots));
-        let overdraft = self.index.budget().set_overdraft(usize::MAX);
-        let (mut block, mut gone) = (Block::new(), Vec::new());
-        let unpacked = (first..)
-            .step_by(BLOCK_IDS)
-            .zip(ids[first..end].chunks(BLOCK_IDS))
-            .try_for_each(|(start, ids)| {
-                block.find(&self.index, ids);
-                for turn in 0..ids.len() {
-                    let (at, row) = match turn.checked_sub(block.present) {
-                        None => block.present(turn, &self.arena, width),
-                        Some(turn) => (block.absent(turn), NO_ROW),
-                    };
-                    let (id, at) = (ids[at], start + at);
-                    match counts[at] {
-                        _ if !slots.contains(slot_of(id)) => continue,
-                        HAS_ROW if images.width == width => {}
-                        0 | HAS_ROW => {
-                            gone.push(id);
-                            continue;
-                        }
-                        count => {
-                            self.remove_one(id);
-                            self.waiting.set(&table.settings, id, count, self.changes.epoch)?;
-                            continue;
-                        }
+            images.sizes().map(|size| bytes.split_off(..size).expect("the size was checked"));
+        let ids: &[i64] = cast_slice(ids);
+        let micros: &[u64] = cast_slice(micros);
+        let scores: &[Tally] = cast_slice(scores);
+        let words: &[f32] = cast_slice(words);
+        let counts: &[u32] = cast_slice(counts);
+        let width = self.arena.width();
+        let stretch = stretch_of(ids, slots);
+        let mut block = Block::new();
+        let mut gone = Vec::new();
+        for (start, ids) in (stretch.start..).step_by(BLOCK_IDS).zip(ids[stretch].chunks(BLOCK_IDS))
+        {
+            block.find(&self.index, ids);
+            for turn in 0..ids.len() {
+                let (at, row) = match turn.checked_sub(block.present) {
+                    None => block.present(turn, &self.arena, width),
+                    Some(turn) => (block.absent(turn), NO_ROW),
+                };
+                let id = ids[at];
+                let at = start + at;
+                match counts[at] {
+                    _ if !slots.contains(slot_of(id)) => continue,
+                    HAS_ROW if images.width == width => {}
+                    0 | HAS_ROW => {
+                        gone.push(id);
+                        continue;
                     }
-                    let row = match if row == NO_ROW { self.index.find(id) } else { row } {
-                        NO_ROW => self.insert(id, now)?,
-                        row => row,
-                    };
-                    self.arena.row_mut(row).copy_from_slice(&words[at * width..][..width]);
-                    if let Some(recency) = &mut self.recency {
-                        recency.remove(row);
-                        recency.append(row, id, micros.get(at).map_or(now, |&then| then.min(now)));
-                    }
-                    if let (Some(own), Some(&tally)) = (&mut self.scores, scores.get(at)) {
-                        own[row as usize] = tally;
+                    count => {
+                        self.remove_one(id);
+                        self.waiting.set(&table.settings, id, count, self.changes.epoch)?;
+                        continue;
                     }
                 }
-                Ok(())
-            });
-        self.index.budget().set_overdraft(overdraft);
-        self.remove(&gone);
-        unpacked.map(|()| gone)
+                // The block may have named this id before.
+                let row = match if row == NO_ROW { self.index.find(id) } else { row } {
+                    NO_ROW => self.insert(id, now)?,
+                    row => row,
+                };
+                self.arena.row_mut(row).copy_from_slice(&words[at * width..][..width]);
+                if let Some(recency) = &mut self.recency {
+                    recency.set_time(row, micros.get(at).map_or(now, |&then| then.min(now)));
+                }
+                if let (Some(own), Some(&tally)) = (&mut self.scores, scores.get(at)) {
+                    own[row as usize] = tally;
+                }
+            }
+        }
+        Ok(gone)
     }
 
     /// Names some ids, from position 0 or one that this returned. A row that exists throughout is
@@ -162,12 +178,23 @@ impl Rows {
         self.waiting.changed(slot, 0).0.into_iter().map(|(id, _)| id)
     }
 
-    /// For when copies have come, whose rows are in no order of age.
+    /// Copied rows arrive in no order of age, which expiry and eviction need. This sorts them all.
     pub fn sort_by_age(&mut self) {
-        self.recency.iter_mut().for_each(|recency| recency.sort());
+        while self.sort_next_slot(&SlotSet::all()) {}
     }
 
-    /// For when this server has come to lead slots whose changes it has not followed.
+    /// Sorts one of `slots` by age, so that a caller can release its lock between slots. Returns
+    /// false if all were in order.
+    pub fn sort_next_slot(&mut self, slots: &SlotSet) -> bool {
+        let Some(recency) = &mut self.recency else { return false };
+        let Some(slot) = recency.unsorted().find(|&slot| slots.contains(slot)) else {
+            return false;
+        };
+        recency.sort(slot);
+        true
+    }
+
+    /// Makes the next save a full one. A new primary needs that, since followers track no changes.
     pub fn forget_checkpoints(&mut self) {
         self.changes.forget();
     }

@@ -2,28 +2,33 @@
 
 mod images;
 mod mean;
+mod pack;
 mod read;
 mod removal;
 mod state;
+#[cfg(test)]
+mod tests;
 mod transfer;
 mod write;
 
 use shardwell_memory::{Budget, Column, OutOfMemory};
-use shardwell_model::{SLOTS, SlotSet, slot_of};
+use shardwell_model::{SlotSet, slot_of};
 
 pub use self::images::{RowImages, stretch_of};
+use self::pack::Packing;
 pub use self::read::Absent;
 pub use self::removal::evict;
 pub use self::state::refit;
 pub use self::write::{Batch, Change};
 use crate::table::arena::Arena;
+use crate::table::by_slot::BySlot;
 use crate::table::changes::Changes;
 use crate::table::index::Index;
-use crate::table::recency::Recency;
+use crate::table::recency::{Link, Recency};
 use crate::table::waiting::Waiting;
 use crate::table::{Table, Tally};
 
-/// Rows that went, or never came, without being asked to.
+/// The rows that a table refused for lack of memory, or removed by itself.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Losses {
     pub dropped: u64,
@@ -39,8 +44,9 @@ pub struct Rows {
     scores: Option<Column<Tally>>,
     waiting: Waiting,
     changes: Changes,
-    /// The rows in each slot, once there are any.
-    counts: Vec<u32>,
+    /// The number of rows in each slot.
+    counts: BySlot<u32>,
+    packing: Packing,
     pub losses: Losses,
 }
 
@@ -54,16 +60,32 @@ impl Rows {
             scores: table.settings.track_scores.then(|| Column::new(budget)),
             waiting: Waiting::new(seed, budget),
             changes: Changes::new(budget),
-            counts: Vec::new(),
+            counts: BySlot::new(budget),
+            packing: Packing::Idle,
             losses: Losses::default(),
         }
     }
 
+    /// The memory that [`configure`](Self::configure) would add for these settings.
+    pub fn bytes_to_configure(&self, table: &Table) -> usize {
+        let budget = self.index.budget();
+        let mut bytes = 0;
+        if table.is_timed() && self.recency.is_none() {
+            bytes += Column::<Link>::new(budget).cost_of(self.arena.end());
+        }
+        if table.settings.track_scores && self.scores.is_none() {
+            bytes += Column::<Tally>::new(budget).cost_of(self.arena.end());
+        }
+        bytes
+    }
+
     /// Follows a change of settings. Rows that had no time count as written at `micros`.
     ///
-    /// New columns may exceed the budget, since a limit is what a full table needs.
+    /// The budget does not refuse new columns: whoever accepts the settings must have checked
+    /// [`bytes_to_configure`](Self::bytes_to_configure). It fails only if the system has no memory.
     pub fn configure(&mut self, table: &Table, micros: u64) -> Result<(), OutOfMemory> {
-        let (budget, end) = (self.index.budget(), self.arena.end());
+        let budget = self.index.budget();
+        let end = self.arena.end();
         if table.is_timed() != self.recency.is_some() {
             self.changes.forget();
             if self.recency.take().is_none() {
@@ -90,7 +112,8 @@ impl Rows {
     }
 
     pub fn count_in(&self, slots: &SlotSet) -> usize {
-        slots.iter().filter_map(|slot| self.counts.get(slot)).map(|&count| count as usize).sum()
+        let counts = self.counts.iter().filter(|&(slot, _)| slots.contains(slot));
+        counts.map(|(_, &count)| count as usize).sum()
     }
 
     /// The ids in these slots that have been seen but not admitted.
@@ -105,9 +128,13 @@ impl Rows {
 
     /// The memory that all of this occupies.
     pub fn bytes(&self) -> usize {
-        let times = self.recency.as_ref().map_or(0, |recency| recency.links.bytes());
-        let columns = times + self.scores.as_ref().map_or(0, Column::bytes) + self.changes.bytes();
-        self.index.bytes() + self.arena.bytes() + self.waiting.bytes() + columns
+        self.index.bytes()
+            + self.arena.bytes()
+            + self.counts.bytes()
+            + self.waiting.bytes()
+            + self.changes.bytes()
+            + self.recency.as_ref().map_or(0, Recency::bytes)
+            + self.scores.as_ref().map_or(0, Column::bytes)
     }
 
     /// At most `limit` ids from a position on (the first is 0), and the next position if there
@@ -119,7 +146,7 @@ impl Rows {
     /// A row, with arbitrary words, for an id that has none.
     #[inline(always)]
     fn insert(&mut self, id: i64, micros: u64) -> Result<u32, OutOfMemory> {
-        if self.arena.is_packed() {
+        if self.arena.holes() == 0 {
             let end = self.arena.end() + 1;
             self.recency.as_mut().map_or(Ok(()), |recency| recency.links.grow(end))?;
             self.scores.as_mut().map_or(Ok(()), |scores| scores.grow(end))?;
@@ -127,8 +154,7 @@ impl Rows {
         }
         let row = self.arena.allocate()?;
         self.index.insert(id, row).inspect_err(|_| self.arena.release(row))?;
-        self.counts.resize(SLOTS, 0);
-        self.counts[slot_of(id)] += 1;
+        *self.counts.entry(slot_of(id)) += 1;
         if let Some(recency) = &mut self.recency {
             recency.append(row, id, micros);
         }

@@ -45,7 +45,7 @@ impl Rows {
         self.waiting.changed(slot, 0).0
     }
 
-    /// Adds the rows of those ids that have one to `out`, with the columns that `table` asks for.
+    /// Appends the rows of those ids that have one to `out`, with the columns that `table` asks for.
     pub fn export(&self, table: &Table, ids: &[i64], out: &mut RecordBuffer) {
         let mut block = Block::new();
         for ids in ids.chunks(BLOCK_IDS) {
@@ -69,8 +69,14 @@ impl Rows {
     /// Creates or replaces rows. No time becomes later than `micros`, the table's clock.
     /// [`end_import`](Self::end_import) must follow the last call.
     pub fn import(&mut self, records: Records<'_>, micros: u64) -> Result<(), OutOfMemory> {
-        let (width, mut found) = (self.arena.width(), [NO_ROW; BLOCK_IDS]);
+        let width = self.arena.width();
         assert_eq!(records.words.len(), records.ids.len() * width);
+        // Where rows came and went, the saved table had a denser index. It must fit again.
+        let budget = self.index.budget();
+        if self.recency.is_some() && budget.used() > budget.limit() / 4 {
+            self.index.fill_densely(self.count() + records.ids.len());
+        }
+        let mut found = [NO_ROW; BLOCK_IDS];
         for (start, ids) in (0..).step_by(BLOCK_IDS).zip(records.ids.chunks(BLOCK_IDS)) {
             // This brings the buckets into cache together.
             self.index.find_all(ids, &mut found[..ids.len()]);
@@ -81,7 +87,7 @@ impl Rows {
                 };
                 self.arena.row_mut(row).copy_from_slice(&records.words[at * width..][..width]);
                 if let (Some(recency), Some(&then)) = (&mut self.recency, records.micros.get(at)) {
-                    recency.links[row as usize].micros = then.min(micros);
+                    recency.set_time(row, then.min(micros));
                 }
                 if let (Some(scores), Some(&tally)) = (&mut self.scores, records.scores.get(at)) {
                     scores[row as usize] = tally;
@@ -105,12 +111,10 @@ impl Rows {
 
     /// If the rows are just those of a `checkpoint`, an incremental save can follow it.
     pub fn end_import(&mut self, checkpoint: Option<u64>) {
-        self.recency.iter_mut().for_each(|recency| recency.sort());
+        self.sort_by_age();
         // Pages that were made ready for more rows may be what the next table needs.
         self.index.trim();
-        if self.arena.is_packed() {
-            self.truncate(self.arena.end());
-        }
+        self.release_pages();
         self.index.budget().set_overdraft(0);
         if let Some(checkpoint) = checkpoint {
             self.begin_epoch(checkpoint, None);
