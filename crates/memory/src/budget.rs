@@ -3,19 +3,29 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::OutOfMemory;
+use crate::{OutOfMemory, heap};
+
+/// The heap is trimmed once holders have freed a sixty-fourth of the limit, or this much.
+const MOST_FREED_BYTES: usize = 64 << 20;
 
 /// Clones share the limit.
 #[derive(Clone, Debug)]
 pub struct Budget {
     limit: usize,
     overdraft: Arc<AtomicUsize>,
-    used: Arc<AtomicUsize>,
+    shared: Arc<Shared>,
+}
+
+#[derive(Debug, Default)]
+struct Shared {
+    used: AtomicUsize,
+    /// What holders have freed on the heap since it was last trimmed.
+    freed: AtomicUsize,
 }
 
 impl Budget {
     pub fn new(limit: usize) -> Self {
-        Self { limit, overdraft: Arc::default(), used: Arc::default() }
+        Self { limit, overdraft: Arc::default(), shared: Arc::default() }
     }
 
     pub fn limit(&self) -> usize {
@@ -27,13 +37,27 @@ impl Budget {
         Self { overdraft: Arc::new(bytes.into()), ..self.clone() }
     }
 
-    /// Gives what it was.
+    /// Returns the previous overdraft.
     pub fn set_overdraft(&self, bytes: usize) -> usize {
         self.overdraft.swap(bytes, Relaxed)
     }
 
     pub fn used(&self) -> usize {
-        self.used.load(Relaxed)
+        self.shared.used.load(Relaxed)
+    }
+
+    /// Records that a holder has freed heap blocks, which stay resident until they are trimmed.
+    pub fn note_freed(&self, bytes: usize) {
+        self.shared.freed.fetch_add(bytes, Relaxed);
+    }
+
+    /// Returns the heap's free pages to the system, if holders have freed enough to matter. That
+    /// can take milliseconds, so call it with no lock held.
+    pub fn trim_heap(&self) {
+        if self.shared.freed.load(Relaxed) > MOST_FREED_BYTES.min(self.limit / 64) {
+            self.shared.freed.store(0, Relaxed);
+            heap::trim();
+        }
     }
 
     /// A share of no bytes yet.
@@ -65,14 +89,14 @@ impl Charge {
             let total = (used - self.bytes).checked_add(bytes)?;
             (bytes <= self.bytes || total <= limit).then_some(total)
         };
-        self.budget.used.fetch_update(Relaxed, Relaxed, change).map_err(|_| OutOfMemory)?;
+        self.budget.shared.used.fetch_update(Relaxed, Relaxed, change).map_err(|_| OutOfMemory)?;
         self.bytes = bytes;
         Ok(())
     }
 
     /// Changes the share whatever the limit, for memory that cannot be done without.
     pub fn force(&mut self, bytes: usize) {
-        self.budget.used.fetch_add(bytes.wrapping_sub(self.bytes), Relaxed);
+        self.budget.shared.used.fetch_add(bytes.wrapping_sub(self.bytes), Relaxed);
         self.bytes = bytes;
     }
 }

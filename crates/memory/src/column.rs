@@ -102,7 +102,8 @@ impl<T: Pod> Column<T> {
 
     #[cold]
     fn take_pages(&mut self, bytes: usize) -> Result<(), OutOfMemory> {
-        let (paid, needed) = (self.charge.bytes(), footprint(bytes));
+        let paid = self.charge.bytes();
+        let needed = footprint(bytes);
         // Pages ahead are a luxury, which the last eighth of the budget does not go to.
         let budget = self.charge.budget();
         let plenty = bytes >= MAPPED_BYTES / 2 && budget.used() < budget.limit() / 8 * 7;
@@ -113,12 +114,23 @@ impl<T: Pod> Column<T> {
             self.charge.set(wanted)?;
         }
         self.reserve(wanted).inspect_err(|_| self.charge.force(paid))?;
+        if paid < MAPPED_BYTES {
+            self.budget().note_freed(paid);
+        }
         self.ready = bytes.max(wanted - ahead);
         let start = self.region.items::<u8>().as_ptr().addr();
         for from in (paid.max(needed)..wanted).step_by(HUGE_PAGE_BYTES) {
             prefault(start + from..start + wanted.min(from + HUGE_PAGE_BYTES));
         }
         Ok(())
+    }
+}
+
+impl<T> Drop for Column<T> {
+    fn drop(&mut self) {
+        if self.region.capacity() < MAPPED_BYTES {
+            self.charge.budget().note_freed(self.region.capacity());
+        }
     }
 }
 

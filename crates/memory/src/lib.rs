@@ -3,6 +3,7 @@
 mod budget;
 mod buffer;
 mod column;
+mod heap;
 mod hint;
 mod prefault;
 mod region;

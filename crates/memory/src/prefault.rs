@@ -28,8 +28,10 @@ pub(crate) fn prefault(addresses: Range<usize>) {
     let waiting = WAITING.get_or_init(|| {
         let (sender, receiver) = sync_channel::<Range<usize>>(MOST_WAITING);
         let _ = std::thread::Builder::new().name("shardwell-pages".into()).spawn(move || {
-            for addresses in receiver.iter().filter(|_| PAUSES.load(Ordering::Relaxed) == 0) {
-                populate(addresses);
+            for addresses in receiver {
+                if PAUSES.load(Ordering::Relaxed) == 0 {
+                    populate(addresses);
+                }
             }
         });
         sender

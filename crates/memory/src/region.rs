@@ -132,7 +132,8 @@ impl Region {
     fn move_pages(&mut self, larger: Self) -> Result<(), OutOfMemory> {
         // A failed move may already have unmapped its target, which is then not ours to free.
         let larger = std::mem::ManuallyDrop::new(larger);
-        let (target, flags) = (larger.start.as_ptr().cast::<c_void>(), mm::MremapFlags::MAYMOVE);
+        let target = larger.start.as_ptr().cast::<c_void>();
+        let flags = mm::MremapFlags::MAYMOVE;
         let at = |moved: rustix::io::Result<*mut c_void>| {
             moved.ok().and_then(|start| NonNull::new(start.cast())).ok_or(OutOfMemory)
         };
@@ -192,9 +193,9 @@ fn heap_layout(bytes: usize) -> Layout {
 /// Maps `bytes` on a huge-page boundary, which older kernels do not do unasked.
 fn map(bytes: usize) -> Result<*mut u8, OutOfMemory> {
     let padded = bytes.checked_add(HUGE_PAGE_BYTES).ok_or(OutOfMemory)?;
-    let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE);
+    let access = ProtFlags::READ | ProtFlags::WRITE;
     // SAFETY: a new anonymous mapping at an address of the kernel's choice aliases nothing.
-    let mapped = unsafe { mm::mmap_anonymous(ptr::null_mut(), padded, access, flags) }
+    let mapped = unsafe { mm::mmap_anonymous(ptr::null_mut(), padded, access, MapFlags::PRIVATE) }
         .map_err(|_| OutOfMemory)?;
     let before = mapped.addr().next_multiple_of(HUGE_PAGE_BYTES) - mapped.addr();
     // SAFETY: both trimmed ranges lie in the new mapping, outside the part that is returned.

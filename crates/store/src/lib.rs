@@ -5,7 +5,7 @@ mod graph;
 mod table;
 mod work;
 
-pub use graph::{Addition, Doomed, Graph, Page};
+pub use graph::{Addition, Doomed, Graph, Nodes, Page};
 pub use table::{
     Absent, Batch, Change, Cut, Losses, Overtaken, RecordBuffer, Records, RowImages, Rows, Table,
     Tally, evict, refit, stretch_of,

@@ -8,9 +8,10 @@ use super::adjacency::{HUB_EDGES, SUM_EDGES};
 
 /// Beyond this many draws without replacement, one pass over all edges is quicker.
 const MOST_SKIPPED: usize = 128;
+/// The searches on a hub that run together.
 const ABREAST: usize = 5;
 
-/// Its position, start and end.
+/// An edge's position among its node's, and its start and end on the line.
 type Stretch = (usize, f64, f64);
 
 /// One node's weights, as stretches of a line.
@@ -44,10 +45,12 @@ impl Line<'_> {
             }
             Self::Sums(weights, sums) => {
                 let chunk = sums.partition_point(|&end| end <= point);
-                let (mut at, mut start) = (chunk * SUM_EDGES, before(sums, chunk));
+                let mut at = chunk * SUM_EDGES;
+                let mut start = before(sums, chunk);
                 // These are the additions that made the sums, so it ends within the chunk.
                 while start + f64::from(weights[at]) <= point {
-                    (at, start) = (at + 1, start + f64::from(weights[at]));
+                    start += f64::from(weights[at]);
+                    at += 1;
                 }
                 (at, start, start + f64::from(weights[at]))
             }
@@ -58,7 +61,8 @@ impl Line<'_> {
 /// [`Line::find`] on a hub for several points in step, so that their searches overlap.
 #[inline(always)]
 fn find_together(weights: &[f32], sums: &[f64], points: [f64; ABREAST]) -> [Stretch; ABREAST] {
-    let (mut chunks, mut size) = ([0; ABREAST], sums.len());
+    let mut chunks = [0; ABREAST];
+    let mut size = sums.len();
     while size > 1 {
         let half = size / 2;
         for (chunk, point) in chunks.iter_mut().zip(points) {
@@ -67,12 +71,14 @@ fn find_together(weights: &[f32], sums: &[f64], points: [f64; ABREAST]) -> [Stre
         size -= half;
     }
     std::array::from_fn(|turn| {
-        let (chunk, mut passed) = (chunks[turn], 0);
+        let chunk = chunks[turn];
+        let mut passed = 0;
         let mut ends = [sums.get(chunk.wrapping_sub(1)).copied().unwrap_or(0.0); SUM_EDGES + 1];
         let mut end = ends[0];
         for (slot, &weight) in ends[1..].iter_mut().zip(&weights[chunk * SUM_EDGES..]) {
             end += f64::from(weight);
-            (*slot, passed) = (end, passed + usize::from(end <= points[turn]));
+            *slot = end;
+            passed += usize::from(end <= points[turn]);
         }
         (chunk * SUM_EDGES + passed, ends[passed], ends[passed + 1])
     })
@@ -120,7 +126,8 @@ impl Draw {
         line: Line<'_>,
         k: usize,
     ) {
-        let (length, last) = (line.length(), line.length().next_down());
+        let length = line.length();
+        let last = length.next_down();
         if length > 0.0 {
             self.picks
                 .extend((0..k).map(|_| line.find((random.unit() * length).min(last)).0 as u32));
@@ -137,7 +144,8 @@ impl Draw {
         weights: &[f32],
         k: usize,
     ) {
-        let (length, last) = (line.length(), line.length().next_down());
+        let length = line.length();
+        let last = length.next_down();
         let mut left = length;
         self.taken.clear();
         // On a hub, draws with replacement seldom repeat, and the rest of them are as good.
@@ -165,12 +173,14 @@ impl Draw {
         }
         // What remains of a much longer line is lost in its rounding.
         while self.picks.len() < k && k <= MOST_SKIPPED && left > length * 1e-7 {
-            let (mut point, mut passed) = (random.unit() * left, 0);
+            let mut point = random.unit() * left;
+            let mut passed = 0;
             for &(start, size) in &self.taken {
                 if point < start {
                     break;
                 }
-                (point, passed) = (point + size, passed + 1);
+                point += size;
+                passed += 1;
             }
             let (at, start, end) = line.find(point.min(last));
             let neighbours = &self.taken[passed.max(1) - 1..(passed + 1).min(self.taken.len())];
@@ -198,9 +208,10 @@ impl Draw {
             (0..degree as u32).filter(|&at| weight(at) > 0.0 && picked.binary_search(&at).is_err());
         let mut times: Vec<_> =
             runners.map(|at| (-(1.0 - random.unit()).ln() / weight(at), at)).collect();
-        let (wanted, order) = (k - picked.len(), |left: &(f64, u32), right: &(f64, u32)| {
+        let wanted = k - picked.len();
+        let order = |left: &(f64, u32), right: &(f64, u32)| {
             left.0.total_cmp(&right.0).then(left.1.cmp(&right.1))
-        });
+        };
         if wanted < times.len() {
             times.select_nth_unstable_by(wanted, order);
             times.truncate(wanted);

@@ -9,9 +9,9 @@ use shardwell_wire::graph::gather::{ABSENT, Input, Ragged};
 use shardwell_wire::messages::ListKey;
 use shardwell_wire::messages::graph_read::{Between, Sample};
 
-use super::Graph;
 use super::adjacency::{Adjacency, HUB_EDGES};
 use super::draw::{Draw, Line};
+use super::{Graph, Nodes};
 
 /// A node's edges are asked for this many nodes before it is sampled, and its span as many before
 /// that, so that the misses overlap with the draws.
@@ -19,9 +19,11 @@ const AHEAD: usize = 8;
 
 /// Which of an answer's items a reply holds.
 pub struct Page {
-    /// Of the first input's.
+    /// How many of the first input's items to leave out.
     pub skip: usize,
+    /// The most items in the reply.
     pub most: usize,
+    /// Set when the last input that was reached has more items.
     pub unfinished: bool,
 }
 
@@ -50,7 +52,8 @@ impl Graph {
         out: &mut Ragged<i64>,
     ) {
         let Some(slots) = self.edges.get(key) else { return out.counts.resize(inputs.len(), 0) };
-        let (mut draw, mut ends) = (Draw::default(), [0.0; HUB_EDGES]);
+        let mut draw = Draw::default();
+        let mut ends = [0.0; HUB_EDGES];
         let expected = (inputs.len() * sample.k.unwrap_or(16).min(64) as usize).min(page.most);
         out.counts.reserve(inputs.len());
         out.items.reserve(expected);
@@ -66,13 +69,13 @@ impl Graph {
                 std::mem::replace(&mut found[at % AHEAD], look_up(at + AHEAD)).expect("looked up");
             let mut random = Random::new(sample.seed, position as u64);
             draw.picks.clear();
-            let (degree, picked) = (items.len(), sample.weighted);
+            let degree = items.len();
             match sample
                 .k
                 .map(|k| k as usize)
                 .filter(|&k| degree > 0 && (sample.replace || k < degree))
             {
-                None if picked && weights.contains(&0.0) => {
+                None if sample.weighted && weights.contains(&0.0) => {
                     draw.picks.extend((0..degree as u32).filter(|&at| weights[at as usize] > 0.0));
                 }
                 None => {
@@ -80,7 +83,7 @@ impl Graph {
                     out.extend(&items[taken.clone()], weights.get(taken).unwrap_or_default());
                     continue;
                 }
-                Some(k) => match (picked, sample.replace) {
+                Some(k) => match (sample.weighted, sample.replace) {
                     (false, true) => draw.uniform_with_replacement(&mut random, degree, k),
                     (false, false) => draw.uniform(&mut random, degree, k),
                     (true, true) => draw.weighted_with_replacement(
@@ -119,9 +122,8 @@ impl Graph {
         self.edges.get(key).map_or(0, |slots| slots[slot].slab.count)
     }
 
-    /// Ascending.
-    pub fn nodes_in_slot(&self, key: &ListKey, slot: usize) -> &[i64] {
-        self.nodes.get(key).map_or(&[], |slots| &slots[slot])
+    pub fn nodes_in_slot(&self, key: &ListKey, slot: usize) -> &Nodes {
+        self.nodes.get(key).map_or(Nodes::EMPTY, |slots| &slots[slot])
     }
 
     pub fn between(
@@ -134,14 +136,14 @@ impl Graph {
     ) {
         for &[_, slot] in inputs {
             let nodes = self.nodes_in_slot(key, slot as usize);
-            let nodes = &nodes[nodes.partition_point(|&id| id < between.low)..];
-            let nodes = &nodes[..nodes.partition_point(|&id| id <= between.high)];
+            let start = nodes.partition_point(|id| id < between.low);
+            let count = nodes.partition_point(|id| id <= between.high).saturating_sub(start);
             if between.counted {
-                out.counts.push(nodes.len() as u32);
+                out.counts.push(count as u32);
                 continue;
             }
-            let Some(taken) = page.take(nodes.len(), out) else { return };
-            out.extend(&nodes[taken], &[]);
+            let Some(taken) = page.take(count, out) else { return };
+            out.items.extend(nodes.iter_from(start + taken.start).take(taken.len()));
         }
     }
 

@@ -7,6 +7,9 @@ use std::sync::LazyLock;
 use shardwell_memory::prefetch_all;
 use shardwell_model::mix;
 
+use super::lists::heap_bytes;
+use crate::work;
+
 /// Keeps chosen ids from piling up in one place.
 static SEED: LazyLock<u64> = LazyLock::new(shardwell_model::random_u64);
 
@@ -39,7 +42,16 @@ pub(super) struct Spans {
 
 impl Spans {
     pub(super) fn bytes(&self) -> usize {
-        size_of_val(&*self.cells)
+        heap_bytes::<Span>(self.cells.len())
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether removals have emptied most of the cells.
+    pub(super) fn is_sparse(&self) -> bool {
+        4 * self.len < self.cells.len()
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &Span> {
@@ -67,7 +79,8 @@ impl Spans {
                 self.fit(self.len / 4 + 4);
             }
             let at = self.probe(id).expect("there is room");
-            (self.cells[at], self.len) = (Span { id, start: 0, len: 0, room: 0 }, self.len + 1);
+            self.cells[at] = Span { id, start: 0, len: 0, room: 0 };
+            self.len += 1;
         }
         let at = self.probe(id).expect("there is room");
         &mut self.cells[at]
@@ -75,23 +88,31 @@ impl Spans {
 
     pub(super) fn remove(&mut self, id: i64) -> Option<Span> {
         let mut hole = self.probe(id).filter(|&at| self.cells[at].is_used())?;
-        let (removed, count) = (self.cells[hole], self.cells.len());
+        let removed = self.cells[hole];
+        let count = self.cells.len();
         let distance = |from: usize, to: usize| (to + count - from) % count;
         let mut at = (hole + 1) % count;
         // Those that probed past the hole move into it.
         while self.cells[at].is_used() {
             if distance(self.home(self.cells[at].id), at) >= distance(hole, at) {
-                (self.cells[hole], hole) = (self.cells[at], at);
+                self.cells[hole] = self.cells[at];
+                hole = at;
             }
             at = (at + 1) % count;
         }
-        (self.cells[hole], self.len) = (VACANT, self.len - 1);
+        self.cells[hole] = VACANT;
+        self.len -= 1;
         Some(removed)
     }
 
-    /// Takes the size for the spans that it has, and this many more.
+    /// Takes the least size that holds its spans and `more` others.
     pub(super) fn fit(&mut self, more: usize) {
-        let cells = vec![VACANT; (4 * (self.len + more)).div_ceil(3)];
+        let count = (4 * (self.len + more)).div_ceil(3);
+        if count == self.cells.len() {
+            return;
+        }
+        work::count(self.len);
+        let cells = vec![VACANT; count];
         for span in std::mem::replace(&mut self.cells, cells).into_iter().filter(Span::is_used) {
             let at = self.probe(span.id).expect("there is room");
             self.cells[at] = span;

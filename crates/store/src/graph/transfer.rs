@@ -24,24 +24,28 @@ impl Graph {
             .collect()
     }
 
-    /// For when this server has come to lead slots whose changes it has not followed.
+    /// Makes the next save a full one. A new primary needs that, since followers track no changes.
     pub fn forget_checkpoints(&mut self) {
         self.marks.clear();
     }
 
-    /// Each edit with its payload.
+    /// The edits that add all that a slot holds, each with its payload.
     pub fn export(&self, slot: usize) -> Vec<(Edit, Vec<u8>)> {
         let mut edits = Vec::new();
         let mut end = |key: &ListKey, weighted: bool, words: &[i64], values: &[u8]| {
             let mut edit = Edit { list: Some(key.clone()), weighted, ..Edit::default() };
             edit.count = (words.len() / edit.stride()) as u32;
-            edits.extend((!words.is_empty()).then(|| (edit, [cast_slice(words), values].concat())));
+            if !words.is_empty() {
+                edits.push((edit, [cast_slice(words), values].concat()));
+            }
         };
-        for (key, slots) in &self.nodes {
-            slots[slot].chunks(EDIT_BYTES / 8).for_each(|ids| end(key, false, ids, &[]));
+        for (key, slots) in self.nodes.iter() {
+            let ids = Vec::from_iter(slots[slot].iter_from(0));
+            ids.chunks(EDIT_BYTES / 8).for_each(|ids| end(key, false, ids, &[]));
         }
-        for (key, slots) in &self.edges {
-            let (slab, mut words) = (&slots[slot].slab, Vec::new());
+        for (key, slots) in self.edges.iter() {
+            let slab = &slots[slot].slab;
+            let mut words = Vec::new();
             for (id, at) in slab.lists().flat_map(|(id, range)| range.map(move |at| (id, at))) {
                 words.extend([id, slab.items[at]]);
                 words.extend(slab.weights.get(at).map(|weight| i64::from(weight.to_bits())));
@@ -51,8 +55,9 @@ impl Graph {
             }
             end(key, !slab.weights.is_empty(), &words, &[]);
         }
-        for (key, slots) in &self.values {
-            let (mut words, mut values) = (Vec::new(), Vec::new());
+        for (key, slots) in self.values.iter() {
+            let mut words = Vec::new();
+            let mut values = Vec::new();
             for (id, range) in slots[slot].lists() {
                 words.extend([id, range.len() as i64]);
                 values.extend_from_slice(&slots[slot].items[range]);

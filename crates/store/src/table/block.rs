@@ -25,18 +25,20 @@ impl Block {
 
     #[inline(always)]
     pub(crate) fn find(&mut self, index: &Index, ids: &[i64]) {
-        let (len, mut present) = (ids.len(), 0);
+        let len = ids.len();
+        let mut present = 0;
         index.find_all(ids, &mut self.rows[..len]);
         for (at, &row) in self.rows[..len].iter().enumerate() {
             self.order[present] = at as u16;
             self.order[len - 1 - (at - present)] = at as u16;
             present += usize::from(row != NO_ROW);
         }
-        (self.present, self.len) = (present, len);
+        self.present = present;
+        self.len = len;
     }
 
-    /// The position and row of the `turn`-th id that has a row. Meanwhile the first `count` numbers of the
-    /// next few rows are on their way into cache.
+    /// The position and row of the `turn`-th id that has a row. It also prefetches the first
+    /// `count` numbers of the next few rows.
     #[inline(always)]
     pub(crate) fn present(&self, turn: usize, arena: &Arena, count: usize) -> (usize, u32) {
         let present = &self.order[..self.present];

@@ -41,10 +41,11 @@ pub struct Overtaken;
 
 pub(crate) struct Changes {
     pub(crate) epoch: Epoch,
-    /// By row number, once there has been a checkpoint.
+    /// The epoch of each row's last write, once there has been a checkpoint.
     pub(crate) written: Option<Column<Epoch>>,
     /// Oldest first.
     marks: Vec<Mark>,
+    /// The ids removed since the oldest mark.
     removed: Vec<i64>,
     /// The number of `removed[0]`.
     first_removal: u64,
@@ -55,8 +56,15 @@ pub(crate) struct Changes {
 
 impl Changes {
     pub(crate) fn new(budget: &Budget) -> Self {
-        let (marks, removed, charge) = (Vec::new(), Vec::new(), budget.charge());
-        Self { epoch: 0, written: None, marks, removed, first_removal: 0, most_removed: 0, charge }
+        Self {
+            epoch: 0,
+            written: None,
+            marks: Vec::new(),
+            removed: Vec::new(),
+            first_removal: 0,
+            most_removed: 0,
+            charge: budget.charge(),
+        }
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -67,6 +75,7 @@ impl Changes {
     pub(crate) fn forget(&mut self) {
         self.marks.clear();
         self.first_removal += std::mem::take(&mut self.removed).len() as u64 + 1;
+        self.charge.budget().note_freed(self.charge.bytes());
         self.charge.force(0);
     }
 
@@ -97,7 +106,8 @@ impl Changes {
     ) -> Cut {
         if self.epoch == Epoch::MAX {
             self.forget();
-            (self.epoch, self.written) = (0, None);
+            self.epoch = 0;
+            self.written = None;
         }
         let whole = Cut { since: 0, removals: 0 };
         let written = self.written.get_or_insert_with(|| Column::new(self.charge.budget()));

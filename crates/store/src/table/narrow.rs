@@ -41,9 +41,11 @@ pub(crate) fn narrow(dtype: Dtype, weights: &[f32], words: &mut [f32]) {
 /// The chance is a function of the id and of `turn`, so training repeats to the bit.
 #[inline(always)]
 pub(crate) fn round_by_chance(dtype: Dtype, id: i64, turn: u32, weights: &mut [f32]) {
-    let (stream, most) = (Stream::new(shardwell_model::mix(turn.into()), id), largest(dtype));
+    let stream = Stream::new(shardwell_model::mix(turn.into()), id);
+    let most = largest(dtype);
     for (column, weight) in weights.iter_mut().enumerate() {
-        let (size, noise) = (weight.abs().min(most), stream.bits(column as u32));
+        let size = weight.abs().min(most);
+        let noise = stream.bits(column as u32);
         let chop =
             |bits: u32| f32::from_bits((size.to_bits() + (noise >> (32 - bits))) >> bits << bits);
         let rounded = match dtype {

@@ -71,7 +71,8 @@ impl Waiting {
 
     pub(crate) fn count(&self, id: i64) -> u32 {
         let slot = self.slots.get(&slot_of(id));
-        let entry = slot.and_then(|slot| slot.entries.find(hash(self.seed, id), |it| it.id == id));
+        let entry =
+            slot.and_then(|slot| slot.entries.find(hash(self.seed, id), |entry| entry.id == id));
         entry.map_or(0, Entry::count)
     }
 
@@ -84,9 +85,10 @@ impl Waiting {
         count: u32,
         epoch: Epoch,
     ) -> Result<(), OutOfMemory> {
-        let (seed, new) = (self.seed, Entry::new(id, count, epoch));
+        let seed = self.seed;
+        let new = Entry::new(id, count, epoch);
         let Slot { entries, halved } = self.slots.entry(slot_of(id)).or_default();
-        if let Some(entry) = entries.find_mut(hash(seed, id), |it| it.id == id) {
+        if let Some(entry) = entries.find_mut(hash(seed, id), |entry| entry.id == id) {
             *entry = new;
             return Ok(());
         }
@@ -100,10 +102,11 @@ impl Waiting {
                 });
             }
         }
-        let rehash = |it: &Entry| hash(seed, it.id);
+        let rehash = |entry: &Entry| hash(seed, entry.id);
         if entries.len() == entries.capacity() {
             let others = self.charge.bytes() - entries.allocation_size();
             self.charge.set(others + 2 * entries.allocation_size() + 1)?;
+            self.charge.budget().note_freed(entries.allocation_size());
             let grown = entries.try_reserve(1, rehash);
             self.charge.force(others + entries.allocation_size());
             grown.map_err(|_| OutOfMemory)?;
@@ -119,7 +122,7 @@ impl Waiting {
             return false;
         }
         let Some(slot) = self.slots.get_mut(&slot_of(id)) else { return false };
-        let entry = slot.entries.find_entry(hash(self.seed, id), |it| it.id == id);
+        let entry = slot.entries.find_entry(hash(self.seed, id), |entry| entry.id == id);
         entry.map(|entry| entry.remove()).is_ok()
     }
 
@@ -128,15 +131,23 @@ impl Waiting {
     pub(crate) fn changed(&self, slot: usize, since: Epoch) -> (Vec<(i64, u32)>, bool) {
         let Some(slot) = self.slots.get(&slot) else { return (Vec::new(), since == 0) };
         let whole = slot.halved >= since;
-        let entries = slot.entries.iter().filter(|it| whole || it.word as Epoch >= since);
-        (entries.map(|it| (it.id, it.count())).collect(), whole)
+        let entries = slot.entries.iter().filter(|entry| whole || entry.word as Epoch >= since);
+        (entries.map(|entry| (entry.id, entry.count())).collect(), whole)
     }
 
     pub(crate) fn reset_epochs(&mut self) {
         for slot in self.slots.values_mut() {
             slot.halved = 0;
-            slot.entries.iter_mut().for_each(|it| *it = Entry::new(it.id, it.count(), 0));
+            slot.entries
+                .iter_mut()
+                .for_each(|entry| *entry = Entry::new(entry.id, entry.count(), 0));
         }
+    }
+}
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        self.charge.budget().note_freed(self.bytes());
     }
 }
 

@@ -49,8 +49,10 @@ fn read(
     initializer: Initializer,
     out: &mut [f32],
 ) -> Option<i64> {
-    let (dim, words) = (table.dim, table.weight_words());
-    let (mut block, mut first_absent) = (Block::new(), None);
+    let dim = table.dim;
+    let words = table.weight_words();
+    let mut block = Block::new();
+    let mut first_absent = None;
     let mut rounded = vec![0.0; if table.is_narrow() { words } else { 0 }];
     for (ids, out) in ids.chunks(BLOCK_IDS).zip(out.chunks_mut(BLOCK_IDS * dim)) {
         block.find(&rows.index, ids);
