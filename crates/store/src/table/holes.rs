@@ -38,7 +38,10 @@ impl Holes {
         }
         let mut bit = row;
         for level in &mut self.levels {
-            level[bit / 64] |= 1 << (bit % 64);
+            let word = &mut level[bit / 64];
+            if std::mem::replace(word, *word | 1 << (bit % 64)) != 0 {
+                break;
+            }
             bit /= 64;
         }
         self.len += 1;

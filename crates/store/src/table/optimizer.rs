@@ -3,9 +3,8 @@
 //! The loops are plain, and are vectorized where `rows` inlines them. None fuses or reorders
 //! arithmetic, so every processor computes the same bits.
 //!
-//! A committed step cannot fail, so whatever overflows saturates at the largest float32. An
-//! intermediate result saturates too wherever its infinity could become a NaN, as 0 × ∞ or ∞ - ∞.
-//! Saturating changes no finite number.
+//! A committed step cannot fail, so every number that is stored saturates at the largest float32.
+//! That changes no finite number.
 
 use shardwell_wire::table::settings::{self, Optimizer};
 
@@ -63,28 +62,48 @@ fn count_step(steps: &mut f32) -> u32 {
     before
 }
 
-/// Limits a number's magnitude. These comparisons compile to one instruction each, unlike `clamp`.
+/// Limits a number's magnitude, and that of a NaN too. Floats of one sign are ordered as their bits
+/// are, and an integer minimum takes one cycle where a float's takes several.
 #[inline(always)]
 fn clip(number: f32, limit: f32) -> f32 {
-    let number = if number < limit { number } else { limit };
-    if number > -limit { number } else { -limit }
+    let bits = number.to_bits().cast_signed().min(limit.to_bits().cast_signed());
+    f32::from_bits(bits.cast_unsigned().min((-limit).to_bits()))
 }
 
-/// Replaces an infinity by the largest finite number of its sign.
+/// Replaces an infinity or a NaN by the largest finite number of its sign.
 #[inline(always)]
 pub(crate) fn saturate(number: f32) -> f32 {
     clip(number, f32::MAX)
 }
 
-/// The same for a number that is never negative.
+/// The same for a sum of squares, which can only overflow upwards.
 #[inline(always)]
 fn saturate_above(number: f32) -> f32 {
-    if number < f32::MAX { number } else { f32::MAX }
+    f32::from_bits(number.to_bits().cast_signed().min(f32::MAX.to_bits().cast_signed()) as u32)
 }
 
 /// The least gradient whose square overflows. A rule that divides by the root of the squares clips
 /// gradients here. Otherwise a saturated square would be far too small, and the step far too long.
 const ROOT_OF_MAX: f32 = (1u128 << 64) as f32;
+
+/// The numbers in a vector register.
+const LANES: usize = 8;
+
+/// Replaces each weight by what `step` makes of it and its gradient, saturated.
+///
+/// It reads all lanes before it writes any. The compiler would otherwise unroll a short row's loop
+/// and leave it scalar, since it cannot prove that the slices are apart.
+#[inline(always)]
+fn update(weights: &mut [f32], gradient: &[f32], step: impl Fn(f32, f32) -> f32) {
+    let (weights, last_weights) = weights.as_chunks_mut::<LANES>();
+    let (gradient, last_gradients) = gradient.as_chunks::<LANES>();
+    for (weights, gradient) in weights.iter_mut().zip(gradient) {
+        *weights = std::array::from_fn(|lane| saturate(step(weights[lane], gradient[lane])));
+    }
+    for (weight, &gradient) in last_weights.iter_mut().zip(last_gradients) {
+        *weight = saturate(step(*weight, gradient));
+    }
+}
 
 /// With `eps` at zero, a zero gradient must not make 0 / 0.
 #[inline(always)]
@@ -105,10 +124,9 @@ impl Penalty {
         Self { sign: if maximize { -1.0 } else { 1.0 }, weight_decay: weight_decay as f32 }
     }
 
-    /// The gradient to step by, of a magnitude up to `limit`.
     #[inline(always)]
-    fn on(self, gradient: f32, weight: f32, limit: f32) -> f32 {
-        clip(self.sign * gradient + self.weight_decay * weight, limit)
+    fn on(self, gradient: f32, weight: f32) -> f32 {
+        self.sign * gradient + self.weight_decay * weight
     }
 }
 
@@ -137,18 +155,17 @@ impl Rule for Sgd {
     fn apply(&mut self, weights: &mut [f32], state: &mut [f32], gradient: &[f32]) {
         let Self { lr, momentum, undamped, nesterov, penalty } = *self;
         let Some((velocity, steps)) = state.split_at_mut_checked(weights.len()) else {
-            for (weight, &gradient) in weights.iter_mut().zip(gradient) {
-                *weight = saturate(*weight - lr * penalty.on(gradient, *weight, f32::MAX));
-            }
-            return;
+            return update(weights, gradient, |weight, gradient| {
+                weight - lr * penalty.on(gradient, weight)
+            });
         };
         // PyTorch does not dampen the first step.
         let first = steps.first_mut().is_some_and(|steps| count_step(steps) == 0);
         let share = if first { 1.0 } else { undamped };
         for ((weight, velocity), &gradient) in weights.iter_mut().zip(velocity).zip(gradient) {
-            let gradient = penalty.on(gradient, *weight, f32::MAX);
-            *velocity = saturate(saturate(momentum * *velocity) + share * gradient);
-            let step = if nesterov { saturate(gradient + momentum * *velocity) } else { *velocity };
+            let gradient = penalty.on(gradient, *weight);
+            *velocity = saturate(momentum * *velocity + share * gradient);
+            let step = if nesterov { gradient + momentum * *velocity } else { *velocity };
             *weight = saturate(*weight - lr * step);
         }
     }
@@ -172,6 +189,15 @@ impl Adagrad {
         }
     }
 
+    #[inline(always)]
+    fn step(self, lr: f32, weights: &mut [f32], sums: &mut [f32], gradient: &[f32]) {
+        for ((weight, sum), &gradient) in weights.iter_mut().zip(sums).zip(gradient) {
+            let gradient = clip(self.penalty.on(gradient, *weight), ROOT_OF_MAX);
+            *sum = saturate_above(*sum + gradient * gradient);
+            *weight = saturate(*weight - lr * divide(gradient, sum.sqrt() + self.eps));
+        }
+    }
+
     /// This step's rate. `steps` is empty unless the rate decays.
     #[inline(always)]
     fn rate(&self, steps: &mut [f32]) -> f32 {
@@ -185,14 +211,17 @@ impl Adagrad {
 impl Rule for Adagrad {
     #[inline(always)]
     fn apply(&mut self, weights: &mut [f32], state: &mut [f32], gradient: &[f32]) {
-        let Self { eps, penalty, .. } = *self;
         let (sums, steps) = state.split_at_mut(weights.len());
         let lr = self.rate(steps);
-        for ((weight, sum), &gradient) in weights.iter_mut().zip(sums).zip(gradient) {
-            let gradient = penalty.on(gradient, *weight, ROOT_OF_MAX);
-            *sum = saturate_above(*sum + gradient * gradient);
-            *weight = saturate(*weight - lr * divide(gradient, sum.sqrt() + eps));
+        if weights.len() != LANES {
+            return self.step(lr, weights, sums, gradient);
         }
+        // A row of one vector is vectorized only on copies, for the reason given at `update`.
+        let mut new_weights: [f32; LANES] = std::array::from_fn(|lane| weights[lane]);
+        let mut new_sums: [f32; LANES] = std::array::from_fn(|lane| sums[lane]);
+        self.step(lr, &mut new_weights, &mut new_sums, gradient);
+        weights.copy_from_slice(&new_weights);
+        sums.copy_from_slice(&new_sums);
     }
 }
 
@@ -213,19 +242,25 @@ impl Rule for RowwiseAdagrad {
     fn apply(&mut self, weights: &mut [f32], state: &mut [f32], gradient: &[f32]) {
         let Adagrad { eps, penalty, .. } = self.0;
         // A fixed number of partial sums vectorizes, and adds in the same order everywhere.
-        let mut partial = [0.0; 8];
-        for (weights, gradient) in weights.chunks(8).zip(gradient.chunks(8)) {
+        let mut partial = [0.0; LANES];
+        let mut add_squares = |weights: &[f32], gradient: &[f32]| {
             for ((partial, &weight), &gradient) in partial.iter_mut().zip(weights).zip(gradient) {
-                let gradient = penalty.on(gradient, weight, ROOT_OF_MAX);
+                let gradient = penalty.on(gradient, weight);
                 *partial += gradient * gradient;
             }
+        };
+        let (weight_chunks, last_weights) = weights.as_chunks::<LANES>();
+        let (gradient_chunks, last_gradients) = gradient.as_chunks::<LANES>();
+        for (weights, gradient) in weight_chunks.iter().zip(gradient_chunks) {
+            add_squares(weights, gradient);
         }
+        add_squares(last_weights, last_gradients);
         let (sum, steps) = state.split_at_mut(1);
         sum[0] = saturate_above(sum[0] + partial.iter().sum::<f32>() / weights.len() as f32);
         let rate = saturate(divide(self.0.rate(steps), sum[0].sqrt() + eps));
-        for (weight, &gradient) in weights.iter_mut().zip(gradient) {
-            *weight = saturate(*weight - rate * penalty.on(gradient, *weight, ROOT_OF_MAX));
-        }
+        update(weights, gradient, |weight, gradient| {
+            weight - rate * clip(penalty.on(gradient, weight), ROOT_OF_MAX)
+        });
     }
 }
 
@@ -307,7 +342,8 @@ impl Rule for Adam {
         let (squares, peaks) = rest.split_at_mut(weights.len());
         let moments = means.iter_mut().zip(&mut *squares);
         for (((mean, square), &weight), &gradient) in moments.zip(&*weights).zip(gradient) {
-            let gradient = penalty.on(gradient, weight, largest_gradient);
+            let gradient = clip(penalty.on(gradient, weight), largest_gradient);
+            // It lies between the old mean and the gradient, so it cannot overflow.
             *mean += share1 * (gradient - *mean);
             *square = saturate_above(beta2 as f32 * *square + share2 * gradient * gradient);
         }
@@ -315,8 +351,8 @@ impl Rule for Adam {
         peaks.iter_mut().zip(&*squares).for_each(|(peak, &square)| *peak = peak.max(square));
         let squares = if peaks.is_empty() { squares } else { &mut peaks[..weights.len()] };
         for ((weight, &mean), &square) in weights.iter_mut().zip(&*means).zip(&*squares) {
-            let step = saturate(divide(mean, square.sqrt() * inverse_root + eps));
-            *weight = saturate(saturate(kept * *weight) - rate * step);
+            let step = divide(mean, square.sqrt() * inverse_root + eps);
+            *weight = saturate(kept * *weight - rate * step);
         }
     }
 }
@@ -363,7 +399,7 @@ impl Rule for Ftrl {
             let gradient = clip(gradient, ROOT_OF_MAX);
             *sum = saturate_above(*sum + gradient * gradient);
             let root = sum.sqrt();
-            *linear = saturate(*linear + (saturate(lr * gradient) - (root - old_root) * *weight));
+            *linear = saturate(*linear + (lr * gradient - (root - old_root) * *weight));
             let shrunk = (linear.abs() - threshold).max(0.0).copysign(-*linear);
             let solution = saturate(shrunk / (stiffness + root));
             *weight = if stiffness + root > 0.0 { solution } else { *weight };
@@ -391,9 +427,7 @@ impl Rule for ByHand {
     #[inline(always)]
     fn apply(&mut self, weights: &mut [f32], state: &mut [f32], values: &[f32]) {
         if self.add {
-            for (weight, value) in weights.iter_mut().zip(values) {
-                *weight = saturate(*weight + value);
-            }
+            update(weights, values, |weight, value| weight + value);
         } else {
             weights.copy_from_slice(values);
         }

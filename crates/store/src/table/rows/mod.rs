@@ -11,6 +11,7 @@ mod tests;
 mod transfer;
 mod write;
 
+use bytemuck::Pod;
 use shardwell_memory::{Budget, Column, OutOfMemory};
 use shardwell_model::{SlotSet, slot_of};
 
@@ -66,23 +67,24 @@ impl Rows {
         }
     }
 
-    /// The memory that [`configure`](Self::configure) would add for these settings.
-    pub fn bytes_to_configure(&self, table: &Table) -> usize {
-        let budget = self.index.budget();
-        let mut bytes = 0;
-        if table.is_timed() && self.recency.is_none() {
-            bytes += Column::<Link>::new(budget).cost_of(self.arena.end());
-        }
-        if table.settings.track_scores && self.scores.is_none() {
-            bytes += Column::<Tally>::new(budget).cost_of(self.arena.end());
-        }
-        bytes
+    /// The memory that turning on `ttl` or `max_rows` would add.
+    pub fn bytes_for_times(&self) -> usize {
+        if self.recency.is_some() { 0 } else { self.bytes_for_column::<Link>() }
+    }
+
+    /// The memory that turning on `track_scores` would add.
+    pub fn bytes_for_scores(&self) -> usize {
+        if self.scores.is_some() { 0 } else { self.bytes_for_column::<Tally>() }
+    }
+
+    fn bytes_for_column<T: Pod>(&self) -> usize {
+        Column::<T>::new(self.index.budget()).cost_of(self.arena.end())
     }
 
     /// Follows a change of settings. Rows that had no time count as written at `micros`.
     ///
-    /// The budget does not refuse new columns: whoever accepts the settings must have checked
-    /// [`bytes_to_configure`](Self::bytes_to_configure). It fails only if the system has no memory.
+    /// The budget does not refuse new columns: whoever accepts the settings must have checked that
+    /// they fit. It fails only if the system has no memory.
     pub fn configure(&mut self, table: &Table, micros: u64) -> Result<(), OutOfMemory> {
         let budget = self.index.budget();
         let end = self.arena.end();

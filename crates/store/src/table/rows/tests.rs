@@ -128,9 +128,9 @@ fn the_budget_counts_all_that_a_table_reports() {
 
     let mut limited = timed_table();
     limited.settings.track_scores = true;
-    let predicted = budget.used() + rows.bytes_to_configure(&limited);
+    let predicted = budget.used() + rows.bytes_for_times() + rows.bytes_for_scores();
     rows.configure(&limited, 0).unwrap();
     assert!(budget.used().abs_diff(predicted) < 32 << 10);
     assert!(budget.used().abs_diff(rows.bytes()) < 4 << 10);
-    assert_eq!(rows.bytes_to_configure(&limited), 0);
+    assert_eq!(rows.bytes_for_times() + rows.bytes_for_scores(), 0);
 }
