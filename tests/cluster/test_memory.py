@@ -1,0 +1,202 @@
+"""However a server grows, its resident memory stays within --max-memory."""
+
+import contextlib
+import itertools
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import counter, kill, usage, wait_for
+
+import shardwell as sw
+
+MIB = 256
+
+
+def mib(pid, field="VmHWM"):
+    return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) >> 10
+
+
+@contextlib.contextmanager
+def budgeted(servers=1, **options):
+    """A cluster whose servers must never have exceeded their budget when it ends."""
+    with (
+        sw.local_cluster(servers, max_memory=f"{MIB}MiB", **options) as local,
+        local.connect() as cluster,
+    ):
+        yield local, cluster
+        peaks = [mib(pid) for pid in local.pids if Path(f"/proc/{pid}/exe").exists()]
+        print("PEAK", peaks)
+        assert 0 < max(peaks) <= MIB
+
+
+def until_full(write, count):
+    """Calls `write` with `count` new ids at a time, until it is refused."""
+    with pytest.raises(sw.MemoryFullError):  # noqa: PT012
+        for start in itertools.islice(itertools.count(step=count), 2000):
+            write(np.arange(start, start + count))
+
+
+def fill_table(table):
+    ones = np.ones((400_000 // (table.dim + 3), table.dim), np.float32)
+    until_full(lambda ids: table.push(ids, ones), len(ones))
+    return table
+
+
+def fill_graph(graph, nodes=500_000):
+    random = np.random.default_rng(0)
+    until_full(lambda _: graph.add_edges(*random.integers(nodes, size=(2, 300_000))), 1)
+    return graph
+
+
+def fill_features(graph):
+    rows = np.ones((10_000, 64), np.float32)
+    until_full(lambda ids: graph.set_features("x", ids, rows), len(rows))
+    return graph
+
+
+@pytest.mark.parametrize("how", ["drop", "clear"])
+def test_a_graphs_memory_serves_a_table(how):
+    with budgeted() as (_, cluster):
+        graph = fill_graph(cluster.graph("g", in_edges=True))
+        cluster.drop("g") if how == "drop" else graph.clear()
+        assert len(fill_table(counter(cluster, dim=64))) > 500_000
+
+
+def test_the_memory_of_many_small_tables_serves_a_large_one():
+    with budgeted() as (_, cluster):
+        tables = [counter(cluster, f"t{number}", dim=64) for number in range(200)]
+        for table in tables:
+            table.push(range(1800), np.ones((1800, 64)))
+        for table in tables[:-1]:
+            table.clear()
+        assert len(fill_table(counter(cluster, dim=64))) > 500_000
+
+
+def test_waiting_ids_are_counted_and_their_memory_comes_back():
+    with budgeted() as (_, cluster):
+        options = {"optimizer": sw.SGD(), "admit_after": 9, "max_waiting": 10**9}
+        table = fill_table(cluster.sparse_table("t", 1, **options))
+        assert usage(cluster, table)["waiting"] > 5_000_000
+        cluster.sparse_table("t", 1, admit_after=1)
+        assert len(fill_table(counter(cluster, dim=64))) > 500_000
+
+
+def test_a_few_weighted_edges_reserve_the_weights_of_all():
+    with budgeted() as (_, cluster):
+        graph, ids = fill_graph(cluster.graph("g"), nodes=10_000), np.arange(10_000)
+        edges = graph.num_edges()
+        with pytest.raises(sw.MemoryFullError):
+            graph.add_edges(ids, ids, weights=np.full(10_000, 2.0))
+        assert graph.num_edges() == edges
+
+
+def test_small_additions_to_a_full_graph_do_not_move_it_past_the_budget():
+    with budgeted() as (_, cluster):
+        graph, random = cluster.graph("g"), np.random.default_rng(0)
+        for start in range(0, 20_000, 1000):
+            sources = np.arange(start, start + 1000).repeat(1000)
+            graph.add_edges(sources, random.integers(1000, size=len(sources)))
+        # Each list outgrows its place.
+        graph.add_edges(range(20_000), np.zeros(20_000, int))
+        assert graph.num_edges() == 20_020_000
+
+
+@pytest.mark.parametrize("setting", [{"ttl": 1000}, {"max_rows": 10**9}, {"track_scores": True}])
+def test_a_setting_whose_columns_do_not_fit_is_refused(setting):
+    with budgeted() as (_, cluster):
+        table = fill_table(counter(cluster))
+        before = table.settings
+        with pytest.raises(sw.MemoryFullError, match="counter"):
+            cluster.sparse_table("counter", 1, **setting)
+        assert cluster.sparse_table("counter").settings == before
+        table.remove(np.arange(len(table) * 3 // 4))
+        assert setting.items() <= cluster.sparse_table("counter", 1, **setting).settings.items()
+
+
+def test_a_full_table_of_wide_rows_takes_every_limit():
+    with budgeted() as (_, cluster):
+        fill_table(counter(cluster, dim=128))
+        limits = {"ttl": 1000, "max_rows": 1000, "track_scores": True, "admit_after": 2}
+        table = cluster.sparse_table("counter", 128, **limits)
+        wait_for(lambda: len(table) == 1000)
+
+
+def test_steps_fill_a_server_no_further_than_pushes():
+    with budgeted() as (_, cluster), cluster.job() as job:
+        table, ones = cluster.sparse_table("t", 1, optimizer=sw.SGD(), ttl=1000), np.ones((50_000, 1))
+
+        def step(ids):
+            with job.step() as step:
+                step.push(table, ids, ones)
+
+        until_full(step, len(ones))
+        assert usage(cluster, table)["bytes"] <= MIB * 3 // 4 << 20
+
+
+@pytest.mark.parametrize(
+    ("fill", "size"),
+    [
+        (lambda cluster: fill_table(counter(cluster, "it")), len),
+        (lambda cluster: fill_table(counter(cluster, "it", dim=64)), len),
+        (lambda cluster: fill_graph(cluster.graph("it", in_edges=True)), sw.Graph.num_edges),
+        (lambda cluster: fill_features(cluster.graph("it")), sw.Graph.num_nodes),
+    ],
+    ids=["narrow rows", "wide rows", "edges", "features"],
+)
+def test_a_full_server_restores_what_it_saved(fill, size, tmp_path):
+    with budgeted() as (_, cluster):
+        saved = size(full := fill(cluster))
+        cluster.save(tmp_path)
+        with pytest.raises(sw.MemoryFullError, match="drop them first"):
+            cluster.restore(tmp_path)
+        assert size(full) == saved
+        cluster.drop("it")
+        cluster.restore(tmp_path)
+        assert size(full) == saved
+
+
+def test_a_full_server_restores_a_chain_with_removals(tmp_path):
+    with budgeted() as (_, cluster):
+        table = fill_table(counter(cluster))
+        cluster.save(tmp_path)
+        table.remove(np.arange(0, len(table), 5))
+        fill_table(table)
+        rows = len(table)
+        cluster.save(tmp_path, incremental=True)
+        cluster.drop("counter")
+        cluster.restore(tmp_path)
+        assert len(table) == rows
+
+
+def test_a_copy_that_does_not_fit_is_refused():
+    with budgeted() as (_, cluster):
+        table = fill_table(counter(cluster, dim=64))
+        with pytest.raises(sw.MemoryFullError):
+            copy.deepcopy(table)
+
+
+@pytest.mark.parametrize("kind", ["table", "graph"])
+def test_a_join_and_a_failover_of_full_servers(kind):
+    with budgeted(2, replicas=2) as (local, cluster):
+        full = fill_table(counter(cluster, dim=64)) if kind == "table" else fill_features(cluster.graph("g"))
+        size = len if kind == "table" else sw.Graph.num_nodes
+        before = size(full)
+        local.add_server()
+        fill_table(other := counter(cluster, "other", dim=64))
+        rows = len(other)
+        kill(local.pids[0])
+        # The two that are left have no room for the missing copies.
+        assert (size(full), len(other)) == (before, rows)
+        import time; time.sleep(8); print(cluster.status())
+
+
+def test_a_drain_into_a_full_server():
+    with budgeted(2) as (local, cluster):
+        table = fill_table(counter(cluster, dim=64))
+        rows = len(table)
+        with pytest.raises(sw.ShardwellError) as caught:
+            local.drain_server(1)
+        print(caught.value)
+        assert len(table) == rows
