@@ -46,15 +46,23 @@ impl Budget {
         self.shared.used.load(Relaxed)
     }
 
-    /// Records that a holder has freed heap blocks, which stay resident until they are trimmed.
+    /// Records that a holder has just freed heap blocks, which stay resident until they are
+    /// trimmed. If they might take the process past the limit, they are trimmed at once.
     pub fn note_freed(&self, bytes: usize) {
-        self.shared.freed.fetch_add(bytes, Relaxed);
+        let freed = self.shared.freed.fetch_add(bytes, Relaxed) + bytes;
+        if freed > self.limit.saturating_sub(self.used()).max(self.limit / 32) {
+            self.trim_heap();
+        }
     }
 
-    /// Returns the heap's free pages to the system, if holders have freed enough to matter. That
-    /// can take milliseconds, so call it with no lock held.
+    /// Whether holders have freed enough on the heap to be worth returning.
+    pub fn needs_trim(&self) -> bool {
+        self.shared.freed.load(Relaxed) > MOST_FREED_BYTES.min(self.limit / 64)
+    }
+
+    /// Returns the heap's free pages to the system, if that is needed. It can take milliseconds.
     pub fn trim_heap(&self) {
-        if self.shared.freed.load(Relaxed) > MOST_FREED_BYTES.min(self.limit / 64) {
+        if self.needs_trim() {
             self.shared.freed.store(0, Relaxed);
             heap::trim();
         }

@@ -128,8 +128,9 @@ impl<T: Pod> Column<T> {
 
 impl<T> Drop for Column<T> {
     fn drop(&mut self) {
-        if self.region.capacity() < MAPPED_BYTES {
-            self.charge.budget().note_freed(self.region.capacity());
+        let bytes = std::mem::take(&mut self.region).capacity();
+        if bytes < MAPPED_BYTES {
+            self.charge.budget().note_freed(bytes);
         }
     }
 }

@@ -72,6 +72,9 @@ impl Graph {
 
 impl Drop for Graph {
     fn drop(&mut self) {
+        self.nodes = Lists::default();
+        self.edges = Lists::default();
+        self.values = Lists::default();
         self.charge.budget().note_freed(self.bytes());
     }
 }

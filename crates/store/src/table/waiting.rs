@@ -104,11 +104,12 @@ impl Waiting {
         }
         let rehash = |entry: &Entry| hash(seed, entry.id);
         if entries.len() == entries.capacity() {
-            let others = self.charge.bytes() - entries.allocation_size();
-            self.charge.set(others + 2 * entries.allocation_size() + 1)?;
-            self.charge.budget().note_freed(entries.allocation_size());
+            let before = entries.allocation_size();
+            let others = self.charge.bytes() - before;
+            self.charge.set(others + 2 * before + 1)?;
             let grown = entries.try_reserve(1, rehash);
             self.charge.force(others + entries.allocation_size());
+            self.charge.budget().note_freed(before);
             grown.map_err(|_| OutOfMemory)?;
         }
         entries.insert_unique(hash(seed, id), new, rehash);
@@ -147,6 +148,7 @@ impl Waiting {
 
 impl Drop for Waiting {
     fn drop(&mut self) {
+        self.slots.clear();
         self.charge.budget().note_freed(self.bytes());
     }
 }

@@ -178,13 +178,8 @@ impl Rows {
         self.waiting.changed(slot, 0).0.into_iter().map(|(id, _)| id)
     }
 
-    /// Copied rows arrive in no order of age, which expiry and eviction need. This sorts them all.
-    pub fn sort_by_age(&mut self) {
-        while self.sort_next_slot(&SlotSet::all()) {}
-    }
-
-    /// Sorts one of `slots` by age, so that a caller can release its lock between slots. Returns
-    /// false if all were in order.
+    /// Copied rows arrive in no order of age, which expiry and eviction need. This sorts one of
+    /// `slots`, so that a caller can release its lock in between. Returns false if all were sorted.
     pub fn sort_next_slot(&mut self, slots: &SlotSet) -> bool {
         let Some(recency) = &mut self.recency else { return false };
         let Some(slot) = recency.unsorted().find(|&slot| slots.contains(slot)) else {

@@ -39,35 +39,49 @@ impl Rows {
         if (self.count_in(slots), self.waiting_count(slots)) == (self.count(), self.waiting()) {
             return self.clear();
         }
-        if self.count_in(slots) + self.waiting_count(slots) == 0 {
-            return;
+        for slot in slots.iter() {
+            self.remove(&Vec::from_iter(self.waiting_in(slot)));
         }
-        let rows = self.index.entries().map(|(id, _)| id).filter(|&id| slots.contains(slot_of(id)));
-        let waiting = slots.iter().flat_map(|slot| self.waiting.changed(slot, 0).0);
-        let ids: Vec<i64> = rows.chain(waiting.map(|(id, _)| id)).collect();
-        self.remove(&ids);
+        if self.count_in(slots) > 0 {
+            self.remove_where(slots, |_, _| true);
+        }
     }
 
     /// Multiplies the counts of the rows in `slots` by `decay`, and then removes those that score
-    /// below `min_score`. Gives their number.
+    /// below `min_score`. Returns their number.
     pub fn shrink(&mut self, slots: &SlotSet, decay: f32, min_score: f32) -> usize {
-        let Some(scores) = &mut self.scores else { return 0 };
-        let mut low = Vec::new();
-        for (id, row) in self.index.entries().filter(|&(id, _)| slots.contains(slot_of(id))) {
-            let before = scores[row as usize];
-            let [occurrences, clicks] = before.map(|count| count * decay);
-            // Dividing rounds once, so ten occurrences score exactly 1.
-            if (occurrences - clicks) / 10.0 + clicks < min_score {
-                low.push(id);
-            } else if before != [occurrences, clicks] {
-                scores[row as usize] = [occurrences, clicks];
-                if let Some(epochs) = &mut self.changes.written {
-                    epochs[row as usize] = self.changes.epoch;
+        self.remove_where(slots, |rows, row| {
+            let Some(scores) = &mut rows.scores else { return false };
+            let [occurrences, clicks] = scores[row].map(|count| count * decay);
+            if scores[row] != [occurrences, clicks] {
+                scores[row] = [occurrences, clicks];
+                if let Some(epochs) = &mut rows.changes.written {
+                    epochs[row] = rows.changes.epoch;
                 }
             }
+            // Dividing rounds once, so ten occurrences score exactly 1.
+            (occurrences - clicks) / 10.0 + clicks < min_score
+        })
+    }
+
+    /// Removes the rows in `slots` whose numbers `is_doomed` picks, and returns how many. It takes
+    /// a few segments of the index at a time, since a list of all ids would be outside the budget.
+    fn remove_where(
+        &mut self,
+        slots: &SlotSet,
+        mut is_doomed: impl FnMut(&mut Self, usize) -> bool,
+    ) -> usize {
+        let before = self.count();
+        let mut next = Some(0);
+        while let Some(from) = next {
+            let mut entries = Vec::new();
+            next = self.index.visit(from, |id, row| entries.push((id, row)));
+            entries
+                .retain(|&(id, row)| slots.contains(slot_of(id)) && is_doomed(self, row as usize));
+            entries.into_iter().for_each(|(id, _)| self.remove_one(id));
         }
-        self.remove(&low);
-        low.len()
+        self.pack(before - self.count());
+        before - self.count()
     }
 
     /// When the least recently written row was written, if rows have times.

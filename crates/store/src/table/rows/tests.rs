@@ -45,11 +45,10 @@ fn assert_holds(rows: &Rows, table: &Table, ids: Range<i64>) {
 #[test]
 fn small_removals_share_the_packing() {
     let table = timed_table();
-    let all = SlotSet::all();
-    let ways: [&dyn Fn(&mut Rows, i64); 3] = [
-        &|rows, end| rows.remove(&Vec::from_iter(end - 20..end)),
-        &|rows, end| rows.expire(end as u64, usize::MAX, &all),
-        &|rows, end| drop(evict(&mut [rows], &all, (ROWS - end) as usize)),
+    let ways: [fn(&mut Rows, i64); 3] = [
+        |rows, end| rows.remove(&Vec::from_iter(end - 20..end)),
+        |rows, end| rows.expire(end as u64, usize::MAX, &SlotSet::all()),
+        |rows, end| drop(evict(&mut [rows], &SlotSet::all(), (ROWS - end) as usize)),
     ];
     for remove_up_to in ways {
         let mut rows = filled(&table);

@@ -1,6 +1,7 @@
 //! Whole rows on their way to a checkpoint, and back.
 
 use shardwell_memory::OutOfMemory;
+use shardwell_model::SlotSet;
 
 use super::Rows;
 use crate::table::arena::NO_ROW;
@@ -111,7 +112,7 @@ impl Rows {
 
     /// If the rows are just those of a `checkpoint`, an incremental save can follow it.
     pub fn end_import(&mut self, checkpoint: Option<u64>) {
-        self.sort_by_age();
+        while self.sort_next_slot(&SlotSet::all()) {}
         // Pages that were made ready for more rows may be what the next table needs.
         self.index.trim();
         self.release_pages();
