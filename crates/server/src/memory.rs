@@ -6,6 +6,9 @@ use shardwell_memory::{Budget, OutOfMemory};
 use shardwell_model::Error;
 use shardwell_model::limits::SERVER_BYTES_IN_FLIGHT;
 
+/// About what the program itself takes, with the buffers of a restore.
+const PROCESS_BYTES: usize = 40 << 20;
+
 /// The shares of `--max-memory`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Allowance {
@@ -13,6 +16,8 @@ pub(crate) struct Allowance {
     pub(crate) tables: usize,
     /// Rows that just fitted may take a little more when they are restored.
     pub(crate) overdraft: usize,
+    /// For prepared steps, once the tables have taken all of theirs.
+    pub(crate) gradients: usize,
     pub(crate) requests: usize,
     pub(crate) idle_buffers: usize,
 }
@@ -26,7 +31,8 @@ impl Allowance {
         Self {
             total,
             tables,
-            overdraft: reserve / 2,
+            overdraft: (reserve - PROCESS_BYTES.min(reserve / 2)) / 2,
+            gradients: reserve / 2,
             requests: (reserve / 2).clamp(1, SERVER_BYTES_IN_FLIGHT),
             idle_buffers: reserve / 4,
         }
@@ -48,13 +54,20 @@ impl Budgets {
         Self {
             allowance,
             tables: Budget::new(allowance.tables),
-            spare: Budget::new(allowance.overdraft),
+            spare: Budget::new(allowance.gradients),
         }
     }
 
     /// For a restore or a copy, whose rows fitted once and so must fit again.
     pub(crate) fn overdrawn(&self) -> Budget {
         self.tables.with_overdraft(self.allowance.overdraft)
+    }
+
+    /// What a table's new settings may take. A limit is what a full table needs, so they get half
+    /// of the overdraft. The other half lets the result be restored.
+    pub(crate) fn left_for_settings(&self) -> usize {
+        let limit = self.tables.limit().saturating_add(self.allowance.overdraft / 2);
+        limit.saturating_sub(self.tables.used())
     }
 
     /// A follower cannot refuse a change, so it can end up here.

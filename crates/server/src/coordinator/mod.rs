@@ -4,6 +4,7 @@ mod dispatcher;
 pub(crate) mod election;
 pub(crate) mod meta_store;
 pub(crate) mod sequencer;
+pub(crate) mod settings;
 pub(crate) mod state;
 
 use std::sync::Arc;

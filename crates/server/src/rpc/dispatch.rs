@@ -14,7 +14,7 @@ use super::relay::relay;
 use crate::checkpoint::task::Tasks;
 use crate::checkpoint::{Assist, Lead};
 use crate::cluster::peers::Peers;
-use crate::coordinator::Leadership;
+use crate::coordinator::{Leadership, settings};
 use crate::federated::Federations;
 use crate::observe::profile::Profiler;
 use crate::shard::Shard;
@@ -76,7 +76,11 @@ impl Services {
             Call::Join(join) => bare(coordinator()?.cluster.join(join).await?),
             Call::Heartbeat(heartbeat) => bare(coordinator()?.cluster.heartbeat(heartbeat).await?),
             Call::Drain(drain) => bare(coordinator()?.cluster.drain(drain.node_id).await?),
-            Call::Open(open) => bare(coordinator()?.cluster.open(open).await?),
+            Call::Open(open) => {
+                let cluster = &coordinator()?.cluster;
+                settings::check_memory(&self.peers, &cluster.published().state, &open).await?;
+                bare(cluster.open(open).await?)
+            }
             Call::DropTable(table) => bare(coordinator()?.cluster.drop_table(table.id).await?),
             Call::Lease(lease) => bare(coordinator()?.cluster.lease(lease).await?),
 

@@ -17,6 +17,7 @@ use crate::transport::peer::Connector;
 
 const EXPIRY_INTERVAL: Duration = Duration::from_millis(100);
 const SESSION_EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
+const TRIM_INTERVAL: Duration = Duration::from_millis(50);
 const COPY_RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// The slots of a graph that are copied under one hold of a stripe's lock.
 const COPIED_GRAPH_SLOTS: usize = 4;
@@ -25,6 +26,7 @@ impl Shard {
     pub(crate) fn start(self: &Arc<Self>, connector: Arc<Connector>) {
         self.lifecycle.supervise(self.clone().expire_rows());
         self.lifecycle.supervise(self.clone().expire_sessions());
+        self.lifecycle.supervise(self.clone().trim_heap());
         self.lifecycle.supervise(self.clone().copy_to_learners());
         self.lifecycle.supervise(sender::run(self.clone(), connector));
     }
@@ -82,6 +84,17 @@ impl Shard {
                 Ok(())
             };
             let _ = self.run(Effort::Bounded, expire).await;
+        }
+    }
+
+    /// Returns to the system what graphs and small tables have freed, where no request waits for it.
+    async fn trim_heap(self: Arc<Self>) {
+        loop {
+            sleep(TRIM_INTERVAL).await;
+            let budget = self.budgets.tables.clone();
+            if budget.needs_trim() {
+                let _ = tokio::task::spawn_blocking(move || budget.trim_heap()).await;
+            }
         }
     }
 

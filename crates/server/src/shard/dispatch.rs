@@ -185,6 +185,7 @@ impl Shard {
             tables,
             sessions,
             max_memory: self.budgets.allowance.total,
+            bytes_for_settings: self.budgets.left_for_settings() as u64,
             steps: self.prepared.lock().waiting() as u64,
             ..Usage::default()
         }

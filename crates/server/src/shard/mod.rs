@@ -146,6 +146,7 @@ impl Shard {
             prepared,
             replication,
             budgets,
+            lifecycle: &self.lifecycle,
             sweep: self.sweep(),
             tables: self.tables(),
         }

@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 use shardwell_checkpoint::{Chain, Location, Meter, Sink, Storage};
 use shardwell_memory::OutOfMemory;
-use shardwell_model::{Error, ErrorKind, slot_of, wall_micros};
+use shardwell_model::{Error, ErrorKind, SlotSet, slot_of, wall_micros};
 use shardwell_store::{Addition, RecordBuffer, Records, Rows, Table, refit};
 use shardwell_wire::messages::{self, Edit, Filling};
 
@@ -11,7 +11,6 @@ use super::side_pool;
 use crate::memory::Budgets;
 use crate::shard::graph::{Graphs, SharedGraph};
 use crate::shard::stripes::Stripes;
-use crate::shard::txn::edits::growth;
 use crate::shard::view::{HeldTable, View};
 
 /// How much a copy takes under one lock.
@@ -137,11 +136,11 @@ impl Loader<'_> {
         let graph = self.graphs.get(table.id).filter(|_| staged).ok_or_else(Error::cancelled)?;
         storage.meter().expect(chain.bytes(&table.name, &view.roles.held)?);
         let load = |stripe| {
-            chain.read(
-                &table.name,
-                &self.stripes.within(stripe, &view.roles.held),
-                &mut GraphTarget { budgets: self.budgets, name: &table.name, graph: &graph },
-            )
+            let mut target =
+                GraphTarget { budgets: self.budgets, name: &table.name, graph: &graph, slot: None };
+            chain.read(&table.name, &self.stripes.within(stripe, &view.roles.held), &mut target)?;
+            target.finish_slot();
+            Ok::<_, Error>(())
         };
         side_pool(self.cores)?
             .install(|| (0..self.stripes.count()).into_par_iter().try_for_each(load))?;
@@ -162,6 +161,17 @@ struct GraphTarget<'a> {
     budgets: &'a Budgets,
     name: &'a str,
     graph: &'a SharedGraph,
+    /// The slot that is being filled.
+    slot: Option<usize>,
+}
+
+impl GraphTarget<'_> {
+    /// Without room for growth, a graph takes no more memory than when it was saved.
+    fn finish_slot(&mut self) {
+        if let Some(slot) = self.slot.take() {
+            self.graph.write().shrink_to_fit(slot);
+        }
+    }
 }
 
 impl Sink for GraphTarget<'_> {
@@ -170,9 +180,14 @@ impl Sink for GraphTarget<'_> {
     }
 
     fn edit(&mut self, slot: usize, edit: &Edit, payload: &[u8]) -> Result<(), Error> {
-        let Self { budgets, name, graph } = *self;
+        if self.slot != Some(slot) {
+            self.finish_slot();
+            self.slot = Some(slot);
+        }
+        let Self { budgets, name, graph, .. } = *self;
+        let growth = graph.read().bytes_needed(edit, payload.len(), &SlotSet::from_iter([slot]));
         let mut room = budgets.overdrawn().charge();
-        room.set(growth(edit, payload.len())).map_err(|_| no_room(name))?;
+        room.set(growth).map_err(|_| no_room(name))?;
         if let (Some(key), Some(records)) = (&edit.list, edit.records(payload)) {
             let sorted = Addition::new(key.kind(), &[records]);
             graph.write().add(key, slot, sorted);

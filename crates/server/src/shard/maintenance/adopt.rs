@@ -9,6 +9,7 @@ use shardwell_model::{SlotSet, mix};
 use shardwell_store::Rows;
 
 use super::sweep::Sweep;
+use crate::lifecycle::Lifecycle;
 use crate::memory::Budgets;
 use crate::shard::graph::Graphs;
 use crate::shard::replication::Replication;
@@ -24,6 +25,7 @@ pub(crate) struct Adopter<'a> {
     pub(crate) prepared: &'a SharedPrepared,
     pub(crate) replication: &'a Replication,
     pub(crate) budgets: &'a Budgets,
+    pub(crate) lifecycle: &'a Lifecycle,
     pub(crate) sweep: Sweep<'a>,
     pub(crate) tables: Tables<'a>,
 }
@@ -45,6 +47,7 @@ impl Adopter<'_> {
         if !gained.is_empty() {
             self.graphs.all().iter().for_each(|graph| graph.write().forget_checkpoints());
         }
+        self.sort_learnt(&old, &view);
         for index in 0..self.stripes.count() {
             let mut stripe = self.stripes.write(index);
             self.update_tables(&mut stripe, index, &old, &view);
@@ -65,14 +68,25 @@ impl Adopter<'_> {
             // Returning gigabytes to the system takes a while, so it is done without the lock.
             drop(dropped);
         }
+        // Before a later state can fill the budget that the dropped tables have left.
+        self.budgets.tables.trim_heap();
         view.tables().for_each(|held| self.tables.evict(&view, held));
         self.replication.handle_adopted(view.roles.clone(), row_counts);
     }
 
+    /// Puts copied rows in order of age, holding a lock for one slot at a time.
+    fn sort_learnt(&self, old: &Roles, view: &View) {
+        for (index, slots) in self.stripes.split(&old.learning.difference(&view.roles.learning)) {
+            for held in view.tables().filter(|held| held.table.is_timed()) {
+                let sort = |rows: &mut Rows| rows.sort_next_slot(&slots);
+                while self.stripes.write(index).tables.get_mut(&held.id).is_some_and(sort) {}
+            }
+        }
+    }
+
     fn update_tables(&self, stripe: &mut Stripe, index: usize, old: &Roles, view: &View) {
-        let has_any = |slots: SlotSet| !self.stripes.within(index, &slots).is_empty();
-        let has_gained = has_any(view.roles.owned.difference(&old.owned));
-        let has_finished_learning = has_any(old.learning.difference(&view.roles.learning));
+        let gained = view.roles.owned.difference(&old.owned);
+        let has_gained = !self.stripes.within(index, &gained).is_empty();
         let overdrawn = self.budgets.overdrawn();
         let live = view.tables().map(|held| (held, &self.budgets.tables));
         for (held, budget) in live.chain(view.staged.iter().map(|held| (held, &overdrawn))) {
@@ -83,14 +97,13 @@ impl Adopter<'_> {
                 .entry(held.id)
                 .or_insert_with(|| Rows::new(&held.table, seed, budget));
             if rows.configure(&held.table, held.clock(self.tables.clock.tick())).is_err() {
-                tracing::error!("no memory for a table's new settings");
+                // The budget was checked, so the system itself is out of memory. To go on would
+                // ignore the table's limits.
+                self.lifecycle.fail("there is no memory for a table's new settings");
             }
             if has_gained {
                 // This server does not know what the last checkpoint holds of its new slots.
                 rows.forget_checkpoints();
-            }
-            if has_finished_learning {
-                rows.sort_by_age();
             }
         }
     }

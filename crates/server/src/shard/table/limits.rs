@@ -8,6 +8,8 @@ use crate::shard::view::{HeldTable, View};
 
 /// The most rows that expire under one hold of a lock.
 const SWEEP_ROWS: usize = 4096;
+/// The most rows that are evicted under one hold of the locks.
+const EVICTED_ROWS: usize = 32 << 10;
 
 impl Tables<'_> {
     /// A table's rows in some slots.
@@ -21,9 +23,13 @@ impl Tables<'_> {
     pub(crate) fn evict(&self, view: &View, entry: &HeldTable) {
         let Some(most) = entry.quota else { return };
         let owned = &view.roles.owned;
-        if self.count(entry.id, owned) <= most {
-            return;
+        let excess = self.count(entry.id, owned).saturating_sub(most);
+        for _ in 0..excess.div_ceil(EVICTED_ROWS) {
+            self.evict_some(entry, owned, most);
         }
+    }
+
+    fn evict_some(&self, entry: &HeldTable, owned: &SlotSet, most: usize) {
         // Nothing else takes several of these locks, and this takes them in order.
         let mut stripes: Vec<_> =
             (0..self.stripes.count()).map(|it| self.stripes.write(it)).collect();
@@ -32,7 +38,10 @@ impl Tables<'_> {
             return;
         }
         let rows = stripes.iter_mut().filter_map(|stripe| stripe.tables.get_mut(&entry.id));
-        let evicted = shardwell_store::evict(&mut rows.collect::<Vec<_>>(), owned, most);
+        let mut rows: Vec<_> = rows.collect();
+        let count: usize = rows.iter().map(|rows| rows.count_in(owned)).sum();
+        let kept = most.max(count.saturating_sub(EVICTED_ROWS));
+        let evicted = shardwell_store::evict(&mut rows, owned, kept);
         for (stripe, mut ids) in
             stripes.iter().zip(evicted).filter(|(it, _)| !it.roles.chains.is_empty())
         {

@@ -104,6 +104,8 @@ impl Tables<'_> {
                 if let Some(rows) = stripe.tables.get(&table.id) {
                     usage.rows += rows.count_in(slots) as u64;
                     usage.bytes += rows.bytes() as u64;
+                    usage.bytes_for_times += rows.bytes_for_times() as u64;
+                    usage.bytes_for_scores += rows.bytes_for_scores() as u64;
                     usage.waiting += rows.waiting_count(slots) as u64;
                     usage.dropped += rows.losses.dropped;
                     usage.evicted += rows.losses.evicted;

@@ -23,8 +23,6 @@ use crate::shard::workers::spread;
 use crate::sync::write_lock;
 use crate::transport::reply::{DONE, Outcome, bare};
 
-/// A node's place in its set, and in the index of one list.
-const NODE_BYTES: usize = 72;
 /// A large write is applied this many slots at a time, and their records are freed in between.
 const WAVE_SLOTS: usize = 128;
 const LARGE_BYTES: usize = 4 << 20;
@@ -43,16 +41,6 @@ fn of_slot<'a>(
         words: bytemuck::cast_slice(&payload[8 * first..8 * last]),
         values: payload.get(values + start..values + end).unwrap_or_default(),
     })
-}
-
-/// About what an addition makes a graph grow by.
-pub(crate) fn growth(edit: &Edit, payload: usize) -> usize {
-    match edit.kind() {
-        _ if edit.action() != Action::Add => 0,
-        Kind::Nodes => edit.count as usize * NODE_BYTES,
-        Kind::Feature => payload + edit.count as usize * NODE_BYTES / 2,
-        Kind::Out | Kind::In => edit.count as usize * if edit.weighted { 13 } else { 8 },
-    }
 }
 
 impl Txns<'_> {
@@ -79,7 +67,9 @@ impl Txns<'_> {
             }
             _ => SlotSet::from_bytes(&write.slots),
         };
-        let growth = growth(edit, checked.payload.len());
+        let graph = self.graphs.get(write.graph_id);
+        let growth =
+            graph.map_or(0, |graph| graph.read().bytes_needed(edit, checked.payload.len(), &slots));
         self.prepare(checked, &slots, growth, "graph's write")
     }
 
@@ -103,6 +93,7 @@ impl Txns<'_> {
             if is_large {
                 spread(parts, commit).into_iter().collect::<Result<(), _>>()?;
                 self.free_applied(decision);
+                self.budgets.tables.trim_heap();
             } else {
                 parts.into_iter().try_for_each(commit)?;
             }

@@ -1,0 +1,52 @@
+//! Refuses a table's new settings if some server has no memory for them.
+
+use shardwell_memory::Buffer;
+use shardwell_model::limits::CATCH_UP_TIMEOUT;
+use shardwell_model::{Error, ErrorKind};
+use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::messages::request::Call;
+use shardwell_wire::messages::{Measure, Member, Open, State, Usage};
+use shardwell_wire::table::settings::{SparseSettings, keeping};
+use tokio::time::timeout;
+
+use crate::cluster::peers::Peers;
+
+/// Times and scores are columns that a server adds for all existing rows at once, and a server
+/// cannot refuse a state that has been published. So each is asked beforehand.
+pub(crate) async fn check_memory(peers: &Peers, state: &State, open: &Open) -> Result<(), Error> {
+    let old = state.table(&open.name).and_then(|table| table.settings);
+    let (Some(old), Some(new), false) = (old, open.settings, open.replace) else { return Ok(()) };
+    let new = keeping(&old, &new, &open.kept);
+    let is_timed = |settings: SparseSettings| settings.ttl.is_some() || settings.max_rows.is_some();
+    let adds_times = is_timed(new) && !is_timed(old);
+    let adds_scores = new.track_scores && !old.track_scores;
+    if !adds_times && !adds_scores {
+        return Ok(());
+    }
+    for server in state.servers.iter().filter(|server| server.is_up()) {
+        let usage = measure(peers, server, state.version).await?;
+        let Some(table) = usage.tables.iter().find(|table| table.name == open.name) else {
+            continue;
+        };
+        let needed = u64::from(adds_times) * table.bytes_for_times
+            + u64::from(adds_scores) * table.bytes_for_scores;
+        if needed > usage.bytes_for_settings {
+            let why = format!(
+                "the new settings of table {:?} need {needed} more bytes on the server at {}, \
+                 which has {} left; remove rows first, or add memory or servers",
+                open.name, server.address, usage.bytes_for_settings
+            );
+            return Err(Error::new(ErrorKind::MemoryFull, why));
+        }
+    }
+    Ok(())
+}
+
+async fn measure(peers: &Peers, server: &Member, version: u64) -> Result<Usage, Error> {
+    let asked = peers.ask(server, Call::Measure(Measure::default()), version, Buffer::default());
+    match timeout(CATCH_UP_TIMEOUT, asked).await {
+        Ok(Ok((Answer::Usage(usage), _))) => Ok(usage),
+        // The client tries again, by when the server is back or has been replaced.
+        _ => Err(Error::moved(format!("the server at {} does not answer", server.address))),
+    }
+}
