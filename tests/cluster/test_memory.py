@@ -173,8 +173,19 @@ def test_a_full_server_restores_a_chain_with_removals(tmp_path):
 def test_a_copy_that_does_not_fit_is_refused():
     with budgeted() as (_, cluster):
         table = fill_table(counter(cluster, dim=64))
+        rows = len(table)
         with pytest.raises(sw.MemoryFullError):
-            copy.deepcopy(table)
+            cluster._native.copy_tables([(table.name, "copy", None, False)])
+        assert (cluster.tables(), len(table)) == ([table.name], rows)
+
+
+@pytest.mark.parametrize("how", ["shrink", "max_rows"])
+def test_most_rows_of_a_full_table_go_at_once(how):
+    with budgeted() as (_, cluster):
+        setting = {"track_scores": True} if how == "shrink" else {"max_rows": 10**9}
+        table = fill_table(cluster.sparse_table("t", 1, optimizer=sw.SGD(), **setting))
+        table.shrink(min_score=1) if how == "shrink" else cluster.sparse_table("t", max_rows=9)
+        wait_for(lambda: len(table) < 10)
 
 
 @pytest.mark.parametrize("kind", ["table", "graph"])
