@@ -37,7 +37,11 @@ impl Budget {
         Self { overdraft: Arc::new(bytes.into()), ..self.clone() }
     }
 
-    /// Returns the previous overdraft.
+    pub fn overdraft(&self) -> usize {
+        self.overdraft.load(Relaxed)
+    }
+
+    /// Sets the overdraft of this budget and its clones, and returns the previous one.
     pub fn set_overdraft(&self, bytes: usize) -> usize {
         self.overdraft.swap(bytes, Relaxed)
     }

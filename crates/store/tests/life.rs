@@ -141,3 +141,14 @@ fn a_full_table_reuses_the_memory_of_removed_rows() {
     rows.remove(&ids[..100]);
     assert_eq!((push(&mut rows, &table, &ids[..100], 4), rows.count()), (vec![], count));
 }
+
+#[test]
+fn rows_do_not_share_their_overdraft() {
+    let table = table(1);
+    let budget = Budget::new(0).with_overdraft(1 << 20);
+    let mut restored = Rows::new(&table, 1, &budget);
+    let mut restoring = Rows::new(&table, 1, &budget);
+    restored.end_import(None);
+    assert_eq!(push(&mut restored, &table, &[1], 1), [1]);
+    assert_eq!(push(&mut restoring, &table, &[1], 1), []);
+}

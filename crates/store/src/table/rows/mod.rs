@@ -54,6 +54,8 @@ pub struct Rows {
 impl Rows {
     /// No rows, and next to no memory. `seed` should be secret, and orders scans.
     pub fn new(table: &Table, seed: u64, budget: &Budget) -> Self {
+        // These rows change their overdraft under their own lock, so no others may share it.
+        let budget = &budget.with_overdraft(budget.overdraft());
         Self {
             index: Index::new(seed, budget),
             arena: Arena::new(table.width(), budget),
