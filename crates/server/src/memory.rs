@@ -8,6 +8,8 @@ use shardwell_model::limits::SERVER_BYTES_IN_FLIGHT;
 
 /// About what the program itself takes, with the buffers of a restore.
 const PROCESS_BYTES: usize = 40 << 20;
+/// What one thread of a restore reads ahead.
+const READER_BYTES: usize = 8 << 20;
 
 /// The shares of `--max-memory`.
 #[derive(Clone, Copy, Debug)]
@@ -36,6 +38,11 @@ impl Allowance {
             requests: (reserve / 2).clamp(1, SERVER_BYTES_IN_FLIGHT),
             idle_buffers: reserve / 4,
         }
+    }
+
+    /// The cores that a restore may use, since each one's buffers are outside the tables' budget.
+    pub(crate) fn most_readers(&self) -> usize {
+        (self.idle_buffers / READER_BYTES).max(2)
     }
 }
 

@@ -110,7 +110,8 @@ impl Shard {
     pub(crate) fn loader(&self) -> Loader<'_> {
         self.sweep().run();
         let Self { stripes, graphs, budgets, workers, .. } = self;
-        Loader { stripes, graphs, budgets, cores: workers.cores() }
+        let cores = workers.cores().min(budgets.allowance.most_readers());
+        Loader { stripes, graphs, budgets, cores }
     }
 
     fn tables(&self) -> Tables<'_> {
