@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import os
 import re
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,15 @@ def mib(pid, field="VmHWM"):
     return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) >> 10
 
 
+@pytest.fixture(autouse=True)
+def two_cores():
+    """Servers inherit this. Their stripes, and so what fits, depend on the number of cores."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(cores)[:2])
+    yield
+    os.sched_setaffinity(0, cores)
+
+
 @contextlib.contextmanager
 def budgeted(servers=1, **options):
     """A cluster whose servers must never have exceeded their budget when it ends."""
@@ -27,7 +38,6 @@ def budgeted(servers=1, **options):
     ):
         yield local, cluster
         peaks = [mib(pid) for pid in local.pids if Path(f"/proc/{pid}/exe").exists()]
-        print("PEAK", peaks)
         assert 0 < max(peaks) <= MIB
 
 
@@ -46,8 +56,15 @@ def fill_table(table):
 
 def fill_graph(graph, nodes=500_000):
     random = np.random.default_rng(0)
-    until_full(lambda _: graph.add_edges(*random.integers(nodes, size=(2, 300_000))), 1)
+    until_full(lambda _: graph.add_edges(*random.integers(nodes, size=(2, 500_000))), 1)
     return graph
+
+
+def add_lists(graph):
+    """Gives 20,000 nodes 1,000 edges each, which nearly fills the budget."""
+    targets = np.tile(np.arange(1000), 1000)
+    for start in range(0, 20_000, 1000):
+        graph.add_edges(np.arange(start, start + 1000).repeat(1000), targets)
 
 
 def fill_features(graph):
@@ -85,19 +102,16 @@ def test_waiting_ids_are_counted_and_their_memory_comes_back():
 
 def test_a_few_weighted_edges_reserve_the_weights_of_all():
     with budgeted() as (_, cluster):
-        graph, ids = fill_graph(cluster.graph("g"), nodes=10_000), np.arange(10_000)
-        edges = graph.num_edges()
+        graph, ids = cluster.graph("g"), np.arange(10_000)
+        add_lists(graph)
         with pytest.raises(sw.MemoryFullError):
             graph.add_edges(ids, ids, weights=np.full(10_000, 2.0))
-        assert graph.num_edges() == edges
+        assert graph.num_edges() == 20_000_000
 
 
 def test_small_additions_to_a_full_graph_do_not_move_it_past_the_budget():
     with budgeted() as (_, cluster):
-        graph, random = cluster.graph("g"), np.random.default_rng(0)
-        for start in range(0, 20_000, 1000):
-            sources = np.arange(start, start + 1000).repeat(1000)
-            graph.add_edges(sources, random.integers(1000, size=len(sources)))
+        add_lists(graph := cluster.graph("g"))
         # Each list outgrows its place.
         graph.add_edges(range(20_000), np.zeros(20_000, int))
         assert graph.num_edges() == 20_020_000
@@ -111,21 +125,24 @@ def test_a_setting_whose_columns_do_not_fit_is_refused(setting):
         with pytest.raises(sw.MemoryFullError, match="counter"):
             cluster.sparse_table("counter", 1, **setting)
         assert cluster.sparse_table("counter").settings == before
-        table.remove(np.arange(len(table) * 3 // 4))
+        table.remove(np.arange(len(table) * 7 // 8))
         assert setting.items() <= cluster.sparse_table("counter", 1, **setting).settings.items()
 
 
 def test_a_full_table_of_wide_rows_takes_every_limit():
     with budgeted() as (_, cluster):
-        fill_table(counter(cluster, dim=128))
+        fill_table(counter(cluster, dim=256))
         limits = {"ttl": 1000, "max_rows": 1000, "track_scores": True, "admit_after": 2}
-        table = cluster.sparse_table("counter", 128, **limits)
+        table = cluster.sparse_table("counter", 256, **limits)
         wait_for(lambda: len(table) == 1000)
 
 
 def test_steps_fill_a_server_no_further_than_pushes():
     with budgeted() as (_, cluster), cluster.job() as job:
-        table, ones = cluster.sparse_table("t", 1, optimizer=sw.SGD(), ttl=1000), np.ones((50_000, 1))
+        table, ones = (
+            cluster.sparse_table("t", 1, optimizer=sw.SGD(), ttl=1000),
+            np.ones((50_000, 1)),
+        )
 
         def step(ids):
             with job.step() as step:
@@ -188,26 +205,29 @@ def test_most_rows_of_a_full_table_go_at_once(how):
         wait_for(lambda: len(table) < 10)
 
 
-@pytest.mark.parametrize("kind", ["table", "graph"])
-def test_a_join_and_a_failover_of_full_servers(kind):
+@pytest.mark.parametrize(
+    ("fill", "size"),
+    [
+        (lambda cluster: fill_table(counter(cluster, dim=64)), len),
+        (lambda cluster: fill_features(cluster.graph("g")), sw.Graph.num_nodes),
+    ],
+    ids=["table", "graph"],
+)
+def test_a_join_and_a_failover_of_full_servers(fill, size, capfd):
     with budgeted(2, replicas=2) as (local, cluster):
-        full = fill_table(counter(cluster, dim=64)) if kind == "table" else fill_features(cluster.graph("g"))
-        size = len if kind == "table" else sw.Graph.num_nodes
-        before = size(full)
+        before = size(full := fill(cluster))
         local.add_server()
-        fill_table(other := counter(cluster, "other", dim=64))
-        rows = len(other)
+        rows = len(other := fill_table(counter(cluster, "other", dim=64)))
+        assert cluster.status()["missing_copies"] == 0
         kill(local.pids[0])
         # The two that are left have no room for the missing copies.
+        wait_for(lambda: "over its memory budget" in capfd.readouterr().err)
         assert (size(full), len(other)) == (before, rows)
-        import time; time.sleep(8); print(cluster.status())
 
 
-def test_a_drain_into_a_full_server():
+def test_a_drain_into_a_full_server_loses_nothing(capfd):
     with budgeted(2) as (local, cluster):
-        table = fill_table(counter(cluster, dim=64))
-        rows = len(table)
-        with pytest.raises(sw.ShardwellError) as caught:
-            local.drain_server(1)
-        print(caught.value)
+        rows = len(table := fill_table(counter(cluster, dim=64)))
+        os.kill(local.pids[1], signal.SIGTERM)
+        wait_for(lambda: "over its memory budget" in capfd.readouterr().err)
         assert len(table) == rows
