@@ -17,7 +17,8 @@ use crate::transport::peer::Connector;
 
 const EXPIRY_INTERVAL: Duration = Duration::from_millis(100);
 const SESSION_EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
-const TRIM_INTERVAL: Duration = Duration::from_millis(50);
+/// Trimmed pages must be faulted in again, which a graph that is growing would keep paying for.
+const TRIM_INTERVAL: Duration = Duration::from_secs(1);
 const COPY_RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// The slots of a graph that are copied under one hold of a stripe's lock.
 const COPIED_GRAPH_SLOTS: usize = 4;
