@@ -53,14 +53,18 @@ impl Nodes {
     pub(super) fn add(&mut self, ids: &[i64]) -> usize {
         let before = self.len();
         self.edit(ids, |old, ids| {
-            let new: Vec<_> =
-                ids.iter().copied().filter(|id| old.binary_search(id).is_err()).collect();
-            if new.is_empty() {
-                return None;
+            let first_new = ids.iter().position(|id| old.binary_search(id).is_err())?;
+            let mut merged = Vec::with_capacity(old.len() + ids.len() - first_new);
+            let mut rest = old;
+            for &id in &ids[first_new..] {
+                let (below, onward) = rest.split_at(rest.partition_point(|&other| other < id));
+                merged.extend_from_slice(below);
+                if onward.first() != Some(&id) {
+                    merged.push(id);
+                }
+                rest = onward;
             }
-            let mut merged = [old, &new].concat();
-            // This sort finds the two runs, and merges them.
-            merged.sort();
+            merged.extend_from_slice(rest);
             Some(merged)
         });
         self.len() - before

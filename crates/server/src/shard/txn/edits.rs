@@ -93,7 +93,6 @@ impl Txns<'_> {
             if is_large {
                 spread(parts, commit).into_iter().collect::<Result<(), _>>()?;
                 self.free_applied(decision);
-                self.budgets.tables.trim_heap();
             } else {
                 parts.into_iter().try_for_each(commit)?;
             }
