@@ -4,10 +4,10 @@ use multiversion::multiversion;
 use shardwell_memory::with_constant_dim;
 
 use super::Rows;
-use crate::arena::NO_ROW;
-use crate::block::{BLOCK_IDS, Block};
-use crate::init::Initializer;
-use crate::{Table, narrow};
+use crate::table::arena::NO_ROW;
+use crate::table::block::{BLOCK_IDS, Block};
+use crate::table::init::Initializer;
+use crate::table::{Table, narrow};
 
 /// What a row that does not exist reads as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,8 +49,10 @@ fn read(
     initializer: Initializer,
     out: &mut [f32],
 ) -> Option<i64> {
-    let (dim, words) = (table.dim, table.weight_words());
-    let (mut block, mut first_absent) = (Block::new(), None);
+    let dim = table.dim;
+    let words = table.weight_words();
+    let mut block = Block::new();
+    let mut first_absent = None;
     let mut rounded = vec![0.0; if table.is_narrow() { words } else { 0 }];
     for (ids, out) in ids.chunks(BLOCK_IDS).zip(out.chunks_mut(BLOCK_IDS * dim)) {
         block.find(&rows.index, ids);

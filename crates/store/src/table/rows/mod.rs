@@ -2,28 +2,34 @@
 
 mod images;
 mod mean;
+mod pack;
 mod read;
 mod removal;
 mod state;
+#[cfg(test)]
+mod tests;
 mod transfer;
 mod write;
 
+use bytemuck::Pod;
 use shardwell_memory::{Budget, Column, OutOfMemory};
-use shardwell_model::{SLOTS, SlotSet, slot_of};
+use shardwell_model::{SlotSet, slot_of};
 
 pub use self::images::{RowImages, stretch_of};
+use self::pack::Packing;
 pub use self::read::Absent;
 pub use self::removal::evict;
 pub use self::state::refit;
 pub use self::write::{Batch, Change};
-use crate::arena::Arena;
-use crate::changes::Changes;
-use crate::index::Index;
-use crate::recency::Recency;
-use crate::waiting::Waiting;
-use crate::{Table, Tally};
+use crate::table::arena::Arena;
+use crate::table::by_slot::BySlot;
+use crate::table::changes::Changes;
+use crate::table::index::Index;
+use crate::table::recency::{Link, Recency};
+use crate::table::waiting::Waiting;
+use crate::table::{Table, Tally};
 
-/// Rows that went, or never came, without being asked to.
+/// The rows that a table refused for lack of memory, or removed by itself.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Losses {
     pub dropped: u64,
@@ -39,14 +45,17 @@ pub struct Rows {
     scores: Option<Column<Tally>>,
     waiting: Waiting,
     changes: Changes,
-    /// The rows in each slot, once there are any.
-    counts: Vec<u32>,
+    /// The number of rows in each slot.
+    counts: BySlot<u32>,
+    packing: Packing,
     pub losses: Losses,
 }
 
 impl Rows {
     /// No rows, and next to no memory. `seed` should be secret, and orders scans.
     pub fn new(table: &Table, seed: u64, budget: &Budget) -> Self {
+        // These rows change their overdraft under their own lock, so no others may share it.
+        let budget = &budget.with_overdraft(budget.overdraft());
         Self {
             index: Index::new(seed, budget),
             arena: Arena::new(table.width(), budget),
@@ -54,16 +63,33 @@ impl Rows {
             scores: table.settings.track_scores.then(|| Column::new(budget)),
             waiting: Waiting::new(seed, budget),
             changes: Changes::new(budget),
-            counts: Vec::new(),
+            counts: BySlot::new(budget),
+            packing: Packing::Idle,
             losses: Losses::default(),
         }
     }
 
+    /// The memory that turning on `ttl` or `max_rows` would add.
+    pub fn bytes_for_times(&self) -> usize {
+        if self.recency.is_some() { 0 } else { self.bytes_for_column::<Link>() }
+    }
+
+    /// The memory that turning on `track_scores` would add.
+    pub fn bytes_for_scores(&self) -> usize {
+        if self.scores.is_some() { 0 } else { self.bytes_for_column::<Tally>() }
+    }
+
+    fn bytes_for_column<T: Pod>(&self) -> usize {
+        Column::<T>::new(self.index.budget()).cost_of(self.arena.end())
+    }
+
     /// Follows a change of settings. Rows that had no time count as written at `micros`.
     ///
-    /// New columns may exceed the budget, since a limit is what a full table needs.
+    /// The budget does not refuse new columns: whoever accepts the settings must have checked that
+    /// they fit. It fails only if the system has no memory.
     pub fn configure(&mut self, table: &Table, micros: u64) -> Result<(), OutOfMemory> {
-        let (budget, end) = (self.index.budget(), self.arena.end());
+        let budget = self.index.budget();
+        let end = self.arena.end();
         if table.is_timed() != self.recency.is_some() {
             self.changes.forget();
             if self.recency.take().is_none() {
@@ -90,7 +116,8 @@ impl Rows {
     }
 
     pub fn count_in(&self, slots: &SlotSet) -> usize {
-        slots.iter().filter_map(|slot| self.counts.get(slot)).map(|&count| count as usize).sum()
+        let counts = self.counts.iter().filter(|&(slot, _)| slots.contains(slot));
+        counts.map(|(_, &count)| count as usize).sum()
     }
 
     /// The ids in these slots that have been seen but not admitted.
@@ -105,9 +132,13 @@ impl Rows {
 
     /// The memory that all of this occupies.
     pub fn bytes(&self) -> usize {
-        let times = self.recency.as_ref().map_or(0, |recency| recency.links.bytes());
-        let columns = times + self.scores.as_ref().map_or(0, Column::bytes) + self.changes.bytes();
-        self.index.bytes() + self.arena.bytes() + self.waiting.bytes() + columns
+        self.index.bytes()
+            + self.arena.bytes()
+            + self.counts.bytes()
+            + self.waiting.bytes()
+            + self.changes.bytes()
+            + self.recency.as_ref().map_or(0, Recency::bytes)
+            + self.scores.as_ref().map_or(0, Column::bytes)
     }
 
     /// At most `limit` ids from a position on (the first is 0), and the next position if there
@@ -119,7 +150,7 @@ impl Rows {
     /// A row, with arbitrary words, for an id that has none.
     #[inline(always)]
     fn insert(&mut self, id: i64, micros: u64) -> Result<u32, OutOfMemory> {
-        if self.arena.is_packed() {
+        if self.arena.holes() == 0 {
             let end = self.arena.end() + 1;
             self.recency.as_mut().map_or(Ok(()), |recency| recency.links.grow(end))?;
             self.scores.as_mut().map_or(Ok(()), |scores| scores.grow(end))?;
@@ -127,8 +158,7 @@ impl Rows {
         }
         let row = self.arena.allocate()?;
         self.index.insert(id, row).inspect_err(|_| self.arena.release(row))?;
-        self.counts.resize(SLOTS, 0);
-        self.counts[slot_of(id)] += 1;
+        *self.counts.entry(slot_of(id)) += 1;
         if let Some(recency) = &mut self.recency {
             recency.append(row, id, micros);
         }

@@ -5,7 +5,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use shardwell_wire::table::settings::{Dtype, largest};
 
-use crate::init::Stream;
+use super::init::Stream;
 
 #[inline(always)]
 pub(crate) fn widen(dtype: Dtype, words: &[f32], out: &mut [f32]) {
@@ -16,7 +16,7 @@ pub(crate) fn widen(dtype: Dtype, words: &[f32], out: &mut [f32]) {
             let wide = |&bits: &u16| f32::from_bits(u32::from(bits) << 16);
             out.iter_mut().zip(cast_slice(words).iter().map(wide)).for_each(|(out, it)| *out = it);
         }
-        _ => crate::unknown_setting(),
+        _ => super::unknown_setting(),
     }
 }
 
@@ -31,7 +31,7 @@ pub(crate) fn narrow(dtype: Dtype, weights: &[f32], words: &mut [f32]) {
         Dtype::Bfloat16 => {
             cast_slice_mut::<_, bf16>(words)[..weights.len()].convert_from_f32_slice(weights)
         }
-        _ => crate::unknown_setting(),
+        _ => super::unknown_setting(),
     }
 }
 
@@ -41,9 +41,11 @@ pub(crate) fn narrow(dtype: Dtype, weights: &[f32], words: &mut [f32]) {
 /// The chance is a function of the id and of `turn`, so training repeats to the bit.
 #[inline(always)]
 pub(crate) fn round_by_chance(dtype: Dtype, id: i64, turn: u32, weights: &mut [f32]) {
-    let (stream, most) = (Stream::new(shardwell_model::mix(turn.into()), id), largest(dtype));
+    let stream = Stream::new(shardwell_model::mix(turn.into()), id);
+    let most = largest(dtype);
     for (column, weight) in weights.iter_mut().enumerate() {
-        let (size, noise) = (weight.abs().min(most), stream.bits(column as u32));
+        let size = weight.abs().min(most);
+        let noise = stream.bits(column as u32);
         let chop =
             |bits: u32| f32::from_bits((size.to_bits() + (noise >> (32 - bits))) >> bits << bits);
         let rounded = match dtype {

@@ -1,0 +1,158 @@
+//! The ways in which rows go.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::collections::binary_heap::PeekMut;
+
+use shardwell_memory::Column;
+use shardwell_model::{SlotSet, slot_of};
+
+use super::Rows;
+use super::pack::Packing;
+use crate::table::arena::Arena;
+use crate::table::by_slot::BySlot;
+use crate::table::recency::Recency;
+
+impl Rows {
+    /// Removes the ids' rows, or their counts towards admission.
+    pub fn remove(&mut self, ids: &[i64]) {
+        ids.iter().for_each(|&id| self.remove_one(id));
+        self.pack(ids.len());
+    }
+
+    /// Removes everything, and returns the memory to the system.
+    pub fn clear(&mut self) {
+        self.index.clear();
+        let budget = self.index.budget();
+        self.counts = BySlot::new(budget);
+        self.packing = Packing::Idle;
+        self.arena = Arena::new(self.arena.width(), budget);
+        self.recency = self.recency.take().map(|_| Recency::new(budget));
+        self.scores = self.scores.take().map(|_| Column::new(budget));
+        self.waiting.clear();
+        self.changes.forget();
+        self.changes.written = None;
+    }
+
+    /// Removes everything in these slots.
+    pub fn clear_slots(&mut self, slots: &SlotSet) {
+        if (self.count_in(slots), self.waiting_count(slots)) == (self.count(), self.waiting()) {
+            return self.clear();
+        }
+        for slot in slots.iter() {
+            self.remove(&Vec::from_iter(self.waiting_in(slot)));
+        }
+        if self.count_in(slots) > 0 {
+            self.remove_where(slots, |_, _| true);
+        }
+    }
+
+    /// Multiplies the counts of the rows in `slots` by `decay`, and then removes those that score
+    /// below `min_score`. Returns their number.
+    pub fn shrink(&mut self, slots: &SlotSet, decay: f32, min_score: f32) -> usize {
+        self.remove_where(slots, |rows, row| {
+            let Some(scores) = &mut rows.scores else { return false };
+            let [occurrences, clicks] = scores[row].map(|count| count * decay);
+            if scores[row] != [occurrences, clicks] {
+                scores[row] = [occurrences, clicks];
+                if let Some(epochs) = &mut rows.changes.written {
+                    epochs[row] = rows.changes.epoch;
+                }
+            }
+            // Dividing rounds once, so ten occurrences score exactly 1.
+            (occurrences - clicks) / 10.0 + clicks < min_score
+        })
+    }
+
+    /// Removes the rows in `slots` whose numbers `is_doomed` picks, and returns how many. It takes
+    /// a few segments of the index at a time, since a list of all ids would be outside the budget.
+    fn remove_where(
+        &mut self,
+        slots: &SlotSet,
+        mut is_doomed: impl FnMut(&mut Self, usize) -> bool,
+    ) -> usize {
+        let before = self.count();
+        let mut next = Some(0);
+        while let Some(from) = next {
+            let mut entries = Vec::new();
+            next = self.index.visit(from, |id, row| entries.push((id, row)));
+            entries
+                .retain(|&(id, row)| slots.contains(slot_of(id)) && is_doomed(self, row as usize));
+            entries.into_iter().for_each(|(id, _)| self.remove_one(id));
+        }
+        self.pack(before - self.count());
+        before - self.count()
+    }
+
+    /// When the least recently written row was written, if rows have times.
+    pub fn oldest_micros(&self) -> Option<u64> {
+        self.recency.as_ref()?.oldest().map(|(_, micros, _)| micros).min()
+    }
+
+    /// Removes at most `limit` rows that were last written before `micros`. Those in the slots
+    /// `own` count as losses.
+    pub fn expire(&mut self, micros: u64, limit: usize, own: &SlotSet) {
+        let Some(recency) = &self.recency else { return };
+        let mut ids = Vec::new();
+        for (_, time, row) in recency.oldest() {
+            let mut next = Some((time, row));
+            while let Some((time, row)) = next
+                && time < micros
+                && ids.len() < limit
+            {
+                ids.push(recency.links[row as usize].id);
+                next = recency.newer(row);
+            }
+        }
+        self.losses.expired += ids.iter().filter(|&&id| own.contains(slot_of(id))).count() as u64;
+        self.remove(&ids);
+    }
+
+    pub(super) fn remove_one(&mut self, id: i64) {
+        let row = self.index.remove(id);
+        if let Some(row) = row {
+            self.arena.release(row);
+            *self.counts.entry(slot_of(id)) -= 1;
+            if let Some(recency) = &mut self.recency {
+                recency.remove(row);
+            }
+        }
+        if self.waiting.remove(id) || row.is_some() {
+            self.changes.note_removal(id);
+        }
+    }
+}
+
+/// Removes the least recently written rows in `slots` of a table's stripes, until they hold `most`
+/// of those together. Returns the ids that each stripe lost.
+pub fn evict(stripes: &mut [&mut Rows], slots: &SlotSet, most: usize) -> Vec<Vec<i64>> {
+    let count: usize = stripes.iter().map(|rows| rows.count_in(slots)).sum();
+    let mut evicted = vec![Vec::new(); stripes.len()];
+    if count <= most {
+        return evicted;
+    }
+    // A merge of the slots' lists, each of which has its oldest row first.
+    let mut oldest = Vec::new();
+    for (stripe, rows) in stripes.iter().enumerate() {
+        let lists = rows.recency.iter().flat_map(Recency::oldest);
+        for (slot, micros, row) in lists.filter(|&(slot, ..)| slots.contains(slot)) {
+            oldest.push(Reverse((micros, slot as u16, stripe as u16, row)));
+        }
+    }
+    let mut oldest = BinaryHeap::from(oldest);
+    for _ in most..count {
+        let Some(mut top) = oldest.peek_mut() else { break };
+        let Reverse((_, slot, stripe, row)) = *top;
+        let recency = stripes[usize::from(stripe)].recency.as_ref().expect("the row is in a list");
+        evicted[usize::from(stripe)].push(recency.links[row as usize].id);
+        match recency.newer(row) {
+            Some((micros, row)) => *top = Reverse((micros, slot, stripe, row)),
+            None => _ = PeekMut::pop(top),
+        }
+    }
+    for (rows, ids) in stripes.iter_mut().zip(&evicted) {
+        rows.remove(ids);
+        rows.losses.evicted += ids.len() as u64;
+    }
+    evicted
+}
