@@ -45,7 +45,8 @@ impl Sink for GraphSink {
     }
 
     fn edit(&mut self, slot: usize, edit: &Edit, payload: &[u8]) -> Result<()> {
-        let (key, records) = (edit.list.as_ref().unwrap(), edit.records(payload).unwrap());
+        let key = edit.list.as_ref().unwrap();
+        let records = edit.records(payload).unwrap();
         self.0.add(key, slot, Addition::new(key.kind(), &[records]));
         self.1.push(slot);
         Ok(())
@@ -54,7 +55,8 @@ impl Sink for GraphSink {
 
 /// Fills a store as a server does, and takes out of it what the next save would.
 pub fn restore(chain: &Chain, name: &str, slots: &SlotSet) -> Result<()> {
-    let (entry, budget) = (chain.entry(name)?, Budget::new(64 << 20));
+    let entry = chain.entry(name)?;
+    let budget = Budget::new(64 << 20);
     chain.bytes(name, slots)?;
     if entry.schema.is_some() {
         let mut sink = GraphSink(Graph::new(&budget), Vec::new());
@@ -69,7 +71,8 @@ pub fn restore(chain: &Chain, name: &str, slots: &SlotSet) -> Result<()> {
     let mut sink = RowSink(table, Rows::new(&table, 1, &budget), entry.clock);
     chain.read(name, slots, &mut sink)?;
     sink.1.end_import(Some(chain.head().stamp.id));
-    let ((ids, _), mut saved) = (sink.1.scan(0, 1 << 16), RecordBuffer::default());
+    let (ids, _) = sink.1.scan(0, 1 << 16);
+    let mut saved = RecordBuffer::default();
     sink.1.export(&table, &ids, &mut saved);
     assert_eq!(saved.ids.len(), sink.1.count());
     Ok(())

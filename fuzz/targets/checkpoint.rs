@@ -39,8 +39,8 @@ fn table(form: u8, dim: u8) -> Table {
     };
     settings =
         settings.with_dtype(if form & NARROW == 0 { Dtype::Float32 } else { Dtype::Float16 });
-    (settings.ttl, settings.track_scores) =
-        ((form & TIMED != 0).then_some(9.0), form & SCORED != 0);
+    settings.ttl = (form & TIMED != 0).then_some(9.0);
+    settings.track_scores = form & SCORED != 0;
     Table::new("t", &settings).unwrap()
 }
 
@@ -76,9 +76,12 @@ fn slot(kind: u8, block: &[u8]) -> usize {
 fn save(folder: &Path, number: u64, [form, dim]: [u8; 2], pieces: &[(u8, &[u8])]) -> SlotSet {
     let table = table(form, dim);
     let each = |kind: u8| [record_bytes(&table), 12, 8, 1][usize::from(kind & 3)];
-    let (mut file, mut footer, mut slots) = (HEADER.to_vec(), Vec::new(), SlotSet::default());
+    let mut file = HEADER.to_vec();
+    let mut footer = Vec::new();
+    let mut slots = SlotSet::default();
     for &(tag, bytes) in pieces.iter().filter(|(tag, _)| tag & 0x80 == 0) {
-        let (kind, count) = (tag & 3, bytes.len() / each(tag));
+        let kind = tag & 3;
+        let count = bytes.len() / each(tag);
         let slot = slot(kind, bytes);
         footer.extend([file.len() as u64, 0].map(u64::to_le_bytes).as_flattened());
         footer.extend((count as u32).to_le_bytes());
@@ -104,7 +107,8 @@ fn save(folder: &Path, number: u64, [form, dim]: [u8; 2], pieces: &[(u8, &[u8])]
 
     let stamp = |number| Stamp { number, id: 0 };
     let whole = if number == 1 { SlotSet::all() } else { SlotSet::range(0..4 * usize::from(dim)) };
-    let (graph, dense) = (form & GRAPH != 0, form & (GRAPH | DENSE) == DENSE);
+    let graph = form & GRAPH != 0;
+    let dense = form & (GRAPH | DENSE) == DENSE;
     let checkpoint = json!({
         "stamp": stamp(number), "parent": (number > 1).then(|| stamp(number - 1)),
         "created": 0, "exact": true,

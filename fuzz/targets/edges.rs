@@ -4,7 +4,8 @@
 use shardwell_ingest::{Column, EdgeFormat, Edges, Format};
 
 fn columns(choice: u8) -> Vec<Column> {
-    let (at, named) = (Column::Position, |name: &str| Column::Name(name.into()));
+    let at = Column::Position;
+    let named = |name: &str| Column::Name(name.into());
     match choice % 8 {
         1 => vec![at(0), at(1)],
         2 => vec![at(0), at(1), at(2)],
@@ -23,7 +24,8 @@ fn compare(format: &EdgeFormat, text: &str) {
     else {
         return;
     };
-    let (mut quick, mut careful) = (Edges::default(), Edges::default());
+    let mut quick = Edges::default();
+    let mut careful = Edges::default();
     let (bytes, lines) = format.skim(&layout, rest.as_bytes(), &mut quick);
     rest[..bytes].lines().for_each(|line| format.line(&layout, line, &mut careful).unwrap());
     assert_eq!(lines, careful.ends.len() as u64);

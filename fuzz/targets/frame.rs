@@ -9,8 +9,8 @@ use shardwell_federated::{Aggregator, Format, Source, Worth, begin_state, check_
 use shardwell_fuzz::Aligned;
 use shardwell_model::{SLOTS, SlotSet};
 use shardwell_store::Table;
-use shardwell_wire::federated::command::Order;
-use shardwell_wire::federated::participant_call::Wish;
+use shardwell_wire::federated::command::Action;
+use shardwell_wire::federated::participant_call::Action;
 use shardwell_wire::federated::{Command, ParticipantCall, Settings};
 use shardwell_wire::graph::gather::{ABSENT, Gather, Input};
 use shardwell_wire::messages::reply::Answer;
@@ -41,18 +41,18 @@ impl Seen {
             Call::SaveShare(it) => self.tables(it.tables),
             Call::LoadShare(it) => self.tables(it.fillings.into_iter().filter_map(|it| it.source)),
             Call::GraphWrite(it) => self.edit(it.edit, &it.slots, payload),
-            Call::Command(Command { order: Some(Order::Open(open)), .. }) => {
+            Call::Command(Command { action: Some(Action::Open(open)), .. }) => {
                 open.settings.into_iter().for_each(|settings| federate(&settings, payload));
             }
-            Call::ParticipantCall(ParticipantCall { wish: Some(Wish::Upload(upload)) }) => {
+            Call::ParticipantCall(ParticipantCall { action: Some(Action::Upload(upload)) }) => {
                 drop(upload.check())
             }
             Call::GraphRead(read) => {
                 let inputs = payload.chunks_exact(16).map(bytemuck::pod_read_unaligned);
                 self.read = Some((read, inputs.collect()));
             }
-            Call::Replicate(feed) => {
-                for event in feed.entries.into_iter().filter_map(|it| it.change?.event) {
+            Call::Replicate(batch) => {
+                for event in batch.entries.into_iter().filter_map(|it| it.change?.event) {
                     if let change::Event::GraphWrite(it) = event {
                         self.edit(it.edit, &it.slots, payload);
                     }
@@ -120,7 +120,8 @@ impl Seen {
         let edit = edit.unwrap_or_default();
         let _ = edit.list.as_ref().map(|key| self.schema.resolve("graph", key));
         let Ok(bounds) = edit.bounds(payload) else { return };
-        let (some, mut count) = (SlotSet::from_bytes(slots), 0);
+        let some = SlotSet::from_bytes(slots);
+        let mut count = 0;
         for slots in [some, SlotSet::all().difference(&some)] {
             let (part, stretches) = edit.select(payload, &bounds, &slots);
             part.bounds(Aligned::new(&stretches.concat()).bytes()).unwrap();
@@ -201,7 +202,8 @@ fn dial(answer: &Answer) {
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let (mut seen, mut rest) = (Seen::default(), input);
+    let mut seen = Seen::default();
+    let mut rest = input;
     while let Some((&prefix, more)) = rest.split_first_chunk::<PREFIX_BYTES>() {
         let _ = Lengths::parse(prefix, Lengths::HANDSHAKE).map_err(|error| error.to_string());
         let Ok(lengths) = Lengths::parse(prefix, Lengths::MOST) else { break };

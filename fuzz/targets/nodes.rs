@@ -28,7 +28,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         NodeFormat { node_type: "u".into(), features: features.collect(), names: options >= 128 };
     shardwell_fuzz::files::read(&format, wrapping, file, |Nodes { values, .. }| {
         for (at, _, value) in values {
-            let (feature, bytes) = (&format.features[at], value.len());
+            let feature = &format.features[at];
+            let bytes = value.len();
             let item = feature.item_bytes().unwrap();
             assert!(if feature.ragged { bytes % item == 0 } else { bytes == item });
         }

@@ -16,7 +16,8 @@ fn act(member: u64, number: u64, op: Op) -> Act {
 
 /// Two ranks have committed a step, and the first has published a value.
 fn jobs() -> Jobs {
-    let (mut jobs, name) = (Jobs::default(), "golden".into());
+    let mut jobs = Jobs::default();
+    let name = "golden".into();
     let settings = JobSettings {
         name,
         size: 2,

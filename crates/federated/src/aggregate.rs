@@ -23,7 +23,8 @@ pub struct Worth {
 
 /// Sets the moments that follow a first model.
 pub fn begin_state(settings: &Settings, state: &mut [f32]) {
-    let (layout, tau) = (settings.layout(), settings.rule().tau);
+    let layout = settings.layout();
+    let tau = settings.rule().tau;
     let moments = &mut state[layout.words()..];
     let (first, second) = moments.split_at_mut(layout.weights.min(moments.len()));
     first.fill(0.0);
@@ -60,7 +61,8 @@ impl<S: Source> Aggregator<S> {
         update: S,
         worth: Worth,
     ) -> io::Result<()> {
-        let (format, examples) = (Format::of(settings), worth.examples as f64);
+        let format = Format::of(settings);
+        let examples = worth.examples as f64;
         let cap = settings.max_norm.map_or(1.0, |most| (most / worth.norm).min(1.0));
         if settings.rule().is_robust() {
             self.kept.push((update, cap));
@@ -92,14 +94,16 @@ impl<S: Source> Aggregator<S> {
         old: &[f32],
         new: &mut [f32],
     ) -> io::Result<()> {
-        let (format, strategy) = (Format::of(settings), settings.rule());
+        let format = Format::of(settings);
+        let strategy = settings.rule();
         new.copy_from_slice(old);
         let (buffers, rest) = new.split_at_mut(2 * format.layout.buffers);
-        let (buffers, (weights, moments)) =
-            (cast_slice_mut::<_, f64>(buffers), rest.split_at_mut(format.layout.weights));
+        let buffers = cast_slice_mut::<_, f64>(buffers);
+        let (weights, moments) = rest.split_at_mut(format.layout.weights);
         let (first, second) = moments.split_at_mut(weights.len().min(moments.len()));
-        let (mut decoder, mut means, mut columns) =
-            (Decoder::new(format, old), Vec::new(), Vec::new());
+        let mut decoder = Decoder::new(format, old);
+        let mut means = Vec::new();
+        let mut columns = Vec::new();
         for piece in format.pieces(ROBUST_NUMBERS / self.kept.len().max(1)) {
             means.clear();
             if strategy.is_robust() {
@@ -149,7 +153,8 @@ impl<S: Source> Aggregator<S> {
         }
         means.extend(columns.chunks_mut(count).map(|column| {
             column.select_nth_unstable_by(cut, f64::total_cmp);
-            let (above, kept) = (&mut column[cut..], count - 2 * cut);
+            let above = &mut column[cut..];
+            let kept = count - 2 * cut;
             above.select_nth_unstable_by(kept - 1, f64::total_cmp);
             above[..kept].iter().sum::<f64>() / kept as f64
         }));
@@ -170,24 +175,28 @@ fn accumulate(sums: &mut [f64], values: &[f64], factor: f64) {
 
 #[multiversion(targets = "simd")]
 fn step(strategy: Strategy, changes: &[f64], weights: &mut [f32], moments: [&mut [f32]; 2]) {
-    let (Strategy { lr, beta1, beta2, tau, .. }, [first, second]) = (strategy, moments);
+    let Strategy { lr, beta1, beta2, tau, .. } = strategy;
+    let [first, second] = moments;
     let pairs = weights.iter_mut().zip(changes);
     match strategy.kind() {
         Kind::FedAvgM => {
             for ((weight, change), momentum) in pairs.zip(first) {
                 let velocity = beta1 * f64::from(*momentum) + change;
-                (*weight, *momentum) = (store(f64::from(*weight) + lr * velocity), store(velocity));
+                *weight = store(f64::from(*weight) + lr * velocity);
+                *momentum = store(velocity);
             }
         }
         kind @ (Kind::FedAdam | Kind::FedYogi) => {
             for (((weight, change), first), second) in pairs.zip(first).zip(second) {
-                let (square, old) = (change * change, f64::from(*second));
+                let square = change * change;
+                let old = f64::from(*second);
                 let mean = beta1 * f64::from(*first) + (1.0 - beta1) * change;
                 let sign = f64::from(square > old) - f64::from(square < old);
                 let gain = if kind == Kind::FedYogi { square * sign } else { square - old };
                 let variance = old + (1.0 - beta2) * gain;
                 *weight = store(f64::from(*weight) + lr * mean / (variance.sqrt() + tau));
-                (*first, *second) = (store(mean), store(variance));
+                *first = store(mean);
+                *second = store(variance);
             }
         }
         kind => {

@@ -105,11 +105,13 @@ impl Format {
         state: &[f32],
         update: &impl Source,
     ) -> io::Result<Result<f64, String>> {
-        let (mut decoder, mut squares) = (Decoder::new(self, state), 0.0);
+        let mut decoder = Decoder::new(self, state);
+        let mut squares = 0.0;
         let mut places: Vec<_> = settings.places().collect();
         places.sort_by_key(|(tensor, _)| !tensor.is_buffer);
         for piece in self.pieces(CHUNK) {
-            let (values, Range { start, end }) = (decoder.decode(update, &piece)?, piece.numbers);
+            let values = decoder.decode(update, &piece)?;
+            let Range { start, end } = piece.numbers;
             if !piece.of_buffers {
                 squares += sum_of_squares(values);
                 if squares.is_finite() {
@@ -155,7 +157,8 @@ impl<'a> Decoder<'a> {
     }
 
     pub(super) fn decode(&mut self, update: &impl Source, piece: &Piece) -> io::Result<&[f64]> {
-        let (format, Range { start, end }) = (self.format, piece.numbers.clone());
+        let format = self.format;
+        let Range { start, end } = piece.numbers.clone();
         let place = if piece.of_buffers {
             8 * start..8 * end
         } else {
@@ -199,7 +202,8 @@ fn narrow(encoding: Encoding, changes: &[f32], out: &mut [u8]) {
 
 #[multiversion(targets = "simd")]
 fn widen(encoding: Encoding, block: &[u8], out: &mut [f64]) {
-    let (scale, block) = (f64::from(pod_read_unaligned::<f32>(&block[..4])), &block[4..]);
+    let scale = f64::from(pod_read_unaligned::<f32>(&block[..4]));
+    let block = &block[4..];
     match encoding {
         Encoding::Float16 => cast_slice::<_, f16>(block).convert_to_f64_slice(out),
         _ => out.iter_mut().zip(block).for_each(|(out, &byte)| *out = (byte as i8).into()),
@@ -221,7 +225,8 @@ fn subtract(values: &[f32], base: Option<&[f32]>, out: &mut [f64]) {
 /// In lanes, so that it vectorizes and yet has the same bits everywhere.
 #[multiversion(targets = "simd")]
 fn sum_of_squares(values: &[f64]) -> f64 {
-    let (mut lanes, (rows, rest)) = ([0.0; 32], values.as_chunks::<32>());
+    let mut lanes = [0.0; 32];
+    let (rows, rest) = values.as_chunks::<32>();
     for row in rows {
         lanes.iter_mut().zip(row).for_each(|(sum, it)| *sum += it * it);
     }

@@ -63,7 +63,8 @@ impl SlotSet {
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Self {
-        let (mut set, count) = (Self::default(), bytes.len().min(SLOTS / 8));
+        let mut set = Self::default();
+        let count = bytes.len().min(SLOTS / 8);
         bytemuck::cast_slice_mut(&mut set.0)[..count].copy_from_slice(&bytes[..count]);
         set
     }

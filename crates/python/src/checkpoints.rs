@@ -52,7 +52,9 @@ pub(crate) fn save(
         let mut options = SaveOptions::default();
         options.tables = tables.as_deref();
         options.progress = Some(&bar);
-        (options.incremental, options.keep, options.extra) = (incremental, keep, extra);
+        options.incremental = incremental;
+        options.keep = keep;
+        options.extra = extra;
         job.map_or_else(|| cluster.save(url, options), |job| job.save(url, options)).map(fields)
     })
 }
@@ -79,7 +81,8 @@ pub(crate) fn restore<'py>(
         options.tables = tables.as_deref();
         options.progress = Some(&bar);
         options.targets = &targets;
-        (options.number, options.missing_ok) = (number, missing_ok);
+        options.number = number;
+        options.missing_ok = missing_ok;
         job.map_or_else(|| cluster.restore(url, options), |job| job.restore(url, options))
     })?;
     restored.map(|restored| Ok((to_bytes(py, &restored.extra)?, fields(restored)))).transpose()
@@ -91,7 +94,8 @@ fn with_storage<T: Send + 'static>(
     url: String,
     work: impl FnOnce(&Storage) -> shardwell_checkpoint::Result<T> + Send + 'static,
 ) -> PyResult<T> {
-    let (meter, (sender, receiver)) = (Arc::<Meter>::default(), std::sync::mpsc::channel());
+    let meter = Arc::<Meter>::default();
+    let (sender, receiver) = std::sync::mpsc::channel();
     let theirs = meter.clone();
     let run = move || {
         sender.send(Storage::open(&url, &Access::Anywhere, theirs).and_then(|it| work(&it)))

@@ -98,7 +98,8 @@ impl Graph {
             let bar = bar("loading");
             let mut options = NodeFiles::default();
             options.progress = Some(&bar);
-            (options.features, options.hash_ids) = (features, hash_ids);
+            options.features = features;
+            options.hash_ids = hash_ids;
             self.0.load_nodes(&paths, node_type, options)
         })
     }

@@ -73,7 +73,8 @@ impl LocalCluster {
             shardwell_launch::LocalCluster::start(&program, &options, interrupted)
         });
         let cluster = started.map_err(exception)?;
-        let (address, token) = (cluster.address(), cluster.token().into());
+        let address = cluster.address();
+        let token = cluster.token().into();
         Ok(Self { cluster: Mutex::new(Some(cluster)), address, token, maker: std::process::id() })
     }
 

@@ -40,8 +40,8 @@ pub(crate) fn with_writings<T>(
     work: impl FnOnce(&[Writing<'_>]) -> PyResult<T>,
 ) -> PyResult<T> {
     let blocks = dense.iter().map(|(table, ..)| table.get().0.distinct());
-    let (blocks, mut writings) =
-        (blocks.collect::<Result<Vec<_>, _>>().map_err(exception)?, Vec::new());
+    let blocks = blocks.collect::<Result<Vec<_>, _>>().map_err(exception)?;
+    let mut writings = Vec::new();
     for (table, distinct, gradients, (lr, json), tallies) in sparse {
         let writing =
             Writing::new(&table.get().0, &distinct.get().0, gradients.as_slice()?, Some(*lr))

@@ -262,7 +262,8 @@ impl Server {
         const CALM: Duration = Duration::from_millis(50);
         let node = &self.running().1;
         let wait = |most: Duration, is_busy: &dyn Fn() -> bool| {
-            let (start, mut busy_at) = (Instant::now(), Instant::now());
+            let start = Instant::now();
+            let mut busy_at = Instant::now();
             while busy_at.elapsed() < CALM && start.elapsed() < most && !interrupted() {
                 std::thread::sleep(Duration::from_millis(1));
                 busy_at = if is_busy() { Instant::now() } else { busy_at };

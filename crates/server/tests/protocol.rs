@@ -124,7 +124,8 @@ fn any_call() -> impl Strategy<Value = (Call, Vec<u8>)> {
         (prop::collection::vec(-3..3i64, 0..3), prop::collection::vec(prop::num::f32::ANY, 0..3));
     (0..5, prop::collection::vec(part, 0..3), 0..7, size(), arrays).prop_map(
         |(kind, parts, action, number, (ids, values))| {
-            let (sequence, slots) = (number.into(), number.to_le_bytes().to_vec());
+            let sequence = number.into();
+            let slots = number.to_le_bytes().to_vec();
             let write = Write {
                 parts: parts.clone(),
                 action,

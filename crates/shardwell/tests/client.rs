@@ -42,14 +42,16 @@ fn a_table_through_its_life() {
 #[test]
 fn threads_push_to_two_tables_at_once() {
     let (cluster, _servers) = start(3);
-    let (narrow, wide) = (counter(&cluster, "narrow", 1), counter(&cluster, "wide", 2));
+    let narrow = counter(&cluster, "narrow", 1);
+    let wide = counter(&cluster, "wide", 2);
     let ids: Vec<i64> = (0..50).collect();
     let pushes = [Push::new(&narrow, &ids, &[1.0; 50]), Push::new(&wide, &ids, &[1.0; 100])];
     std::thread::scope(|scope| {
         scope.spawn(|| (0..50).for_each(|_| cluster.push(&pushes).unwrap()));
         scope.spawn(|| (0..50).for_each(|_| cluster.push_without_waiting(&pushes).unwrap()));
     });
-    let (mut left, mut right) = ([0.0; 50], [0.0; 100]);
+    let mut left = [0.0; 50];
+    let mut right = [0.0; 100];
     let pulls = &mut [
         Pull::new(&narrow, &ids, Missing::Error, &mut left),
         Pull::new(&wide, &ids, Missing::Error, &mut right),
@@ -60,8 +62,10 @@ fn threads_push_to_two_tables_at_once() {
 
 #[test]
 fn a_checkpoint_brings_a_table_and_its_extra_back() {
-    let ((cluster, _servers), folder) = (start(2), tempfile::tempdir().unwrap());
-    let (table, url) = (counter(&cluster, "t", 1), folder.path().to_str().unwrap());
+    let (cluster, _servers) = start(2);
+    let folder = tempfile::tempdir().unwrap();
+    let table = counter(&cluster, "t", 1);
+    let url = folder.path().to_str().unwrap();
     table.push(&[1, 2], &[1.0, 2.0]).unwrap();
     let mut options = SaveOptions::default();
     options.extra = b"epoch 3";
@@ -75,11 +79,13 @@ fn a_checkpoint_brings_a_table_and_its_extra_back() {
 #[test]
 fn two_ranks_make_one_step() {
     let (cluster, _servers) = start(2);
-    let (rows, sgd) = (counter(&cluster, "t", 1), Sgd { lr: 1.0, ..Sgd::default() });
+    let rows = counter(&cluster, "t", 1);
+    let sgd = Sgd { lr: 1.0, ..Sgd::default() };
     let dense = cluster.dense_table("w", &[2], &[5.0, 6.0], Some(sgd.into())).unwrap();
     let work = |rank| {
         let mut options = JobOptions::default();
-        (options.rank, options.size) = (Some(rank), Some(2));
+        options.rank = Some(rank);
+        options.size = Some(2);
         let job = cluster.job("job", options).unwrap();
         let mut step = job.step();
         step.push(Push::new(&rows, &[rank.into()], &[2.0])).unwrap();

@@ -58,7 +58,8 @@ impl Identity {
             PrivateKeyDer<'static>,
         ) -> Result<T, rustls::Error>,
     ) -> Result<T, String> {
-        let (Self { certificate, key: path }, chain) = (self, certificates(&self.certificate)?);
+        let Self { certificate, key: path } = self;
+        let chain = certificates(&self.certificate)?;
         let key = PrivateKeyDer::from_pem_file(path).map_err(|error| match error {
             rustls::pki_types::pem::Error::Io(error) => format!("cannot read {path:?}: {error}"),
             // The parser's message could quote the key.

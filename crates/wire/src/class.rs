@@ -2,7 +2,7 @@
 
 use shardwell_model::limits::{MAX_PAYLOAD_BYTES, MAX_REPLICATION_BYTES};
 
-use crate::federated::command::Order;
+use crate::federated::command;
 use crate::graph::gather::REPLY_BYTES;
 use crate::messages::graph_read::{Op, Sample};
 use crate::messages::request::Call;
@@ -94,8 +94,10 @@ impl Class {
             Call::JobSnapshot(_) => Self { pool: Pool::JobSnapshot, ..plain },
             Call::Heartbeat(_) => Self { is_from_node: true, ..plain },
             Call::Extra(extra) => Self { reply_bytes: extra.bytes as usize, ..plain },
-            Call::Command(command) => match &command.order {
-                Some(Order::Fetch(fetch)) => Self { reply_bytes: fetch.bytes as usize, ..plain },
+            Call::Command(command) => match &command.action {
+                Some(command::Action::Fetch(fetch)) => {
+                    Self { reply_bytes: fetch.bytes as usize, ..plain }
+                }
                 _ => plain,
             },
             Call::Hello(_)

@@ -157,7 +157,8 @@ impl State {
 
     /// What it means that this server cannot be reached, unless others can take its place.
     pub fn describe_loss(&self, node_id: u64) -> Option<String> {
-        let (index, count) = (self.position(node_id)?, self.only_on(node_id).len());
+        let index = self.position(node_id)?;
+        let count = self.only_on(node_id).len();
         (count > 0).then(|| {
             format!(
                 "it has the only copy of {count} of every table's {SLOTS} slots. If it is gone for \

@@ -265,7 +265,8 @@ mod tests {
     fn a_dense_table_is_its_first_makers_unless_that_falls_silent() {
         let mut coordinator = Coordinator::new(1, member(9, "c"), 1, 1);
         let mut open = |claim, filled, seconds: u64| {
-            let (settings, shape) = (Some(SparseSettings::new(4)), Some(Shape { sizes: vec![4] }));
+            let settings = Some(SparseSettings::new(4));
+            let shape = Some(Shape { sizes: vec![4] });
             let open = Open { name: "w".into(), settings, shape, claim, filled, ..Open::default() };
             coordinator.handle_open(open, seconds * 1_000_000).map(|it| (it.id, it.filler)).unwrap()
         };

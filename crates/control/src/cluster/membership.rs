@@ -152,8 +152,8 @@ impl Coordinator {
 
     /// Nothing, or another process, listens at a suspect's address.
     pub fn handle_dead(&mut self, node_id: u64, now: Duration) {
-        if let Some(at) =
-            self.state.position(node_id).filter(|_| self.silence(node_id, now) > FAILOVER_DELAY)
+        if let Some(at) = self.state.position(node_id)
+            && self.silence(node_id, now) > FAILOVER_DELAY
         {
             self.revise(|it| it.state.servers[at].set_health(Health::Dead));
         }
@@ -197,7 +197,8 @@ impl Coordinator {
             .values_mut()
             .filter(|it| (Duration::from_nanos(1)..=now).contains(&it.banned_until))
         {
-            (report.banned_until, self.needs_planning) = (Duration::ZERO, true);
+            report.banned_until = Duration::ZERO;
+            self.needs_planning = true;
         }
         if !std::mem::take(&mut self.needs_planning)
             && !self.state.servers.iter().any(|it| silent(self, it))
@@ -215,8 +216,8 @@ impl Coordinator {
                 it.give_up(&it.stranded());
             }
             if !it.is_pinned {
-                let (mut slots, banned) =
-                    (it.state.slots().to_vec(), |id| it.reports[&id].banned_until > now);
+                let mut slots = it.state.slots().to_vec();
+                let banned = |id| it.reports[&id].banned_until > now;
                 Planner::new(&it.state, banned).plan(&mut slots);
                 // Writes would wait for a learner that has yet to remove the slot's old rows.
                 let is_early = |(number, slot): (usize, &Slot)| {
@@ -313,7 +314,8 @@ impl Coordinator {
 
     /// Raises the versions of whatever `change` changes.
     fn revise(&mut self, change: impl FnOnce(&mut Self)) {
-        let (servers, map) = (self.state.servers.clone(), self.state.map.clone());
+        let servers = self.state.servers.clone();
+        let map = self.state.map.clone();
         change(self);
         let slots = map.iter().flat_map(|map| &map.slots).zip(self.state.slots()).enumerate();
         for (number, (old, new)) in slots {
@@ -337,7 +339,8 @@ impl Coordinator {
         let moved = *new_map != map;
         new_map.iter_mut().for_each(|map| map.version += u64::from(moved));
         if moved || *new_servers != servers {
-            (*version, self.needs_planning) = (*version + 1, true);
+            *version += 1;
+            self.needs_planning = true;
         }
     }
 }
@@ -352,7 +355,9 @@ fn drop_followers(slot: &mut Slot, doomed: impl Fn(&Follower) -> bool) {
     slot.backups.retain(|it| !doomed(it));
     slot.learner.take_if(|it| doomed(it));
     if slot.followers().count() < before {
-        (slot.leaving, slot.transfer_since, slot.transferee) = (0, 0, 0);
+        slot.leaving = 0;
+        slot.transfer_since = 0;
+        slot.transferee = 0;
     }
 }
 
@@ -361,7 +366,8 @@ mod tests {
     use super::*;
 
     fn join(coordinator: &mut Coordinator, node_id: u64, machine: u64) {
-        let (address, machine) = (format!("h:{node_id}"), machine.to_string());
+        let address = format!("h:{node_id}");
+        let machine = machine.to_string();
         let member = Some(Member { node_id, address, machine, ..Member::default() });
         coordinator.handle_join(Join { member, replicas: None }, Duration::ZERO).unwrap();
     }

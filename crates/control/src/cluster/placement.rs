@@ -165,7 +165,8 @@ impl<'a> Planner<'a> {
     }
 
     fn begin_transfer(&mut self, slot: &mut Slot, transferee: u64) {
-        (slot.transfer_since, slot.transferee) = (self.version, transferee);
+        slot.transfer_since = self.version;
+        slot.transferee = transferee;
         count(&mut self.leads, slot.primary, -1);
         count(&mut self.leads, transferee, 1);
     }

@@ -32,7 +32,8 @@ impl Job {
                 "rank {rank} gives {what} {ours}, but the job has {theirs}"
             )));
         }
-        let (dormant, old) = (self.is_dormant(), &mut self.ranks[rank]);
+        let dormant = self.is_dormant();
+        let old = &mut self.ranks[rank];
         if old.standing == Standing::Running {
             // The holder may be dead, with one last beat still on its way.
             if old.beat < *old.claims.entry(member).or_insert(old.beat) + 2 {
@@ -44,10 +45,11 @@ impl Job {
         if self.leader.as_ref().is_some_and(|(leader, _)| *leader != rank) {
             return Ok(false);
         }
-        let (first, steps) = (old.standing == Standing::Waiting, old.pace.steps);
+        let first = old.standing == Standing::Waiting;
+        let steps = old.pace.steps;
         let untold = if first { std::mem::take(&mut old.untold) } else { Vec::new() };
-        let (era, why_lost) =
-            (if first { old.era } else { self.era }, std::mem::take(&mut old.why_lost));
+        let era = if first { old.era } else { self.era };
+        let why_lost = std::mem::take(&mut old.why_lost);
         self.revived |= dormant && !first;
         self.reply(rank, Err(self.invalid("another process has taken this rank")), now);
         self.leader.take_if(|(leader, _)| *leader == rank);
@@ -96,10 +98,13 @@ impl Job {
         now: Duration,
     ) -> Result<Verdict, Error> {
         let verdict = self.standing_of(rank, beat.member)?;
-        let (deadline, state) = (now + self.heartbeat_timeout(), &mut self.ranks[rank]);
+        let deadline = now + self.heartbeat_timeout();
+        let state = &mut self.ranks[rank];
         // A beat that is sent again shows that the connection is back.
         if beat.number >= state.beat {
-            (state.beat, state.deadline, state.disconnected) = (beat.number, deadline, false);
+            state.beat = beat.number;
+            state.deadline = deadline;
+            state.disconnected = false;
             self.heard = now;
         }
         self.note_pace(rank, beat.pace, now);
@@ -109,7 +114,9 @@ impl Job {
     pub(super) fn note_pace(&mut self, rank: usize, pace: Option<Pace>, now: Duration) {
         let state = &mut self.ranks[rank];
         if let Some(pace) = pace.filter(|pace| pace.activity > state.pace.activity) {
-            (state.pace, state.active, state.late) = (pace, now, false);
+            state.pace = pace;
+            state.active = now;
+            state.late = false;
             self.release_bounded(now);
         }
     }
@@ -117,8 +124,8 @@ impl Job {
     pub(super) fn disconnect(&mut self, rank: usize, beat: &RankHeartbeat, now: Duration) {
         let state = &mut self.ranks[rank];
         if (state.member, state.beat) == (beat.member, beat.number) {
-            (state.deadline, state.disconnected) =
-                (state.deadline.min(now + RECONNECT_GRACE), true);
+            state.deadline = state.deadline.min(now + RECONNECT_GRACE);
+            state.disconnected = true;
         }
     }
 
@@ -126,9 +133,10 @@ impl Job {
         let heartbeat = self.heartbeat_timeout();
         let stall = self.stall_timeout();
         for rank in 0..self.ranks.len() {
-            let (state, leads) =
-                (&self.ranks[rank], self.leader.as_ref().is_some_and(|it| it.0 == rank));
-            let (silent, idle) = (now > state.deadline, now.saturating_sub(state.active) > stall);
+            let state = &self.ranks[rank];
+            let leads = self.leader.as_ref().is_some_and(|it| it.0 == rank);
+            let silent = now > state.deadline;
+            let idle = now.saturating_sub(state.active) > stall;
             let why = match state.standing {
                 Standing::Running if silent && state.disconnected => "died".into(),
                 Standing::Running if silent => format!("sent no heartbeat for {heartbeat:?}"),
@@ -192,12 +200,14 @@ impl Job {
 
     /// For a rank that does not wait. [`regroup`](Self::regroup) must follow.
     pub(super) fn depart(&mut self, rank: usize, standing: Standing, now: Duration) {
-        let (steps, state) = (self.steps_of(rank), &mut self.ranks[rank]);
+        let steps = self.steps_of(rank);
+        let state = &mut self.ranks[rank];
         if std::mem::replace(&mut state.standing, standing) == Standing::Running {
             state.pace.steps = steps;
             self.effects.push(Effect::farewell(self.id, state.member));
         }
-        (state.active, state.download) = (now, None);
+        state.active = now;
+        state.download = None;
         self.mailbox.release(std::mem::take(&mut state.upload));
         self.leader.take_if(|(leader, _)| *leader == rank);
     }
@@ -213,7 +223,8 @@ impl Job {
 
     /// An error if the rank should hear of a loss.
     pub(super) fn tell_losses(&mut self, rank: usize) -> Result<(), Error> {
-        let (mut lost, era) = (std::mem::take(&mut self.ranks[rank].untold), self.ranks[rank].era);
+        let mut lost = std::mem::take(&mut self.ranks[rank].untold);
+        let era = self.ranks[rank].era;
         if self.lost > 0 && !self.settings.go_on {
             let visible = |&other: &usize| {
                 self.ranks[other].standing == Standing::Lost && self.ranks[other].era >= era

@@ -109,7 +109,8 @@ impl Job {
 
     pub(super) fn deliver_to(&mut self, rank: usize, now: Duration) {
         let Some(Op::Fetch(fetch)) = self.waits_for(rank) else { return };
-        let (key, optional) = ((fetch.rank as usize, fetch.name.clone()), fetch.optional);
+        let key = (fetch.rank as usize, fetch.name.clone());
+        let optional = fetch.optional;
         let next = self.mailbox.queues.get_mut(&key).and_then(|queue| {
             let cursor = queue.cursors.entry(rank).or_default();
             let value = queue.values.get(cursor.saturating_sub(queue.first) as usize)?;

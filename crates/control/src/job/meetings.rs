@@ -97,8 +97,11 @@ impl Job {
     }
 
     fn step(&mut self, ranks: &[usize], now: Duration) {
-        let (mut txns, mut slots, mut skip) = (Vec::new(), SlotSet::default(), false);
-        let (mut rates, mut clash) = (HashMap::new(), None);
+        let mut txns = Vec::new();
+        let mut slots = SlotSet::default();
+        let mut skip = false;
+        let mut rates = HashMap::new();
+        let mut clash = None;
         for &rank in ranks {
             let Some(Pending { caller, wait: Wait::For(Op::Step(step)) }) =
                 &self.ranks[rank].pending
@@ -113,7 +116,8 @@ impl Job {
             for rate in &step.rates {
                 let (first, lr) = *rates.entry(&rate.table).or_insert((rank, rate.lr()));
                 if lr != rate.lr() && clash.is_none() {
-                    let (table, other) = (&rate.table, rate.lr());
+                    let table = &rate.table;
+                    let other = rate.lr();
                     clash = Some(self.invalid(format_args!("table {table:?} has the rate {lr} on rank {first} and {other} on rank {rank}, so the step was discarded")));
                 }
             }

@@ -74,7 +74,8 @@ impl Jobs {
         if self.members.contains_key(&enter.member) {
             return self.with(enter.member, |job, rank| job.standing_of(rank, enter.member))?;
         }
-        let (settings, rank) = (enter.settings.clone().unwrap_or_default(), enter.rank as usize);
+        let settings = enter.settings.clone().unwrap_or_default();
+        let rank = enter.rank as usize;
         check(&settings, enter.rank)
             .map_err(|why| Error::invalid(format!("job {:?}: {why}", settings.name)))?;
         let named = || self.jobs.values().filter(|job| job.settings.name == settings.name);

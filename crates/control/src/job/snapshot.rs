@@ -65,7 +65,8 @@ impl Jobs {
             postcard::from_bytes::<JobSnapshot<Job>>(bytes).ok().filter(|it| it.0 == FORMAT)?;
         let mut all = Self { last_id, ..Self::default() };
         for mut job in jobs {
-            let (id, deadline) = (job.id, now + job.heartbeat_timeout());
+            let id = job.id;
+            let deadline = now + job.heartbeat_timeout();
             all.effects.extend(job.commit.iter().map(|it| Effect::Decision {
                 job: id,
                 apply: it.apply.clone(),
@@ -75,7 +76,9 @@ impl Jobs {
                 job.ranks.iter_mut().enumerate().filter(|(_, it)| it.standing != Standing::Waiting)
             {
                 all.members.insert(rank.member, (id, at));
-                (rank.deadline, rank.active, rank.disconnected) = (deadline, now, false);
+                rank.deadline = deadline;
+                rank.active = now;
+                rank.disconnected = false;
                 all.effects.extend(
                     (rank.standing == Standing::Lost).then(|| Effect::farewell(id, rank.member)),
                 );

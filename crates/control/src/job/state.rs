@@ -174,7 +174,8 @@ impl Job {
 
     /// Ends a rank's wait, if it has one. A step that was not committed is dropped.
     pub(super) fn reply(&mut self, rank: usize, mut reply: Reply, now: Duration) {
-        let (steps, state) = (self.steps_of(rank), &mut self.ranks[rank]);
+        let steps = self.steps_of(rank);
+        let state = &mut self.ranks[rank];
         let Some(Pending { caller, wait }) = state.pending.take() else { return };
         self.blocked -= usize::from(state.standing == Standing::Running);
         reply.iter_mut().for_each(|(verdict, _)| verdict.steps = steps);

@@ -131,7 +131,8 @@ impl<R: Clone> Log<R> {
         entry: &Entry<R>,
         within: &SlotSet,
     ) -> Result<SlotSet, Error> {
-        let (mut fresh, mut kept) = (SlotSet::default(), SlotSet::default());
+        let mut fresh = SlotSet::default();
+        let mut kept = SlotSet::default();
         for number in entry.slots.intersection(within).iter() {
             let slot = roles.slots.get(number).filter(|slot| slot.primary == primary);
             let mut later = slot.into_iter().flat_map(|slot| slot.followers());
@@ -168,8 +169,8 @@ impl<R: Clone> Log<R> {
 
     /// Follows a change of roles in the slots `within`.
     pub fn handle_roles(&mut self, old: &Roles, new: &Roles, within: &SlotSet) {
-        let (before, discarded) =
-            (old.owned.intersection(within), new.discarded_since(old).intersection(within));
+        let before = old.owned.intersection(within);
+        let discarded = new.discarded_since(old).intersection(within);
         self.losses += u64::from(!before.is_subset(&new.owned));
         for (&follower, queue) in &mut self.queues {
             let place = |roles: &Roles, slot: usize| {

@@ -176,7 +176,8 @@ impl<T> Caller<T> {
         let mut ended = false;
         self.open.retain(|_, list| {
             for prepared in list.iter_mut().filter(|it| is_over(it) && it.slots.meets(slots)) {
-                (prepared.slots, ended) = (prepared.slots.difference(slots), true);
+                prepared.slots = prepared.slots.difference(slots);
+                ended = true;
             }
             list.retain(|it| !it.slots.is_empty());
             !list.is_empty()

@@ -118,7 +118,8 @@ mod tests {
 
     #[test]
     fn a_session_outlives_its_resends_and_then_goes() {
-        let (mut sessions, start) = (Sessions::<()>::new(8..16), Instant::now());
+        let mut sessions = Sessions::<()>::new(8..16);
+        let start = Instant::now();
         let slots = SlotSet::from_iter([9]);
         assert_eq!(sessions.handle_write(1, 1, &slots, start), slots);
         assert_eq!(sessions.handle_write(2, 1, &slots, start), slots);
@@ -157,7 +158,8 @@ mod tests {
             writes in prop::collection::vec(any::<(u8, u8, prop::sample::Index)>(), 1..40),
         ) {
             let set = |bits: u8| (0..8).filter(|slot| bits >> slot & 1 == 1).collect::<SlotSet>();
-            let (mut sessions, now) = (Sessions::<()>::new(0..8), Instant::now());
+    let mut sessions = Sessions::<()>::new(0..8);
+    let now = Instant::now();
             let mut applied = vec![[0; 8]; writes.len()];
             for (write, &(slots, part, late)) in writes.iter().enumerate() {
                 let late = late.index(write + 1);

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use shardwell_federated::{Admission, Instruction, Rounds};
 use shardwell_model::Error;
-use shardwell_wire::federated::stage::News;
+use shardwell_wire::federated::round_event::Event;
 use shardwell_wire::federated::strategy::Kind;
 use shardwell_wire::federated::{Ask, Drive, Ledger, Plan, Settings, Strategy, Upload};
 
@@ -28,7 +28,7 @@ enum Message {
     Upload(usize, Upload, bool),
     Receipt(usize, u64, Result<Admission, Error>),
     Drive(Drive, Option<Plan>),
-    Stage(u64, News),
+    RoundEvent(u64, Event),
 }
 
 #[derive(Default)]
@@ -63,7 +63,8 @@ pub(crate) struct World {
 impl World {
     pub(crate) fn new(seed: u64) -> Self {
         let mut network = Network::new(seed);
-        let (size, each) = (5 + network.below(4), 2 + network.below(3) as u32);
+        let size = 5 + network.below(4);
+        let each = 2 + network.below(3) as u32;
         let kind = if network.one_in(3) { Kind::FedBuff } else { Kind::FedAvg };
         let settings = Arc::new(Settings {
             rounds: ROUNDS,
@@ -146,7 +147,8 @@ impl World {
             self.machine.handle_revoke(&at.to_string(), self.now());
             self.note("was revoked");
         } else if self.network.one_in(800) {
-            let (ledger, life) = (self.saved.0.clone(), self.network.millis as u32);
+            let ledger = self.saved.0.clone();
+            let life = self.network.millis as u32;
             self.machine =
                 Rounds::new(self.settings.clone(), ledger, self.enrolled.clone(), life, self.now());
             self.phase = (u64::MAX, self.network.millis);
@@ -225,7 +227,7 @@ impl World {
                 self.machine
                     .handle_drive(&drive, now)
                     .into_iter()
-                    .for_each(|it| self.network.send(Message::Stage(drive.id, it)));
+                    .for_each(|it| self.network.send(Message::RoundEvent(drive.id, it)));
             }
             Message::Told(at, Instruction::Join { ticket, round, .. })
                 if ticket != self.clients[at].done =>
@@ -249,16 +251,19 @@ impl World {
             Message::Told(at, told) => self.clients[at].is_finished |= told == Instruction::Finish,
             Message::Receipt(_, _, Ok(Admission::Later)) => {}
             Message::Receipt(at, id, _) => _ = self.clients[at].update.take_if(|it| it.0.id == id),
-            Message::Stage(id, news) if self.driver.as_ref().is_some_and(|it| it.0.id == id) => {
-                self.drive(news)
+            Message::RoundEvent(id, event)
+                if self.driver.as_ref().is_some_and(|it| it.0.id == id) =>
+            {
+                self.drive(event)
             }
-            Message::Stage(..) => {}
+            Message::RoundEvent(..) => {}
         }
     }
 
     fn take(&mut self, name: String, upload: &Upload, is_sound: bool) -> Result<Admission, Error> {
-        let (serial, round, update) =
-            (self.machine.serial(), self.machine.completed() + 1, (name.clone(), upload.ticket));
+        let serial = self.machine.serial();
+        let round = self.machine.completed() + 1;
+        let update = (name.clone(), upload.ticket);
         if !is_sound && self.machine.admit(&name, upload) == Ok(Admission::Now) {
             self.note("sent a NaN");
             return Err(self.machine.handle_flaw(&name, upload, "a NaN"));
@@ -277,32 +282,30 @@ impl World {
             Ok(Admission::Counted) => {
                 assert!(self.pot.1.contains(&update) || self.saved.1.contains(&update))
             }
-            Ok(Admission::Void) => self.note("was spared"),
+            Ok(Admission::Superseded) => self.note("was spared"),
             Ok(Admission::Later) => assert!(self.settings.is_async()),
             Err(_) => self.note("was too late"),
         }
         admission
     }
 
-    fn drive(&mut self, news: News) {
+    fn drive(&mut self, event: Event) {
         let (drive, _) = self.driver.take().expect("it drives");
         let next = |round| Some((Drive { round, id: drive.id + 1, ..drive }, None));
-        self.driver = match news {
-            News::Offer(offer) => {
-                let (count, start) = (
-                    offer.wanted as usize + self.network.below(2) as usize,
-                    self.network.below(8) as usize,
-                );
+        self.driver = match event {
+            Event::Offer(offer) => {
+                let count = offer.wanted as usize + self.network.below(2) as usize;
+                let start = self.network.below(8) as usize;
                 let names = offer.candidates.iter().cycle().skip(start).take(count);
                 let join = names.map(|it| (it.name.clone(), String::new())).collect();
                 Some((drive, Some(Plan { serial: offer.serial, join, ..Plan::default() })))
             }
-            News::Outcome(outcome) => {
+            Event::Outcome(outcome) => {
                 assert!(outcome.round >= drive.round && outcome.round <= self.saved.0.completed());
                 next(outcome.round + 1)
             }
-            News::Failure(_) => (self.note("fell short"), next(drive.round)).1,
-            News::Finished(_) => (self.note("finished"), None).1,
+            Event::Failure(_) => (self.note("fell short"), next(drive.round)).1,
+            Event::Finished(_) => (self.note("finished"), None).1,
         };
     }
 }

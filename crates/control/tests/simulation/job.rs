@@ -179,7 +179,8 @@ impl World {
 
     fn start(&mut self, rank: usize) {
         let paused_until = self.network.millis + self.network.below(1500);
-        let (state, pace) = (State::Entering, Pace::default());
+        let state = State::Entering;
+        let pace = Pace::default();
         self.processes.push(Process {
             rank,
             state,
@@ -193,7 +194,8 @@ impl World {
     }
 
     fn die(&mut self, at: usize) {
-        let (beat, rank) = (self.beat(at), self.processes[at].rank);
+        let beat = self.beat(at);
+        let rank = self.processes[at].rank;
         self.processes[at].state = State::Ended;
         self.network.send(Message::Disconnect(beat));
         if self.restarts[rank] > 0 {
@@ -217,7 +219,8 @@ impl World {
 
     /// One tick of a process: faults, its heartbeat, and the request that it keeps repeating.
     fn live(&mut self, at: usize) {
-        let (millis, process) = (self.network.millis, &mut self.processes[at]);
+        let millis = self.network.millis;
+        let process = &mut self.processes[at];
         if process.state == State::Ended || millis < process.paused_until {
             return;
         }
@@ -246,7 +249,10 @@ impl World {
                 left.iter().for_each(|&it| self.network.send(Message::Stage(at, step.txn, it)))
             }
             State::Acting(op) => {
-                let (member, caller, pace, op) = (at as u64, at as u64, Some(pace), Some(op));
+                let member = at as u64;
+                let caller = at as u64;
+                let pace = Some(pace);
+                let op = Some(op);
                 self.network.send(Message::Act(Act {
                     member,
                     caller,
@@ -302,14 +308,16 @@ impl World {
         let now = self.now();
         match message {
             Message::Enter(at) => {
-                let (rank, settings) = (self.processes[at].rank, Some(self.settings.clone()));
+                let rank = self.processes[at].rank;
+                let settings = Some(self.settings.clone());
                 let restarted = self.processes[..at].iter().any(|it| it.rank == rank);
                 let enter = Enter { settings, rank: rank as u32, member: at as u64, restarted };
                 let reply = self.jobs.handle_enter(&enter, now).map(|verdict| (verdict, None));
                 self.network.send(Message::Reply(at, 0, reply));
             }
             Message::Act(act) => {
-                let (at, number) = (act.member as usize, act.number);
+                let at = act.member as usize;
+                let number = act.number;
                 self.network.send(Message::Reply(at, number, self.jobs.handle_act(act, &[], now)));
             }
             Message::RankHeartbeat(beat) => {
@@ -325,7 +333,8 @@ impl World {
             Message::Reply(at, number, reply) => self.hear(at, number, reply),
             Message::Stage(at, number, server) => {
                 let Server { stages, sessions, .. } = &mut self.servers[server as usize];
-                let (member, now) = (at as u64, Instant::now());
+                let member = at as u64;
+                let now = Instant::now();
                 let txn = TxnId { caller: member, number };
                 let staged = stages.check(member, txn).map(|()| {
                     let slots = sessions.handle_write(
@@ -369,7 +378,8 @@ impl World {
 
     fn hear(&mut self, at: usize, number: u64, reply: Reply) {
         let process = &self.processes[at];
-        let (rank, state) = (process.rank, process.state.clone());
+        let rank = process.rank;
+        let state = process.state.clone();
         let awaited = matches!(state, State::Entering | State::Acting(_)) && number == process.acts;
         if !awaited || process.stuck || self.network.millis < process.paused_until {
             return;

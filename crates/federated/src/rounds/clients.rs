@@ -32,7 +32,7 @@ pub enum Admission {
     /// An earlier copy has counted.
     Counted,
     /// Its round was begun anew, which is no fault of the client's.
-    Void,
+    Superseded,
 }
 
 /// A client's words end up in logs and errors.
@@ -94,7 +94,8 @@ impl Rounds {
 
     /// For each block of an update.
     pub fn admit(&mut self, name: &str, upload: &Upload) -> Result<Admission, Error> {
-        let (Upload { ticket, round, .. }, current) = (upload, self.completed() + 1);
+        let Upload { ticket, round, .. } = upload;
+        let current = self.completed() + 1;
         let refuse = |why: &str| {
             Err(Error::invalid(format!("the update for round {round} was refused: {why}")))
         };
@@ -111,12 +112,12 @@ impl Rounds {
             let is_spared = self.settings.is_async()
                 && (ticket >> 32 != self.serial >> 32 || self.is_finished(name));
             return match self.phase {
-                _ if is_spared => Ok(Admission::Void),
+                _ if is_spared => Ok(Admission::Superseded),
                 Phase::Training { .. } if *ticket == self.serial => {
                     refuse("the client has given it up")
                 }
                 Phase::Closing | Phase::Over { .. } => refuse("that round is over"),
-                _ if *round == current => Ok(Admission::Void),
+                _ if *round == current => Ok(Admission::Superseded),
                 _ => refuse(&format!("that round is over, and round {current} is next")),
             };
         };

@@ -6,7 +6,7 @@ use std::time::Duration;
 use shardwell_model::Error;
 use shardwell_model::limits::MAX_SETTINGS_BYTES;
 use shardwell_wire::federated::offer::Candidate;
-use shardwell_wire::federated::stage::News;
+use shardwell_wire::federated::round_event::Event;
 use shardwell_wire::federated::{Drive, Offer, Plan, Settings};
 
 use super::{Assignment, Phase, Rounds};
@@ -51,22 +51,22 @@ impl Rounds {
     }
 
     /// Begins the round if need be. Gives nothing while the driver has only to wait.
-    pub fn handle_drive(&mut self, drive: &Drive, now: Duration) -> Option<News> {
+    pub fn handle_drive(&mut self, drive: &Drive, now: Duration) -> Option<Event> {
         if let Some(last) = self.ledger.last.as_ref().filter(|last| last.round >= drive.round) {
-            return Some(News::Outcome(last.clone()));
+            return Some(Event::Outcome(last.clone()));
         }
         match &mut self.phase {
-            Phase::Over { .. } => return self.handle_close(now).then_some(News::Finished(true)),
+            Phase::Over { .. } => return self.handle_close(now).then_some(Event::Finished(true)),
             Phase::Failed(failure, told) if told.is_none_or(|id| id == drive.id) => {
                 *told = Some(drive.id);
-                return Some(News::Failure(failure.clone()));
+                return Some(Event::Failure(failure.clone()));
             }
             Phase::Choosing { until } if now < *until => {}
             Phase::Idle | Phase::Failed(..) | Phase::Choosing { .. } => self.begin(false, now),
             _ => return None,
         }
         self.advance(now);
-        matches!(self.phase, Phase::Choosing { .. }).then(|| News::Offer(self.offer()))
+        matches!(self.phase, Phase::Choosing { .. }).then(|| Event::Offer(self.offer()))
     }
 
     fn offer(&self) -> Offer {
@@ -133,8 +133,9 @@ impl Rounds {
     }
 
     fn assign(&mut self, join: impl IntoIterator<Item = (String, String)>, now: Duration) {
-        let (ticket, round, until) =
-            (self.serial, self.completed() + 1, now + self.settings.patience());
+        let ticket = self.serial;
+        let round = self.completed() + 1;
+        let until = now + self.settings.round_deadline();
         for assignment in self.assignments.values_mut() {
             if std::mem::take(&mut assignment.has_arrived) {
                 assignment.until = until;

@@ -157,7 +157,8 @@ impl Rounds {
     }
 
     pub fn handle_closed(&mut self, saved: Result<Ledger, Error>, now: Duration) {
-        (self.tally, self.failed_attempts) = (Tally::default(), 0);
+        self.tally = Tally::default();
+        self.failed_attempts = 0;
         let phase = match saved {
             Ok(ledger) => {
                 self.ledger = ledger;
@@ -181,7 +182,11 @@ impl Rounds {
         let were_untold = !self.untold.is_empty();
         self.disconnected.retain(|name, until| {
             let sets = [&mut self.awaited, &mut self.reported, &mut self.untold];
-            sets.into_iter().filter(|_| now >= *until).for_each(|set| _ = set.remove(name));
+            if now >= *until {
+                for set in sets {
+                    set.remove(name);
+                }
+            }
             now < *until
         });
         if matches!(self.phase, Phase::Over { until } if now >= until) {
@@ -192,21 +197,24 @@ impl Rounds {
     }
 
     fn enter(&mut self, phase: Phase) {
-        (self.phase, self.epoch) = (phase, self.epoch + 1);
+        self.phase = phase;
+        self.epoch += 1;
     }
 
     fn begin(&mut self, is_patient: bool, now: Duration) {
         // Reporting anew shows that a client which has been waiting is still alive.
         self.awaited.append(&mut self.reported);
         self.revoked.clear();
-        (self.tally, self.serial) = (std::mem::take(&mut self.next_tally), self.serial + 1);
-        self.enter(Phase::Gathering { until: now + self.settings.patience(), is_patient });
+        self.tally = std::mem::take(&mut self.next_tally);
+        self.serial += 1;
+        self.enter(Phase::Gathering { until: now + self.settings.round_deadline(), is_patient });
     }
 
     fn advance(&mut self, now: Duration) {
-        let (least, patience) = (self.settings.min_clients as usize, self.settings.patience());
-        let (present, counted) =
-            (self.reported.len() + self.assignments.len(), self.tally.counted.len());
+        let least = self.settings.min_clients as usize;
+        let deadline = self.settings.round_deadline();
+        let present = self.reported.len() + self.assignments.len();
+        let counted = self.tally.counted.len();
         let are_all_finished =
             !self.finished.is_empty() && self.finished.len() == self.reports.len();
         match self.phase {
@@ -217,7 +225,7 @@ impl Rounds {
             {
                 self.awaited.clear();
                 if present >= least {
-                    return self.enter(Phase::Choosing { until: now + patience });
+                    return self.enter(Phase::Choosing { until: now + deadline });
                 }
                 let enrolled = self.reports.len();
                 self.fail(
@@ -259,11 +267,9 @@ impl Rounds {
         if self.failed_attempts <= self.settings.retries {
             return self.begin(is_patient, now);
         }
-        let (round, least, attempts) = (
-            self.completed() + 1,
-            self.settings.min_clients,
-            std::mem::take(&mut self.failed_attempts),
-        );
+        let round = self.completed() + 1;
+        let least = self.settings.min_clients;
+        let attempts = std::mem::take(&mut self.failed_attempts);
         let why = format!(
             "round {round} fell short of min_clients={least} in {attempts} attempts; in the last, {why}"
         );
@@ -275,7 +281,7 @@ impl Rounds {
         self.untold.append(&mut self.awaited);
         self.untold.append(&mut self.reported);
         self.untold.extend(std::mem::take(&mut self.assignments).into_keys());
-        self.enter(Phase::Over { until: now + self.settings.patience().min(CLOSE_TIMEOUT) });
+        self.enter(Phase::Over { until: now + self.settings.round_deadline().min(CLOSE_TIMEOUT) });
     }
 
     fn drop(&mut self, name: &str, assignment: &Assignment, why: &str, now: Duration) {

@@ -29,16 +29,19 @@ impl Tally {
     }
 
     pub(super) fn add_to(&self, mut ledger: Ledger) -> Ledger {
-        let (round, mut sums) = (ledger.completed() + 1, BTreeMap::<_, [f64; 2]>::new());
+        let round = ledger.completed() + 1;
+        let mut sums = BTreeMap::<_, [f64; 2]>::new();
         for (name, (_, time)) in &self.dropped {
             let last = ledger.contributions.entry(name.clone()).or_default();
-            (last.round, last.seconds) = (round, time.as_secs_f64());
+            last.round = round;
+            last.seconds = time.as_secs_f64();
         }
         for (name, contribution) in &self.counted {
             for (metric, value) in &contribution.metrics {
-                let (examples, [sum, total]) =
-                    (contribution.examples as f64, sums.entry(metric).or_default());
-                (*sum, *total) = (*sum + examples * value, *total + examples);
+                let examples = contribution.examples as f64;
+                let [sum, total] = sums.entry(metric).or_default();
+                *sum += examples * value;
+                *total += examples;
             }
             ledger.contributions.insert(name.clone(), contribution.clone());
         }
@@ -56,7 +59,8 @@ impl Tally {
                 .map(|(name, [sum, total])| (name.clone(), sum / total))
                 .collect(),
         };
-        let (counted, dropped) = (self.counted.len() as u32, self.dropped.len() as u32);
+        let counted = self.counted.len() as u32;
+        let dropped = self.dropped.len() as u32;
         ledger.history.push(Mark {
             round,
             counted,

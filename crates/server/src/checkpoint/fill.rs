@@ -51,7 +51,8 @@ impl Lead {
             return Ok(End::Checkpoint(Checkpoint::default()));
         };
         if !plans.is_empty() {
-            let (number, checkpoint_id) = (manifest.stamp.number, manifest.stamp.id);
+            let number = manifest.stamp.number;
+            let checkpoint_id = manifest.stamp.id;
             let share = |task, fillings| {
                 Call::LoadShare(LoadShare {
                     task,

@@ -114,7 +114,8 @@ impl Tasks {
         let Entry::Vacant(entry) = tasks.entry(id) else { return started };
         let meter = Arc::new(Meter::with_pulse(self.pulse.clone()));
         let task = Task { meter, state: watch::Sender::default(), asked: Instant::now().into() };
-        let (task, tasks) = (entry.insert(Arc::new(task)).clone(), self.tasks.clone());
+        let task = entry.insert(Arc::new(task)).clone();
+        let tasks = self.tasks.clone();
         let mut working = tokio::spawn(work(task.clone()));
         tokio::spawn(async move {
             let result = loop {
@@ -166,7 +167,8 @@ impl Tasks {
 
     /// Takes a stretch of a save's `extra`, or gives one of a restore's. An empty stretch frees it.
     pub(crate) fn extra(&self, extra: Extra, payload: &[u8]) -> Outcome {
-        let (task, start) = (self.get(extra.task)?, extra.offset as usize);
+        let task = self.get(extra.task)?;
+        let start = extra.offset as usize;
         if !payload.is_empty() {
             let mut stored = Ok(());
             // A stretch that does not follow the last is a resend.

@@ -202,7 +202,8 @@ impl ClusterState {
 
 fn log_changes(old: &State, new: &State) {
     for server in &new.servers {
-        let (address, before) = (&server.address, old.member(server.node_id));
+        let address = &server.address;
+        let before = old.member(server.node_id);
         match before.map(|it| it.health) {
             None => tracing::info!("server {address} joined ({} in all)", new.servers.len()),
             Some(health) if health == server.health => {}

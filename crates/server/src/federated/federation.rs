@@ -47,7 +47,7 @@ impl Snapshot {
     }
 }
 
-pub(super) struct Live {
+pub(super) struct RoundState {
     pub(super) machine: Rounds,
     pub(super) snapshot: Arc<Snapshot>,
     /// By the id in their tokens.
@@ -73,7 +73,7 @@ impl Accumulator {
 }
 
 pub(crate) struct Federation {
-    live: Mutex<Live>,
+    live: Mutex<RoundState>,
     /// The machine's epoch.
     stirred: watch::Sender<u64>,
     /// Held from an update's admission until it is folded in, and while an attempt is closed.
@@ -97,7 +97,8 @@ impl Federation {
     ) -> Result<Self, Error> {
         let enrolments =
             store.as_ref().map(FederationStore::load_clients).transpose()?.unwrap_or_default();
-        let (spools, clock) = (Spools::new(&settings), Clock::at(Duration::ZERO));
+        let spools = Spools::new(&settings);
+        let clock = Clock::at(Duration::ZERO);
         let snapshot = Snapshot {
             completed: ledger.completed(),
             model_words: settings.layout().words(),
@@ -105,11 +106,11 @@ impl Federation {
         };
         let participants =
             enrolments.clients.iter().map(|(name, it)| (it.id, Enrolled::new(name, it))).collect();
-        let (names, life) =
-            (enrolments.clients.keys().cloned(), shardwell_model::random_u64() as u32);
+        let names = enrolments.clients.keys().cloned();
+        let life = shardwell_model::random_u64() as u32;
         let machine = Rounds::new(settings.into(), ledger, names, life, clock.now());
         Ok(Self {
-            live: Live { machine, snapshot: snapshot.into(), participants, clock }.into(),
+            live: RoundState { machine, snapshot: snapshot.into(), participants, clock }.into(),
             stirred: watch::Sender::default(),
             accumulator: Arc::default(),
             enrolments: enrolments.into(),
@@ -120,9 +121,10 @@ impl Federation {
         })
     }
 
-    pub(super) fn with<T>(&self, work: impl FnOnce(&mut Live, Duration) -> T) -> T {
+    pub(super) fn with<T>(&self, work: impl FnOnce(&mut RoundState, Duration) -> T) -> T {
         let live = &mut *lock(&self.live);
-        let (result, epoch) = (work(live, live.clock.now()), live.machine.epoch());
+        let result = work(live, live.clock.now());
+        let epoch = live.machine.epoch();
         self.stirred.send_if_modified(|known| std::mem::replace(known, epoch) != epoch);
         result
     }
@@ -135,7 +137,7 @@ impl Federation {
     pub(super) async fn wait<T>(
         &self,
         millis: u32,
-        mut look: impl FnMut(&mut Live, Duration) -> Option<T>,
+        mut look: impl FnMut(&mut RoundState, Duration) -> Option<T>,
     ) -> Option<T> {
         let until = Instant::now() + FEDERATION_POLL.min(Duration::from_millis(millis.into()));
         let mut stirred = self.stirred.subscribe();
@@ -166,8 +168,8 @@ impl Federation {
                 }
                 continue;
             };
-            let (mut accumulator, federation) =
-                (self.accumulator.clone().lock_owned().await, self.clone());
+            let mut accumulator = self.accumulator.clone().lock_owned().await;
+            let federation = self.clone();
             let closed = blocking(move || {
                 let snapshot = federation.conclude(&mut accumulator, &ledger);
                 accumulator.turn_to(serial.wrapping_sub(1));
@@ -207,16 +209,17 @@ impl Federation {
         let inspected = Format::of(&settings)
             .inspect(&settings, &snapshot.state, &whole.spool)
             .map_err(no_room)?;
-        let (serial, admission, norm, staleness) = self.with(|Live { machine, .. }, now| {
-            let norm = inspected.map_err(|why| machine.handle_flaw(name, upload, &why))?;
-            let staleness = (machine.completed() + 1).saturating_sub(upload.round);
-            Ok::<_, Error>((
-                machine.serial(),
-                machine.handle_update(name, upload, now)?,
-                norm,
-                staleness,
-            ))
-        })?;
+        let (serial, admission, norm, staleness) =
+            self.with(|RoundState { machine, .. }, now| {
+                let norm = inspected.map_err(|why| machine.handle_flaw(name, upload, &why))?;
+                let staleness = (machine.completed() + 1).saturating_sub(upload.round);
+                Ok::<_, Error>((
+                    machine.serial(),
+                    machine.handle_update(name, upload, now)?,
+                    norm,
+                    staleness,
+                ))
+            })?;
         match admission {
             Admission::Now => {
                 accumulator.turn_to(serial);
@@ -226,7 +229,7 @@ impl Federation {
                 accumulator.spoilt = accumulator.spoilt.take().or(added.err().map(no_room));
             }
             Admission::Later => *partial = Some(whole),
-            Admission::Counted | Admission::Void => {}
+            Admission::Counted | Admission::Superseded => {}
         }
         Ok(admission)
     }

@@ -16,10 +16,10 @@ use shardwell_checkpoint::Access;
 use shardwell_memory::{Budget, Buffer};
 use shardwell_model::limits::MAX_FEDERATIONS;
 use shardwell_model::{Error, ErrorKind};
-use shardwell_wire::federated::command::Order;
-use shardwell_wire::federated::response::News;
+use shardwell_wire::federated::command::Action;
+use shardwell_wire::federated::response::Body;
 use shardwell_wire::federated::{
-    self as messages, Command, Drive, Plan, Response, Stage, Usage, stage,
+    self as messages, Command, Drive, Plan, Response, RoundEvent, Usage, round_event,
 };
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
@@ -112,9 +112,9 @@ impl Federations {
             self.find(&name).ok_or_else(missing)
         };
         let within = |error: Error| error.within(format_args!("federation {name:?}"));
-        let news =
-            match command.order.ok_or_else(|| Error::invalid("the order is of no known kind"))? {
-                Order::Open(open) => {
+        let body =
+            match command.action.ok_or_else(|| Error::invalid("the action is of no known kind"))? {
+                Action::Open(open) => {
                     if open.settings.is_some() {
                         let all = self.clone();
                         let is_whole = blocking(move || all.open(cluster, open, &payload)).await;
@@ -125,38 +125,38 @@ impl Federations {
                     let (settings, completed) = find()?.with(|live, _| {
                         ((**live.machine.settings()).clone(), live.machine.completed())
                     });
-                    Some(News::Opened(messages::response::Opened {
+                    Some(Body::Opened(messages::response::Opened {
                         settings: Some(settings),
                         completed,
                     }))
                 }
-                Order::Enroll(client) => {
+                Action::Enroll(client) => {
                     let federation = find()?;
                     let token = self.host.token.clone();
-                    Some(News::Token(
+                    Some(Body::Token(
                         blocking(move || federation.enroll(&client, token.as_deref()))
                             .await
                             .map_err(within)?,
                     ))
                 }
-                Order::Revoke(revoke) => {
+                Action::Revoke(revoke) => {
                     let federation = find()?;
                     blocking(move || federation.revoke(&revoke.client, revoke.id))
                         .await
                         .map(|()| None)
                         .map_err(within)?
                 }
-                Order::Fetch(fetch) => {
+                Action::Fetch(fetch) => {
                     return Ok((
                         DONE,
                         copy(find()?.with(|live, _| live.snapshot.clone()).read(&fetch)?)?,
                     ));
                 }
-                Order::Drive(drive) => {
-                    let news = self::drive(&*find()?, drive, &payload).await.map_err(within)?;
-                    return Ok((DONE, copy(&Stage { news }.encode_to_vec())?));
+                Action::Drive(drive) => {
+                    let event = self::drive(&*find()?, drive, &payload).await.map_err(within)?;
+                    return Ok((DONE, copy(&RoundEvent { event }.encode_to_vec())?));
                 }
-                Order::Close(drive) => {
+                Action::Close(drive) => {
                     let federation = find()?;
                     let closed = federation.wait(drive.wait_millis, |live, now| {
                         live.machine.handle_close(now).then_some(())
@@ -168,11 +168,11 @@ impl Federations {
                         drop(closed);
                         lock(&self.open).retain(|_, it| !Arc::ptr_eq(it, &federation));
                         federation.is_gone.send_replace(true);
-                        News::Finish(true)
+                        Body::Finish(true)
                     })
                 }
             };
-        Ok((Answer::Response(Response { news }), Buffer::default()))
+        Ok((Answer::Response(Response { body }), Buffer::default()))
     }
 }
 
@@ -180,7 +180,7 @@ async fn drive(
     federation: &Federation,
     drive: Drive,
     plan: &[u8],
-) -> Result<Option<stage::News>, Error> {
+) -> Result<Option<round_event::Event>, Error> {
     if !plan.is_empty() {
         let plan = Plan::decode(plan).map_err(|error| Error::invalid(error.to_string()))?;
         federation.with(|live, now| live.machine.handle_plan(plan, now))?;

@@ -39,7 +39,8 @@ impl Federations {
 
 /// The most that it will need: two states, the sums or a copy to save, and the buffers of updates.
 fn reserve(budget: &Budget, settings: &Settings) -> Result<Charge, Error> {
-    let (spools, mut charge) = (Spools::new(settings), budget.charge());
+    let spools = Spools::new(settings);
+    let mut charge = budget.charge();
     let bytes =
         12 * settings.state_words() + 8 * settings.layout().words() + spools.buffers * spools.bytes;
     let why =
@@ -92,7 +93,8 @@ impl Federations {
             }
             check_model(&settings, &new.state).map_err(Error::invalid)?;
             begin_state(&settings, &mut new.state);
-            let (store, ledger) = (store()?, Ledger::default());
+            let store = store()?;
+            let ledger = Ledger::default();
             store.iter().try_for_each(|store| store.save_round(&settings, &ledger, &new.state))?;
             (store, ledger, new.state, new.charge)
         };
@@ -142,11 +144,13 @@ impl FirstModel {
         }
         let model: &mut [u8] =
             bytemuck::cast_slice_mut(&mut self.state[..settings.layout().words()]);
-        let (total, place) = (model.len(), model.get_mut(offset..offset + block.len()));
+        let total = model.len();
+        let place = model.get_mut(offset..offset + block.len());
         place
             .ok_or_else(|| Error::invalid("its model is larger than its tensors"))?
             .copy_from_slice(block);
-        (self.received, self.touched) = (self.received.max(offset + block.len()), Instant::now());
+        self.received = self.received.max(offset + block.len());
+        self.touched = Instant::now();
         Ok(self.received == total)
     }
 }

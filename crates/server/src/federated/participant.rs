@@ -10,8 +10,8 @@ use shardwell_federated::{Admission, Instruction, Rounds};
 use shardwell_model::limits::{MAX_CLIENT_CONNECTIONS, MAX_REPORT_BYTES, UPLOAD_BLOCK_BYTES};
 use shardwell_model::{Error, ErrorKind};
 use shardwell_wire::federated::ask::Aim;
-use shardwell_wire::federated::participant_call::Wish;
-use shardwell_wire::federated::response::News;
+use shardwell_wire::federated::participant_call::Action;
+use shardwell_wire::federated::response::Body;
 use shardwell_wire::federated::{
     Ask, Enrolment, ParticipantCall, Response, Settings, Task, Upload,
 };
@@ -96,13 +96,15 @@ impl Participant {
         all: &Federations,
     ) -> Result<(), Disconnect> {
         let host = &all.host;
-        let (mut connections, mut is_gone, mut number) =
-            (self.enrolled.connections.subscribe(), self.federation.is_gone.subscribe(), 0);
+        let mut connections = self.enrolled.connections.subscribe();
+        let mut is_gone = self.federation.is_gone.subscribe();
+        let mut number = 0;
         self.enrolled.connections.send_modify(|connections| {
             (number, *connections) = (*connections, connections.saturating_add(1))
         });
         let serve = async {
-            let (mut pinned, _open) = (None::<Pin>, Counted::new(&self.enrolled.open));
+            let mut pinned = None::<Pin>;
+            let _open = Counted::new(&self.enrolled.open);
             while !host.lifecycle.closing.load(Relaxed) {
                 let until =
                     pinned.as_ref().map_or(Instant::now() + host.idle_timeout, |it| it.until);
@@ -135,29 +137,32 @@ impl Participant {
     ) -> Result<(), Disconnect> {
         let (request, bytes) = stream.read_header::<Request>(MOST).await?;
         let held = pinned.take().filter(|it| Instant::now() < it.until);
-        let news = match request.call {
-            Some(Call::ParticipantCall(ParticipantCall { wish: Some(Wish::Upload(upload)) })) => {
-                let (_busy, mut others) = (Counted::new(&host.in_flight), {
+        let body = match request.call {
+            Some(Call::ParticipantCall(ParticipantCall {
+                action: Some(Action::Upload(upload)),
+            })) => {
+                let _busy = Counted::new(&host.in_flight);
+                let mut others = {
                     self.enrolled.uploading.send_replace(());
                     self.enrolled.uploading.subscribe()
-                });
+                };
                 tokio::select! {
                     received = self.receive(stream, upload, bytes) => received?.map(Some),
                     _ = others.changed() => return Err(std::io::Error::other("it went on elsewhere").into()),
                 }
             }
-            Some(Call::ParticipantCall(ParticipantCall { wish: Some(Wish::Ask(ask)) }))
+            Some(Call::ParticipantCall(ParticipantCall { action: Some(Action::Ask(ask)) }))
                 if bytes == 0 =>
             {
                 self.ask(ask, pinned).await
             }
-            Some(Call::ParticipantCall(ParticipantCall { wish: Some(Wish::Fetch(fetch)) }))
+            Some(Call::ParticipantCall(ParticipantCall { action: Some(Action::Fetch(fetch)) }))
                 if bytes == 0 =>
             {
                 let settings = self.federation.settings();
                 let Pin { snapshot, until } = held.unwrap_or_else(|| Pin {
                     snapshot: self.federation.with(|live, _| live.snapshot.clone()),
-                    until: Instant::now() + settings.patience(),
+                    until: Instant::now() + settings.round_deadline(),
                 });
                 match snapshot.read(&fetch) {
                     Ok(block) => {
@@ -176,15 +181,16 @@ impl Participant {
                 return Err(Error::new(ErrorKind::Unauthorized, why).into());
             }
         };
-        let answer = news.map_or_else(
+        let answer = body.map_or_else(
             |error| Answer::Refusal(error.into()),
-            |news| Answer::Response(Response { news }),
+            |body| Answer::Response(Response { body }),
         );
         Ok(send(stream, answer, &[]).await?)
     }
 
-    async fn ask(&self, ask: Ask, pinned: &mut Option<Pin>) -> Result<Option<News>, Error> {
-        let (name, settings) = (&self.enrolled.name, self.federation.settings());
+    async fn ask(&self, ask: Ask, pinned: &mut Option<Pin>) -> Result<Option<Body>, Error> {
+        let name = &self.enrolled.name;
+        let settings = self.federation.settings();
         if ![name, &settings.name].contains(&&ask.name) {
             let why = format!(
                 "the token is for {name:?} in federation {:?}, not for {:?}",
@@ -213,11 +219,11 @@ impl Participant {
         });
         Ok(match told.await {
             Some((Instruction::Join { ticket, round, config }, snapshot, settings)) => {
-                *pinned = Some(Pin { snapshot, until: Instant::now() + settings.patience() });
+                *pinned = Some(Pin { snapshot, until: Instant::now() + settings.round_deadline() });
                 let settings = Some(Settings { checkpoint: None, ..(*settings).clone() });
-                Some(News::Task(Task { ticket, round, settings, config }))
+                Some(Body::Task(Task { ticket, round, settings, config }))
             }
-            Some((Instruction::Finish, ..)) => Some(News::Finish(true)),
+            Some((Instruction::Finish, ..)) => Some(Body::Finish(true)),
             _ => None,
         })
     }
@@ -228,13 +234,13 @@ impl Participant {
         stream: &mut Framed,
         upload: Upload,
         bytes: usize,
-    ) -> std::io::Result<Result<News, Error>> {
-        let (mut partial, total) =
-            (self.enrolled.partial.clone().lock_owned().await, self.federation.spools.bytes);
+    ) -> std::io::Result<Result<Body, Error>> {
+        let mut partial = self.enrolled.partial.clone().lock_owned().await;
+        let total = self.federation.spools.bytes;
         let place = upload.offset as usize..(upload.offset as usize).saturating_add(bytes);
         let verdict = match self.prepare(&mut partial, &upload, place.end).await {
             Ok(Admission::Now | Admission::Later) => None,
-            Ok(admission) => Some(Ok(News::Counted(admission == Admission::Counted))),
+            Ok(admission) => Some(Ok(Body::Counted(admission == Admission::Counted))),
             Err(error) => Some(Err(error)),
         };
         let received = partial.as_ref().filter(|it| it.id == upload.id).map_or(0, |it| it.received);
@@ -243,21 +249,23 @@ impl Participant {
             .filter(|it| verdict.is_none() && it.id == upload.id && received == place.start)
         else {
             discard(stream, bytes).await?;
-            return Ok(verdict.unwrap_or(Ok(News::Received(received as u64))));
+            return Ok(verdict.unwrap_or(Ok(Body::Received(received as u64))));
         };
         if let Err(error) = growing.spool.receive(stream, place.clone()).await? {
             return Ok(Err(error));
         }
         growing.received = place.end;
         if place.end < total {
-            return Ok(Ok(News::Received(place.end as u64)));
+            return Ok(Ok(Body::Received(place.end as u64)));
         }
-        let (federation, name, millis) =
-            (self.federation.clone(), self.enrolled.name.clone(), upload.wait_millis);
-        let (queueing, asked) = (federation.accumulator.clone().lock_owned(), upload.clone());
+        let federation = self.federation.clone();
+        let name = self.enrolled.name.clone();
+        let millis = upload.wait_millis;
+        let queueing = federation.accumulator.clone().lock_owned();
+        let asked = upload.clone();
         let Ok(mut accumulator) = timeout(Duration::from_millis(millis.into()), queueing).await
         else {
-            return Ok(Ok(News::Received(total as u64)));
+            return Ok(Ok(Body::Received(total as u64)));
         };
         Ok(
             match blocking(move || federation.fold(&mut accumulator, &name, &upload, &mut partial))
@@ -270,9 +278,9 @@ impl Participant {
                     self.federation
                         .wait(millis, |live, _| is_due(&mut live.machine).then_some(()))
                         .await;
-                    Ok(News::Received(total as u64))
+                    Ok(Body::Received(total as u64))
                 }
-                folded => folded.map(|admission| News::Counted(admission != Admission::Void)),
+                folded => folded.map(|admission| Body::Counted(admission != Admission::Superseded)),
             },
         )
     }
@@ -284,7 +292,8 @@ impl Participant {
         upload: &Upload,
         end: usize,
     ) -> Result<Admission, Error> {
-        let (name, spools) = (&self.enrolled.name, &self.federation.spools);
+        let name = &self.enrolled.name;
+        let spools = &self.federation.spools;
         let admission = self.federation.with(|live, _| match end > spools.bytes {
             true => Err(live.machine.handle_flaw(name, upload, "it is larger than the model")),
             false => live.machine.admit(name, upload),

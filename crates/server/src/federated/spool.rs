@@ -50,7 +50,8 @@ pub(super) fn no_room(error: io::Error) -> Error {
 
 impl Spools {
     pub(super) fn new(settings: &Settings) -> Self {
-        let (bytes, is_robust) = (Format::of(settings).bytes(), settings.rule().is_robust());
+        let bytes = Format::of(settings).bytes();
+        let is_robust = settings.rule().is_robust();
         let buffers = match is_robust {
             true => (ROBUST_BUFFERS_BYTES / bytes).min(settings.clients_per_round as usize),
             false => (BUFFERS_BYTES / bytes).clamp(2, MAX_CLIENTS),
@@ -59,11 +60,11 @@ impl Spools {
         Self { bytes, buffers, free: Semaphore::new(buffers).into(), taken }
     }
 
-    pub(super) async fn take(&self, patience: Duration) -> Result<Spool, Error> {
-        let (mut queueing, start) =
-            (std::pin::pin!(self.free.clone().acquire_owned()), Instant::now());
+    pub(super) async fn take(&self, deadline: Duration) -> Result<Spool, Error> {
+        let mut queueing = std::pin::pin!(self.free.clone().acquire_owned());
+        let start = Instant::now();
         let until =
-            || self.taken.as_ref().map_or(start, |it| (*lock(it) + SLOW).min(start + patience));
+            || self.taken.as_ref().map_or(start, |it| (*lock(it) + SLOW).min(start + deadline));
         loop {
             if let Ok(Ok(permit)) = timeout_at(until(), &mut queueing).await {
                 self.taken.iter().for_each(|taken| *lock(taken) = Instant::now());
@@ -102,7 +103,8 @@ impl Spool {
         };
         let mut written = Ok(());
         for start in place.clone().step_by(PIECE_BYTES) {
-            let (file, mut piece) = (file.clone(), vec![0; PIECE_BYTES.min(place.end - start)]);
+            let file = file.clone();
+            let mut piece = vec![0; PIECE_BYTES.min(place.end - start)];
             stream.read_exact(&mut piece).await?;
             written = written.and(
                 blocking(move || file.write_all_at(&piece, start as u64).map_err(no_room)).await,

@@ -96,7 +96,8 @@ fn load<M: Message + Default, T>(
         Err(error) if error.kind == ErrorKind::NotFound => return Ok(None),
         found => found?,
     };
-    let (extra, number) = (manifest.read_extra(storage)?, manifest.stamp.number);
+    let extra = manifest.read_extra(storage)?;
+    let number = manifest.stamp.number;
     let corrupt =
         |why: &str| Error::corrupt(storage.location(), format_args!("checkpoint {number} {why}"));
     let (format, mut rest) = extra

@@ -66,8 +66,9 @@ impl Families {
 
     /// It is a counter if its name says so, and otherwise a gauge.
     fn add(&mut self, name: &'static str, help: &'static str, labels: Labels<'_>, value: f64) {
-        let (mut metric, mut counter, mut gauge) =
-            (Metric::default(), Counter::default(), Gauge::default());
+        let mut metric = Metric::default();
+        let mut counter = Counter::default();
+        let mut gauge = Gauge::default();
         counter.set_value(value);
         gauge.set_value(value);
         metric.set_counter(counter);
@@ -155,7 +156,9 @@ impl Families {
                 );
             }
         }
-        let (mut metric, mut histogram, mut below) = (Metric::default(), Histogram::default(), 0);
+        let mut metric = Metric::default();
+        let mut histogram = Histogram::default();
+        let mut below = 0;
         let bucket = |(&micros, count): (&u64, &u64)| {
             let mut bucket = Bucket::default();
             below += count;
@@ -177,8 +180,8 @@ impl Families {
     }
 
     fn of_federation(&mut self, usage: &federated::Usage) {
-        let (labels, last) =
-            ([("federation", &usage.name[..])], usage.history.last().copied().unwrap_or_default());
+        let labels = [("federation", &usage.name[..])];
+        let last = usage.history.last().copied().unwrap_or_default();
         self.add_all(
             &labels,
             [

@@ -105,8 +105,8 @@ impl Survey {
                 json!({ "works": works, "resident": resident_bytes, "connections": connections }),
             ))
         });
-        let (counters, micros) =
-            (serde_json::Map::from_iter(counters), shardwell_model::wall_micros());
+        let counters = serde_json::Map::from_iter(counters);
+        let micros = shardwell_model::wall_micros();
         let saved = self.state.saved_micros;
         let status = summarize(
             self.state,

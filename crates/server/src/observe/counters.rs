@@ -49,7 +49,8 @@ impl Counters {
         for (work, of) in Work::ALL.into_iter().zip(&self.works) {
             let [nanos, ids, received_bytes, sent_bytes] =
                 of.sums.each_ref().map(|it| it.load(Relaxed));
-            let (buckets, refusals) = (read(&of.buckets), read(&of.refusals));
+            let buckets = read(&of.buckets);
+            let refusals = read(&of.refusals);
             usage.traffic.push(Traffic {
                 work: work.into(),
                 buckets,
@@ -60,7 +61,7 @@ impl Counters {
                 refusals,
             });
         }
-        (usage.connections, usage.resident_bytes) =
-            (self.connections.load(Relaxed) as u64, crate::memory::resident().unwrap_or(0));
+        usage.connections = self.connections.load(Relaxed) as u64;
+        usage.resident_bytes = crate::memory::resident().unwrap_or(0);
     }
 }

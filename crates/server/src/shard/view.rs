@@ -144,7 +144,8 @@ impl View {
                 return Err(Error::invalid(why));
             }
         } else if table.dim() != part.dim as usize {
-            let (now, then) = (table.dim(), part.dim);
+            let now = table.dim();
+            let then = part.dim;
             let why =
                 format!("table {name:?} was made again with dim {now}, not {then}; open it again");
             return Err(Error::invalid(why));

@@ -61,7 +61,8 @@ async fn unless_stalled<T>(
     waiters: &Option<Arc<AtomicUsize>>,
     step: impl Future<Output = io::Result<T>>,
 ) -> io::Result<T> {
-    let (mut step, mut waited) = (std::pin::pin!(step), Duration::ZERO);
+    let mut step = std::pin::pin!(step);
+    let mut waited = Duration::ZERO;
     loop {
         waited += CROWDED_STALL_TIMEOUT;
         match tokio::time::timeout(CROWDED_STALL_TIMEOUT, &mut step).await {
@@ -141,7 +142,8 @@ impl Framed {
     }
 
     pub(crate) async fn read_exact(&mut self, mut out: &mut [u8]) -> io::Result<()> {
-        let (mut start, total) = (None, out.len());
+        let mut start = None;
+        let total = out.len();
         while !out.is_empty() {
             check_pace(&self.waiters, &mut start, total - out.len())?;
             let bytes = moved(unless_stalled(&self.waiters, self.stream.read(out)).await?)?;
@@ -159,7 +161,9 @@ impl Framed {
         let arrays = arrays.iter().copied().filter(|array| !array.is_empty());
         let mut slices: Vec<_> =
             std::iter::once(&header[..]).chain(arrays).map(IoSlice::new).collect();
-        let (mut slices, mut start, mut sent) = (&mut slices[..], None, 0);
+        let mut slices = &mut slices[..];
+        let mut start = None;
+        let mut sent = 0;
         while !slices.is_empty() {
             check_pace(&self.waiters, &mut start, sent)?;
             let bytes =

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use shardwell_memory::Buffer;
 use shardwell_model::limits::FEDERATION_POLL;
-use shardwell_wire::federated::response::News;
+use shardwell_wire::federated::response::Body;
 use shardwell_wire::messages::reply::Answer;
 
 use crate::per_process::PerProcess;
@@ -111,7 +111,7 @@ impl Attempt<'_> {
     }
 
     /// Gives the last call's answer.
-    pub(super) fn send(&mut self, calls: Vec<Call<'_>>) -> Result<(Option<News>, Buffer<u8>)> {
+    pub(super) fn send(&mut self, calls: Vec<Call<'_>>) -> Result<(Option<Body>, Buffer<u8>)> {
         let mut pipeline = Pipeline::new(&self.endpoint, calls);
         let pipelines = std::slice::from_mut(&mut pipeline);
         let result = self.client.exchange(pipelines, Purpose::Read, self.deadline);
@@ -125,7 +125,7 @@ impl Attempt<'_> {
         }
         result?;
         let last = responses.pop().expect("there was a call");
-        let news = if let Answer::Response(response) = last.answer { response.news } else { None };
-        Ok((news, last.arrays))
+        let body = if let Answer::Response(response) = last.answer { response.body } else { None };
+        Ok((body, last.arrays))
     }
 }

@@ -8,8 +8,8 @@ use shardwell_federated::Format;
 use shardwell_memory::{Buffer, first_beyond};
 use shardwell_model::limits::{MAX_REPORT_BYTES, UPLOAD_BLOCK_BYTES};
 use shardwell_wire::federated::ask::Aim;
-use shardwell_wire::federated::participant_call::Wish;
-use shardwell_wire::federated::response::News;
+use shardwell_wire::federated::participant_call::Action;
+use shardwell_wire::federated::response::Body;
 use shardwell_wire::federated::{Ask, Participant, ParticipantCall, Settings, Upload};
 use shardwell_wire::messages::request;
 use shardwell_wire::table::settings::check_name_of;
@@ -54,8 +54,8 @@ pub struct Task {
     base: Option<Buffer<f32>>,
 }
 
-fn participant_call(wish: Wish) -> request::Call {
-    request::Call::ParticipantCall(ParticipantCall { wish: Some(wish) })
+fn participant_call(action: Action) -> request::Call {
+    request::Call::ParticipantCall(ParticipantCall { action: Some(action) })
 }
 
 impl Client {
@@ -103,15 +103,15 @@ impl Client {
         let found = self.channel.retry(true, |attempt| {
             loop {
                 match self.ask(attempt, Aim::Work)? {
-                    Some(News::Task(task)) => {
+                    Some(Body::Task(task)) => {
                         let settings = task.settings.clone().unwrap_or_default();
                         let version = [task.ticket, task.round.saturating_sub(1)];
                         let model = download.go_on(attempt, settings, version, |it| {
-                            participant_call(Wish::Fetch(it))
+                            participant_call(Action::Fetch(it))
                         })?;
                         return Ok(Some((task, model)));
                     }
-                    Some(News::Finish(_)) => {
+                    Some(Body::Finish(_)) => {
                         // The driver waits a moment for this, and may be gone before the answer.
                         return match self.ask(attempt, Aim::Leave) {
                             Err(error) if error.kind() == ErrorKind::Interrupted => Err(error),
@@ -132,7 +132,8 @@ impl Client {
         let config =
             from_text(&settings.config)?.into_iter().chain(from_text(&task.config)?).collect();
         let mut memory = lock(&self.memory);
-        (memory.done, memory.excuse) = (task.ticket, String::new());
+        memory.done = task.ticket;
+        memory.excuse = String::new();
         Ok(Some((
             Task {
                 round: task.round,
@@ -151,7 +152,7 @@ impl Client {
         self.channel.cluster.close()
     }
 
-    fn ask(&self, attempt: &mut Attempt<'_>, aim: Aim) -> Result<Option<News>> {
+    fn ask(&self, attempt: &mut Attempt<'_>, aim: Aim) -> Result<Option<Body>> {
         let ask = {
             let Memory { report, done, excuse } = &*lock(&self.memory);
             let name = self.name.clone();
@@ -159,7 +160,7 @@ impl Client {
             let wait_millis = attempt.wait_millis();
             Ask { aim: aim.into(), name, report, done: *done, excuse: excuse.clone(), wait_millis }
         };
-        Ok(attempt.send(vec![Call::new(participant_call(Wish::Ask(ask)))])?.0)
+        Ok(attempt.send(vec![Call::new(participant_call(Action::Ask(ask)))])?.0)
     }
 }
 
@@ -233,15 +234,15 @@ impl Task {
                         ..upload.clone()
                     };
                     let block = stretch(parts, offset..end.min(offset + UPLOAD_BLOCK_BYTES));
-                    Call::new(participant_call(Wish::Upload(header))).with_arrays(block)
+                    Call::new(participant_call(Action::Upload(header))).with_arrays(block)
                 });
                 has_ended |= end == total;
                 let calls = calls.collect();
                 match attempt.send(calls)?.0 {
-                    Some(News::Received(bytes)) => {
+                    Some(Body::Received(bytes)) => {
                         (start, is_invited) = (total.min(bytes as usize), true)
                     }
-                    Some(News::Counted(counted)) => return Ok(counted),
+                    Some(Body::Counted(counted)) => return Ok(counted),
                     _ => return Err(Error::unexpected("a receipt")),
                 }
             }

@@ -9,9 +9,11 @@ use prost::Message;
 use serde::Serialize;
 use shardwell_model::limits::{BLOCK_BYTES, MAX_PAYLOAD_BYTES};
 use shardwell_model::{Error as Refusal, random_u64};
-use shardwell_wire::federated::command::Order;
-use shardwell_wire::federated::response::{News, Opened};
-use shardwell_wire::federated::{Command, Drive, Open, Outcome, Revoke, Settings, Stage, stage};
+use shardwell_wire::federated::command::Action;
+use shardwell_wire::federated::response::{Body, Opened};
+use shardwell_wire::federated::{
+    Command, Drive, Open, Outcome, Revoke, RoundEvent, Settings, round_event,
+};
 use shardwell_wire::messages::request;
 use shardwell_wire::table::settings::check_name_of;
 
@@ -71,7 +73,7 @@ impl Cluster {
                         offset: offset as u64,
                         only_resumes: false,
                     };
-                    call(name, Order::Open(open), stretch(&parts, offset..offset + BLOCK_BYTES))
+                    call(name, Action::Open(open), stretch(&parts, offset..offset + BLOCK_BYTES))
                 });
                 opened(attempt.send(calls.collect())?.0)
             }
@@ -86,17 +88,17 @@ impl Cluster {
     }
 }
 
-fn command(name: &str, order: Order) -> request::Call {
-    request::Call::Command(Command { name: name.into(), order: Some(order) })
+fn command(name: &str, action: Action) -> request::Call {
+    request::Call::Command(Command { name: name.into(), action: Some(action) })
 }
 
-fn call<'a>(name: &str, order: Order, payload: Vec<&'a [u8]>) -> Call<'a> {
-    Call::new(command(name, order)).with_arrays(payload)
+fn call<'a>(name: &str, action: Action, payload: Vec<&'a [u8]>) -> Call<'a> {
+    Call::new(command(name, action)).with_arrays(payload)
 }
 
-fn opened(news: Option<News>) -> Result<(Settings, u64)> {
-    match news {
-        Some(News::Opened(Opened { settings: Some(settings), completed })) => {
+fn opened(body: Option<Body>) -> Result<(Settings, u64)> {
+    match body {
+        Some(Body::Opened(Opened { settings: Some(settings), completed })) => {
             Ok((settings, completed))
         }
         _ => Err(Error::unexpected("a federation")),
@@ -109,7 +111,7 @@ fn open(
     settings: Option<&Settings>,
 ) -> Result<(Settings, u64)> {
     let open = Open { settings: settings.cloned(), ..Open::default() };
-    opened(attempt.send(vec![call(name, Order::Open(open), Vec::new())])?.0)
+    opened(attempt.send(vec![call(name, Action::Open(open), Vec::new())])?.0)
 }
 
 impl Federation {
@@ -135,8 +137,8 @@ impl Federation {
     /// Gives a client's token: the same one each time, until it is revoked.
     pub fn enroll(&self, client: &str) -> Result<String> {
         check_name_of("client", client).map_err(Error::invalid)?;
-        self.retry(|attempt| match self.order(attempt, Order::Enroll(client.into()))? {
-            Some(News::Token(token)) => Ok(token),
+        self.retry(|attempt| match self.action(attempt, Action::Enroll(client.into()))? {
+            Some(Body::Token(token)) => Ok(token),
             _ => Err(Error::unexpected("a token")),
         })
     }
@@ -145,7 +147,7 @@ impl Federation {
     pub fn revoke(&self, client: &str) -> Result<()> {
         check_name_of("client", client).map_err(Error::invalid)?;
         let revoke = Revoke { client: client.into(), id: random_u64() };
-        self.retry(|attempt| self.order(attempt, Order::Revoke(revoke.clone()))).map(drop)
+        self.retry(|attempt| self.action(attempt, Action::Revoke(revoke.clone()))).map(drop)
     }
 
     /// Runs a round, or gives `None` after the last. After an error it can be called again.
@@ -154,20 +156,20 @@ impl Federation {
         let id = random_u64();
         let mut plan = Vec::new();
         loop {
-            let (_, stage) = self.retry(|attempt| {
+            let (_, event) = self.retry(|attempt| {
                 let drive = Drive { round, id, wait_millis: attempt.wait_millis() };
-                attempt.send(vec![call(self.name(), Order::Drive(drive), vec![&plan])])
+                attempt.send(vec![call(self.name(), Action::Drive(drive), vec![&plan])])
             })?;
-            plan = match Stage::decode(&stage[..])
-                .map_err(|_| Error::unexpected("a round's stage"))?
-                .news
+            plan = match RoundEvent::decode(&event[..])
+                .map_err(|_| Error::unexpected("a round's event"))?
+                .event
             {
                 None => Vec::new(),
-                Some(stage::News::Offer(offer)) => {
+                Some(round_event::Event::Offer(offer)) => {
                     let given_up = || Error::new(ErrorKind::Interrupted, "the selector gave up");
                     selector::plan(offer, selector)?.ok_or_else(given_up)?.encode_to_vec()
                 }
-                Some(stage::News::Outcome(Outcome {
+                Some(round_event::Event::Outcome(Outcome {
                     round: number,
                     joined,
                     counted,
@@ -178,12 +180,12 @@ impl Federation {
                     let dropped = reasons.keys().cloned().collect();
                     return Ok(Some(Round { number, joined, counted, dropped, reasons, metrics }));
                 }
-                Some(stage::News::Failure(failure)) => {
+                Some(round_event::Event::Failure(failure)) => {
                     return Err(Refusal::from(failure)
                         .within(format_args!("federation {:?}", self.name()))
                         .into());
                 }
-                Some(stage::News::Finished(_)) => return Ok(None),
+                Some(round_event::Event::Finished(_)) => return Ok(None),
             };
             if plan.len() > MAX_PAYLOAD_BYTES {
                 return Err(Error::invalid(format!(
@@ -199,7 +201,7 @@ impl Federation {
         self.retry(|attempt| {
             let (settings, completed) = open(attempt, self.name(), None)?;
             download.go_on(attempt, settings, [0, completed], |fetch| {
-                command(self.name(), Order::Fetch(fetch))
+                command(self.name(), Action::Fetch(fetch))
             })
         })
     }
@@ -208,15 +210,15 @@ impl Federation {
     pub fn close(&self) -> Result<()> {
         let closed = self.channel.retry(false, |attempt| {
             let drive = Drive { wait_millis: attempt.wait_millis().min(100), ..Drive::default() };
-            while self.order(attempt, Order::Close(drive))?.is_none() {}
+            while self.action(attempt, Action::Close(drive))?.is_none() {}
             Ok(())
         });
         closed
             .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
     }
 
-    fn order(&self, attempt: &mut Attempt<'_>, order: Order) -> Result<Option<News>> {
-        Ok(attempt.send(vec![call(self.name(), order, Vec::new())])?.0)
+    fn action(&self, attempt: &mut Attempt<'_>, action: Action) -> Result<Option<Body>> {
+        Ok(attempt.send(vec![call(self.name(), action, Vec::new())])?.0)
     }
 
     /// Has a coordinator that was started again resume from the checkpoint.
@@ -225,9 +227,9 @@ impl Federation {
         self.channel.retry(can_resume, |attempt| match work(attempt) {
             Err(error) if can_resume && error.kind() == ErrorKind::NotFound => {
                 let settings = Some((*self.settings).clone());
-                self.order(
+                self.action(
                     attempt,
-                    Order::Open(Open { settings, only_resumes: true, ..Open::default() }),
+                    Action::Open(Open { settings, only_resumes: true, ..Open::default() }),
                 )?;
                 work(attempt)
             }

@@ -83,7 +83,8 @@ impl Cluster {
         } else {
             None
         };
-        let (member, restarted) = (random_u64(), options::is_restarted());
+        let member = random_u64();
+        let restarted = options::is_restarted();
         let enter = Enter { settings: Some(settings.clone()), rank, member, restarted };
         // It ends, since whoever holds the rank either beats or is lost.
         let verdict = loop {

@@ -137,7 +137,8 @@ fn find_firsts(batch: &[i64], firsts: &mut [u32]) -> Result<()> {
             }
             cell = (cell + 1) & (size - 1);
         };
-        (table[cell], firsts[at]) = (first, first);
+        table[cell] = first;
+        firsts[at] = first;
     }
     Ok(())
 }

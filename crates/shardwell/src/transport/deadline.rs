@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, Timespec};
-use shardwell_model::limits::{REFUSED_GRACE, PROBE_TIMEOUT};
+use shardwell_model::limits::{PROBE_TIMEOUT, REFUSED_GRACE};
 
 use crate::error::Role;
 use crate::{Error, ErrorKind, Options, Result};

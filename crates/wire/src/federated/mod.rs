@@ -58,7 +58,8 @@ impl Tensor {
             name => name.split_once("int")?,
         };
         let bits = [8, 16, 32, 64].into_iter().find(|it| it.to_string() == bits)?;
-        let (span, exact) = (2f64.powi(bits), EXACT as f64 - 1.0);
+        let span = 2f64.powi(bits);
+        let exact = EXACT as f64 - 1.0;
         match kind {
             "" => Some((-span / 2.0).max(-exact)..=(span / 2.0 - 1.0).min(exact)),
             "u" => Some(0.0..=(span - 1.0).min(exact)),
@@ -131,7 +132,7 @@ impl Settings {
         (if self.is_async() { self.rule().buffer_size } else { self.clients_per_round }) as usize
     }
 
-    pub fn patience(&self) -> Duration {
+    pub fn round_deadline(&self) -> Duration {
         Duration::from_secs_f64(self.deadline)
     }
 
@@ -173,8 +174,10 @@ impl Settings {
                 return Err(format!("{name:?} cannot be of type {dtype:?}"));
             }
         }
-        let (Layout { buffers, weights }, least) = (self.layout(), self.min_clients as usize);
-        let (each, most) = (self.clients_per_round as usize, MAX_EXTRA_BYTES - LEDGER_BYTES);
+        let Layout { buffers, weights } = self.layout();
+        let least = self.min_clients as usize;
+        let each = self.clients_per_round as usize;
+        let most = MAX_EXTRA_BYTES - LEDGER_BYTES;
         Err(if !(1..MOST_NUMBERS).contains(&(buffers.saturating_add(weights) as u64)) {
             "the model has no numbers, or more than any machine holds".into()
         } else if !(1..EXACT).contains(&self.rounds) || self.keep == Some(0) {
@@ -207,7 +210,8 @@ impl Settings {
         };
         let pairs = (0..old.tensors.len().max(self.tensors.len()))
             .map(|at| (old.tensors.get(at), self.tensors.get(at)));
-        let (was, is) = (old.rule().kind(), self.rule().kind());
+        let was = old.rule().kind();
+        let is = self.rule().kind();
         Err(match pairs.into_iter().find(|(old, new)| old != new) {
             _ if old.name != self.name => format!("its checkpoint is of federation {:?}", old.name),
             Some((old, new)) => format!("its model has {}, not {}", describe(old), describe(new)),

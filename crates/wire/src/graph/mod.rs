@@ -170,7 +170,8 @@ impl Schema {
             };
             Err(Error::new(ErrorKind::NotFound, format!("graph {graph:?} has no {what}{known}")))
         };
-        let (node_type, quoted) = (&key.node_type, |name: &String| format!("{name:?}"));
+        let node_type = &key.node_type;
+        let quoted = |name: &String| format!("{name:?}");
         if let Some(wanted) = key.edge_type() {
             let found = self.edges.iter().find(|it| it.edge_type.as_ref() == Some(&wanted));
             return match found {
@@ -255,8 +256,10 @@ impl Edit {
                 .map_or(self.action() == Action::Clear, |it| Kind::try_from(it.kind).is_ok())
             && (self.kind() != Kind::Feature || self.action() == Action::Add);
         let records = self.records(payload).filter(|_| known).ok_or("the edit is malformed")?;
-        let (mut bounds, mut bytes) = (Vec::new(), 0usize);
-        let (valued, weighted) = (self.kind() == Kind::Feature, records.stride == 3);
+        let mut bounds = Vec::new();
+        let mut bytes = 0usize;
+        let valued = self.kind() == Kind::Feature;
+        let weighted = records.stride == 3;
         for (at, record) in
             records.words.chunks(records.stride).enumerate().filter(|_| !self.is_broadcast())
         {

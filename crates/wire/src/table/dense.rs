@@ -20,7 +20,8 @@ pub struct Blocks {
 
 impl Blocks {
     pub fn new(name: &str, shape: &[u64], settings: &SparseSettings) -> Result<Self, String> {
-        let (size, dim) = (size_of_shape(shape)?, settings.dim.max(1) as usize);
+        let size = size_of_shape(shape)?;
+        let dim = settings.dim.max(1) as usize;
         if size.div_ceil(dim) > MAX_IDS_PER_CALL {
             return Err(format!("the shape {shape:?} is too large"));
         }

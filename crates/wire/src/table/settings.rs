@@ -255,7 +255,8 @@ pub fn check_change(old: &SparseSettings, new: &SparseSettings) -> Result<(), St
     {
         return Err(format!("init {}, not {}", describe(old), describe(new)));
     }
-    let (old, new) = (old.optimizer.as_ref(), new.optimizer.as_ref());
+    let old = old.optimizer.as_ref();
+    let new = new.optimizer.as_ref();
     if kind_of(old) != kind_of(new) {
         return Err(format!("optimizer {}, not {}", kind_of(old), kind_of(new)));
     }

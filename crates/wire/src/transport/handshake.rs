@@ -156,7 +156,8 @@ impl Listener {
         let Call::Hello(hello) = call else {
             return Err(unauthorized("a connection must begin with a handshake"));
         };
-        let (oldest, newest) = (hello.oldest_protocol, hello.newest_protocol);
+        let oldest = hello.oldest_protocol;
+        let newest = hello.newest_protocol;
         let protocol = newest.min(PROTOCOL);
         if protocol < oldest.max(OLDEST_SERVED) {
             return Err(Error::invalid(format!(

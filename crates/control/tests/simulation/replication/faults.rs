@@ -10,7 +10,8 @@ const MOST_HOSTS: usize = 8;
 
 impl World {
     pub(super) fn misbehave(&mut self) {
-        let (millis, hosts) = (self.network.millis, self.hosts.len() as u64);
+        let millis = self.network.millis;
+        let hosts = self.hosts.len() as u64;
         let victim = 1 + self.network.below(hosts);
         let longest = if self.network.one_in(4) { 14_000 } else { 6_000 };
         let until = millis + self.network.below(longest);

@@ -126,7 +126,8 @@ pub(crate) struct World {
 }
 
 fn join(node_id: u64) -> Join {
-    let (address, machine) = (format!("h:{node_id}"), (node_id % 3).to_string());
+    let address = format!("h:{node_id}");
+    let machine = (node_id % 3).to_string();
     Join { member: Some(Member { node_id, address, machine, ..Member::default() }), replicas: None }
 }
 
@@ -145,8 +146,8 @@ impl World {
         state.map.as_mut().unwrap().slots.truncate(SLOTS);
         let (coordinator, vacant_until, etcd_away_until, clients, cuts, sent, acknowledged, trace) =
             Default::default();
-        let (stored, hosts) =
-            (Rc::new(state), (1..=servers).map(|it| Host::new(it, flaw)).collect());
+        let stored = Rc::new(state);
+        let hosts = (1..=servers).map(|it| Host::new(it, flaw)).collect();
         Self {
             network,
             flaw,
@@ -236,11 +237,12 @@ impl World {
     }
 
     fn coordinate(&mut self) {
-        let (millis, has_etcd) = (self.network.millis, self.network.millis >= self.etcd_away_until);
+        let millis = self.network.millis;
+        let has_etcd = self.network.millis >= self.etcd_away_until;
         if self.coordinator.is_none() && millis >= self.vacant_until && has_etcd {
             let successor = Coordinator::succeed((*self.stored).clone(), Member::default(), 0);
-            (self.stored, self.coordinator) =
-                (Rc::new(successor.state().clone()), Some((successor, millis)));
+            self.stored = Rc::new(successor.state().clone());
+            self.coordinator = Some((successor, millis));
             self.trace.extend((millis > TICK).then_some((millis, "was elected")));
         }
         let Some((mut coordinator, since)) = self.coordinator.take() else { return };
@@ -268,7 +270,8 @@ impl World {
         for (from, message) in std::mem::take(&mut self.host(node_id).inbox) {
             self.receive(from, node_id, message)?;
         }
-        let (host, network) = (&mut self.hosts[node_id as usize - 1], &mut self.network);
+        let host = &mut self.hosts[node_id as usize - 1];
+        let network = &mut self.network;
         let server = &mut host.server;
         if millis.is_multiple_of(4 * TICK) {
             let message = if host.is_member {
@@ -293,7 +296,8 @@ impl World {
             }
             let now = Duration::from_millis(millis);
             server.primary.handle_no_ack(follower, now, now);
-            let (stable, version) = (server.primary.log.stable(), server.state.version);
+            let stable = server.primary.log.stable();
+            let version = server.state.version;
             network.send((node_id, follower, Message::Replicate { entries, stable, version }));
         }
         for (request, rows) in server.take_answers() {
@@ -303,7 +307,8 @@ impl World {
     }
 
     fn train(&mut self, number: usize) {
-        let (client, network) = (&mut self.clients[number], &mut self.network);
+        let client = &mut self.clients[number];
+        let network = &mut self.network;
         // One client is slow to hear of a new map.
         if network.one_in([3, 60][number]) {
             client.map = self.stored.clone();
@@ -395,8 +400,10 @@ impl World {
     }
 
     fn attend(&mut self, from: u64, to: u64, message: Message) {
-        let (host, millis) = (&mut self.hosts[to as usize - 1], self.network.millis);
-        let (server, mut event) = (&mut host.server, None);
+        let host = &mut self.hosts[to as usize - 1];
+        let millis = self.network.millis;
+        let server = &mut host.server;
+        let mut event = None;
         match message {
             Message::HeartbeatReply { state, lease, is_member }
                 if state.version >= server.state.version =>

@@ -55,7 +55,8 @@ fn decode<M: Message + Default>(pair: &Value) -> Result<Option<M>, StoreError> {
 
 impl Etcd {
     pub(crate) fn new(config: &EtcdConfig) -> Result<Self, String> {
-        let (mut endpoints, mut prefix) = (Vec::new(), "/shardwell".to_owned());
+        let mut endpoints = Vec::new();
+        let mut prefix = "/shardwell".to_owned();
         for text in config.url.split(',') {
             let url = reqwest::Url::parse(text.trim()).ok();
             let url =

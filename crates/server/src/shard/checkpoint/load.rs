@@ -237,10 +237,12 @@ impl Target<'_> {
             self.rows(buffer.records())?;
             meter.advance(size_of_val(&*buffer.words) as u64)?;
         }
-        for slot in slots.iter().filter(|_| source.table.settings.admit_after > 1) {
-            let counts =
-                self.stripes.read(index).tables.get(&source.id).map(|it| it.counts_in(slot));
-            self.waiting(&counts.ok_or_else(gone)?)?;
+        if source.table.settings.admit_after > 1 {
+            for slot in slots.iter() {
+                let counts =
+                    self.stripes.read(index).tables.get(&source.id).map(|it| it.counts_in(slot));
+                self.waiting(&counts.ok_or_else(gone)?)?;
+            }
         }
         self.finish(None)
     }

@@ -107,7 +107,8 @@ impl Saver<'_> {
             let edits = graph.read().export(slot);
             edits.iter().try_for_each(|(edit, payload)| writer.edit(slot, edit, payload))?;
         }
-        (writer.share.whole, writer.share.whole_waiting) = (slots, slots);
+        writer.share.whole = slots;
+        writer.share.whole_waiting = slots;
         writer.finish()
     }
 
@@ -161,7 +162,8 @@ impl Source<'_> {
                 writer.share.whole_waiting.insert(slot);
             }
         }
-        let (row_bytes, mut buffer) = (record_bytes(&self.table), RecordBuffer::default());
+        let row_bytes = record_bytes(&self.table);
+        let mut buffer = RecordBuffer::default();
         let passes = self.count.div_ceil(MOST_LISTED).max(1);
         for slots in slots.chunks(slots.len().div_ceil(passes).max(1)) {
             let listed = self.list(storage, slots)?;
@@ -195,8 +197,8 @@ impl Source<'_> {
 
     /// For every slot, the ids to save if it is among `slots`.
     fn list(&self, storage: &Storage, slots: &[usize]) -> Result<Vec<Vec<i64>>, Error> {
-        let (mut listed, wanted) =
-            (vec![Vec::new(); SLOTS], SlotSet::from_iter(slots.iter().copied()));
+        let mut listed = vec![Vec::new(); SLOTS];
+        let wanted = SlotSet::from_iter(slots.iter().copied());
         if self.cut.is_whole() {
             let each = self.count / self.slots.iter().count();
             slots.iter().for_each(|&slot| listed[slot].reserve(each + each / 8));

@@ -43,10 +43,8 @@ pub(crate) fn found<T: Pod>(mut header: Found, mut parts: Vec<Ragged<T>>) -> Out
     header.done = parts.iter().map(|part| part.counts.len() as u32).sum();
     let padding = &[0; 4][..header.done as usize % 2 * 4];
     let arrays = || {
-        let (counts, items) = (
-            parts.iter().map(|it| cast_slice(&it.counts)),
-            parts.iter().map(|it| cast_slice(&it.items)),
-        );
+        let counts = parts.iter().map(|it| cast_slice(&it.counts));
+        let items = parts.iter().map(|it| cast_slice(&it.items));
         counts.chain([padding]).chain(items).chain(parts.iter().map(|it| cast_slice(&it.weights)))
     };
     let payload = Buffer::concat(&Vec::from_iter(arrays())).map_err(no_buffer)?;
@@ -84,8 +82,8 @@ impl Graphs {
                 if sample.k.is_some() && inputs.len() > SHARE_INPUTS && read.skip == 0 =>
             {
                 let sample = |inputs| {
-                    let (mut page, mut out) =
-                        (Page { skip: 0, most: usize::MAX, unfinished: false }, Ragged::default());
+                    let mut page = Page { skip: 0, most: usize::MAX, unfinished: false };
+                    let mut out = Ragged::default();
                     graph.read().sample(key, sample, inputs, &mut page, &mut out);
                     out
                 };

@@ -80,9 +80,11 @@ impl Stripe {
         for touched in all {
             let ids = touched.ids[stretch_of(touched.ids, slots)].iter().copied();
             let ids: Vec<_> = ids.filter(|&id| slots.contains(slot_of(id))).collect();
-            let rows =
-                self.tables.get(&touched.entry.id).filter(|_| !ids.is_empty() || keeps_places);
-            parts.extend(rows.map(|rows| (touched.entry.id, rows, touched.images(ids.len()), ids)));
+            if let Some(rows) = self.tables.get(&touched.entry.id)
+                && (keeps_places || !ids.is_empty())
+            {
+                parts.push((touched.entry.id, rows, touched.images(ids.len()), ids));
+            }
         }
         let mut payload = Buffer::dirty(parts.iter().map(|it| it.2.bytes()).sum())?;
         let mut rest = &mut payload[..];

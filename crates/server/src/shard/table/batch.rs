@@ -93,7 +93,8 @@ impl Tables<'_> {
         let mut descends = false;
         for piece in &in_stripe.pieces {
             piece.ids.iter().map(|&id| slot_of(id)).fold(0, |last, slot| {
-                (seen[slot], descends) = (true, descends | (slot < last));
+                seen[slot] = true;
+                descends |= slot < last;
                 slot
             });
         }
@@ -112,8 +113,8 @@ impl Tables<'_> {
 
 /// Each part's arrays in a push.
 pub(crate) fn batches<'a>(parts: &[Part], payload: &'a [u8]) -> Result<Vec<Batch<'a>>, Error> {
-    let (dim, tallied) =
-        (|part: &Part| part.dim as usize, |part: &Part| 2 * usize::from(part.tallied));
+    let dim = |part: &Part| part.dim as usize;
+    let tallied = |part: &Part| 2 * usize::from(part.tallied);
     let (mut ids, numbers) = arrays(parts, payload, |part| dim(part) + tallied(part))?;
     let (mut values, mut tallies) = numbers.split_at(Part::total(parts, dim));
     let batch = |part: &Part| {
@@ -130,14 +131,15 @@ pub(crate) fn batches<'a>(parts: &[Part], payload: &'a [u8]) -> Result<Vec<Batch
 
 /// The stretches of a batch that are in `slots`.
 pub(crate) fn pick<'a>(batch: Batch<'a>, slots: &SlotSet) -> Vec<Batch<'a>> {
-    let (width, mut runs) = (batch.values.len() / batch.ids.len().max(1), Vec::new());
+    let width = batch.values.len() / batch.ids.len().max(1);
+    let mut runs = Vec::new();
     let mut rest = stretch_of(batch.ids, slots);
     while !rest.is_empty() {
         let is_in = |at: &usize| slots.contains(slot_of(batch.ids[*at]));
         let start = rest.clone().find(is_in).unwrap_or(rest.end);
         rest.start = (start..rest.end).find(|at| !is_in(at)).unwrap_or(rest.end);
-        let (ids, values) =
-            (&batch.ids[start..rest.start], &batch.values[start * width..rest.start * width]);
+        let ids = &batch.ids[start..rest.start];
+        let values = &batch.values[start * width..rest.start * width];
         runs.push(Batch {
             ids,
             values,

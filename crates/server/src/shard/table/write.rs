@@ -115,7 +115,8 @@ impl Tables<'_> {
         let fresh =
             stripe.sessions.handle_write(session, sequence, &in_stripe.slots, Instant::now());
         let mut effect = WriteEffect::default();
-        for piece in in_stripe.pieces.iter().filter(|_| !fresh.is_empty()) {
+        let pieces = if fresh.is_empty() { &[][..] } else { &in_stripe.pieces };
+        for piece in pieces {
             // A table that was dropped meanwhile took this write with it.
             let Some(rows) = stripe.tables.get_mut(&piece.entry.id) else { continue };
             let batch = Batch { ids: piece.ids, micros: piece.entry.clock(micros), ..piece.data };
@@ -161,13 +162,12 @@ impl Tables<'_> {
     ) {
         let &Write { session, sequence, first_unanswered, .. } = write;
         let removed = write.action() == Action::Remove;
-        let parts = in_stripe
-            .pieces
-            .iter()
-            .filter(|_| !effect.refused.is_empty())
-            .map(|it| it.position as u32);
+        let mut parts = Vec::new();
+        if !effect.refused.is_empty() {
+            parts.extend(in_stripe.pieces.iter().map(|piece| piece.position as u32));
+        }
         let change = messages::Change {
-            mark: Some(Mark { session, sequence, first_unanswered, parts: parts.collect() }),
+            mark: Some(Mark { session, sequence, first_unanswered, parts }),
             event: write.action().is_whole_table().then(|| Event::Write(write.clone())),
             ..Default::default()
         };

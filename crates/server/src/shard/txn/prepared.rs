@@ -104,7 +104,8 @@ impl PreparedWrite {
                 Record::of(Change { event, ..change }, &arrays)
             }
             Header::Push(write) => {
-                let (mut parts, mut arrays) = (Vec::new(), [(); 3].map(|()| Vec::<&[u8]>::new()));
+                let mut parts = Vec::new();
+                let mut arrays = [(); 3].map(|()| Vec::<&[u8]>::new());
                 for (part, batch) in
                     write.parts.iter().zip(batches(&write.parts, &payload).expect("checked"))
                 {
