@@ -10,7 +10,7 @@ use shardwell_fuzz::Aligned;
 use shardwell_model::{SLOTS, SlotSet};
 use shardwell_store::Table;
 use shardwell_wire::federated::command::Action;
-use shardwell_wire::federated::participant_call::Action;
+use shardwell_wire::federated::participant_call;
 use shardwell_wire::federated::{Command, ParticipantCall, Settings};
 use shardwell_wire::graph::gather::{ABSENT, Gather, Input};
 use shardwell_wire::messages::reply::Answer;
@@ -44,7 +44,7 @@ impl Seen {
             Call::Command(Command { action: Some(Action::Open(open)), .. }) => {
                 open.settings.into_iter().for_each(|settings| federate(&settings, payload));
             }
-            Call::ParticipantCall(ParticipantCall { action: Some(Action::Upload(upload)) }) => {
+            Call::ParticipantCall(ParticipantCall { action: Some(participant_call::Action::Upload(upload)) }) => {
                 drop(upload.check())
             }
             Call::GraphRead(read) => {
