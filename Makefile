@@ -54,7 +54,7 @@ build: .venv/demo
 
 wheel: .venv/demo
 	rm -rf dist
-	$(BIN)/maturin build --locked --release --out dist
+	$(BIN)/maturin build --locked --release --strip --out dist
 	.ci/check-package dist/*.whl
 
 .venv/bin/uv:

@@ -1,4 +1,4 @@
-//! Deduplication. TableMetadata a third of a typical batch is distinct, and only that third travels.
+//! Deduplication. About a third of a typical batch is distinct, and only that third travels.
 
 use std::ops::Range;
 use std::sync::Arc;
