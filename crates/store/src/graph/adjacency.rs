@@ -5,8 +5,9 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use super::Doomed;
+use super::arena::Arena;
 use super::lists::Part;
-use super::slab::Slab;
+use super::slab::{Columns, Slab};
 use crate::work;
 
 /// A node with more edges keeps running sums of their weights.
@@ -32,122 +33,96 @@ pub(super) struct Adjacency {
 
 impl Adjacency {
     /// `edges` must be sorted.
-    pub(super) fn add(&mut self, edges: &[Edge]) {
+    pub(super) fn add(&mut self, arena: &mut Arena, edges: &[Edge]) {
         let runs = || edges.chunk_by(|left, right| left.0 == right.0);
-        let had_weights = !self.slab.weights.is_empty();
-        let weighted = edges.iter().any(|&(_, _, bits)| bits != ONE);
-        self.slab.expect(runs().count(), edges.len());
+        self.slab.expect(arena, runs().count(), edges.len());
+        if !self.slab.is_weighted(arena) && edges.iter().any(|&(_, _, bits)| bits != ONE) {
+            self.slab.add_weights(arena);
+            let slab = self.slab.view(arena);
+            let hubs = Vec::from_iter(slab.lists().filter(|(_, range)| range.len() > HUB_EDGES));
+            hubs.into_iter().for_each(|(id, range)| self.sum(arena, id, range, 0));
+        }
         for run in runs() {
             let id = run[0].0;
-            let mut new = run.len();
-            let mut old = self.slab.find(id).map_or(0, |range| range.len());
-            let range = self.slab.resize(id, old + new, weighted);
-            let items = &mut self.slab.items[range.clone()];
-            let weights = self.slab.weights.get_mut(range.clone()).unwrap_or_default();
-            // A merge from the back, which moves each stretch of old edges once.
-            while let Some(&(_, far, bits)) = run[..new].last() {
-                let tied = positions_of(far, &items[..old]);
-                let at = weights.get(tied.clone()).map_or(tied.end, |ties| {
-                    tied.start + ties.partition_point(|weight| weight.to_bits() <= bits)
-                });
-                work::count(old - at);
-                items.copy_within(at..old, at + new);
-                items[at + new - 1] = far;
-                if !weights.is_empty() {
-                    weights.copy_within(at..old, at + new);
-                    weights[at + new - 1] = f32::from_bits(bits);
-                }
-                old = at;
-                new -= 1;
-            }
-            if had_weights {
-                self.sum(id, range, old);
+            let list = self.slab.resize(arena, id, |len| len + run.len());
+            let unchanged = merge(self.slab.columns(arena), list.clone(), run);
+            if list.len() > HUB_EDGES {
+                self.sum(arena, id, list, unchanged);
             }
         }
-        if weighted && !had_weights {
-            let hubs: Vec<_> =
-                self.slab.lists().filter(|(_, range)| range.len() > HUB_EDGES).collect();
-            hubs.into_iter().for_each(|(id, range)| self.sum(id, range, 0));
-        }
-        self.slab.tidy();
+        self.slab.tidy(arena);
     }
 
     /// Removes every edge between each pair of ends. `edges` must be sorted.
-    pub(super) fn remove(&mut self, edges: &[Edge]) {
+    pub(super) fn remove(&mut self, arena: &mut Arena, edges: &[Edge]) {
         let mut cuts = Vec::new();
         for run in edges.chunk_by(|left, right| left.0 == right.0) {
             let id = run[0].0;
-            let items = &self.slab.items[self.slab.find(id).unwrap_or_default()];
+            let items = self.slab.view(arena).items_of(id).unwrap_or_default();
             cuts.clear();
             cuts.extend(run.iter().map(|&(_, far, _)| positions_of(far, items)));
             cuts.retain(|cut| !cut.is_empty());
             cuts.dedup();
-            self.cut(id, &cuts);
+            self.cut(arena, id, &cuts);
         }
-        self.slab.tidy();
+        self.slab.tidy(arena);
     }
 
     /// Removes all edges from these nodes.
-    pub(super) fn remove_from(&mut self, ids: &[i64]) {
+    pub(super) fn remove_from(&mut self, arena: &mut Arena, ids: &[i64]) {
         for &id in ids {
-            self.slab.remove(id);
-            self.sum(id, 0..0, 0);
+            self.slab.remove(arena, id);
+            self.sum(arena, id, 0..0, 0);
         }
-        self.slab.tidy();
+        self.slab.tidy(arena);
     }
 
     /// Removes all edges to these nodes, and returns whether there were any.
-    pub(super) fn remove_to(&mut self, doomed: &Doomed) -> bool {
+    pub(super) fn remove_to(&mut self, arena: &mut Arena, doomed: &Doomed) -> bool {
         let is_hit = |items: &[i64]| items.iter().any(|&far| doomed.contains(far));
+        let slab = self.slab.view(arena);
         // Most slots have none, and one pass in the array's order is the quickest way to know.
-        if !is_hit(&self.slab.items) {
+        if !is_hit(slab.items) {
             return false;
         }
-        let hit: Vec<_> = self
-            .slab
-            .lists()
-            .filter(|(_, range)| is_hit(&self.slab.items[range.clone()]))
-            .collect();
+        let hit =
+            Vec::from_iter(slab.lists().filter(|(_, range)| is_hit(&slab.items[range.clone()])));
         for (id, range) in &hit {
-            let edges = self.slab.items[range.clone()].iter().enumerate();
+            let edges = self.slab.view(arena).items[range.clone()].iter().enumerate();
             let cuts: Vec<_> =
                 edges.filter(|&(_, &far)| doomed.contains(far)).map(|(at, _)| at..at + 1).collect();
-            self.cut(*id, &cuts);
+            self.cut(arena, *id, &cuts);
         }
-        self.slab.tidy();
+        self.slab.tidy(arena);
         !hit.is_empty()
     }
 
     /// Removes a node's edges at some ranges of positions, which must ascend without overlapping.
-    fn cut(&mut self, id: i64, cuts: &[Range<usize>]) {
+    fn cut(&mut self, arena: &mut Arena, id: i64, cuts: &[Range<usize>]) {
         let Some(first) = cuts.first() else { return };
-        let list = self.slab.find(id).expect("the node has edges");
+        let list = self.slab.view(arena).find(id).expect("the node has edges");
+        let mut columns = self.slab.columns(arena);
         let mut len = first.start;
         for (turn, cut) in cuts.iter().enumerate() {
             let end = cuts.get(turn + 1).map_or(list.len(), |next| next.start);
-            let kept = list.start + cut.end..list.start + end;
-            work::count(kept.len());
-            self.slab.items.copy_within(kept.clone(), list.start + len);
-            if !self.slab.weights.is_empty() {
-                self.slab.weights.copy_within(kept.clone(), list.start + len);
-            }
-            len += kept.len();
+            columns.copy_within(list.start + cut.end..list.start + end, list.start + len);
+            len += end - cut.end;
         }
         if len == 0 {
-            self.slab.remove(id);
+            self.slab.remove(arena, id);
         } else {
-            self.slab.resize(id, len, false);
+            self.slab.resize(arena, id, |_| len);
         }
-        self.sum(id, list.start..list.start + len, first.start);
+        self.sum(arena, id, list.start..list.start + len, first.start);
     }
 
     /// Updates the running sums of a node whose edges are now at `range`. The first `unchanged` of
     /// them are as they were.
-    fn sum(&mut self, id: i64, range: Range<usize>, unchanged: usize) {
+    fn sum(&mut self, arena: &Arena, id: i64, range: Range<usize>, unchanged: usize) {
         let bytes = |sums: &Vec<f64>| sums.capacity() * size_of::<f64>() + HUB_BYTES;
         let old = if self.sums.is_empty() { None } else { self.sums.remove(&id) };
         self.sum_bytes -= old.as_ref().map_or(0, bytes);
-        let weights = self.slab.weights.get(range).unwrap_or_default();
+        let weights = self.slab.view(arena).weights.get(range).unwrap_or_default();
         if weights.len() <= HUB_EDGES {
             return;
         }
@@ -167,6 +142,26 @@ impl Adjacency {
     }
 }
 
+/// Merges sorted edges into a list whose last positions are free for them. It goes from the back,
+/// which moves each stretch of old edges once. Returns how many of those stayed where they were.
+fn merge(mut columns: Columns<'_, i64>, list: Range<usize>, edges: &[Edge]) -> usize {
+    let mut old = list.start..list.end - edges.len();
+    for (before, &(_, far, bits)) in edges.iter().enumerate().rev() {
+        let tied = positions_of(far, &columns.items()[old.clone()]);
+        let tied = old.start + tied.start..old.start + tied.end;
+        let at = columns.weights().get(tied.clone()).map_or(tied.end, |ties| {
+            tied.start + ties.partition_point(|weight| weight.to_bits() <= bits)
+        });
+        columns.copy_within(at..old.end, at + before + 1);
+        columns.items()[at + before] = far;
+        if let Some(weight) = columns.weights().get_mut(at + before) {
+            *weight = f32::from_bits(bits);
+        }
+        old.end = at;
+    }
+    old.len()
+}
+
 /// Where a sorted list has the edges that end at `far`, or would have them.
 #[inline]
 fn positions_of(far: i64, items: &[i64]) -> Range<usize> {
@@ -175,12 +170,17 @@ fn positions_of(far: i64, items: &[i64]) -> Range<usize> {
 }
 
 impl Part for Adjacency {
-    fn bytes(&self) -> usize {
-        self.slab.bytes() + self.sum_bytes
+    fn heap_bytes(&self) -> usize {
+        self.slab.heap_bytes() + self.sum_bytes
     }
 
-    fn shrink_to_fit(&mut self) {
-        self.slab.shrink_to_fit();
+    fn shrink_to_fit(&mut self, arena: &mut Arena) {
+        self.slab.shrink_to_fit(arena);
         self.sums.shrink_to_fit();
+    }
+
+    fn clear(&mut self, arena: &mut Arena) {
+        self.slab.clear(arena);
+        *self = Self::default();
     }
 }

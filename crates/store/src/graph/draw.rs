@@ -89,34 +89,62 @@ pub(super) struct Draw {
     pub(super) picks: Vec<u32>,
     /// A bit for each position. All are clear between nodes.
     marks: Vec<u64>,
+    /// The words of `marks` that one node has set.
+    marked: Vec<u32>,
     /// The starts and lengths of the stretches that are used up, ascending.
     taken: Vec<(f64, f64)>,
 }
 
 impl Draw {
     #[inline(always)]
-    pub(super) fn uniform_with_replacement(
+    pub(super) fn uniform(&mut self, random: &mut Random, degree: usize, k: usize, replace: bool) {
+        let mut picks = std::mem::take(&mut self.picks);
+        picks.resize(k, 0);
+        self.each_uniform(random, degree, k, replace, |turn, pick| picks[turn] = pick as u32);
+        self.picks = picks;
+    }
+
+    /// Gives `take` the number and the position of each of `k` uniform draws. Without replacement
+    /// that is Floyd's method, and `k` must be below the degree.
+    #[inline(always)]
+    pub(super) fn each_uniform(
         &mut self,
         random: &mut Random,
         degree: usize,
         k: usize,
+        replace: bool,
+        mut take: impl FnMut(usize, usize),
     ) {
-        self.picks.extend((0..k).map(|_| random.below(degree as u64) as u32));
-    }
-
-    /// Floyd's method, for `k` below the degree.
-    #[inline(always)]
-    pub(super) fn uniform(&mut self, random: &mut Random, degree: usize, k: usize) {
+        if replace {
+            return (0..k).for_each(|turn| take(turn, random.below(degree as u64) as usize));
+        }
+        let mut draw = |turn: usize| {
+            let last = degree - k + turn;
+            (last, random.below(last as u64 + 1) as usize)
+        };
+        if degree <= 64 {
+            // The marks fit in a register, so no draw waits for the store of the one before.
+            let mut marks = 0u64;
+            for turn in 0..k {
+                let (last, drawn) = draw(turn);
+                let pick = select_unpredictable(marks >> drawn & 1 == 1, last, drawn);
+                marks |= 1 << pick;
+                take(turn, pick);
+            }
+            return;
+        }
         if self.marks.len() * 64 < degree {
             self.marks.resize(degree.div_ceil(64), 0);
         }
-        self.picks.extend((degree - k..degree).map(|last| {
-            let drawn = random.below(last as u64 + 1) as usize;
+        self.marked.clear();
+        self.marked.extend((0..k).map(|turn| {
+            let (last, drawn) = draw(turn);
             let pick = if self.marks[drawn / 64] >> (drawn % 64) & 1 == 1 { last } else { drawn };
             self.marks[pick / 64] |= 1 << (pick % 64);
-            pick as u32
+            take(turn, pick);
+            (pick / 64) as u32
         }));
-        self.picks.iter().for_each(|&pick| self.marks[pick as usize / 64] = 0);
+        self.marked.iter().for_each(|&word| self.marks[word as usize] = 0);
     }
 
     #[inline(always)]

@@ -1,11 +1,15 @@
-//! A server's share of a graph. Every list is kept slot by slot, which bounds each change's work.
+//! A server's share of a graph. Every list is kept slot by slot, which bounds each change's work,
+//! and the slots' arrays share an arena.
 
 mod adjacency;
+mod arena;
 mod doomed;
 mod draw;
 mod lists;
+mod lookups;
 mod nodes;
 mod read;
+mod sample;
 mod slab;
 mod spans;
 #[cfg(test)]
@@ -35,7 +39,7 @@ pub struct Graph {
     changed: Vec<u64>,
     /// The last few checkpoints, each with the epoch that it began.
     marks: Vec<(u64, u64)>,
-    /// Memory is reserved before a change, so this only records it.
+    /// What it holds on the heap. Memory is reserved before a change, so this only records it.
     charge: Charge,
 }
 
@@ -57,15 +61,16 @@ impl Graph {
 
     /// The memory that it occupies.
     pub fn bytes(&self) -> usize {
-        self.charge.bytes()
+        self.charge.bytes() + self.edges.page_bytes() + self.values.page_bytes()
     }
 
     /// The nodes and the edges in some slots.
     pub fn counts(&self, slots: &SlotSet) -> (usize, usize) {
         let nodes =
-            self.nodes.iter().flat_map(|(_, parts)| slots.iter().map(|slot| parts[slot].len()));
+            self.nodes.iter().flat_map(|(_, list)| slots.iter().map(|slot| list.parts[slot].len()));
         let outgoing = self.edges.iter().filter(|(key, _)| key.kind() == Kind::Out);
-        let edges = outgoing.flat_map(|(_, parts)| slots.iter().map(|slot| parts[slot].slab.count));
+        let edges =
+            outgoing.flat_map(|(_, list)| slots.iter().map(|slot| list.parts[slot].slab.count));
         (nodes.sum(), edges.sum())
     }
 }
@@ -75,6 +80,6 @@ impl Drop for Graph {
         self.nodes = Lists::default();
         self.edges = Lists::default();
         self.values = Lists::default();
-        self.charge.budget().note_freed(self.bytes());
+        self.charge.budget().note_freed(self.charge.bytes());
     }
 }

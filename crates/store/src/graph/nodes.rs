@@ -1,5 +1,6 @@
 //! One slot's nodes of one type, in ascending order.
 
+use super::arena::Arena;
 use super::lists::{Part, heap_bytes};
 use crate::work;
 
@@ -110,13 +111,17 @@ impl Nodes {
 }
 
 impl Part for Nodes {
-    fn bytes(&self) -> usize {
+    fn heap_bytes(&self) -> usize {
         let headers = self.chunks.len() * heap_bytes::<u8>(1);
         heap_bytes::<Chunk>(self.chunks.capacity()) + headers + self.len() * size_of::<i64>()
     }
 
     /// Chunks never have room to spare.
-    fn shrink_to_fit(&mut self) {}
+    fn shrink_to_fit(&mut self, _: &mut Arena) {}
+
+    fn clear(&mut self, _: &mut Arena) {
+        *self = Self::default();
+    }
 }
 
 #[cfg(test)]

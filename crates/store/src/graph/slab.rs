@@ -1,133 +1,248 @@
-//! One slot's lists: each node's items lie together, somewhere in one array.
+//! One slot's lists: each node's items lie together, somewhere in one array. Other columns, such as
+//! weights, have an entry at each of the same positions.
 //!
 //! A list that outgrows its place moves to the end, and the array is packed once a third of it
 //! is gaps. A slot is small, so that is never a long wait, and reads need no overlay.
 
+use std::marker::PhantomData;
 use std::ops::Range;
 
-use super::lists::{Part, heap_bytes};
-use super::spans::{Span, Spans};
+use bytemuck::{Pod, cast_slice_mut};
+
+use super::arena::{Arena, Block};
+use super::lists::Part;
+use super::spans::{Cells, Span, Spans};
 use crate::work;
 
 /// A longer list keeps its room for growth when the array is packed. Otherwise its next item would
 /// move it again, and leave a gap that is large enough to call for another packing.
 const LONG_LIST_ITEMS: u32 = 256;
 
+const ITEMS: usize = 0;
+/// Absent while all are 1.
+const WEIGHTS: usize = 1;
+const COLUMNS: usize = 2;
+
 #[derive(Default)]
 pub(super) struct Slab<T> {
-    pub(super) spans: Spans,
-    pub(super) items: Vec<T>,
-    /// Beside the items, or empty while all are 1.
-    pub(super) weights: Vec<f32>,
+    spans: Spans,
+    /// An absent column is empty. Growing, moving and packing treat all the others alike.
+    columns: [Block; COLUMNS],
+    /// The positions that have been given to lists, gaps included.
+    end: usize,
     /// The items in use.
     pub(super) count: usize,
+    item: PhantomData<T>,
 }
 
-impl<T: Copy + Default> Slab<T> {
+/// A slab, to be read.
+#[derive(Clone, Copy, Default)]
+pub(super) struct View<'a, T> {
+    pub(super) cells: Cells<'a>,
+    pub(super) items: &'a [T],
+    /// Beside the items, or empty while all are 1.
+    pub(super) weights: &'a [f32],
+}
+
+impl<'a, T> View<'a, T> {
     #[inline(always)]
     pub(super) fn find(&self, id: i64) -> Option<Range<usize>> {
-        self.spans.find(id).map(Span::range)
+        self.cells.find(id).map(Span::range)
     }
 
-    pub(super) fn lists(&self) -> impl Iterator<Item = (i64, Range<usize>)> {
-        self.spans.iter().map(|span| (span.id, span.range()))
+    #[inline(always)]
+    pub(super) fn items_of(&self, id: i64) -> Option<&'a [T]> {
+        Some(&self.items[self.find(id)?])
+    }
+
+    pub(super) fn lists(&self) -> impl Iterator<Item = (i64, Range<usize>)> + use<'a, T> {
+        self.cells.iter().map(|span| (span.id, span.range()))
+    }
+}
+
+/// A slab's columns, to be written.
+pub(super) struct Columns<'a, T> {
+    bytes: [&'a mut [u8]; COLUMNS],
+    item: PhantomData<T>,
+}
+
+impl<T: Pod> Columns<'_, T> {
+    /// The bytes of an entry in each column.
+    const WIDTHS: [usize; COLUMNS] = [size_of::<T>(), size_of::<f32>()];
+
+    #[inline(always)]
+    pub(super) fn items(&mut self) -> &mut [T] {
+        cast_slice_mut(self.bytes[ITEMS])
+    }
+
+    /// Empty while all are 1.
+    #[inline(always)]
+    pub(super) fn weights(&mut self) -> &mut [f32] {
+        cast_slice_mut(self.bytes[WEIGHTS])
+    }
+
+    /// Moves entries in every column.
+    #[inline(always)]
+    pub(super) fn copy_within(&mut self, from: Range<usize>, to: usize) {
+        work::count(from.len());
+        for (bytes, width) in self.bytes.iter_mut().zip(Self::WIDTHS) {
+            if !bytes.is_empty() && !from.is_empty() {
+                bytes.copy_within(from.start * width..from.end * width, to * width);
+            }
+        }
+    }
+}
+
+impl<T: Pod> Slab<T> {
+    #[inline(always)]
+    pub(super) fn cells<'a>(&'a self, arena: &'a Arena) -> Cells<'a> {
+        self.spans.cells(arena)
+    }
+
+    #[inline(always)]
+    pub(super) fn view<'a>(&'a self, arena: &'a Arena) -> View<'a, T> {
+        View {
+            cells: self.cells(arena),
+            items: &arena.get(&self.columns[ITEMS])[..self.end],
+            weights: arena.get(&self.columns[WEIGHTS]),
+        }
+    }
+
+    #[inline]
+    pub(super) fn columns<'a>(&'a mut self, arena: &'a mut Arena) -> Columns<'a, T> {
+        Columns { bytes: arena.get_all_mut(&mut self.columns), item: PhantomData }
+    }
+
+    pub(super) fn is_weighted(&self, arena: &Arena) -> bool {
+        self.has_column(arena, WEIGHTS)
     }
 
     /// Spares a first load the copying and the slack of growth.
-    pub(super) fn expect(&mut self, lists: usize, items: usize) {
+    pub(super) fn expect(&mut self, arena: &mut Arena, lists: usize, items: usize) {
         if self.spans.len() == 0 {
-            self.spans.fit(lists);
-            self.items.reserve_exact(items);
+            self.spans.fit(arena, lists);
+            if self.end + items > self.capacity(arena) {
+                self.set_capacity(arena, self.end + items);
+            }
         }
     }
 
-    /// Sets a list's length, keeping its first items, and returns where it now is.
-    pub(super) fn resize(&mut self, id: i64, len: usize, weighted: bool) -> Range<usize> {
-        let span = self.spans.entry(id);
+    /// Gives every item a weight of 1. There must be none yet, and room for some item.
+    pub(super) fn add_weights(&mut self, arena: &mut Arena) {
+        let bytes = self.capacity(arena) * size_of::<f32>();
+        arena.resize(&mut self.columns[WEIGHTS], bytes);
+        arena.get_mut(&mut self.columns[WEIGHTS])[..self.end].fill(1f32);
+    }
+
+    /// Sets a list's length to what `new_len` makes of it, and returns where the list now is. It
+    /// keeps its first entries, and the caller writes any new ones.
+    pub(super) fn resize(
+        &mut self,
+        arena: &mut Arena,
+        id: i64,
+        new_len: impl FnOnce(usize) -> usize,
+    ) -> Range<usize> {
+        let span = self.spans.entry(arena, id);
         let old = span.range();
-        let weighted = weighted || !self.weights.is_empty();
+        let len = new_len(old.len());
         self.count = self.count + len - old.len();
-        if len > span.room as usize {
-            // A list that has grown once is likely to again.
-            let room = if old.is_empty() { len } else { len + len / 4 };
-            span.start = self.items.len();
-            span.room = room.try_into().expect("a node has under 2³² items");
-            if self.items.capacity() - self.items.len() < room {
-                self.items.reserve_exact(room + self.items.len() / 8);
-            }
-            self.items.resize(span.start + room, T::default());
-        }
-        if weighted && self.weights.len() < self.items.len() {
-            self.weights.reserve_exact(self.items.capacity() - self.weights.len());
-            self.weights.resize(self.items.len(), 1.0);
-        }
-        if span.start != old.start && !old.is_empty() {
-            work::count(old.len());
-            self.items.copy_within(old.clone(), span.start);
-            if weighted {
-                self.weights.copy_within(old, span.start);
-            }
-        }
         span.len = len as u32;
-        span.range()
+        if len <= span.room as usize {
+            return span.range();
+        }
+        // A list that has grown once is likely to again.
+        let room = if old.is_empty() { len } else { len + len / 4 };
+        let start = self.end;
+        span.start = start;
+        span.room = room.try_into().expect("a node has under 2³² items");
+        self.end += room;
+        if self.end > self.capacity(arena) {
+            self.set_capacity(arena, self.end + start / 8);
+        }
+        if !old.is_empty() {
+            self.columns(arena).copy_within(old, start);
+        }
+        start..start + len
     }
 
-    pub(super) fn remove(&mut self, id: i64) {
-        self.count -= self.spans.remove(id).map_or(0, |span| span.len as usize);
+    pub(super) fn remove(&mut self, arena: &mut Arena, id: i64) {
+        self.count -= self.spans.remove(arena, id).map_or(0, |span| span.len as usize);
     }
 
     /// Packs the array if it has enough gaps to pay for that. Every change must end with this.
-    pub(super) fn tidy(&mut self) {
-        let gaps = self.items.len() - self.count;
-        if self.spans.is_sparse() {
-            self.spans.fit(self.spans.len() / 4);
+    pub(super) fn tidy(&mut self, arena: &mut Arena) {
+        let gaps = self.end - self.count;
+        if self.spans.is_sparse(arena) {
+            self.spans.fit(arena, self.spans.len() / 4);
         }
         // Packing visits empty lists too.
         if gaps > self.count.max(self.spans.len()) / 2 {
-            self.pack(|span| match span.len {
+            self.pack(arena, |span| match span.len {
                 ..LONG_LIST_ITEMS => span.len,
                 len => span.room.min(len.saturating_add(len / 4)),
             });
         }
     }
 
-    /// Moves the lists together, each with the room that `room_of` gives it.
-    fn pack(&mut self, room_of: impl Fn(&Span) -> u32) {
-        let total = self.spans.iter().map(|span| room_of(span) as usize).sum();
-        let is_weighted = !self.weights.is_empty();
-        let mut items = Vec::with_capacity(total);
-        let mut weights = Vec::with_capacity(if is_weighted { total } else { 0 });
-        let mut count = 0;
-        for span in self.spans.iter_mut() {
-            let old = span.range();
-            count += old.len();
-            span.start = items.len();
-            span.room = room_of(span);
-            items.extend_from_slice(&self.items[old.clone()]);
-            items.resize(span.start + span.room as usize, T::default());
-            if is_weighted {
-                weights.extend_from_slice(&self.weights[old]);
-                weights.resize(items.len(), 1.0);
+    fn has_column(&self, arena: &Arena, column: usize) -> bool {
+        !arena.get::<u64>(&self.columns[column]).is_empty()
+    }
+
+    fn capacity(&self, arena: &Arena) -> usize {
+        arena.get::<T>(&self.columns[ITEMS]).len()
+    }
+
+    fn set_capacity(&mut self, arena: &mut Arena, capacity: usize) {
+        for (column, width) in Columns::<T>::WIDTHS.into_iter().enumerate() {
+            if column == ITEMS || self.has_column(arena, column) {
+                arena.resize(&mut self.columns[column], capacity * width);
             }
         }
+    }
+
+    /// Moves the lists together, each with the room that `room_of` gives it. That is at most the
+    /// room that it has, so going by address, no list overwrites one that has yet to move.
+    fn pack(&mut self, arena: &mut Arena, room_of: impl Fn(&Span) -> u32) {
+        let mut spans = Vec::from_iter(self.spans.iter_mut(arena));
+        spans.sort_unstable_by_key(|span| span.start);
+        let mut moves = Vec::with_capacity(spans.len());
+        let mut end = 0;
+        for span in spans {
+            moves.push((span.range(), end));
+            span.start = end;
+            span.room = room_of(span);
+            end += span.room as usize;
+        }
+        let count: usize = moves.iter().map(|(from, _)| from.len()).sum();
         assert_eq!(count, self.count, "the lists' lengths add up to the count");
-        work::count(total + self.spans.len());
-        self.items = items;
-        self.weights = weights;
+        work::count(moves.len());
+        let mut columns = self.columns(arena);
+        for (from, to) in moves {
+            if from.start != to {
+                columns.copy_within(from, to);
+            }
+        }
+        self.end = end;
+        self.set_capacity(arena, end);
     }
 }
 
-impl<T: Copy + Default> Part for Slab<T> {
-    fn bytes(&self) -> usize {
-        self.spans.bytes()
-            + heap_bytes::<T>(self.items.capacity())
-            + heap_bytes::<f32>(self.weights.capacity())
+impl<T: Pod + Default> Part for Slab<T> {
+    fn heap_bytes(&self) -> usize {
+        self.spans.heap_bytes() + self.columns.iter().map(Block::heap_bytes).sum::<usize>()
     }
 
-    fn shrink_to_fit(&mut self) {
-        if self.items.capacity() > self.count {
-            self.pack(|span| span.len);
+    fn shrink_to_fit(&mut self, arena: &mut Arena) {
+        if self.end > self.count {
+            self.pack(arena, |span| span.len);
         }
-        self.spans.fit(0);
+        self.set_capacity(arena, self.end);
+        self.spans.fit(arena, 0);
+    }
+
+    fn clear(&mut self, arena: &mut Arena) {
+        self.spans.clear(arena);
+        self.columns.iter_mut().for_each(|column| arena.free(column));
+        *self = Self::default();
     }
 }

@@ -2,15 +2,18 @@
 
 use bytemuck::cast_slice;
 use shardwell_memory::Budget;
-use shardwell_model::{SlotSet, mix};
+use shardwell_model::{SLOTS, SlotSet, mix, slot_of};
+use shardwell_wire::graph::gather::Ragged;
+use shardwell_wire::messages::graph_read::Sample;
 use shardwell_wire::messages::list_key::Kind;
 use shardwell_wire::messages::{Edit, ListKey};
 
 use super::adjacency::{Adjacency, Edge, ONE};
-use super::{Addition, Graph};
+use super::arena::Arena;
+use super::{Addition, Graph, Page};
 use crate::work;
 
-/// The store does not check which slot an id is in, so every test uses this one.
+/// The store does not check which slot an id is in, so most tests use this one.
 const SLOT: usize = 0;
 
 fn edit(kind: Kind, weighted: bool, words: &[i64]) -> Edit {
@@ -43,13 +46,14 @@ fn a_node_comes_without_a_pass_over_its_slot() {
 
 #[test]
 fn a_growing_hub_does_not_pack_its_slot_each_time() {
+    let arena = &mut Arena::new(&Budget::new(usize::MAX));
     let mut adjacency = Adjacency::default();
     let edge = |far| (7, far, 2f32.to_bits());
-    adjacency.add(&Vec::from_iter((0..50_000).map(edge)));
-    adjacency.add(&[edge(50_000)]);
+    adjacency.add(arena, &Vec::from_iter((0..50_000).map(edge)));
+    adjacency.add(arena, &[edge(50_000)]);
     for far in 50_001..51_000 {
-        assert!(work::of(|| adjacency.add(&[edge(far)])) < 50);
-        assert!(work::of(|| adjacency.remove(&[edge(far - 1), edge(far + 1)])) < 50);
+        assert!(work::of(|| adjacency.add(arena, &[edge(far)])) < 50);
+        assert!(work::of(|| adjacency.remove(arena, &[edge(far - 1), edge(far + 1)])) < 50);
     }
 }
 
@@ -63,6 +67,7 @@ fn empty_values_do_not_rebuild_their_index_each_time() {
 
 #[test]
 fn edges_and_sums_are_as_if_added_at_once() {
+    let arena = &mut Arena::new(&Budget::new(usize::MAX));
     let mut adjacency = Adjacency::default();
     let mut model = Vec::<Edge>::new();
     for turn in 0..300 {
@@ -74,17 +79,17 @@ fn edges_and_sums_are_as_if_added_at_once() {
         let mut edges = Vec::from_iter((0..mix(turn) % 200).map(edge));
         edges.sort_unstable();
         if turn % 3 == 2 {
-            adjacency.remove(&edges);
+            adjacency.remove(arena, &edges);
             model.retain(|old| !edges.iter().any(|gone| (gone.0, gone.1) == (old.0, old.1)));
         } else {
-            adjacency.add(&edges);
+            adjacency.add(arena, &edges);
             model.extend(edges);
             model.sort_unstable();
         }
         let mut fresh = Adjacency::default();
-        fresh.add(&model);
+        fresh.add(&mut Arena::new(&Budget::new(0)), &model);
         assert_eq!(adjacency.sums, fresh.sums);
-        let slab = &adjacency.slab;
+        let slab = adjacency.slab.view(arena);
         let weight = |at: usize| slab.weights.get(at).map_or(ONE, |weight| weight.to_bits());
         let edges_of =
             |id| slab.find(id).unwrap_or_default().map(move |at| (id, slab.items[at], weight(at)));
@@ -126,5 +131,74 @@ fn a_restored_slot_is_no_larger_than_the_saved_one() {
         apply(&mut restored, &edit, &payload);
     }
     restored.shrink_to_fit(SLOT);
-    assert_eq!(restored.bytes(), saved.bytes());
+    // The rest of the arena's last page is there for other slots.
+    let arena = &restored.edges.iter().next().unwrap().1.arena;
+    let unused = arena.page_bytes() - arena.used_bytes();
+    assert!(restored.bytes() - unused - arena.heap_bytes() <= saved.bytes());
+}
+
+/// Adds or removes edges of some nodes, each in its own slot. A record is two ends and a weight.
+fn change(graph: &mut Graph, records: &[[i64; 3]], is_removal: bool) {
+    for records in records.chunk_by(|left, right| slot_of(left[0]) == slot_of(right[0])) {
+        let edit = edit(Kind::Out, true, records.as_flattened());
+        let key = edit.list.as_ref().unwrap();
+        let sorted = Addition::new(Kind::Out, &[edit.records(cast_slice(records)).unwrap()]);
+        if is_removal {
+            graph.remove_edges(key, slot_of(records[0][0]), sorted);
+        } else {
+            graph.add(key, slot_of(records[0][0]), sorted);
+        }
+    }
+}
+
+#[test]
+fn a_graph_in_an_arena_samples_as_one_on_the_heap() {
+    // Without a budget to spare, nothing is in the arena.
+    let budgets = [0, 1 << 20, usize::MAX].map(Budget::new);
+    let mut graphs = budgets.each_ref().map(Graph::new);
+    let ids = Vec::from_iter((0..500_000).filter(|&id| slot_of(id) < 8));
+    let inputs = Vec::from_iter(ids.iter().zip(0..).map(|(&id, position)| [id, position]));
+    let key = edit(Kind::Out, false, &[]).list.unwrap();
+    for turn in 0..12 {
+        let record = |at: u64| {
+            let bits = mix(turn << 32 | at);
+            let weight = if turn < 3 { ONE } else { ((bits >> 50) as f32).to_bits() };
+            // Nodes near the start are hubs.
+            let near = ids[bits as usize % (1 + mix(bits) as usize % ids.len())];
+            [near, ids[(bits >> 32) as usize % 50], weight.into()]
+        };
+        let mut records = Vec::from_iter((0..15_000).map(record));
+        records.sort_by_key(|record| slot_of(record[0]));
+        let doomed = Graph::doom(ids[..35].iter().copied());
+        let samples = graphs.each_mut().map(|graph| {
+            match turn {
+                4 | 10 => change(graph, &records, true),
+                6 => graph.clear(None, 3),
+                8 => (0..8).for_each(|slot| graph.remove_nodes("", slot, &doomed)),
+                _ => change(graph, &records, false),
+            }
+            [(None, false), (Some(5), false), (Some(5), true)].map(|(k, weighted)| {
+                let mut page = Page { skip: 0, most: usize::MAX, unfinished: false };
+                let mut out = Ragged::default();
+                let sample = Sample { k, weighted, replace: false, seed: turn };
+                graph.sample(&key, sample, &inputs, &mut page, &mut out);
+                (out.counts, out.items, out.weights)
+            })
+        });
+        assert!(samples[0] == samples[1] && samples[0] == samples[2], "in turn {turn}");
+        assert_eq!(graphs.each_ref().map(Graph::bytes), budgets.each_ref().map(Budget::used));
+    }
+    assert_eq!(graphs.each_ref().map(|graph| graph.edges.page_bytes() > 0), [false, true, true]);
+    for mut graph in graphs {
+        (0..8).for_each(|slot| graph.clear(None, slot));
+        assert!(graph.edges.page_bytes() == 0 && graph.bytes() < 256 << 10);
+    }
+}
+
+#[test]
+fn a_small_graph_takes_no_pages() {
+    let mut graph = Graph::new(&Budget::new(usize::MAX));
+    let records = Vec::from_iter((0..5 * SLOTS as i64).map(|id| [id, id, 2f32.to_bits().into()]));
+    change(&mut graph, &records, false);
+    assert!(graph.edges.page_bytes() == 0 && graph.bytes() < 1 << 20);
 }

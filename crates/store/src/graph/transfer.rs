@@ -39,12 +39,12 @@ impl Graph {
                 edits.push((edit, [cast_slice(words), values].concat()));
             }
         };
-        for (key, slots) in self.nodes.iter() {
-            let ids = Vec::from_iter(slots[slot].iter_from(0));
+        for (key, list) in self.nodes.iter() {
+            let ids = Vec::from_iter(list.parts[slot].iter_from(0));
             ids.chunks(EDIT_BYTES / 8).for_each(|ids| end(key, false, ids, &[]));
         }
-        for (key, slots) in self.edges.iter() {
-            let slab = &slots[slot].slab;
+        for (key, list) in self.edges.iter() {
+            let slab = list.parts[slot].slab.view(&list.arena);
             let mut words = Vec::new();
             for (id, at) in slab.lists().flat_map(|(id, range)| range.map(move |at| (id, at))) {
                 words.extend([id, slab.items[at]]);
@@ -55,12 +55,13 @@ impl Graph {
             }
             end(key, !slab.weights.is_empty(), &words, &[]);
         }
-        for (key, slots) in self.values.iter() {
+        for (key, list) in self.values.iter() {
+            let slab = list.parts[slot].view(&list.arena);
             let mut words = Vec::new();
             let mut values = Vec::new();
-            for (id, range) in slots[slot].lists() {
+            for (id, range) in slab.lists() {
                 words.extend([id, range.len() as i64]);
-                values.extend_from_slice(&slots[slot].items[range]);
+                values.extend_from_slice(&slab.items[range]);
                 if size_of_val(&*words) + values.len() >= EDIT_BYTES {
                     end(key, false, &std::mem::take(&mut words), &std::mem::take(&mut values));
                 }

@@ -7,6 +7,7 @@ use shardwell_wire::messages::list_key::Kind;
 use shardwell_wire::messages::{Edit, ListKey};
 
 use super::adjacency::{Edge, ONE};
+use super::arena::Arena;
 use super::lists::Part;
 use super::{Doomed, Graph};
 
@@ -74,13 +75,16 @@ impl Graph {
             Kind::Nodes => self.nodes.bytes_to_create(key) + count * NODE_BYTES,
             Kind::Feature => self.values.bytes_to_create(key) + payload + count * VALUE_BYTES,
             Kind::Out | Kind::In => {
-                let parts = self.edges.get(key).unwrap_or_default();
-                let slabs = || slots.iter().filter_map(|slot| Some(&parts.get(slot)?.slab));
+                let list = self.edges.get(key);
+                let mut slabs = slots.iter().filter_map(|slot| {
+                    let slab = &list?.parts[slot].slab;
+                    Some((slab.count, slab.is_weighted(&list?.arena)))
+                });
                 let weights = if edit.weighted {
                     // A slot's first weighted edge gives all of its edges weights.
-                    let unweighted = slabs().filter(|slab| slab.weights.is_empty());
-                    count + unweighted.map(|slab| slab.count).sum::<usize>()
-                } else if slabs().any(|slab| !slab.weights.is_empty()) {
+                    let unweighted = slabs.filter(|&(_, is_weighted)| !is_weighted);
+                    count + unweighted.map(|(edges, _)| edges).sum::<usize>()
+                } else if slabs.any(|(_, is_weighted)| is_weighted) {
                     count
                 } else {
                     0
@@ -96,21 +100,22 @@ impl Graph {
         let mut added = 0;
         match sorted {
             Sorted::Nodes(ids) => {
-                added = self.nodes.change(charge, key, slot, |nodes| nodes.add(&ids));
+                added = self.nodes.change(charge, key, slot, |nodes, _| nodes.add(&ids));
                 if added == 0 {
                     return 0;
                 }
             }
             Sorted::Edges(edges) => {
-                self.edges.change(charge, key, slot, |adjacency| adjacency.add(&edges));
+                self.edges
+                    .change(charge, key, slot, |adjacency, arena| adjacency.add(arena, &edges));
             }
-            Sorted::Values(values) => self.values.change(charge, key, slot, |slab| {
-                slab.expect(values.len(), values.iter().map(|(_, value)| value.len()).sum());
+            Sorted::Values(values) => self.values.change(charge, key, slot, |slab, arena| {
+                slab.expect(arena, values.len(), values.iter().map(|(_, value)| value.len()).sum());
                 for (id, value) in values {
-                    let place = slab.resize(id, value.len(), false);
-                    slab.items[place].copy_from_slice(value);
+                    let place = slab.resize(arena, id, |_| value.len());
+                    slab.columns(arena).items()[place].copy_from_slice(value);
                 }
-                slab.tidy();
+                slab.tidy(arena);
             }),
         }
         self.changed[slot] = self.epoch;
@@ -120,7 +125,9 @@ impl Graph {
     /// Removes every edge between each pair of ends.
     pub fn remove_edges(&mut self, key: &ListKey, slot: usize, Addition(sorted): Addition<'_>) {
         let (Sorted::Edges(edges), Some(_)) = (sorted, self.edges.get(key)) else { return };
-        self.edges.change(&mut self.charge, key, slot, |adjacency| adjacency.remove(&edges));
+        self.edges.change(&mut self.charge, key, slot, |adjacency, arena| {
+            adjacency.remove(arena, &edges)
+        });
         self.changed[slot] = self.epoch;
     }
 
@@ -135,22 +142,22 @@ impl Graph {
         let charge = &mut self.charge;
         let here = doomed.in_slot(slot);
         let mut changed = !here.is_empty();
-        self.edges.change_all(charge, slot, |key, adjacency| {
+        self.edges.change_all(charge, slot, |key, adjacency, arena| {
             if key.node_type == node_type {
-                adjacency.remove_from(here);
+                adjacency.remove_from(arena, here);
             }
             if key.far_type == node_type {
-                changed |= adjacency.remove_to(doomed);
+                changed |= adjacency.remove_to(arena, doomed);
             }
         });
         if !here.is_empty() {
-            self.values.change_all(charge, slot, |key, slab| {
+            self.values.change_all(charge, slot, |key, slab, arena| {
                 if key.node_type == node_type {
-                    here.iter().for_each(|&id| slab.remove(id));
-                    slab.tidy();
+                    here.iter().for_each(|&id| slab.remove(arena, id));
+                    slab.tidy(arena);
                 }
             });
-            self.nodes.change_all(charge, slot, |key, nodes| {
+            self.nodes.change_all(charge, slot, |key, nodes, _| {
                 if key.node_type == node_type {
                     nodes.remove(here);
                 }
@@ -163,8 +170,8 @@ impl Graph {
 
     /// Empties one slot of one list, of all that concerns a node type, or of everything.
     pub fn clear(&mut self, what: Option<&ListKey>, slot: usize) {
-        fn clear<T: Part>(what: Option<&ListKey>) -> impl Fn(&ListKey, &mut T) {
-            move |key, part| {
+        fn clear<T: Part>(what: Option<&ListKey>) -> impl Fn(&ListKey, &mut T, &mut Arena) {
+            move |key, part, arena| {
                 let is_cleared = what.is_none_or(|what| match what.kind() {
                     Kind::Nodes => {
                         key.node_type == what.node_type || key.far_type == what.node_type
@@ -172,7 +179,7 @@ impl Graph {
                     _ => key == what,
                 });
                 if is_cleared {
-                    *part = T::default();
+                    part.clear(arena);
                 }
             }
         }
@@ -185,7 +192,7 @@ impl Graph {
     /// Gives up the room that a slot keeps for growth. A slot that is restored piece by piece then
     /// takes no more memory than it had when it was saved.
     pub fn shrink_to_fit(&mut self, slot: usize) {
-        self.edges.change_all(&mut self.charge, slot, |_, adjacency| adjacency.shrink_to_fit());
-        self.values.change_all(&mut self.charge, slot, |_, slab| slab.shrink_to_fit());
+        self.edges.change_all(&mut self.charge, slot, |_, part, arena| part.shrink_to_fit(arena));
+        self.values.change_all(&mut self.charge, slot, |_, part, arena| part.shrink_to_fit(arena));
     }
 }
