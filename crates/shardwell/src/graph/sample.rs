@@ -47,12 +47,13 @@ pub struct Neighbors {
 
 impl Neighbors {
     fn new(found: Ragged<i64>) -> Result<Self> {
+        let mut offsets = memory::with_capacity(found.counts.len() + 1)?;
         let mut end = 0;
-        let ends = found.counts.iter().map(|&count| {
+        offsets.push(end);
+        offsets.extend(found.counts.iter().map(|&count| {
             end += i64::from(count);
             end
-        });
-        let offsets = memory::collect(std::iter::once(0).chain(ends))?;
+        }));
         Ok(Self { offsets, ids: found.items, weights: found.weights })
     }
 
@@ -182,7 +183,8 @@ impl Graph {
     ) -> Result<Neighbors> {
         let Sampling { incoming, weighted, replace, seed, via } = sampling;
         let op = Op::Sample(Sample { k, weighted, replace, seed: seed.unwrap_or_else(random_u64) });
-        let inputs = memory::collect(ids.iter().zip(0..).map(|(&id, position)| [id, position]))?;
+        let inputs = ids.iter().enumerate().map(|(position, &id)| [id, position as i64]);
+        let inputs = memory::collect(inputs)?;
         let count_neighbors = |_: &[_]| {
             let drawn = |degree: u32| match k {
                 Some(k) if replace && degree > 0 => k,

@@ -19,6 +19,7 @@ const MOST_INPUTS: usize = 1 << 18;
 pub type Input = [i64; 2];
 
 impl GraphRead {
+    #[inline]
     pub fn slot_of(&self, [first, second]: Input) -> usize {
         match self.op {
             Some(Op::Between(_)) => second as usize,
@@ -64,6 +65,7 @@ pub struct Ragged<T> {
 
 impl<T: Pod> Ragged<T> {
     /// Adds items after those that it has.
+    #[inline]
     pub fn extend(&mut self, items: &[T], weights: &[f32]) {
         if !weights.is_empty() {
             self.weights.resize(self.items.len(), 1.0);

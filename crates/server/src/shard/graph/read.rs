@@ -6,7 +6,7 @@ use shardwell_model::limits::{MAX_DRAWS, MAX_GRAPH_TYPES};
 use shardwell_model::{Error, SLOTS};
 use shardwell_store::Page;
 use shardwell_wire::graph::gather::{Input, REPLY_BYTES, Ragged};
-use shardwell_wire::messages::graph_read::{Op, Plain};
+use shardwell_wire::messages::graph_read::{Op, Plain, Sample};
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{Found, GraphRead};
 
@@ -19,15 +19,21 @@ use crate::transport::reply::Outcome;
 
 /// The inputs that one thread samples for at a time.
 const SHARE_INPUTS: usize = 256;
-/// Sampling a node takes as long as moving this many bytes of rows, and again for each 16 draws.
-const SAMPLE_BYTES: usize = 96;
+/// The answers of so many shares are copied into the reply by one thread.
+const JOINED_PARTS: usize = 8;
+/// A weighted sample of a node takes as long as moving this many bytes of rows, and again for each
+/// 16 draws.
+const WEIGHTED_BYTES: usize = 96;
+/// A uniform one takes as long as this many, and one more for each draw.
+const UNIFORM_BYTES: usize = 64;
 
 /// A read's size, for choosing whether another thread is worth waking.
 pub(crate) fn work(read: &GraphRead, payload_bytes: usize) -> usize {
     match read.op {
-        Some(Op::Sample(sample)) => {
-            let bytes = payload_bytes / size_of::<Input>() * SAMPLE_BYTES;
-            sample.k.map_or(usize::MAX, |k| bytes.saturating_mul(k as usize / 16 + 1))
+        Some(Op::Sample(Sample { k: Some(k), weighted, .. })) => {
+            let k = k as usize;
+            let each = if weighted { WEIGHTED_BYTES * (k / 16 + 1) } else { UNIFORM_BYTES + k };
+            each.saturating_mul(payload_bytes / size_of::<Input>())
         }
         Some(Op::Plain(plain)) if plain != Plain::Value as i32 => payload_bytes,
         _ => usize::MAX,
@@ -37,17 +43,29 @@ pub(crate) fn work(read: &GraphRead, payload_bytes: usize) -> usize {
 /// The reply that carries these answers, one after another.
 pub(crate) fn found<T: Pod>(mut header: Found, mut parts: Vec<Ragged<T>>) -> Outcome {
     header.weighted = parts.iter().any(|part| !part.weights.is_empty());
-    if header.weighted {
-        parts.iter_mut().for_each(|part| part.weights.resize(part.items.len(), 1.0));
-    }
     header.done = parts.iter().map(|part| part.counts.len() as u32).sum();
-    let padding = &[0; 4][..header.done as usize % 2 * 4];
-    let arrays = || {
-        let counts = parts.iter().map(|it| cast_slice(&it.counts));
-        let items = parts.iter().map(|it| cast_slice(&it.items));
-        counts.chain([padding]).chain(items).chain(parts.iter().map(|it| cast_slice(&it.weights)))
-    };
-    let payload = Buffer::concat(&Vec::from_iter(arrays())).map_err(no_buffer)?;
+    let item_count: usize = parts.iter().map(|part| part.items.len()).sum();
+    let count_bytes = (header.done as usize * size_of::<u32>()).next_multiple_of(8);
+    let item_bytes = item_count * size_of::<T>();
+    let weight_bytes = if header.weighted { item_count * size_of::<f32>() } else { 0 };
+    let mut payload = Buffer::dirty(count_bytes + item_bytes + weight_bytes).map_err(no_buffer)?;
+    let (mut counts, rest) = payload.split_at_mut(count_bytes);
+    let (mut items, mut weights) = rest.split_at_mut(item_bytes);
+    let mut places = Vec::new();
+    for part in &mut parts {
+        if header.weighted {
+            part.weights.resize(part.items.len(), 1.0);
+        }
+        let arrays = [cast_slice(&part.counts), cast_slice(&part.items), cast_slice(&part.weights)];
+        for (array, rest) in arrays.into_iter().zip([&mut counts, &mut items, &mut weights]) {
+            places.push((array, rest.split_off_mut(..array.len()).expect("it was counted")));
+        }
+    }
+    // What is left of the counts is padding.
+    counts.fill(0);
+    spread(places.chunks_mut(3 * JOINED_PARTS).collect(), |places| {
+        places.iter_mut().for_each(|(array, place)| place.copy_from_slice(array));
+    });
     Ok((Answer::Found(header), payload))
 }
 
@@ -64,34 +82,31 @@ impl Graphs {
         let (Some(inputs), Some(key), Some(op)) = (inputs, keys.first(), read.op) else {
             return Err(Error::invalid("the read is malformed"));
         };
-        if !inputs
-            .iter()
-            .map(|&input| read.slot_of(input))
-            .all(|slot| slot < SLOTS && view.roles.led.contains(slot))
-        {
-            return Err(moved());
-        }
-        let mut page = Page { skip: read.skip as usize, most: REPLY_BYTES / 8, unfinished: false };
-        let mut out = Ragged::default();
-        match op {
-            Op::Sample(sample) if sample.replace && sample.k.is_some_and(|k| k > MAX_DRAWS) => {
+        let check_slots = |inputs: &[Input]| {
+            let mut slots = inputs.iter().map(|&input| read.slot_of(input));
+            let is_led = slots.all(|slot| slot < SLOTS && view.roles.led.contains(slot));
+            if is_led { Ok(()) } else { Err(moved()) }
+        };
+        if let Op::Sample(sample @ Sample { k: Some(k), .. }) = op {
+            if sample.replace && k > MAX_DRAWS {
                 return Err(Error::invalid(format!("k is at most {MAX_DRAWS} with replacement")));
             }
-            // `most_inputs` has seen to it that all fits.
-            Op::Sample(sample)
-                if sample.k.is_some() && inputs.len() > SHARE_INPUTS && read.skip == 0 =>
-            {
-                let sample = |inputs| {
+            if inputs.len() > SHARE_INPUTS && read.skip == 0 {
+                let shares = spread(inputs.chunks(SHARE_INPUTS).collect(), |inputs| {
+                    check_slots(inputs)?;
+                    // `most_inputs` has seen to it that all fits.
                     let mut page = Page { skip: 0, most: usize::MAX, unfinished: false };
                     let mut out = Ragged::default();
                     graph.read().sample(key, sample, inputs, &mut page, &mut out);
-                    out
-                };
-                return found(
-                    Found::default(),
-                    spread(inputs.chunks(SHARE_INPUTS).collect(), sample),
-                );
+                    Ok(out)
+                });
+                return found(Found::default(), shares.into_iter().collect::<Result<_, Error>>()?);
             }
+        }
+        check_slots(inputs)?;
+        let mut page = Page { skip: read.skip as usize, most: REPLY_BYTES / 8, unfinished: false };
+        let mut out = Ragged::default();
+        match op {
             Op::Sample(sample) => graph.read().sample(key, sample, inputs, &mut page, &mut out),
             Op::Between(between) => graph.read().between(key, between, inputs, &mut page, &mut out),
             Op::Plain(plain) => {
