@@ -5,7 +5,7 @@ export PATH := $(BIN):$(PATH)
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo test lint format soak fuzz bench chart build wheel services
+.PHONY: demo test test-gpu lint format soak fuzz bench chart build wheel services
 
 demo: build
 	$(BIN)/shardwell run --servers 2 examples/movielens.py
@@ -13,6 +13,11 @@ demo: build
 test: build .venv/dev
 	cargo test --locked --workspace --exclude shardwell-python --exclude shardwell-fuzz
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# It needs a CUDA device. `make test` runs the same tests on the CPU.
+test-gpu: build .venv/dev
+	TEST_DEVICE=cuda $(BIN)/pytest tests/pytorch/test_torch_device.py
+	$(BIN)/python -m bench.table.device
 
 lint: .venv/dev
 	cargo fmt --all --check
@@ -61,8 +66,14 @@ wheel: .venv/demo
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 
-.venv/demo .venv/dev .venv/chart: pyproject.toml | .venv/bin/uv
+.venv/demo .venv/chart: pyproject.toml | .venv/bin/uv
 	$(BIN)/uv pip install --compile-bytecode --group $(@F)
+	touch $@
+
+# TorchRec asks for FBGEMM's CUDA build, in whose place the group has the one for CPUs.
+.venv/dev: pyproject.toml | .venv/bin/uv
+	$(BIN)/uv pip install --compile-bytecode --group dev
+	$(BIN)/uv pip install --compile-bytecode --no-deps torchrec==1.9.2
 	touch $@
 
 # The peers' pins conflict, so each has an environment of its own.

@@ -15,7 +15,7 @@ class Proxy:
     def __init__(self, target=None, cuts=0.0, seed=0):
         self.target, self.cuts, self.random = target, cuts, random.Random(seed)
         self.cut_requests = self.cut_replies = 0
-        self.sent = bytearray()
+        self.sent, self.received_bytes = bytearray(), 0
         # Once it has passed this much on, every connection is cut.
         self.most_sent = float("inf")
         # Later requests are swallowed, and counted.
@@ -83,4 +83,5 @@ class Proxy:
                     return
                 if source is client and not self.cuts:
                     self.sent += data
+                self.received_bytes += len(data) * (source is server)
                 sink.sendall(data)

@@ -44,9 +44,9 @@ impl Seen {
             Call::Command(Command { action: Some(Action::Open(open)), .. }) => {
                 open.settings.into_iter().for_each(|settings| federate(&settings, payload));
             }
-            Call::ParticipantCall(ParticipantCall { action: Some(participant_call::Action::Upload(upload)) }) => {
-                drop(upload.check())
-            }
+            Call::ParticipantCall(ParticipantCall {
+                action: Some(participant_call::Action::Upload(upload)),
+            }) => drop(upload.check()),
             Call::GraphRead(read) => {
                 let inputs = payload.chunks_exact(16).map(bytemuck::pod_read_unaligned);
                 self.read = Some((read, inputs.collect()));
@@ -216,7 +216,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         if let Ok(Request { call: Some(call), .. }) = frame::decode(header, lengths) {
             seen.call(call, payload.bytes());
         }
-        if let Ok(Reply { answer: Some(answer) }) = frame::decode(header, lengths) {
+        if let Ok(Reply { answer: Some(answer), .. }) = frame::decode(header, lengths) {
             seen.answer(answer, payload.bytes());
         }
     }

@@ -44,10 +44,12 @@ class Cluster:
         timeout: float,
         tls: Sequence[str | None],
         id: int | None = None,
+        wire_dtype: Dtype = "float32",
+        private_server: _native.PrivateServer | None = None,
     ) -> None:
-        self._native = _native.Cluster(address, token, timeout, tls, id)
-        self._arguments = (address, token, timeout, tls, self._native.id)
-        self._private_server: _native.PrivateServer | None = None
+        self._native = _native.Cluster(address, token, timeout, tls, id, wire_dtype, private_server)
+        self._arguments = (address, token, timeout, tls, self._native.id, wire_dtype)
+        self._private_server = private_server
         # The local cluster that this came from, whose servers end when it is collected.
         self._origin: object = None
         self._flushing_pid: int | None = None

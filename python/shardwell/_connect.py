@@ -5,6 +5,7 @@ import os
 from . import _checks, _native, _tls
 from ._cluster import Cluster
 from ._errors import InvalidInputError
+from ._table_settings import Dtype
 from ._tls import File
 
 # Where launchers put the number of ranks. A Slurm batch script has SLURM_NTASKS but is only one.
@@ -25,6 +26,7 @@ def connect(
     tls_cert: File | None = None,
     tls_key: File | None = None,
     timeout: float = 60.0,
+    wire_dtype: Dtype | None = None,
 ) -> Cluster:
     """Connects to a cluster, or starts a private server inside this process.
 
@@ -36,7 +38,12 @@ def connect(
     for servers that ask for one. They default to `SHARDWELL_TLS_CA`, `_CERT` and `_KEY`.
 
     `timeout` is how many seconds any call waits for a server that makes no progress.
+
+    With `wire_dtype` `"bfloat16"` or `"float16"`, gradients and the rows that are pulled from
+    sparse tables are rounded to 16 bits, which halves their traffic.
     """
+    wire_dtype = "float32" if wire_dtype is None else wire_dtype
+    _checks.choice("wire_dtype", wire_dtype, Dtype)
     timeout = _checks.seconds("timeout", timeout)
     if token is not None and not isinstance(token, str):
         raise InvalidInputError(f"token must be text, not {type(token).__name__}")
@@ -45,7 +52,7 @@ def connect(
     if address is not None:
         token = _native.find_token() or "" if token is None else token
         tls = _tls.files(tls_ca, tls_cert, tls_key)
-        return Cluster(_checks.text("address", address), token, timeout, tls)
+        return Cluster(_checks.text("address", address), token, timeout, tls, None, wire_dtype)
     if tls_ca or tls_cert or tls_key:
         raise InvalidInputError("TLS needs an address: a private server does not use it")
 
@@ -56,9 +63,7 @@ def connect(
             "is the number of ranks, or start `shardwell serve` and set SHARDWELL_ADDRESS"
         )
     server = _native.PrivateServer(token or None)
-    cluster = Cluster(server.address, server.token, timeout, (None, None, None))
-    cluster._private_server = server
-    return cluster
+    return Cluster(server.address, server.token, timeout, (None,) * 3, None, wire_dtype, server)
 
 
 def _sign_of_other_ranks() -> str | None:

@@ -129,6 +129,12 @@ class SparseTable:
     def __deepcopy__(self, memo: dict[int, Any]) -> SparseTable:
         return self
 
+    def _exact(self) -> SparseTable:
+        """A handle whose pulls `wire_dtype` does not round, for rows that are saved or changed."""
+        exact = object.__new__(SparseTable)
+        vars(exact).update(vars(self), _native=self._native.exact())
+        return exact
+
     def _identity(self) -> tuple[int, str]:
         return self._cluster._native.id, self._name
 

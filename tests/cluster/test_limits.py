@@ -57,7 +57,10 @@ def test_the_documented_limits_are_the_real_ones():
     for number, unit, name in table:
         value = re.search(rf"const {name}: \w+ = (.*);", source)[1]
         scale = {"": 0, " KiB": 10, " MiB": 20, " GiB": 30}[unit]
-        assert eval(value.replace("crate::slot::SLOTS", "1024")) == int(number.replace(",", "")) << scale, name
+        assert (
+            eval(value.replace("crate::slot::SLOTS", "1024"))
+            == int(number.replace(",", "")) << scale
+        ), name
 
 
 def test_a_connection_over_the_limit_is_told_so(serve):

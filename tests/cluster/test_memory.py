@@ -231,3 +231,20 @@ def test_a_drain_into_a_full_server_loses_nothing(capfd):
         os.kill(local.pids[1], signal.SIGTERM)
         wait_for(lambda: "over its memory budget" in capfd.readouterr().err)
         assert len(table) == rows
+
+
+@pytest.mark.parametrize(("servers", "replicas", "rows"), [(2, 1, 100_000), (3, 2, 90_000)])
+def test_a_drain_that_cannot_fit_is_refused_at_once(servers, replicas, rows):
+    with (
+        sw.local_cluster(servers, replicas=replicas, max_memory="32MiB") as local,
+        local.connect() as cluster,
+    ):
+        table = cluster.sparse_table("t", 64)
+        for ids in np.array_split(np.arange(rows), 20):
+            table.assign(ids, np.ones((len(ids), 64), np.float32))
+        with pytest.raises(sw.MemoryFullError, match="add a server"):
+            local.drain_server(0)
+        assert (len(local.pids), len(table)) == (servers, rows)
+        local.add_server()
+        local.drain_server(0)
+        assert len(table) == rows

@@ -253,3 +253,30 @@ def test_a_models_restore_says_so_too(cluster, tmp_path, monkeypatch):
     monkeypatch.setenv("SHARDWELL_RESTART_COUNT", "1")
     with cluster.job(tmp_path.name) as job, pytest.raises(sw.NotFoundError, match="go back to"):
         restore(job, tmp_path, model, missing_ok=True)
+
+
+@pytest.mark.parametrize(("mode", "kept"), [("async", 50), (sw.Geo(8), 48)])
+def test_a_killed_ranks_successor_finds_the_steps_that_the_servers_have(
+    local, cluster, tmp_path, mode, kept
+):
+    code = f"""
+        import os, sys, shardwell as sw
+        from shardwell import Geo
+        cluster = sw.connect()
+        job = cluster.job(sys.argv[1], mode={mode!r}, on_lost="continue")
+        print(job.steps)
+        for _ in range(50 if job.steps == 0 else 0):
+            with job.step() as step:
+                step.push(cluster.sparse_table("counter"), [7], [[1]])
+        os.kill(os.getpid(), 9)
+    """
+    table, path = counter(cluster), script(tmp_path, code)
+    with (
+        local.connect() as other,
+        other.job(tmp_path.name, rank=0, size=2, mode=mode, on_lost="continue") as job,
+    ):
+        for steps in 0, kept:
+            with worker(local, path, 1, 2, tmp_path.name) as rank:
+                assert (rank.stdout.read(), rank.wait()) == (f"{steps}\n", -9)
+            wait_for(lambda: job.workers()[1] == "lost")
+    assert table.pull([7]) == -kept / (1 if mode == "async" else 2)

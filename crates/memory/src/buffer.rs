@@ -2,31 +2,10 @@
 
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard};
 
 use bytemuck::Pod;
 
-use crate::{OutOfMemory, Region};
-
-/// The allocator already reuses anything smaller.
-const POOLED_BYTES: usize = 16 << 10;
-const MOST_IDLE_REGIONS: usize = 512;
-
-/// Oldest first.
-static IDLE: Mutex<Vec<Region>> = Mutex::new(Vec::new());
-
-static MOST_IDLE_BYTES: AtomicUsize = AtomicUsize::new(256 << 20);
-
-/// Lowers the memory that this process keeps for reuse.
-pub fn limit_idle_buffers(bytes: usize) {
-    MOST_IDLE_BYTES.fetch_min(bytes, Ordering::Relaxed);
-}
-
-/// Never blocks: after a `fork`, the lock may belong to a thread that no longer exists.
-fn idle() -> Option<MutexGuard<'static, Vec<Region>>> {
-    (0..1000).find_map(|_| IDLE.try_lock().ok())
-}
+use crate::{OutOfMemory, Region, idle};
 
 /// An array on a cache-line boundary that returns to a process-wide pool when dropped.
 #[derive(Debug)]
@@ -42,16 +21,13 @@ impl<T: Pod> Buffer<T> {
     /// `len` items that hold whatever their last user left: overwrite all of them.
     pub fn dirty(len: usize) -> Result<Self, OutOfMemory> {
         let bytes = len.checked_mul(size_of::<T>()).ok_or(OutOfMemory)?;
-        let region = match reuse(bytes) {
-            Some(region) => region,
-            None => {
-                let mut region = Region::new();
-                // With headroom, the next batch fits even if it is a little larger.
-                region.reserve(bytes.saturating_add(bytes / 8))?;
-                region
-            }
-        };
+        let region = idle::take(bytes)?;
         Ok(Self { region, len, released: false, item: PhantomData })
+    }
+
+    /// Keeps the first `len` items.
+    pub fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
     }
 
     /// Keeps the first `len` items, and returns the memory of the rest to the system.
@@ -78,15 +54,15 @@ impl<T: Pod> Buffer<T> {
     }
 }
 
-fn reuse(bytes: usize) -> Option<Region> {
-    if bytes < POOLED_BYTES {
-        return None;
+impl<T> Buffer<T> {
+    /// Whether it was made by [`in_shared`](Buffer::in_shared).
+    pub fn is_shared(&self) -> bool {
+        self.region.is_borrowed()
     }
-    let mut idle = idle()?;
-    // The newest that fits is the likeliest to be in cache.
-    let fits = |region: &Region| region.capacity() >= bytes && region.capacity() / 2 <= bytes;
-    let position = idle.iter().rposition(fits)?;
-    Some(idle.remove(position))
+
+    pub(crate) fn over(region: Region) -> Self {
+        Self { len: region.capacity() / size_of::<T>(), region, released: false, item: PhantomData }
+    }
 }
 
 impl<T> Default for Buffer<T> {
@@ -113,20 +89,9 @@ impl<T: Pod> DerefMut for Buffer<T> {
 
 impl<T> Drop for Buffer<T> {
     fn drop(&mut self) {
-        let most = MOST_IDLE_BYTES.load(Ordering::Relaxed);
-        if self.released || !(POOLED_BYTES..=most / 2).contains(&self.region.capacity()) {
-            return;
+        if !self.released && !self.is_shared() {
+            idle::keep(std::mem::take(&mut self.region));
         }
-        let Some(mut idle) = idle() else { return };
-        idle.push(std::mem::take(&mut self.region));
-        let mut bytes: usize = idle.iter().map(Region::capacity).sum();
-        let mut evicted = Vec::new();
-        while bytes > most || idle.len() > MOST_IDLE_REGIONS {
-            bytes -= idle[0].capacity();
-            evicted.push(idle.remove(0));
-        }
-        // Unmapping is slow, so it happens after the lock is released.
-        drop(idle);
     }
 }
 

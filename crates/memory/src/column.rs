@@ -18,6 +18,10 @@ const MOST_AHEAD_BYTES: usize = 4 * HUGE_PAGE_BYTES;
 /// waits for the page that is being zeroed, and untouched addresses cost nothing.
 const SPANS: [usize; 3] = [HUGE_PAGE_BYTES, 64 << 20, 512 << 20];
 
+/// A column of rows keeps to small pages up to this size. A model has hundreds, each of which would
+/// leave half a huge page unused, and prefetching hides the page walks of so few pages.
+const SMALL_PAGED_BYTES: usize = 8 * HUGE_PAGE_BYTES;
+
 /// Whether untouched addresses do count, against a limit on them or under strict overcommit.
 static ADDRESSES_ARE_SCARCE: LazyLock<bool> = LazyLock::new(|| {
     let overcommit = std::fs::read("/proc/sys/vm/overcommit_memory").unwrap_or_default();
@@ -32,17 +36,9 @@ pub struct Column<T> {
     charge: Charge,
     /// The bytes that can be used before there is more to do.
     ready: usize,
+    /// Beyond this it takes huge pages.
+    small_paged_bytes: usize,
     item: PhantomData<T>,
-}
-
-/// The memory that is resident once this many bytes have been written.
-fn footprint(bytes: usize) -> usize {
-    match bytes {
-        0 => 0,
-        1..MAPPED_BYTES => bytes.next_power_of_two(),
-        MAPPED_BYTES..=HUGE_PAGE_BYTES => bytes.next_multiple_of(MAPPED_BYTES / 4),
-        _ => bytes.next_multiple_of(HUGE_PAGE_BYTES),
-    }
 }
 
 impl<T: Pod> Column<T> {
@@ -51,8 +47,16 @@ impl<T: Pod> Column<T> {
             region: Region::not_inherited(),
             charge: budget.charge(),
             ready: 0,
+            small_paged_bytes: SMALL_PAGED_BYTES,
             item: PhantomData,
         }
+    }
+
+    /// One that takes huge pages as soon as it has filled the room of one.
+    pub fn on_huge_pages(budget: &Budget) -> Self {
+        let mut column = Self::new(budget);
+        column.small_paged_bytes = HUGE_PAGE_BYTES;
+        column
     }
 
     /// Makes room for `len` items. On failure nothing has changed.
@@ -64,8 +68,8 @@ impl<T: Pod> Column<T> {
 
     /// Makes room for `len` items even past the budget.
     pub fn insist(&mut self, len: usize) -> Result<(), OutOfMemory> {
-        let needed = footprint(len * size_of::<T>());
-        self.reserve(needed)?;
+        let needed = self.footprint(len * size_of::<T>());
+        self.reserve(needed.max(self.charge.bytes()))?;
         self.charge.force(needed.max(self.charge.bytes()));
         self.ready = self.ready.max(needed);
         Ok(())
@@ -73,7 +77,7 @@ impl<T: Pod> Column<T> {
 
     /// Returns the memory beyond `len` items to the system.
     pub fn shrink(&mut self, len: usize) {
-        let kept = footprint(len * size_of::<T>());
+        let kept = self.footprint(len * size_of::<T>());
         if kept < self.charge.bytes() && self.region.release_from(kept) {
             self.charge.force(kept);
             self.ready = kept;
@@ -82,7 +86,7 @@ impl<T: Pod> Column<T> {
 
     /// What making room for `len` items would take from the budget.
     pub fn cost_of(&self, len: usize) -> usize {
-        footprint(len * size_of::<T>()).saturating_sub(self.bytes())
+        self.footprint(len * size_of::<T>()).saturating_sub(self.bytes())
     }
 
     /// The memory that it pays for.
@@ -94,21 +98,33 @@ impl<T: Pod> Column<T> {
         self.charge.budget()
     }
 
+    /// The memory that is resident once this many bytes have been written.
+    fn footprint(&self, bytes: usize) -> usize {
+        match bytes {
+            0 => 0,
+            1..MAPPED_BYTES => bytes.next_power_of_two(),
+            _ if bytes <= self.small_paged_bytes => bytes.next_multiple_of(MAPPED_BYTES / 4),
+            _ => bytes.next_multiple_of(HUGE_PAGE_BYTES),
+        }
+    }
+
     fn reserve(&mut self, bytes: usize) -> Result<(), OutOfMemory> {
         let leaps = bytes >= MAPPED_BYTES && !*ADDRESSES_ARE_SCARCE;
         let span = SPANS.into_iter().find(|&span| leaps && span >= bytes).unwrap_or(bytes);
-        self.region.reserve(span).or_else(|_| self.region.reserve(bytes))
+        self.region.reserve(span).or_else(|_| self.region.reserve(bytes))?;
+        self.region.choose_pages(bytes > self.small_paged_bytes);
+        Ok(())
     }
 
     #[cold]
     fn take_pages(&mut self, bytes: usize) -> Result<(), OutOfMemory> {
         let paid = self.charge.bytes();
-        let needed = footprint(bytes);
+        let needed = self.footprint(bytes);
         // Pages ahead are a luxury, which the last eighth of the budget does not go to.
         let budget = self.charge.budget();
         let plenty = bytes >= MAPPED_BYTES / 2 && budget.used() < budget.limit() / 8 * 7;
         let ahead = if plenty { (bytes / 8).min(MOST_AHEAD_BYTES) } else { 0 };
-        let mut wanted = paid.max(footprint(bytes + ahead));
+        let mut wanted = paid.max(self.footprint(bytes + ahead));
         if self.charge.set(wanted).is_err() {
             wanted = paid.max(needed);
             self.charge.set(wanted)?;
@@ -158,7 +174,8 @@ mod tests {
     #[test]
     fn what_one_gives_up_another_can_take() {
         let budget = Budget::new(8 << 20);
-        let (mut first, mut second) = (Column::<u8>::new(&budget), Column::<u8>::new(&budget));
+        let (mut first, mut second) =
+            (Column::<u8>::on_huge_pages(&budget), Column::<u8>::on_huge_pages(&budget));
         first.grow(5 << 20).unwrap();
         first[..5 << 20].fill(7);
         assert_eq!((second.grow(3 << 20), second.bytes()), (Err(OutOfMemory), 0));

@@ -4,19 +4,25 @@ mod budget;
 mod buffer;
 mod column;
 mod heap;
+mod help;
 mod hint;
+mod idle;
 mod prefault;
 mod region;
 mod scan;
+mod shared;
 mod stream;
 
 pub use budget::{Budget, Charge};
-pub use buffer::{Buffer, limit_idle_buffers};
+pub use buffer::Buffer;
 pub use column::Column;
+pub use help::map_with_help;
 pub use hint::{prefetch, prefetch_all, prefetch_onward};
+pub use idle::limit_idle_buffers;
 pub use region::OutOfMemory;
 use region::Region;
-pub use scan::first_beyond;
+pub use scan::{first_beyond, largest_magnitude};
+pub use shared::SharedMemory;
 pub use stream::gather;
 
 /// Runs `$body` with `$dim` rebound to a constant for the usual widths, so that the compiler

@@ -2,15 +2,17 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{self, Layout};
+use std::any::Any;
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 
 use bytemuck::Pod;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::prefault::paused;
 
-const ALIGNMENT: usize = 64;
+pub(crate) const ALIGNMENT: usize = 64;
 /// Smaller regions live on the heap, because a process may hold only 65,530 mappings.
 pub(crate) const MAPPED_BYTES: usize = 256 << 10;
 pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
@@ -27,6 +29,10 @@ pub(crate) struct Region {
     start: NonNull<u8>,
     bytes: usize,
     inherited: bool,
+    /// Whether it wants huge pages, unless its size is to decide.
+    is_huge: Option<bool>,
+    /// Keeps bytes alive that the region does not own. Such a region never grows.
+    lender: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 // SAFETY: a region owns its bytes, like a `Vec<u8>`.
@@ -38,7 +44,7 @@ impl Region {
     /// An empty region that a forked child inherits, like any other memory.
     pub(crate) const fn new() -> Self {
         let start = NonNull::without_provenance(std::num::NonZero::new(ALIGNMENT).unwrap());
-        Self { start, bytes: 0, inherited: true }
+        Self { start, bytes: 0, inherited: true, is_huge: None, lender: None }
     }
 
     /// An empty region that `fork` leaves out, so that forking beside a private server neither
@@ -48,6 +54,20 @@ impl Region {
         let mut region = Self::new();
         region.inherited = false;
         region
+    }
+
+    /// # Safety
+    /// The bytes must be aligned, and stay mapped and writable for as long as `lender` lives.
+    pub(crate) unsafe fn borrowed(
+        start: NonNull<u8>,
+        bytes: usize,
+        lender: Arc<dyn Any + Send + Sync>,
+    ) -> Self {
+        Self { start, bytes, inherited: true, is_huge: None, lender: Some(lender) }
+    }
+
+    pub(crate) fn is_borrowed(&self) -> bool {
+        self.lender.is_some()
     }
 
     /// The size in bytes.
@@ -61,11 +81,18 @@ impl Region {
         if bytes <= self.bytes { Ok(()) } else { paused(|| self.grow(bytes.max(2 * self.bytes))) }
     }
 
+    /// Says which pages it is to take from now on. Those that it has stay as they are.
+    pub(crate) fn choose_pages(&mut self, is_huge: bool) {
+        if self.is_huge.replace(is_huge) != Some(is_huge) {
+            paused(|| self.advise());
+        }
+    }
+
     /// Lets the system take the pages beyond `bytes`, and says whether it could.
     pub(crate) fn release_from(&mut self, bytes: usize) -> bool {
         // A multiple of every page size in use.
         let start = bytes.next_multiple_of(MAPPED_BYTES / 4);
-        if self.bytes < MAPPED_BYTES || start >= self.bytes {
+        if self.is_borrowed() || self.bytes < MAPPED_BYTES || start >= self.bytes {
             return false;
         }
         #[cfg(target_os = "linux")]
@@ -98,7 +125,9 @@ impl Region {
 
     #[cold]
     fn grow(&mut self, bytes: usize) -> Result<(), OutOfMemory> {
+        assert!(!self.is_borrowed(), "borrowed bytes stay where they are");
         let mut larger = Self::allocate(bytes, self.inherited)?;
+        larger.is_huge = self.is_huge;
         if cfg!(target_os = "linux") && self.bytes >= MAPPED_BYTES {
             #[cfg(target_os = "linux")]
             self.move_pages(larger)?;
@@ -123,7 +152,13 @@ impl Region {
         } else {
             map(bytes)?
         };
-        Ok(Self { start: NonNull::new(start).ok_or(OutOfMemory)?, bytes, inherited })
+        Ok(Self {
+            start: NonNull::new(start).ok_or(OutOfMemory)?,
+            bytes,
+            inherited,
+            is_huge: None,
+            lender: None,
+        })
     }
 
     /// Takes the place of `larger` by moving page-table entries, so a gigabyte takes microseconds.
@@ -153,9 +188,11 @@ impl Region {
     /// Advice only changes speed, so a kernel that refuses it is no error.
     fn advise(&self) {
         #[cfg(target_os = "linux")]
+        let is_huge = self.bytes >= HUGE_REGION_BYTES && self.is_huge != Some(false);
+        #[cfg(target_os = "linux")]
         for (advice, wanted) in [
-            (mm::Advice::LinuxHugepage, self.bytes >= HUGE_REGION_BYTES),
-            (mm::Advice::LinuxNoHugepage, (MAPPED_BYTES..HUGE_REGION_BYTES).contains(&self.bytes)),
+            (mm::Advice::LinuxHugepage, is_huge),
+            (mm::Advice::LinuxNoHugepage, self.bytes >= MAPPED_BYTES && !is_huge),
             (mm::Advice::LinuxDontFork, self.bytes >= MAPPED_BYTES && !self.inherited),
         ] {
             if wanted {
@@ -175,6 +212,7 @@ impl Default for Region {
 impl Drop for Region {
     fn drop(&mut self) {
         match self.bytes {
+            _ if self.is_borrowed() => {}
             0 => {}
             // SAFETY: `allocate` took a region of this size from the heap, with this layout.
             1..MAPPED_BYTES => unsafe {

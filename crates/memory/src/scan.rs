@@ -2,12 +2,16 @@
 
 use multiversion::multiversion;
 
-/// The position of the first NaN, or number of a greater magnitude than `limit`.
+/// A NaN counts as larger than any number.
 #[multiversion(targets = "simd")]
+pub fn largest_magnitude(values: &[f32]) -> f32 {
+    f32::from_bits(values.iter().fold(0, |most, value| most.max(value.abs().to_bits())))
+}
+
+/// The position of the first NaN, or number of a greater magnitude than `limit`.
 pub fn first_beyond(values: &[f32], limit: f32) -> Option<usize> {
     // A maximum with no early exit vectorizes; the slow search runs only on bad input.
-    let largest = values.iter().fold(0, |most, value| most.max(value.abs().to_bits()));
-    if largest <= limit.to_bits() {
+    if largest_magnitude(values) <= limit {
         return None;
     }
     values.iter().position(|value| value.abs().to_bits() > limit.to_bits())

@@ -74,8 +74,12 @@ pub const BLOCK_BYTES: usize = 16 << 20;
 /// A server with so few cores gains less from sharing a request among them than from keeping it in
 /// one core's cache.
 pub const FEW_CORES: u32 = 2;
-/// Pulls and pushes of rows are cut to this size for it.
-pub const CACHED_BLOCK_BYTES: usize = 1 << 20;
+/// Pulls and pushes of rows are cut to this size for it, and for a server on the client's machine.
+pub const CACHED_BLOCK_BYTES: usize = 2 << 20;
+/// What a node shares with one connection from its own machine. Two such blocks fit.
+pub const SHARED_BYTES: usize = 5 << 20;
+/// Smaller arrays are quicker in the frame than in shared memory.
+pub const LEAST_SHARED_BYTES: usize = 8 << 10;
 /// The blocks of a federated update, which is how much a broken connection can undo.
 pub const UPLOAD_BLOCK_BYTES: usize = 1 << 20;
 /// Arrays that a server holds for all requests together. Further requests wait their turn.

@@ -1,10 +1,14 @@
 //! Results as NumPy arrays and bytes. Those over pooled buffers cost a step no page faults.
 #![allow(unsafe_code)]
 
-use numpy::ndarray::ArrayView1;
-use numpy::{Element, PyArray1, PyReadonlyArray1};
+use numpy::ndarray::{ArrayView1, ArrayViewD};
+use numpy::{
+    Element, PyArray1, PyArrayDyn, PyArrayMethods, PyReadonlyArray1, PyReadonlyArrayDyn,
+    PyUntypedArrayMethods,
+};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
+use shardwell::internal::Strided;
 use shardwell_memory::Buffer;
 
 use crate::errors::exception;
@@ -26,6 +30,46 @@ pub(crate) fn into_array(py: Python<'_>, mut buffer: Buffer<f32>) -> PyResult<Ro
     // SAFETY: moving a buffer does not move its items. The array keeps the owner alive, and the
     // owner never touches them.
     Ok(unsafe { PyArray1::borrow_from_array(&ArrayView1::from_shape_ptr(len, start), owner) })
+}
+
+/// The same with a shape, which must fit the buffer.
+pub(crate) fn into_shaped<'py>(
+    py: Python<'py>,
+    mut buffer: Buffer<f32>,
+    shape: &[usize],
+) -> PyResult<Bound<'py, PyArrayDyn<f32>>> {
+    assert_eq!(shape.iter().product::<usize>(), buffer.len(), "the shape fits the buffer");
+    let start = buffer.as_mut_ptr();
+    let owner = Bound::new(py, Owner { _buffer: buffer })?.into_any();
+    // SAFETY: as in `into_array`, and the shape covers exactly the buffer's items.
+    Ok(unsafe { PyArrayDyn::borrow_from_array(&ArrayViewD::from_shape_ptr(shape, start), owner) })
+}
+
+/// The array as `count` rows of `dim` numbers, if those are contiguous and evenly far apart.
+pub(crate) fn as_strided<'a>(
+    array: &'a PyReadonlyArrayDyn<'_, f32>,
+    count: usize,
+    dim: usize,
+) -> Option<Strided<&'a [f32]>> {
+    let size = size_of::<f32>() as isize;
+    let stride = match (array.shape(), array.strides()) {
+        _ if array.len() != count * dim || !array.data().is_aligned() => return None,
+        _ if count == 0 => return Some(Strided { numbers: &[], stride: dim }),
+        _ if array.is_c_contiguous() => dim,
+        (&[rows, .., _], &[step, .., last])
+            if rows == count
+                && array.shape().last() == Some(&dim)
+                && last == size
+                && step % size == 0 =>
+        {
+            (step / size).try_into().ok()?
+        }
+        _ => return None,
+    };
+    // SAFETY: this reaches from the array's first number to its last, all in its base's memory. The
+    // gaps hold the base's other columns, which nothing changes during a backward pass.
+    let numbers = unsafe { std::slice::from_raw_parts(array.data(), (count - 1) * stride + dim) };
+    Some(Strided { numbers, stride })
 }
 
 /// Raises `MemoryError` where `PyArray1::from_iter` would abort.

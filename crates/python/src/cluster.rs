@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use numpy::PyReadwriteArray1;
 use pyo3::prelude::*;
-use shardwell::internal::{Copy, Internal, Opening, Reading};
-use shardwell::{Missing, Options, Pull, SparseSettings};
+use shardwell::internal::{Copy, Internal, Opening};
+use shardwell::{Dtype, Options, Pull, SparseSettings};
 use shardwell_memory::Buffer;
 use shardwell_wire::table::settings::KEEPABLE;
 
@@ -15,8 +15,9 @@ use crate::arrays::{Ids, Rows, Values, into_array};
 use crate::dense::Dense;
 use crate::distinct::Distinct;
 use crate::errors::{detached, exception, interrupted, invalid};
-use crate::pushes::{PyPush, PyUpdate, optimizer, push, with_writings};
-use crate::table::Table;
+use crate::processes::PrivateServer;
+use crate::pushes::{PyPush, PyUpdate, push, with_writings};
+use crate::table::{PyWanted, Table, optimizer, wanted};
 
 #[pyclass(frozen, module = "shardwell._native")]
 pub(crate) struct Cluster(pub(crate) shardwell::Cluster);
@@ -52,19 +53,11 @@ pub(crate) fn options(
         .fold(options, |options, it| options.with_tls_identity(it.0, it.1)))
 }
 
-fn missing(name: &str) -> PyResult<Missing> {
-    match name {
-        "init" => Ok(Missing::Init),
-        "zeros" => Ok(Missing::Zeros),
-        "error" => Ok(Missing::Error),
-        _ => Err(invalid(format!("missing is \"init\", \"zeros\" or \"error\", not {name:?}"))),
-    }
-}
-
 #[pymethods]
 impl Cluster {
     /// With an `id`, the cluster is one that another process reached, and is not dialled yet.
     #[new]
+    #[allow(clippy::too_many_arguments, reason = "they are the arguments of `connect`")]
     fn new(
         py: Python<'_>,
         address: &str,
@@ -72,8 +65,16 @@ impl Cluster {
         timeout: f64,
         tls: [Option<PathBuf>; 3],
         id: Option<u64>,
+        wire_dtype: &str,
+        server: Option<Bound<'_, PrivateServer>>,
     ) -> PyResult<Self> {
-        let options = options(token, timeout, tls)?;
+        let options = options(token, timeout, tls)?.with_wire_dtype(match wire_dtype {
+            "float16" => Dtype::Float16,
+            "bfloat16" => Dtype::Bfloat16,
+            _ => Dtype::Float32,
+        });
+        let in_process = server.map(|server| server.get().in_process.clone());
+        let options = in_process.into_iter().fold(options, Options::with_in_process);
         let connect = || match id {
             Some(id) => shardwell::Cluster::resume(address, options, id),
             None => shardwell::Cluster::connect(address, options),
@@ -201,7 +202,7 @@ impl Cluster {
         pulls: Vec<(Bound<'py, Table>, Ids<'py>)>,
         missing: &str,
     ) -> PyResult<Vec<Rows<'py>>> {
-        let missing = self::missing(missing)?;
+        let missing = crate::table::missing(missing)?;
         let room = |(table, ids): &(Bound<'py, Table>, Ids<'py>)| {
             Buffer::dirty(ids.as_slice()?.len() * table.get().0.dim()).map_err(exception)
         };
@@ -229,33 +230,18 @@ impl Cluster {
 
     fn distinct(&self, py: Python<'_>, ids: Ids<'_>, padding: Option<i64>) -> PyResult<Distinct> {
         let ids = ids.as_slice()?;
-        detached(py, || self.0.distinct(ids, padding)).map(Distinct)
+        detached(py, || self.0.distinct(ids, padding)).map(|distinct| Distinct(distinct.into()))
     }
 
-    /// For each table, ids and padding: the distinct ids, and a row for each.
+    /// For each lookup, its distinct ids and a row for each.
     fn pull_distinct<'py>(
         &self,
         py: Python<'py>,
-        pulls: Vec<(Bound<'py, Table>, Ids<'py>, Option<i64>, String)>,
+        lookups: Vec<PyWanted<'py>>,
     ) -> PyResult<Vec<(Distinct, Rows<'py>)>> {
-        let mut borrowed = Vec::new();
-        for (table, ids, padding, name) in &pulls {
-            borrowed.push((&table.get().0, ids.as_slice()?, *padding, missing(name)?));
-        }
-        let pulled = detached(py, || {
-            let mut pulled = Vec::new();
-            for &(table, ids, padding, _) in &borrowed {
-                let distinct = self.0.distinct(ids, padding)?;
-                let rows = Buffer::dirty(distinct.ids().len() * table.dim())?;
-                pulled.push((distinct, rows));
-            }
-            let readings =
-                borrowed.iter().zip(&mut pulled).map(|(&(table, .., missing), (distinct, out))| {
-                    Reading { table, distinct, missing, out }
-                });
-            self.0.pull_distinct(readings.collect()).map(|()| pulled)
-        })?;
-        pulled.into_iter().map(|(ids, rows)| Ok((Distinct(ids), into_array(py, rows)?))).collect()
+        let wanted = wanted(&lookups)?;
+        let fetched = detached(py, || self.0.fetch(&wanted))?.into_iter();
+        fetched.map(|it| Ok((Distinct(it.distinct), into_array(py, it.rows)?))).collect()
     }
 
     fn push_distinct(&self, py: Python<'_>, update: PyUpdate<'_>) -> PyResult<()> {

@@ -10,6 +10,7 @@ mod exit;
 mod federated;
 mod graph;
 mod job;
+mod lookup;
 mod processes;
 mod pushes;
 mod table;
@@ -25,13 +26,17 @@ mod _native {
     #[pymodule_export]
     use crate::dense::{Dense, checksums};
     #[pymodule_export]
-    use crate::distinct::{Distinct, are_equal, collect, spread};
+    use crate::distinct::Distinct;
     #[pymodule_export]
     use crate::federated::{FederatedClient, Federation, Task, check_strategy};
     #[pymodule_export]
     use crate::graph::Graph;
     #[pymodule_export]
     use crate::job::{Job, Step};
+    #[pymodule_export]
+    use crate::lookup::{
+        Ahead, Batch, Pending, Plan, Prefetcher, Rules, Snapshot, Trace, are_same, discard, pool,
+    };
     #[pymodule_export]
     use crate::processes::{LocalCluster, PrivateServer, main};
     #[pymodule_export]

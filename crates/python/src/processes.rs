@@ -1,11 +1,12 @@
 //! Servers that Python starts, and the command line.
 
 use std::ffi::OsString;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
 use shardwell_launch::{LaunchError, LocalOptions, Program, Reach};
 use shardwell_server::{Config, Role, Server, parse_max_memory};
+use shardwell_wire::transport::local::InProcess;
 
 use crate::errors::{interrupted, interruption, invalid, unavailable};
 
@@ -18,6 +19,7 @@ fn release<T: Send>(py: Python<'_>, held: &Mutex<Option<T>>) {
 #[pyclass(frozen, module = "shardwell._native")]
 pub(crate) struct PrivateServer {
     server: Mutex<Option<Server>>,
+    pub(crate) in_process: Arc<dyn InProcess>,
     #[pyo3(get)]
     address: String,
     #[pyo3(get)]
@@ -31,7 +33,12 @@ impl PrivateServer {
         let token = token.unwrap_or_else(shardwell_model::random_token);
         let server = Server::start(Config::local(Role::First { servers: 1 }, &token))
             .map_err(unavailable)?;
-        Ok(Self { address: server.address().to_string(), token, server: Mutex::new(Some(server)) })
+        Ok(Self {
+            address: server.address().to_string(),
+            token,
+            in_process: server.in_process(),
+            server: Mutex::new(Some(server)),
+        })
     }
 
     fn stop(&self, py: Python<'_>) {

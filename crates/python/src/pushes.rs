@@ -1,14 +1,15 @@
 //! Gradients as Python hands them over.
 
 use pyo3::prelude::*;
+use shardwell::Push;
 use shardwell::internal::Writing;
-use shardwell::{Optimizer, Push};
 
 use crate::arrays::{Ids, Values};
 use crate::dense::Dense;
 use crate::distinct::Distinct;
-use crate::errors::{exception, invalid};
-use crate::table::Table;
+use crate::errors::exception;
+use crate::lookup::Rules;
+use crate::table::{Table, optimizer};
 
 /// A table, ids, gradients and clicks.
 pub(crate) type PyPush<'py> = (Bound<'py, Table>, Ids<'py>, Values<'py>, Option<Values<'py>>);
@@ -17,12 +18,10 @@ type PyRule = (f64, Option<String>);
 /// A table, distinct ids, their gradients, the rule, and tallies with whether they hold clicks.
 type PyRows<'py> =
     (Bound<'py, Table>, Bound<'py, Distinct>, Values<'py>, PyRule, Option<(Values<'py>, bool)>);
-/// All that an optimizer sends: for sparse tables, and for dense ones with their rules.
-pub(crate) type PyUpdate<'py> = (Vec<PyRows<'py>>, Vec<(Bound<'py, Dense>, Values<'py>, PyRule)>);
-
-pub(crate) fn optimizer(json: &Option<String>) -> PyResult<Option<Optimizer>> {
-    json.as_deref().map(serde_json::from_str).transpose().map_err(invalid)
-}
+/// All that an optimizer sends: gradients that are pending, those of other sparse tables, and those
+/// of dense ones with their rules.
+pub(crate) type PyUpdate<'py> =
+    (Option<Bound<'py, Rules>>, Vec<PyRows<'py>>, Vec<(Bound<'py, Dense>, Values<'py>, PyRule)>);
 
 pub(crate) fn push<'a>(
     (table, ids, gradients, clicks): &'a PyPush<'_>,
@@ -36,12 +35,14 @@ pub(crate) fn push<'a>(
 }
 
 pub(crate) fn with_writings<T>(
-    (sparse, dense): &PyUpdate<'_>,
+    (rules, sparse, dense): &PyUpdate<'_>,
     work: impl FnOnce(&[Writing<'_>]) -> PyResult<T>,
 ) -> PyResult<T> {
     let blocks = dense.iter().map(|(table, ..)| table.get().0.distinct());
     let blocks = blocks.collect::<Result<Vec<_>, _>>().map_err(exception)?;
-    let mut writings = Vec::new();
+    let rules = rules.as_ref().map(Bound::get);
+    let pending = rules.map(Rules::gradients).transpose()?.unwrap_or_default();
+    let mut writings: Vec<_> = rules.iter().flat_map(|rules| rules.writings(&pending)).collect();
     for (table, distinct, gradients, (lr, json), tallies) in sparse {
         let writing =
             Writing::new(&table.get().0, &distinct.get().0, gradients.as_slice()?, Some(*lr))

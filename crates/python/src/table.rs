@@ -5,8 +5,8 @@ use std::sync::{Mutex, PoisonError};
 use numpy::PyArray1;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyString};
-use shardwell::SparseTable;
-use shardwell::internal::Internal;
+use shardwell::internal::{Internal, Wanted};
+use shardwell::{Missing, Optimizer, SparseTable};
 use shardwell_wire::table::settings;
 
 use crate::arrays::{Ids, Rows, Values};
@@ -35,6 +35,10 @@ impl Table {
 
     fn optimizer_state(&self) -> PyResult<Self> {
         self.0.optimizer_state().map(Self).map_err(exception)
+    }
+
+    fn exact(&self) -> Self {
+        Self(self.0.exact())
     }
 
     fn shrink(&self, py: Python<'_>, decay: f32, min_score: f32) -> PyResult<u64> {
@@ -97,6 +101,34 @@ impl Items {
         let batch = detached(py, next)?;
         Ok(batch.map(|(ids, rows)| (PyArray1::from_vec(py, ids), PyArray1::from_vec(py, rows))))
     }
+}
+
+/// A table, ids, the padding among them, and `missing`.
+pub(crate) type PyWanted<'py> = (Bound<'py, Table>, Ids<'py>, Option<i64>, String);
+
+pub(crate) fn wanted<'a>(lookups: &'a [PyWanted<'_>]) -> PyResult<Vec<Wanted<'a>>> {
+    let wanted = |(table, ids, padding, name): &'a PyWanted<'_>| {
+        Ok(Wanted {
+            table: &table.get().0,
+            ids: ids.as_slice()?,
+            padding: *padding,
+            missing: missing(name)?,
+        })
+    };
+    lookups.iter().map(wanted).collect()
+}
+
+pub(crate) fn missing(name: &str) -> PyResult<Missing> {
+    match name {
+        "init" => Ok(Missing::Init),
+        "zeros" => Ok(Missing::Zeros),
+        "error" => Ok(Missing::Error),
+        _ => Err(invalid(format!("missing is \"init\", \"zeros\" or \"error\", not {name:?}"))),
+    }
+}
+
+pub(crate) fn optimizer(json: &Option<String>) -> PyResult<Option<Optimizer>> {
+    json.as_deref().map(serde_json::from_str).transpose().map_err(invalid)
 }
 
 #[pyfunction]

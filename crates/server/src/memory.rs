@@ -22,6 +22,8 @@ pub(crate) struct Allowance {
     pub(crate) gradients: usize,
     pub(crate) requests: usize,
     pub(crate) idle_buffers: usize,
+    /// For the memory that connections from this machine share with the node.
+    pub(crate) shared: usize,
 }
 
 impl Allowance {
@@ -37,6 +39,7 @@ impl Allowance {
             gradients: reserve / 2,
             requests: (reserve / 2).clamp(1, SERVER_BYTES_IN_FLIGHT),
             idle_buffers: reserve / 4,
+            shared: reserve / 16,
         }
     }
 

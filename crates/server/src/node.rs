@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use shardwell_model::limits::{MOVE_TIMEOUT, STALL_TIMEOUT};
 use shardwell_model::random_u64;
 use shardwell_wire::messages::{Member, State};
+use shardwell_wire::transport::local::{InProcess, this_machine};
 use tokio::runtime::Runtime;
 
 use crate::checkpoint::task::Tasks;
@@ -25,9 +26,11 @@ use crate::memory::{Budgets, default_max_memory};
 use crate::observe::counters::Counters;
 use crate::observe::profile::Profiler;
 use crate::rpc::admission::Admission;
-use crate::rpc::connection::Shared;
+use crate::rpc::direct::Direct;
 use crate::rpc::dispatch::Services;
 use crate::rpc::listener::Acceptor;
+use crate::rpc::request::Shared;
+use crate::rpc::window::Windows;
 use crate::shard::Shard;
 use crate::transport::address;
 use crate::transport::peer::Connector;
@@ -36,6 +39,7 @@ use crate::transport::tls::Tls;
 /// A running node. Dropping it stops the node, unless this process is only a fork of its maker.
 pub struct Server {
     running: Option<(Runtime, Node)>,
+    direct: Arc<Direct>,
     address: SocketAddr,
     page: Option<String>,
     pid: u32,
@@ -117,7 +121,7 @@ impl Node {
         })
     }
 
-    fn serve(&self, config: &Config, listener: TcpListener, tls: Option<&Tls>) {
+    fn serve(&self, config: &Config, listener: TcpListener, tls: Option<&Tls>) -> Direct {
         let services = Services {
             leadership: self.leadership.clone(),
             shard: self.shard.clone(),
@@ -131,14 +135,16 @@ impl Node {
             node_id: self.member.node_id,
             token: config.token.clone(),
             tls: tls.map(|tls| tls.acceptor.clone()),
-            shared: Shared {
+            shared: Arc::new(Shared {
                 services,
                 admission: Admission::new(self.budgets.allowance.requests),
                 counters: self.counters.clone(),
                 lifecycle: self.lifecycle.clone(),
                 idle_timeout: config.idle_timeout,
-            },
+                windows: Windows::new(self.budgets.allowance.shared),
+            }),
         });
+        let direct = Direct::new(self.member.node_id, acceptor.shared.clone());
         let hosts_coordinator = self.hosts_coordinator;
         self.lifecycle.supervise(async move {
             if hosts_coordinator {
@@ -148,6 +154,7 @@ impl Node {
             acceptor.run(listener).await;
         });
         self.lifecycle.supervise(self.federations.clone().forget_abandoned());
+        direct
     }
 
     fn serve_http(
@@ -229,17 +236,22 @@ impl Server {
             .map_err(|error| StartError::Threads(error.to_string()))?;
         let entered = runtime.enter();
         node.join(&config);
-        node.serve(&config, listener, tls.as_ref());
+        let direct = node.serve(&config, listener, tls.as_ref()).into();
         if let Some((config, bound)) = config.http.as_ref().zip(http) {
             node.serve_http(config, bound, tls.as_ref());
         }
         drop(entered);
-        Ok(Self { running: Some((runtime, node)), address, page, pid: std::process::id() })
+        Ok(Self { running: Some((runtime, node)), direct, address, page, pid: std::process::id() })
     }
 
     /// Where the node listens.
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// Lets a client in this process call the node without a socket.
+    pub fn in_process(&self) -> Arc<dyn InProcess> {
+        self.direct.clone()
     }
 
     /// Hands this server's slots to others if it can, and then stops.
@@ -294,17 +306,11 @@ impl Server {
     }
 }
 
-/// Containers on one machine have host names of their own, but share a kernel.
-fn this_machine() -> String {
-    let host = || rustix::system::uname().nodename().to_string_lossy().into();
-    std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
-        .map_or_else(|_| host(), |id| id.trim().into())
-}
-
 impl Drop for Server {
     fn drop(&mut self) {
         match self.running.take() {
             Some((runtime, node)) if self.pid == std::process::id() => {
+                self.direct.close();
                 node.tasks.cancel_all();
                 runtime.shutdown_timeout(Duration::from_secs(5));
             }

@@ -28,7 +28,7 @@ impl Peer {
     }
 
     fn ask(&mut self, call: Call, payload: &[u8]) -> (Answer, Vec<u8>) {
-        let request = Request { call: Some(call), state_version: 0 };
+        let request = Request::new(0, call);
         self.0.write_all(&[&frame::encode(&request, payload.len()), payload].concat()).unwrap();
         let mut prefix = [0; frame::PREFIX_BYTES];
         self.0.read_exact(&mut prefix).unwrap();
@@ -46,7 +46,7 @@ impl Peer {
     }
 
     fn pull(&mut self, ids: &[i64]) -> Vec<f32> {
-        let pull = Pull { parts: vec![part(ids.len())] };
+        let pull = Pull { parts: vec![part(ids.len())], ..Pull::default() };
         let (_, rows) = self.ask(Call::Pull(pull), &payload(ids, &[]));
         rows.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect()
     }
@@ -118,6 +118,7 @@ fn any_call() -> impl Strategy<Value = (Call, Vec<u8>)> {
             table_id: 1,
             size: None,
             state,
+            exponent: count as i32,
             tuned: tuned.then(SparseSettings::default),
         });
     let arrays =
@@ -131,10 +132,16 @@ fn any_call() -> impl Strategy<Value = (Call, Vec<u8>)> {
                 action,
                 sequence,
                 slots: slots.clone(),
+                precision: (number % 4) as i32,
                 ..Write::default()
             };
             let call = match kind {
-                0 => Call::Pull(Pull { parts }),
+                0 => Call::Pull(Pull {
+                    parts,
+                    precision: action,
+                    watches: true,
+                    since: (action % 2 == 1).then(Default::default),
+                }),
                 1 => Call::Contains(Contains { parts }),
                 2 => Call::Write(write),
                 3 => Call::Write(Write { txn: Some(Default::default()), ..write }),

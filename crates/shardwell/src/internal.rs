@@ -1,14 +1,14 @@
 //! For the Python package and the command line, which are released with this crate. Anything here
 //! may change in any release.
 
+use shardwell_memory::Buffer;
 use shardwell_wire::messages::Open;
-use shardwell_wire::messages::write::Action;
 pub use shardwell_wire::messages::{Target, copy_tables::Copy};
 pub use xxhash_rust::xxh3::xxh3_64;
 
+pub use crate::lookup::{Ahead, Bags, Fetched, Gradient, Lookup, Prefetcher, Strided, Wanted};
 pub use crate::memory::{collect, copied};
-use crate::table::WriteOp;
-pub use crate::table::{Bags, Distinct, Reading, Writing};
+pub use crate::table::{Distinct, Writing};
 use crate::{Cluster, Error, Options, Result, SparseSettings, SparseTable, Status, admin};
 
 /// How [`Internal::sparse_table_with`] treats a table.
@@ -45,11 +45,19 @@ pub trait Internal: Sized {
     fn release(&self, name: &str);
     /// Copies tables on the servers. This connection must hold the names of new ones.
     fn copy_tables(&self, copies: Vec<Copy>) -> Result<()>;
+    fn of_table(table: &SparseTable) -> &Self;
     /// What another process needs to use a table. A dense one is given as its blocks.
     fn describe_table(table: &SparseTable) -> Vec<u8>;
     fn resume_table(&self, description: &[u8]) -> Result<SparseTable>;
     fn distinct(&self, ids: &[i64], padding: Option<i64>) -> Result<Distinct>;
-    fn pull_distinct(&self, readings: Vec<Reading<'_, f32>>) -> Result<()>;
+    /// Each lookup's distinct ids and their rows, in one round trip to each server.
+    fn fetch(&self, wanted: &[Wanted<'_>]) -> Result<Vec<Fetched>>;
+    /// Each lookup's output, from the rows of its distinct ids.
+    fn pool(&self, lookups: &[(&Lookup, &[f32])]) -> Result<Vec<Buffer<f32>>>;
+    /// The same outputs as the columns of one. They must have equally many rows.
+    fn pool_together(&self, lookups: &[(&Lookup, &[f32])]) -> Result<Buffer<f32>>;
+    /// From the gradient of each lookup's output to that of its distinct rows.
+    fn unpool(&self, lookups: Vec<(&Lookup, Strided<&[f32]>)>) -> Result<Vec<Gradient>>;
     fn push_distinct(&self, writings: &[Writing<'_>]) -> Result<()>;
 }
 
@@ -99,6 +107,10 @@ impl Internal for Cluster {
         self.copy(copies)
     }
 
+    fn of_table(table: &SparseTable) -> &Self {
+        table.cluster()
+    }
+
     fn describe_table(table: &SparseTable) -> Vec<u8> {
         table.metadata().describe()
     }
@@ -111,11 +123,23 @@ impl Internal for Cluster {
         self.deduplicate(ids, padding)
     }
 
-    fn pull_distinct(&self, readings: Vec<Reading<'_, f32>>) -> Result<()> {
-        self.pull_rows(readings)
+    fn fetch(&self, wanted: &[Wanted<'_>]) -> Result<Vec<Fetched>> {
+        self.fetch_rows(wanted)
+    }
+
+    fn pool(&self, lookups: &[(&Lookup, &[f32])]) -> Result<Vec<Buffer<f32>>> {
+        self.pool_each(lookups)
+    }
+
+    fn pool_together(&self, lookups: &[(&Lookup, &[f32])]) -> Result<Buffer<f32>> {
+        self.pool_side_by_side(lookups)
+    }
+
+    fn unpool(&self, lookups: Vec<(&Lookup, Strided<&[f32]>)>) -> Result<Vec<Gradient>> {
+        self.unpool_each(lookups)
     }
 
     fn push_distinct(&self, writings: &[Writing<'_>]) -> Result<()> {
-        self.write_rows(WriteOp::new(Action::Push), writings)
+        self.push_step(writings)
     }
 }

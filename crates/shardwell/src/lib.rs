@@ -22,12 +22,14 @@
 mod admin;
 mod checkpoint;
 mod cluster;
+mod cores;
 mod error;
 pub mod federated;
 mod graph;
 #[doc(hidden)]
 pub mod internal;
 mod job;
+mod lookup;
 mod memory;
 mod options;
 mod per_process;

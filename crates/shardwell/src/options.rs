@@ -2,7 +2,13 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
+
+use shardwell_wire::messages::Precision;
+use shardwell_wire::transport::local::InProcess;
+
+use crate::Dtype;
 
 /// How to connect to a cluster.
 #[derive(Clone)]
@@ -16,6 +22,10 @@ pub struct Options {
     /// What was wrong with the environment, which connecting reports.
     pub(crate) mistake: Option<String>,
     pub(crate) timeout: Duration,
+    pub(crate) precision: Precision,
+    /// It uses neither shared memory nor direct calls.
+    pub(crate) is_tcp_only: bool,
+    pub(crate) in_process: Option<Arc<dyn InProcess>>,
     pub(crate) interrupted: fn() -> bool,
 }
 
@@ -30,6 +40,9 @@ impl Default for Options {
             tls_key: None,
             mistake: None,
             timeout: Duration::from_secs(60),
+            precision: Precision::Float32,
+            is_tcp_only: false,
+            in_process: None,
             interrupted: || false,
         }
     }
@@ -69,6 +82,26 @@ impl Options {
     /// Sets how long to wait for a server that makes no progress.
     pub fn with_timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
+    }
+
+    /// Sends gradients, and reads the rows of sparse tables, in this type. Nothing else is rounded.
+    pub fn with_wire_dtype(self, dtype: Dtype) -> Self {
+        let precision = match dtype {
+            Dtype::Float16 => Precision::Float16,
+            Dtype::Bfloat16 => Precision::Bfloat16,
+            _ => Precision::Float32,
+        };
+        Self { precision, ..self }
+    }
+
+    /// Keeps to TCP even with a server on this machine, as `SHARDWELL_TRANSPORT=tcp` does.
+    pub fn with_tcp_only(self) -> Self {
+        Self { is_tcp_only: true, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn with_in_process(self, server: Arc<dyn InProcess>) -> Self {
+        Self { in_process: Some(server), ..self }
     }
 
     /// Sets a function that a waiting call asks, several times a second and on the caller's

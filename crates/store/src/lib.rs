@@ -8,5 +8,5 @@ mod work;
 pub use graph::{Addition, Doomed, Graph, Nodes, Page};
 pub use table::{
     Absent, Batch, Change, Cut, Losses, Overtaken, RecordBuffer, Records, RowImages, Rows, Table,
-    Tally, evict, refit, stretch_of,
+    Tally, evict, refit, stretch_of, tick,
 };

@@ -7,7 +7,7 @@ use crate::graph::gather::REPLY_BYTES;
 use crate::messages::graph_read::{Op, Sample};
 use crate::messages::request::Call;
 use crate::messages::write::Action;
-use crate::messages::{GraphRead, Part, Work};
+use crate::messages::{GraphRead, Part, Precision, Work};
 
 /// The share of a server's memory that a request's arrays are admitted to.
 ///
@@ -38,6 +38,8 @@ pub struct Class {
     pub is_sequenced: bool,
     /// Only another node sends it, which must find its connection open however long it was idle.
     pub is_from_node: bool,
+    /// It changes no rows, and does not wait for anyone else to.
+    pub is_inert: bool,
 }
 
 impl Class {
@@ -49,14 +51,21 @@ impl Class {
             work: None,
             is_sequenced: false,
             is_from_node: false,
+            is_inert: false,
         };
+        let inert = Self { is_inert: true, ..plain };
         let of_rows = |work: Work, parts: &[Part], reply_bytes: usize| {
             let ids = parts.iter().map(|part| u64::from(part.count)).sum();
-            Self { pool: Pool::Rows, reply_bytes, work: Some((work, ids)), ..plain }
+            Self { pool: Pool::Rows, reply_bytes, work: Some((work, ids)), ..inert }
         };
         match call {
             Call::Pull(pull) => {
-                of_rows(Work::Pull, &pull.parts, Part::total(&pull.parts, Part::row_bytes))
+                let flag = usize::from(pull.since.is_some());
+                of_rows(
+                    Work::Pull,
+                    &pull.parts,
+                    Part::total(&pull.parts, |it| it.row_bytes() + flag),
+                )
             }
             Call::Contains(contains) => {
                 of_rows(Work::Pull, &contains.parts, Part::total(&contains.parts, |_| 1))
@@ -68,7 +77,9 @@ impl Class {
             }
             Call::Write(write) => {
                 let work = if write.action() == Action::Push { Work::Push } else { Work::Write };
-                Self { is_sequenced: true, ..of_rows(work, &write.parts, 0) }
+                let is_narrow = write.precision() != Precision::Float32;
+                let widened = if is_narrow { 2 * payload_bytes } else { 0 };
+                Self { is_sequenced: true, is_inert: false, ..of_rows(work, &write.parts, widened) }
             }
             Call::GraphRead(read) => {
                 let reply_bytes = graph_reply_bytes(read, payload_bytes);
@@ -100,12 +111,13 @@ impl Class {
                 }
                 _ => plain,
             },
+            Call::Describe(_) | Call::Measure(_) | Call::Lease(_) | Call::RankHeartbeat(_) => inert,
             Call::Hello(_)
             | Call::Proof(_)
-            | Call::Describe(_)
             | Call::Stop(_)
             | Call::Poll(_)
             | Call::Profile(_)
+            | Call::ShareMemory(_)
             | Call::Join(_)
             | Call::Open(_)
             | Call::DropTable(_)
@@ -113,14 +125,11 @@ impl Class {
             | Call::Restore(_)
             | Call::Drain(_)
             | Call::CopyTables(_)
-            | Call::Lease(_)
             | Call::Enter(_)
-            | Call::RankHeartbeat(_)
             | Call::Act(_)
             | Call::ListJobs(_)
             | Call::Commit(_)
             | Call::ParticipantCall(_)
-            | Call::Measure(_)
             | Call::EndSession(_)
             | Call::SaveShare(_)
             | Call::LoadShare(_)

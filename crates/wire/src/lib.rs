@@ -8,6 +8,7 @@ pub mod federated;
 pub mod graph;
 pub mod messages;
 pub mod observe;
+mod precision;
 pub mod table;
 pub mod transport;
 

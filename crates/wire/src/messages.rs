@@ -8,6 +8,18 @@ use shardwell_model::{Error, ErrorKind, SLOTS, SlotSet};
 
 include!(concat!(env!("OUT_DIR"), "/messages.rs"));
 
+impl Request {
+    pub fn new(state_version: u64, call: request::Call) -> Self {
+        Self { state_version, call: Some(call), window: None }
+    }
+}
+
+impl From<reply::Answer> for Reply {
+    fn from(answer: reply::Answer) -> Self {
+        Self { answer: Some(answer), window_bytes: 0 }
+    }
+}
+
 impl From<Error> for Refusal {
     fn from(Error { kind, message, ranks }: Error) -> Self {
         Self { kind: kind.into(), message, ranks }

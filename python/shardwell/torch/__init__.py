@@ -12,6 +12,7 @@
 
 # These two hook into PyTorch and pickle.
 from . import _copies, _plain  # noqa: F401
+from ._bag_collection import EmbeddingBagCollection
 from ._checkpoint import restore, save
 from ._collection import EmbeddingCollection
 from ._convert import convert
@@ -24,6 +25,7 @@ from ._prefetch import prefetch
 __all__ = [
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingBagCollection",
     "EmbeddingCollection",
     "Optimizer",
     "convert",

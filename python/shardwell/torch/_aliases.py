@@ -134,7 +134,7 @@ class Alias:
         return torch.from_numpy(positions[self.ids[positions] == ids])
 
     def _pull(self, binding: Binding, ids: Ids) -> torch.Tensor:
-        return torch.from_numpy(binding.table.pull(ids)).to(self.rows)
+        return torch.from_numpy(binding.table._exact().pull(ids)).to(self.rows)
 
 
 def lend(weight: Weight, ids: torch.Tensor | None, rows: torch.Tensor) -> torch.Tensor:

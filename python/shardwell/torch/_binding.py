@@ -12,14 +12,13 @@ from .._arrays import Ids
 from .._cluster import Cluster
 from .._errors import InvalidInputError, MemoryFullError
 from .._sparse import SparseTable
+from ._revision import note_change
 
 if TYPE_CHECKING:
     from .._job import Job
     from ._aliases import Alias
     from ._replicas import Replicas
 
-# More steps than any prefetch runs ahead.
-_EVERY_STEP = 2**32
 _MOST_PATH_BYTES = 200
 
 
@@ -45,10 +44,14 @@ class Binding:
         # Those of its modules. Such an id reads as zeros unless it has a row.
         self.padding_ids: set[int] = set()
         self.aliases: tuple[Alias, ...] = ()
-        # Rises with every write, so that rows which were pulled earlier can be told to be old.
-        self.steps = 0
+        # It is another object after each write, which tells a copy of some rows that it is old.
+        self.version = object()
         self._release: weakref.finalize[Any, Any] | None = None
         table._cluster._bindings[table.name] = self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        note_change()
 
     @staticmethod
     def of(table: SparseTable) -> Binding:
@@ -145,8 +148,8 @@ class Binding:
         self.table = self.cluster.sparse_table(self.table.name)
 
     def outdate(self, ids: Ids | None = None) -> None:
-        """After a write that was no step, no row that was pulled ahead may be used."""
-        self.steps += _EVERY_STEP
+        """After a write that was no step, copies of these rows, or of all, are old."""
+        self.version = object()
         for alias in self.aliases:
             alias.follow(ids)
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.modules import module as hooks
 
+from .. import _native
 from .._errors import InvalidInputError
 from . import _operator
 from ._eager import eager
 from ._lookup import look_up
 from ._modules import Embedding, EmbeddingBag, TableModule
+from ._plan import Plan, Plans
 
 
 class _UnknownNameError(InvalidInputError, KeyError):
@@ -31,6 +33,7 @@ class EmbeddingCollection(torch.nn.ModuleDict):
         super().__init__()
         # A submodule cannot have such everyday column names as "type" and "user.id".
         self._escaped: dict[Any, str] = {}
+        self._plans = Plans()
         self.update(dict(modules or {}))
 
     def __setitem__(self, name: str, module: torch.nn.Module) -> None:
@@ -40,6 +43,7 @@ class EmbeddingCollection(torch.nn.ModuleDict):
         if not is_plain or (name not in self._modules and hasattr(self, name)):
             self._escaped[name] = "%" + str(name).replace("%", "%25").replace(".", "%2E")
         self.add_module(self._escaped.get(name, name), module)
+        self._plans.clear()
 
     def __getitem__(self, name: str) -> Embedding | EmbeddingBag:
         member: Any = self._modules.get(self._escaped.get(name, name))
@@ -49,6 +53,7 @@ class EmbeddingCollection(torch.nn.ModuleDict):
 
     def __delitem__(self, name: str) -> None:
         del self._modules[self._escaped.pop(name, name)]
+        self._plans.clear()
 
     def __contains__(self, name: str) -> bool:
         return self._escaped.get(name, name) in self._modules
@@ -67,26 +72,34 @@ class EmbeddingCollection(torch.nn.ModuleDict):
     def forward(self, inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """Each named module's output."""
         if torch.compiler.is_compiling():
-            return self._forward(inputs, _look_up_compiled)
-        return self._forward_eagerly(inputs, _look_up)
+            calls = self._calls(inputs)
+            return dict(zip(calls, call_all(list(calls.values()), _look_up_compiled), strict=True))
+        return self._forward(inputs)
 
-    def _forward(self, inputs: Mapping[str, Any], look_up: Any) -> dict[str, torch.Tensor]:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_plans": Plans()})  # type: ignore[no-untyped-call]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_plans": None}  # type: ignore[no-untyped-call]
+
+    @eager
+    def _forward(self, inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        if planned := self._planned(inputs):
+            return dict(zip(inputs.keys(), planned[0].look_up(planned[1]), strict=True))
         calls = self._calls(inputs)
-        if _are_all_hooked():
-            alone = list(calls)
-        else:
-            alone = [name for name, (module, _, _) in calls.items() if _is_special(module)]
-        if not alone:
-            return dict(zip(calls, look_up(list(calls.values())), strict=True))
-        # A hook may change the ids, so a member that has one makes its own round trip.
-        together = [name for name in calls if name not in alone]
-        outputs = dict(zip(together, look_up([calls[name] for name in together]), strict=True))
-        for name in alone:
-            module, arguments, keywords = calls[name]
-            outputs[name] = module(*arguments, **keywords)
-        return {name: outputs[name] for name in calls}
+        return dict(zip(calls, call_all(list(calls.values()), look_up_all), strict=True))
 
-    _forward_eagerly = eager(_forward)
+    def _planned(self, inputs: Mapping[str, Any]) -> tuple[Plan, _native.Batch] | None:
+        if (
+            are_all_hooked()
+            or not isinstance(inputs, Mapping)
+            or not (names := tuple(inputs.keys()))
+        ):
+            return None
+        plan = self._plans.get(names, self._modules.values(), self._modules)
+        plan = plan or self._plans.make(names, [self[name] for name in names])
+        batch = plan.native and plan.native.each(list(inputs.values()))
+        return (plan, batch) if batch else None
 
     def _by_name(self) -> dict[Any, Any]:
         names = {escaped: name for name, escaped in self._escaped.items()}
@@ -141,7 +154,7 @@ def _are_clicks(module: Embedding, value: Sequence[Any]) -> bool:
     return isinstance(value, tuple) and bool(module.table._settings["track_scores"])
 
 
-def _are_all_hooked() -> bool:
+def are_all_hooked() -> bool:
     return bool(
         hooks._global_forward_hooks
         or hooks._global_forward_pre_hooks
@@ -150,20 +163,25 @@ def _are_all_hooked() -> bool:
     )
 
 
-def _is_special(module: TableModule) -> bool:
-    """Whether calling it does more than the lookup."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or (type(module) is not Embedding and type(module) is not EmbeddingBag)
-        or "forward" in module.__dict__
+def call_all(
+    calls: list[Call], together: Callable[[list[Call]], list[torch.Tensor]]
+) -> list[torch.Tensor]:
+    """Each call's output. A hook may change the ids, so a module that has one is called alone."""
+    are_alone = [are_all_hooked() or module._is_special() for module, _, _ in calls]
+    shared = iter(
+        together([call for call, is_alone in zip(calls, are_alone, strict=True) if not is_alone])
     )
+    pairs = zip(calls, are_alone, strict=True)
+    return [
+        it(*given, **named) if is_alone else next(shared) for (it, given, named), is_alone in pairs
+    ]
 
 
-def _look_up(calls: list[Call]) -> list[torch.Tensor]:
+def look_up_all(calls: list[Call], device: torch.device | None = None) -> list[torch.Tensor]:
+    """The outputs are on `device`, or else each on that of its ids."""
     lookups = [module._lookup(*arguments, **keywords) for module, arguments, keywords in calls]
+    if device is not None:
+        lookups = [lookup._replace(device=device) for lookup in lookups]
     return look_up(lookups) if lookups else []
 
 

@@ -97,7 +97,7 @@ def read_rows(binding: Binding, what: str) -> tuple[torch.Tensor | None, torch.T
     binding.write_edits()
     ids, rows = scan(binding.table._native)
     if len(every := with_unwritten(binding, ids)) > len(ids):
-        ids, rows = every, binding.table.pull(every)
+        ids, rows = every, binding.table._exact().pull(every)
     # The copy is an ordinary tensor, whose memory is PyTorch's.
     return _unless_counting(ids), torch.from_numpy(rows).clone()
 

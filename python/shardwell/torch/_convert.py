@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -15,6 +16,7 @@ from .._cluster import Cluster
 from .._errors import InvalidInputError, MemoryFullError, ShardwellError
 from .._job import Job
 from . import _contents, _holders
+from ._bag_collection import EmbeddingBagCollection, Feature
 from ._binding import Binding, unnamed
 from ._modules import Embedding, EmbeddingBag, TableModule
 from ._names import plain_name, some, wrappers
@@ -24,6 +26,7 @@ from ._weight import Weight, weights_of
 Model = TypeVar("Model", bound=nn.Module)
 IfExists = Literal["raise", "open", "replace"]
 _SAMPLE_ROWS = 4096
+_TORCHREC = "torchrec.modules.embedding_modules"
 
 
 class _Source(NamedTuple):
@@ -33,6 +36,8 @@ class _Source(NamedTuple):
     module: Any
     weight: nn.Parameter
     name: str | None
+    # What is to initialize a weight that is on the `meta` device, if its model says.
+    initialize: Any = None
 
 
 def convert(
@@ -46,6 +51,8 @@ def convert(
     **settings: Any,
 ) -> Model:
     """Turns each `nn.Embedding` and `nn.EmbeddingBag` into a table, in place, and gives the model.
+
+    TorchRec's `EmbeddingBagCollection` becomes Shardwell's, with the same keys in its state.
 
     `modules` chooses some of them: by path or as themselves, or through a module above them. The
     tables have the same weights, padding and ties, and take on the `torch.optim` optimizer that
@@ -76,12 +83,17 @@ def convert(
         binding.size, binding.adopts = len(source.weight), optimizer is None
         binding.job, binding.is_shared = job, job is not None and job.size > 1
         binding.is_in_job = binding.is_shared
-        Weight.take_over(source.weight, binding)
+        _step_in_backward(Weight.take_over(source.weight, binding))
     taken = {source.weight for source in sources}
     for module in model.modules():
         if any(it in taken for it in module._parameters.values()):
             _holders.attach(module)
             _become_table_module(module, module._parameters.get("weight") in were_meta)
+    for module in model.modules():
+        _become_bag_collection(module)
+    for source in sources:
+        if source.initialize and "init" not in wire and _uniform(source.initialize) is None:
+            source.initialize(source.weight)
     return model
 
 
@@ -102,10 +114,17 @@ def _sources(model: nn.Module, chosen: Any, name: Any) -> list[_Source]:
     if not embeddings and not weights_of(model):
         raise InvalidInputError("the model has no nn.Embedding or nn.EmbeddingBag to convert")
     sources: dict[torch.Tensor, _Source] = {}
+    theirs: list[Any] = list(filter(_is_torchrecs, model.modules()))
+    initializers = {
+        module.embedding_bags[config.name]: config.init_fn
+        for module in theirs
+        for config in module.embedding_bag_configs()
+    }
     for path, module in embeddings:
         weight = module._parameters.get("weight")
         if type(weight) is nn.Parameter and weight.is_floating_point():
-            sources.setdefault(weight, _Source(path, module, weight, _name(name, path)))
+            initialize = initializers.get(module) if weight.is_meta else None
+            sources.setdefault(weight, _Source(path, module, weight, _name(name, path), initialize))
         elif not isinstance(weight, Weight):
             raise InvalidInputError(
                 f"the weight of {path or 'the model'!r} is not a plain parameter. Remove its "
@@ -190,8 +209,9 @@ def _settings_of(source: _Source, wire: dict[str, Any]) -> dict[str, Any]:
     count, dim = source.weight.shape
     settings = {**wire, "dim": dim}
     if source.weight.is_meta:
-        # Rows are made when they are first read, as `nn.Embedding` would have drawn them.
-        settings.setdefault("init", _settings.to_wire(_settings.Normal(std=1)))
+        # Rows are made when they are first read, as the module would have drawn them.
+        init = _uniform(source.initialize) or _settings.Normal(std=1)
+        settings.setdefault("init", _settings.to_wire(init))
         settings["init_key"] = int(torch.randint(2**62, (), device="cpu"))
         return settings
     try:
@@ -207,6 +227,17 @@ def _settings_of(source: _Source, wire: dict[str, Any]) -> dict[str, Any]:
         # The made-up name must not decide what further ids start from.
         settings["init_key"] = hash((torch.initial_seed(), *source.path.encode())) % 2**64
     return settings
+
+
+def _uniform(initialize: Any) -> _settings.Init | None:
+    """TorchRec's default, which the servers can draw themselves."""
+    if getattr(initialize, "func", None) is not nn.init.uniform_ or set(initialize.keywords) != {
+        "a",
+        "b",
+    }:
+        return None
+    low, high = initialize.keywords["a"], initialize.keywords["b"]
+    return _settings.Constant(low) if low == high else _settings.Uniform(low, high)
 
 
 def _init_like(rows: torch.Tensor) -> _settings.Init:
@@ -242,3 +273,41 @@ def _become_table_module(module: Any, is_unwritten: bool) -> None:
     if kind is not None and module.max_norm is None and not module.scale_grad_by_freq:
         module.__class__ = kind
         module._start("init" if is_unwritten else None)
+
+
+def _step_in_backward(weight: Any) -> None:
+    """`apply_optimizer_in_backward` has hooked a node that the weight no longer has."""
+    applied = sys.modules.get("torch.distributed.optim.apply_optimizer_in_backward")
+    if applied is not None and weight in applied.param_to_optim_hook_handle_map:
+
+        def step(weight: Any) -> None:
+            for optimizer in weight._in_backward_optimizers:
+                optimizer.step()
+            weight.grad = None
+
+        weight.register_post_accumulate_grad_hook(step)
+
+
+def _is_torchrecs(module: nn.Module) -> bool:
+    return _TORCHREC in sys.modules and isinstance(
+        module, sys.modules[_TORCHREC].EmbeddingBagCollection
+    )
+
+
+def _become_bag_collection(module: Any) -> None:
+    """A subclass of TorchRec's, or one with bags that were left out, calls its bags one by one."""
+    torchrec: Any = sys.modules.get(_TORCHREC)
+    if torchrec is None or type(module) is not torchrec.EmbeddingBagCollection:
+        return
+    bags = module.embedding_bags.values()
+    if not all(type(it) is EmbeddingBag for it in bags):
+        return
+    configs, is_weighted = module.embedding_bag_configs(), module.is_weighted()
+    pairs = zip(configs, torchrec.get_embedding_names_by_table(configs), strict=True)
+    features = [
+        Feature(name, key, config.name)
+        for config, names in pairs
+        for name, key in zip(names, config.feature_names, strict=True)
+    ]
+    module.__class__ = EmbeddingBagCollection
+    module._start(features, is_weighted, configs)

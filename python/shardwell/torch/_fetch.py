@@ -1,5 +1,7 @@
 """Pulls the distinct rows of several lookups at once."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,8 +22,13 @@ class Request(NamedTuple):
     missing: str
     ids: Ids
 
-    def is_same(self, other: "Request") -> bool:
-        return self[:-1] == other[:-1] and _native.are_equal(self.ids, other.ids)
+    def wanted(self) -> list[_native.Wanted]:
+        """Its ids, and then the padding id if that reads as its row."""
+        table = self.table._native
+        wanted: list[_native.Wanted] = [(table, self.ids, self.padding, self.missing)]
+        if self.reads_padding:
+            wanted.append((table, np.array([self.padding], np.int64), None, "zeros"))
+        return wanted
 
 
 class Fetched(NamedTuple):
@@ -45,16 +52,12 @@ def fetch(requests: Sequence[Request]) -> list[Fetched]:
     """Makes one round trip to each server."""
     fetched: dict[int, Fetched] = {}
     for cluster, positions in by_cluster(request.table for request in requests):
-        group = [requests[position] for position in positions]
-        pulls = [(it.table._native, it.ids, it.padding, it.missing) for it in group]
-        padded = [position for position in positions if requests[position].reads_padding]
-        for position in padded:
-            table, padding, *_ = requests[position]
-            pulls.append((table._native, np.array([padding], np.int64), None, "zeros"))
-        pulled = cluster.pull_distinct(pulls)
-        for position, (distinct, rows) in zip(positions, pulled, strict=False):
-            fetched[position] = Fetched(distinct, rows)
-        for position, (_, row) in zip(padded, pulled[len(positions) :], strict=True):
-            if row.any():
-                fetched[position] = fetched[position]._replace(padding_row=row)
+        wanted = [it for position in positions for it in requests[position].wanted()]
+        pulled = iter(cluster.pull_distinct(wanted))
+        for position in positions:
+            distinct, rows = next(pulled)
+            row = next(pulled)[1] if requests[position].reads_padding else None
+            fetched[position] = Fetched(
+                distinct, rows, row if row is not None and row.any() else None
+            )
     return [fetched[position] for position in range(len(requests))]

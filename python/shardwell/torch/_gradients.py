@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +14,7 @@ import torch
 from .. import _native
 from .._arrays import Ids, Rows
 from ._binding import Binding
+from ._bulk import set_all
 
 # More lookups than this are merged, so that long accumulation holds each row about once.
 _MOST_PARTS = 32
@@ -43,12 +47,10 @@ def part_of(
 ) -> Part:
     """Sums the flat values, and the tallies, of each repeated id."""
     distinct, dim = binding.cluster._native.distinct(ids, None), binding.table.dim
-    [sums] = _native.collect([(distinct, dim, values, None)])
-    part = Part(distinct, torch.from_numpy(sums.reshape(-1, dim)))
-    if tallies is None:
-        return part
-    [counts] = _native.collect([(distinct, 2, tallies, None)])
-    return part._replace(tallies=(counts, has_clicks))
+    sums = torch.from_numpy(distinct.reduce(dim, values).reshape(-1, dim))
+    return Part(
+        distinct, sums, None if tallies is None else (distinct.reduce(2, tallies), has_clicks)
+    )
 
 
 def merge(binding: Binding, parts: list[Part]) -> Part:
@@ -90,11 +92,47 @@ class Sum:
 
 
 class Slot:
-    """Where a weight's gradient is. Weights of one table that train together share one."""
+    """Where a weight's gradient is. Weights of one table that train together share one.
 
-    __slots__ = ("owner", "sum")
+    A plan leaves its gradients in the extension, where a step finds them. They come here if read.
+    """
 
-    def __init__(self, owner: int) -> None:
+    __slots__ = ("binding", "feeds", "held", "owner")
+
+    def __init__(self, owner: int, binding: Binding) -> None:
         # The `id` of the one weight that shows it as its `grad`, so that it is counted once.
         self.owner = owner
-        self.sum: Sum | None = None
+        self.binding = binding
+        # The part of the gradient that is here.
+        self.held: Sum | None = None
+        # Where plans leave the rest.
+        self.feeds: tuple[_native.Feed, ...] = ()
+
+    @property
+    def sum(self) -> Sum | None:
+        """All of the gradient."""
+        for pending, feature in self.feeds:
+            for distinct, values, tallies in pending.take(feature):
+                rows = torch.from_numpy(values.reshape(-1, self.binding.table.dim))
+                self.held = self.held or Sum(self.binding, [])
+                self.held.add([Part(distinct, rows, None if tallies is None else (tallies, False))])
+        return self.held
+
+    @sum.setter
+    def sum(self, sum: Sum | None) -> None:
+        if self.feeds:
+            _native.discard(self.feeds)
+        self.held = sum
+
+    def has_sum(self) -> bool:
+        return self.held is not None or any(pending.has(at) for pending, at in self.feeds)
+
+
+held_of = attrgetter("held")
+feeds_of = attrgetter("feeds")
+
+
+def discard(slots: Sequence[Slot]) -> None:
+    """Sets each one's `sum` to `None`."""
+    _native.discard(list(chain.from_iterable(map(feeds_of, slots))))
+    set_all(slots, "held", None)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn import functional
 
 from .. import _native
 from .._arrays import Ids, Rows
+from ._device import to_device
 from ._fetch import Fetched, Request, fetch
 from ._gradients import Part, flat
 from ._tracing import check_not_traced
@@ -37,39 +39,33 @@ class Lookup(NamedTuple):
     shape: tuple[int, ...]
     clicks: Rows | None = None
     bags: Bags | None = None
-    # Its rows, if they were pulled ahead.
-    ahead: Fetched | None = None
 
 
 class Trace(NamedTuple):
-    """What a lookup's gradient needs."""
+    """What the gradients of one call's lookups need."""
 
-    weight: Weight
-    distinct: _native.Distinct
-    dim: int
-    bags: tuple[Ids, Rows | None, bool] | None
-    tallies: tuple[Rows, bool] | None
-    # The output has a row for each id or bag. Otherwise it is the distinct rows themselves.
-    is_spread: bool
+    # Each one's weight, its distinct ids, and its tallies if it had clicks.
+    lookups: list[tuple[Weight, _native.Distinct, tuple[Rows, bool] | None]]
+    # Whether each one's output has a row for each id or bag, or else is the distinct rows.
+    are_spread: Sequence[bool]
+    # Of those that are spread.
+    native: _native.Trace
 
 
 def look_up(lookups: Sequence[Lookup]) -> list[torch.Tensor]:
     """Each one's output."""
     check_not_traced()
-    fetched = fetch_all(lookups)
+    fetched = fetch([lookup.request for lookup in lookups])
     are_spread = [has_kernel(lookup) for lookup in lookups]
-    outputs = list(_Lookup.apply(lookups, fetched, are_spread, *[it.weight for it in lookups]))
-    for at, lookup in enumerate(lookups):
-        if not are_spread[at]:
-            outputs[at] = _spread_with_torch(lookup, fetched[at], outputs[at])
-        if lookup.weight._dtype is not torch.float32:
-            outputs[at] = outputs[at].to(lookup.weight._dtype)
-    return outputs
-
-
-def fetch_all(lookups: Sequence[Lookup]) -> list[Fetched]:
-    pulled = iter(fetch([lookup.request for lookup in lookups if lookup.ahead is None]))
-    return [lookup.ahead or next(pulled) for lookup in lookups]
+    moved = {} if all(are_spread) else _move(lookups, fetched, are_spread)
+    weights = [lookup.weight for lookup in lookups]
+    outputs = list(_Lookup.apply(lookups, fetched, moved, *weights))
+    for at, (_, *indices) in moved.items():
+        outputs[at] = _spread_with_torch(lookups[at], fetched[at], outputs[at], *indices)
+    return [
+        it if of._dtype is torch.float32 else it.to(of._dtype)
+        for it, of in zip(outputs, weights, strict=True)
+    ]
 
 
 def has_kernel(lookup: Lookup) -> bool:
@@ -78,18 +74,43 @@ def has_kernel(lookup: Lookup) -> bool:
     return lookup.device is None and not learned_weights and not (bags and bags.mode == "max")
 
 
-def _spread_with_torch(lookup: Lookup, fetched: Fetched, rows: torch.Tensor) -> torch.Tensor:
+def _move(
+    lookups: Sequence[Lookup], fetched: Sequence[Fetched], are_spread: Sequence[bool]
+) -> dict[int, list[torch.Tensor]]:
+    """For each lookup that PyTorch is to spread: its rows, positions and offsets, on its device."""
+    arrays: dict[torch.device | None, dict[int, list[Any]]] = {}
+    for at, (lookup, (distinct, rows, _)) in enumerate(zip(lookups, fetched, strict=True)):
+        if not are_spread[at]:
+            its = [rows.reshape(-1, lookup.request.table.dim), distinct.positions()]
+            arrays.setdefault(lookup.device, {})[at] = its + (
+                [lookup.bags.offsets] if lookup.bags else []
+            )
+    moved: dict[int, list[torch.Tensor]] = {}
+    for device, theirs in arrays.items():
+        tensors = iter(to_device([array for its in theirs.values() for array in its], device))
+        moved |= {at: [next(tensors) for _ in its] for at, its in theirs.items()}
+    return moved
+
+
+def _spread_with_torch(
+    lookup: Lookup,
+    fetched: Fetched,
+    rows: torch.Tensor,
+    positions: torch.Tensor,
+    offsets: torch.Tensor | None = None,
+) -> torch.Tensor:
     """It works on any device, so that only the distinct rows cross the bus."""
-    positions = torch.from_numpy(fetched.distinct.positions()).to(rows.device)
-    padded, padding, bags = functional.pad(rows, (0, 0, 0, 1)), len(rows), lookup.bags
+    padding, bags = None, lookup.bags
+    if lookup.request.padding is not None or not len(rows):
+        padding, rows = len(rows), functional.pad(rows, (0, 0, 0, 1))
     if bags is None:
         if fetched.padding_row is not None:
-            padded[padding] = torch.from_numpy(fetched.padding_row)
-        return functional.embedding(positions.view(lookup.shape), padded, padding_idx=padding)
+            rows[padding] = torch.from_numpy(fetched.padding_row)
+        return functional.embedding(positions.view(lookup.shape), rows, padding_idx=padding)
     return functional.embedding_bag(
         positions,
-        padded,
-        torch.from_numpy(bags.offsets).to(rows.device),
+        rows,
+        offsets,
         mode=bags.mode,
         per_sample_weights=None if bags.weights is None else bags.weights.to(rows.device),
         include_last_offset=True,
@@ -98,43 +119,51 @@ def _spread_with_torch(lookup: Lookup, fetched: Fetched, rows: torch.Tensor) -> 
 
 
 def forward(
-    lookups: Sequence[Lookup], fetched: Sequence[Fetched], are_spread: Sequence[bool]
-) -> tuple[list[torch.Tensor], list[Trace]]:
-    """Uses Shardwell's own kernels, which reuse their buffers and need no sort for the gradient."""
-    traces, works = [], []
-    for lookup, (distinct, rows, _), is_spread in zip(lookups, fetched, are_spread, strict=True):
-        dim, bags = lookup.request.table.dim, None
-        if is_spread and lookup.bags is not None:
-            offsets, weights, mode = lookup.bags
-            bags = (offsets, None if weights is None else flat(weights).copy(), mode == "mean")
+    lookups: Sequence[Lookup], fetched: Sequence[Fetched], moved: Mapping[int, list[torch.Tensor]]
+) -> tuple[list[torch.Tensor], Trace]:
+    """Uses Shardwell's own kernels, which reuse their buffers and need no sort for the gradient.
+
+    The output of a lookup that has been `moved` is its distinct rows.
+    """
+    traced, works = [], []
+    for at, (lookup, (distinct, rows, _)) in enumerate(zip(lookups, fetched, strict=True)):
         tallies = None if lookup.clicks is None else (distinct.tallies(lookup.clicks), True)
-        traces.append(Trace(lookup.weight, distinct, dim, bags, tallies, is_spread))
-        if is_spread:
-            works.append((distinct, dim, rows, bags))
-    made, outputs = iter(_native.spread(works)), []
-    for lookup, (_, rows, padding_row), trace in zip(lookups, fetched, traces, strict=True):
-        if not trace.is_spread:
-            outputs.append(torch.from_numpy(rows.reshape(-1, trace.dim)).to(lookup.device))
+        traced.append((lookup.weight, distinct, tallies))
+        if at not in moved:
+            bags = None
+            if lookup.bags is not None:
+                offsets, weights, mode = lookup.bags
+                bags = (offsets, None if weights is None else flat(weights), mode == "mean")
+            works.append((distinct, lookup.request.table.dim, rows, bags))
+    native, arrays = _native.pool(lookups[0].request.table._native, works)
+    made, outputs = iter(arrays), []
+    for at, (lookup, (_, _, padding_row)) in enumerate(zip(lookups, fetched, strict=True)):
+        if at in moved:
+            outputs.append(moved[at][0].detach())
             continue
-        rows = next(made).reshape(*lookup.shape, trace.dim)
+        rows = next(made).reshape(*lookup.shape, lookup.request.table.dim)
         if padding_row is not None:
-            rows.reshape(-1, trace.dim)[lookup.request.ids == lookup.request.padding] = padding_row
+            rows.reshape(-1, len(padding_row))[lookup.request.ids == lookup.request.padding] = (
+                padding_row
+            )
         outputs.append(torch.from_numpy(rows))
-    return outputs, traces
+    return outputs, Trace(traced, [at not in moved for at in range(len(lookups))], native)
 
 
-def backward(traces: Sequence[Trace], gradients: Sequence[torch.Tensor | None]) -> None:
+def backward(trace: Trace, gradients: Sequence[torch.Tensor | None]) -> None:
     """Leaves each lookup's gradient with its weight, which takes it if autograd accumulates."""
-    live = [(it, grad) for it, grad in zip(traces, gradients, strict=True) if grad is not None]
-    works = [(it.distinct, it.dim, flat(grad), it.bags) for it, grad in live if it.is_spread]
-    made = iter(_native.collect(works))
+    sums = iter(trace.native.sums(list(compress(gradients, trace.are_spread))))
     backward_pass = torch._C._current_graph_task_id()
-    for trace, gradient in live:
-        if trace.is_spread:
-            values = torch.from_numpy(next(made).reshape(-1, trace.dim))
+    each = zip(trace.lookups, trace.are_spread, gradients, strict=True)
+    for (weight, distinct, tallies), is_spread, gradient in each:
+        summed = next(sums) if is_spread else None
+        if gradient is None:
+            continue
+        if summed is not None:
+            values = torch.from_numpy(summed[1].reshape(-1, gradient.shape[-1]))
         else:
             values = gradient.clone(memory_format=torch.contiguous_format)
-        trace.weight._arrived.append((backward_pass, Part(trace.distinct, values, trace.tallies)))
+        weight._arrived.append((backward_pass, Part(distinct, values, tallies)))
 
 
 class _Lookup(torch.autograd.Function):
@@ -142,9 +171,9 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, lookups: Any, fetched: Any, are_spread: Any, *_: Weight
+        ctx: Any, lookups: Any, fetched: Any, moved: Any, *_: Weight
     ) -> tuple[torch.Tensor, ...]:
-        outputs, ctx.traces = forward(lookups, fetched, are_spread)
+        outputs, ctx.trace = forward(lookups, fetched, moved)
         # An output that the loss does not use must not count as a gradient of zeros.
         ctx.set_materialize_grads(False)
         pairs = zip(outputs, ctx.needs_input_grad[3:], strict=True)
@@ -154,6 +183,6 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        backward(ctx.traces, gradients)
-        pairs = zip(ctx.traces, gradients, strict=True)
-        return None, None, None, *[None if it is None else of.weight._nothing for of, it in pairs]
+        backward(ctx.trace, gradients)
+        pairs = zip(ctx.trace.lookups, gradients, strict=True)
+        return None, None, None, *[None if it is None else of[0]._nothing for of, it in pairs]

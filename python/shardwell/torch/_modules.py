@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,20 +18,14 @@ from .._sparse import SparseTable
 from . import _operator
 from ._binding import Binding
 from ._eager import eager
-from ._fetch import Fetched, Request
+from ._fetch import Request
 from ._lookup import Bags, Lookup, Mode, look_up
+from ._plan import Plans
+from ._revision import note_change
 from ._tracing import check_not_traced, raise_traced
 from ._weight import Weight
 
 Module = TypeVar("Module", bound="TableModule")
-
-
-class Prefetched(NamedTuple):
-    """Rows that were pulled ahead, and the last step at which they are fresh enough."""
-
-    request: Request
-    fetched: Fetched
-    last_step: int
 
 
 class _EqualToBase(abc.ABCMeta):
@@ -78,7 +72,7 @@ class TableModule(torch.nn.Module, metaclass=_EqualToBase):
     def _start(self, missing: Missing | None) -> None:
         """Adds what `torch.nn`'s module lacks."""
         self.missing = missing
-        self._prefetched: Prefetched | None = None
+        self._plans = Plans()
         self._key = _operator.register(self)
 
     @classmethod
@@ -118,12 +112,17 @@ class TableModule(torch.nn.Module, metaclass=_EqualToBase):
                 'its rows with module.load_state_dict({"weight": tensor})'
             )
         super().__setattr__(name, value)
+        note_change()
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        note_change()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_prefetched": None, "_key": None}  # type: ignore[no-untyped-call]
+        return {**super().__getstate__(), "_plans": None, "_key": None}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__({**state, "_plans": Plans()})  # type: ignore[no-untyped-call]
         self._key = _operator.register(self)
 
     def _weight(self) -> Weight:
@@ -135,25 +134,24 @@ class TableModule(torch.nn.Module, metaclass=_EqualToBase):
             )
         return weight
 
-    def _request(self, ids: Ids, weight: Weight) -> Request:
+    def _missing(self, weight: Weight) -> str:
         # Frozen rows are never written, so they must read the same in training and after it.
-        missing = self.missing or ("init" if self.training or not weight.requires_grad else "zeros")
+        return self.missing or ("init" if self.training or not weight.requires_grad else "zeros")
+
+    def _request(self, ids: Ids, weight: Weight) -> Request:
         reads_padding = self.padding_idx is not None and isinstance(self, Embedding)
-        return Request(
-            weight._binding.table, self.padding_idx, reads_padding, missing, ids.reshape(-1)
-        )
+        table, missing = weight._binding.table, self._missing(weight)
+        return Request(table, self.padding_idx, reads_padding, missing, ids.reshape(-1))
 
     def _prepare(
         self, input: Any, ids: Ids, shape: tuple[int, ...], clicks: Rows | None, bags: Bags | None
     ) -> Lookup:
-        weight, ahead = self._weight(), self._prefetched
-        request, fetched = self._request(ids, weight), None
+        weight = self._weight()
+        request = self._request(ids, weight)
         if weight._binding.aliases:
             weight._binding.write_edits(request.ids)
-        if ahead and weight._binding.steps <= ahead.last_step and ahead.request.is_same(request):
-            fetched = ahead.fetched
         device = input.device if isinstance(input, torch.Tensor) and not input.is_cpu else None
-        return Lookup(weight, request, device, shape, clicks, bags, fetched)
+        return Lookup(weight, request, device, shape, clicks, bags)
 
     def _lookup(self, *arguments: Any, **keywords: Any) -> Lookup:
         raise NotImplementedError
@@ -162,12 +160,33 @@ class TableModule(torch.nn.Module, metaclass=_EqualToBase):
         """The ids, the offsets, the weights for each sample and the clicks of a call."""
         raise NotImplementedError
 
-    def _hold(self, prefetched: Prefetched | None) -> None:
-        # A module's own `__setattr__` is slow.
-        vars(self)["_prefetched"] = prefetched
+    def _is_special(self) -> bool:
+        """Whether calling it does more than the lookup."""
+        return bool(
+            self._forward_hooks
+            or self._forward_pre_hooks
+            or self._backward_hooks
+            or self._backward_pre_hooks
+            or (type(self) is not Embedding and type(self) is not EmbeddingBag)
+            or "forward" in self.__dict__
+        )
+
+    def _feature(self) -> Any:
+        """What a plan needs to know of it."""
+        weight, pooling = self._weight(), None
+        if isinstance(self, EmbeddingBag):
+            pooling = self.mode == "mean", bool(self.include_last_offset)
+        table, missing = weight.table._native, self._missing(weight)
+        return table, self.padding_idx, missing, weight.requires_grad, pooling
 
     @eager
     def _forward(self, *arguments: Any) -> torch.Tensor:
+        """The last argument is the clicks."""
+        if arguments[-1] is None:
+            plan = self._plans.get(None, (self,)) or self._plans.make(None, (self,), False)
+            given = arguments[0] if len(arguments) == 2 else arguments[:-1]
+            if batch := plan.native and plan.native.each((given,)):
+                return plan.look_up(batch)[0]
         return look_up([self._lookup(*arguments)])[0]
 
 

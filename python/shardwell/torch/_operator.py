@@ -11,12 +11,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from . import _lookup
+from ._fetch import fetch
 from ._lookup import Trace
+from ._packed import unpack
 from ._tracing import raise_traced
 
 # An operator takes only tensors, so it finds modules and their traces here, by number.
 _modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_traces: dict[int, list[Trace]] = {}
+_traces: dict[int, Trace] = {}
 _numbers = itertools.count()
 
 
@@ -37,22 +39,29 @@ def _forward(
     factors: list[Tensor | None],
     clicks: list[Tensor | None],
     bags: list[int],
+    are_packed: bool,
 ) -> list[Tensor]:
     """Each lookup's output on the CPU, and then a ticket for the gradient.
 
-    A lookup whose count of `bags` is negative gives a row for each id.
+    A lookup whose count of `bags` is negative gives a row for each id. If they `are_packed`,
+    each has the ids of all, and its offsets include the last.
     """
     lookups = []
     for at, key in enumerate(keys):
         module = _modules[int(key)]
         more = {"offsets": offsets[at], "per_sample_weights": factors[at], "clicks": clicks[at]}
-        lookup = module._lookup(ids[at], **{k: v for k, v in more.items() if v is not None})
+        given = ids[at]
+        if are_packed:
+            given, more["offsets"], more["per_sample_weights"] = unpack(
+                module, given, offsets[at], factors[at]
+            )
+        lookup = module._lookup(given, **{k: v for k, v in more.items() if v is not None})
         if bags[at] < 0:
             lookup = lookup._replace(bags=None, shape=tuple(ids[at].shape))
         lookups.append(lookup)
-    outputs, traces = _lookup.forward(lookups, _lookup.fetch_all(lookups), [True] * len(lookups))
+    outputs, trace = _lookup.forward(lookups, fetch([it.request for it in lookups]), {})
     ticket = np.array([next(_numbers)], np.int64)
-    _traces[int(ticket[0])] = traces
+    _traces[int(ticket[0])] = trace
     # The tensor keeps the array for as long as a backward pass can come.
     weakref.finalize(ticket, _traces.pop, int(ticket[0]))
     return [*outputs, torch.from_numpy(ticket)]
@@ -60,7 +69,7 @@ def _forward(
 
 @_forward.register_fake
 def _(
-    weights: Any, keys: Any, ids: Any, offsets: Any, factors: Any, clicks: Any, bags: Any
+    weights: Any, keys: Any, ids: Any, offsets: Any, factors: Any, clicks: Any, bags: Any, _: Any
 ) -> list[Tensor]:
     outputs = [
         torch.empty(
@@ -115,7 +124,9 @@ _library.impl("lookup", torch.library.fallthrough_kernel, "Negative")  # type: i
 torch.fx.node.has_side_effect(torch.ops.shardwell.lookup_backward.default)
 
 
-def look_up(calls: Sequence[tuple[Any, tuple[Any, Any, Any, Any]]]) -> list[Tensor]:
+def look_up(
+    calls: Sequence[tuple[Any, tuple[Any, Any, Any, Any]]], are_packed: bool = False
+) -> list[Tensor]:
     """The outputs of modules, each with its ids, offsets, weights for each sample and clicks."""
     if torch.compiler.is_exporting():
         raise_traced()
@@ -123,7 +134,10 @@ def look_up(calls: Sequence[tuple[Any, tuple[Any, Any, Any, Any]]]) -> list[Tens
     ids, offsets, factors, clicks = (
         [None if it[at] is None else torch.as_tensor(it[at]) for _, it in calls] for at in range(4)
     )
-    bags = [_count_bags(*it) for it in zip(modules, ids, offsets, factors, strict=True)]
+    if are_packed:
+        bags = [it.shape[0] - 1 for it in offsets]  # type: ignore[union-attr]
+    else:
+        bags = [_count_bags(*it) for it in zip(modules, ids, offsets, factors, strict=True)]
     outputs = torch.ops.shardwell.lookup.default(
         [module._weight() for module in modules],
         [module._key for module in modules],
@@ -132,6 +146,7 @@ def look_up(calls: Sequence[tuple[Any, tuple[Any, Any, Any, Any]]]) -> list[Tens
         [None if it is None else it.detach() for it in factors],
         clicks,
         bags,
+        are_packed,
     )
     results = []
     for at, module in enumerate(modules):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
+from operator import attrgetter
 from typing import Any, overload
 
 import torch
@@ -12,8 +14,9 @@ from .. import _native, _settings
 from .._errors import InvalidInputError, MemoryFullError, UnavailableError
 from .._job import Geo, Job
 from . import _aliases, _plain, _stepping
+from ._bulk import set_all
 from ._eager import eager
-from ._fetch import by_cluster
+from ._gradients import discard
 from ._groups import Groups
 from ._local import check_local
 from ._names import wrappers
@@ -21,10 +24,12 @@ from ._ranks import JobRanks, Ranks, share_in_job
 from ._replicas import Replicas, replicas_of
 from ._scaling import report_overflow
 from ._served import Served
+from ._step import Share, Step, aliases_of, binding_of, rows_updates
 from ._stepping import Stepping
-from ._weight import Weight, weights_of
+from ._weight import Weight, slot_of, weights_of
 
 Dense = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | _settings.Optimizer
+_wrapper_of = attrgetter("_binding.replicas")
 
 
 class Optimizer(Groups):
@@ -46,6 +51,7 @@ class Optimizer(Groups):
     # How far a step came that is to be tried again.
     _is_unscaled = _is_dense_sent = _is_applied = False
     _dense_done = 0
+    _step: Step | None = None
 
     def __init__(
         self,
@@ -99,8 +105,7 @@ class Optimizer(Groups):
         """Discards the gradients of rows and of dense parameters."""
         self._is_unscaled = self._is_dense_sent = self._is_applied = False
         self._dense_done = 0
-        for weight in self._weights:
-            weight._slot.sum = None
+        discard(list(map(slot_of, self._weights)))
         for dense in self._dense:
             dense.zero_grad(set_to_none)
 
@@ -156,7 +161,7 @@ class Optimizer(Groups):
             for dense in () if skip else self._dense[self._dense_done :]:
                 dense.step()
                 self._dense_done += 1
-            _aliases.after_step(self._weights)
+            _aliases.after_step(self._aliased())
             self._is_applied, self._dense_done = False, 0
             if full is not None:
                 raise full
@@ -170,7 +175,7 @@ class Optimizer(Groups):
     @torch.no_grad()
     def _apply(self) -> tuple[bool, MemoryFullError | None]:
         """The servers' part of a step. Gives whether it was skipped, and what is to be raised."""
-        all_replicas = _stepping.active_replicas(self._weights)
+        all_replicas = self._replicas()
         if not self._is_sync():
             self._average()
         overflow = getattr(self, "found_inf", None)
@@ -183,25 +188,56 @@ class Optimizer(Groups):
                 gradient.mul_(factor.to(gradient.device))
         full, spent = None, True
         try:
-            _aliases.before_step(self._weights)
-            steppings = self._claim(all_replicas)
+            _aliases.before_step(self._aliased())
+            step = self._current_step(all_replicas)
             if self._served is not None:
                 self._served.open_unfrozen()
             if all_replicas and not self._is_sync():
-                skip, full = all_replicas[0].together(lambda: self._send(steppings, skip))
+                skip, full = all_replicas[0].together(lambda: self._send(step, skip))
             else:
-                skip, full = self._send(steppings, skip)
+                skip, full = self._send(step, skip)
         except UnavailableError:
             spent = False
             raise
         finally:
             self._is_unscaled, self._is_dense_sent = not spent, self._is_dense_sent and not spent
-            for weight in self._weights if spent else ():
-                weight._binding.steps += weight._slot.owner == id(weight)
-                weight._slot.sum = None
+            if spent:
+                set_all(map(binding_of, self._weights), "version", object())
+                discard(list(map(slot_of, self._weights)))
         if skip and overflow is not None and not overflow:
             report_overflow(self)
         return skip, full
+
+    def _aliased(self) -> Iterable[Weight]:
+        return compress(self._weights, map(aliases_of, self._weights))
+
+    def _replicas(self) -> list[Replicas]:
+        wrapped = compress(self._weights, map(_wrapper_of, self._weights))
+        return _stepping.active_replicas(wrapped)
+
+    def _current_step(self, all_replicas: list[Replicas]) -> Step:
+        tuned = [
+            (self._table_groups, self.state),
+            *((it.param_groups, it.state) for it in self._local),
+        ]
+        step = self._step
+        if step is None or not step.is_current(tuned):
+            steppings = self._steppings()
+            covered = {id(it.weight._slot) for it in steppings}
+            self._uncovered = [it for it in self._weights if id(it._slot) not in covered]
+            self._check_uncovered()
+            self._claim(steppings, all_replicas)
+            step = self._step = Step(steppings)
+            step.keep(self._weights, tuned)
+        self._check_uncovered()
+        return step
+
+    def _check_uncovered(self) -> None:
+        for weight in self._uncovered:
+            if weight._slot.has_sum():
+                raise InvalidInputError(
+                    f"no optimizer would train table {weight.table.name!r}; add its weight to dense"
+                )
 
     def _steppings(self) -> list[Stepping]:
         if "betas" in self.defaults:
@@ -225,17 +261,11 @@ class Optimizer(Groups):
         for dense in self._local:
             weights = [(at, it) for at, it in _plain.weights_in(dense) if it._slot.owner == id(it)]
             steppings += _plain.steppings_of(dense, weights)
-        covered = {id(it.weight._slot) for it in steppings}
-        for weight in self._weights:
-            if weight._slot.sum is not None and id(weight._slot) not in covered:
-                raise InvalidInputError(
-                    f"no optimizer would train table {weight.table.name!r}; add its weight to dense"
-                )
         return steppings
 
-    def _claim(self, all_replicas: list[Replicas]) -> list[Stepping]:
+    def _claim(self, steppings: list[Stepping], all_replicas: list[Replicas]) -> None:
         """All ranks settle the rows' state for the same tables, whichever they have looked up."""
-        steppings, job = self._steppings(), self._job
+        job = self._job
         claimed = [
             it
             for it in steppings
@@ -247,10 +277,9 @@ class Optimizer(Groups):
                 ranks = JobRanks(job)
             is_geo = job is not None and isinstance(job._mode, Geo)
             _stepping.claim(claimed, ranks, may_reset=not is_geo)
-        return steppings
 
     def _average(self) -> None:
-        for replicas in _stepping.active_replicas(self._weights):
+        for replicas in self._replicas():
             if not replicas.is_averaged:
                 replicas.average()
 
@@ -286,38 +315,39 @@ class Optimizer(Groups):
         # The servers divide a sync job's sum by its ranks.
         return 0 if replicas.rank else replicas.size if self._is_sync() else 1
 
-    def _update(self, steppings: list[Stepping], with_dense: bool) -> _native.Update:
+    def _update(self, share: Share | None, with_dense: bool) -> _native.Update:
         served = self._served if with_dense else None
         # DDP has given every rank the mean of the dense gradients too.
         if served and self._peers and not all(map(self._share_of, self._weights)):
             served = None
-        updates = [
-            _stepping.rows_update(it, share)
-            for it in steppings
-            if (share := self._share_of(it.weight))
-        ]
-        return [it for it in updates if it is not None], served.gradients() if served else []
+        dense = served.gradients() if served else []
+        if share is None or not self._replicas():
+            return *(share.update() if share else (None, [])), dense
+        scaled = [(it, self._share_of(it.weight)) for it in share.steppings]
+        return None, rows_updates([(it, factor) for it, factor in scaled if factor]), dense
 
-    def _send(self, steppings: list[Stepping], skip: bool) -> tuple[bool, MemoryFullError | None]:
+    def _send(self, step: Step, skip: bool) -> tuple[bool, MemoryFullError | None]:
         """Without a job, one round trip for each connection."""
         if self._job is not None:
-            return not self._job._native.update(self._update(steppings, True), skip), None
+            # The job's cluster may have been reached through several connections.
+            shares = list(step.shares.values())
+            whole = shares[0] if len(shares) == 1 else Share(step.steppings)
+            return not self._job._native.update(self._update(whole, True), skip), None
         if skip:
             return True, None
-        full, groups = None, dict(by_cluster(it.weight._binding.table for it in steppings))
+        full = None
         home = self._served.cluster._native if self._served else None
-        for cluster, positions in {**({home: []} if home else {}), **groups}.items():
-            its = [steppings[position] for position in positions]
+        for cluster, share in {**({home: None} if home else {}), **step.shares}.items():
             try:
                 cluster.push_distinct(
-                    self._update(its, cluster is home and not self._is_dense_sent)
+                    self._update(share, cluster is home and not self._is_dense_sent)
                 )
             except MemoryFullError as error:
                 full = error
             # Should a later connection fail, these must not be sent again.
             self._is_dense_sent |= cluster is home
-            for stepping in its:
-                stepping.weight._slot.sum = None
+            if share and len(step.shares) > 1:
+                discard(share.slots)
         return False, full
 
     def __getstate__(self) -> dict[str, Any]:

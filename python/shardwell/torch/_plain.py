@@ -6,6 +6,8 @@ import functools
 import json
 import warnings
 from collections.abc import Callable, Iterator
+from itertools import compress, repeat
+from operator import attrgetter, eq, is_, itemgetter
 from typing import Any
 
 import torch
@@ -15,10 +17,18 @@ from torch.optim import optimizer as hooks
 from .. import _checks
 from .._errors import InvalidInputError
 from . import _aliases, _contents, _rules, _stepping
+from ._bulk import flatten, set_all
 from ._eager import eager
+from ._gradients import discard
 from ._replicas import replicas_of
+from ._step import Step, aliases_of, binding_of
 from ._stepping import Stepping
-from ._weight import Weight, link
+from ._weight import Weight, is_stepped, link, slot_of
+
+# The attribute for an optimizer's last step, and those of its weights that had no part in it.
+_LAST_STEP = "_last_table_step"
+_params_of = itemgetter("params")
+_owner_of = attrgetter("owner")
 
 
 def weights_in(optimizer: Optimizer) -> Iterator[tuple[int, Weight]]:
@@ -27,8 +37,15 @@ def weights_in(optimizer: Optimizer) -> Iterator[tuple[int, Weight]]:
         yield from [(number, it) for it in group["params"] if type(it) is Weight]
 
 
+def _weights(optimizer: Optimizer) -> list[Weight]:
+    params = list(flatten(map(_params_of, optimizer.param_groups)))
+    return list(compress(params, map(is_, map(type, params), repeat(Weight))))
+
+
 def _is_plain(optimizer: Optimizer) -> bool:
-    return not getattr(optimizer, "_steps_tables", False)
+    """One that PyTorch has not set up, such as TorchRec's combined one, only wraps others."""
+    is_set_up = hasattr(optimizer, "_optimizer_state_dict_post_hooks")
+    return is_set_up and not getattr(optimizer, "_steps_tables", False)
 
 
 def _attach(optimizer: Optimizer) -> None:
@@ -51,8 +68,7 @@ def _then_attach(method: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(method)
     def wrapper(optimizer: Optimizer, *arguments: Any, **keywords: Any) -> None:
         method(optimizer, *arguments, **keywords)
-        if hasattr(optimizer, "_optimizer_state_dict_post_hooks"):
-            _attach(optimizer)
+        _attach(optimizer)
 
     return wrapper
 
@@ -85,7 +101,7 @@ def _scaled(weight: Weight, group: dict[str, Any], first_rate: float | None) -> 
 
 
 def _before_step(optimizer: Optimizer, arguments: Any, keywords: Any) -> Any:
-    if not _is_plain(optimizer) or next(weights_in(optimizer), None) is None:
+    if not _is_plain(optimizer) or not _weights(optimizer):
         return None
     closure = arguments[1] if len(arguments) > 1 else keywords.get("closure")
     if not callable(closure):
@@ -105,6 +121,31 @@ def _before_step(optimizer: Optimizer, arguments: Any, keywords: Any) -> Any:
 
 @eager
 def _step_tables(optimizer: Optimizer) -> None:
+    step, others = vars(optimizer).get(_LAST_STEP, (None, ()))
+    is_scaled = getattr(optimizer, "found_inf", None) is not None
+    if (
+        step is None
+        or is_scaled
+        or not step.is_current([(optimizer.param_groups, optimizer.state)])
+        or any(map(aliases_of, step.weights))
+        or any(map(is_stepped, step.weights))
+        or any(map(Weight._has_gradient, others))
+    ):
+        stepped = _make_step(optimizer)
+    else:
+        stepped = step.weights
+        try:
+            step.push()
+        finally:
+            set_all(map(binding_of, stepped), "version", object())
+    # The optimizer passes over a parameter that shows no gradient.
+    vars(optimizer)["_stepped_weights"] = stepped
+    set_all(stepped, "_is_stepped", True)
+
+
+def _make_step(optimizer: Optimizer) -> list[Weight]:
+    """Gives the weights that it has dealt with."""
+    vars(optimizer).pop(_LAST_STEP, None)
     if len(vars(optimizer).get("_first_rates", ())) < len(optimizer.param_groups):
         _attach(optimizer)
     every = list(weights_in(optimizer))
@@ -126,29 +167,31 @@ def _step_tables(optimizer: Optimizer) -> None:
     aliased = [weight for _, weight in weights if weight._binding.aliases]
     _aliases.before_step(aliased)
     try:
-        _send(steppings, all_replicas)
+        step = _send(steppings, all_replicas)
     finally:
-        for stepping in steppings:
-            stepping.weight._binding.steps += 1
+        set_all([it.weight._binding for it in steppings], "version", object())
         _aliases.after_step(aliased)
-    # The optimizer passes over a parameter that shows no gradient.
-    stepped = vars(optimizer)["_stepped_weights"] = [it.weight for it in steppings + skipped]
-    for weight in stepped:
-        weight._is_stepped = True
+    if not any(weight._binding.replicas for _, weight in every):
+        step.keep([it for _, it in every], [(optimizer.param_groups, optimizer.state)])
+        covered = set(map(id, step.weights))
+        others = [weight for _, weight in every if id(weight) not in covered]
+        vars(optimizer)[_LAST_STEP] = step, others
+    return [it.weight for it in steppings + skipped]
 
 
-def _send(steppings: list[Stepping], all_replicas: list[Any]) -> None:
+def _send(steppings: list[Stepping], all_replicas: list[Any]) -> Step:
+    """Gives the step of the tables that no other rank shares."""
     alone = steppings
     for replicas in all_replicas:
         shared = [it for it in alone if replicas_of(it.weight) is replicas]
         alone = [it for it in alone if replicas_of(it.weight) is not replicas]
         if shared:
             _stepping.claim(shared, replicas)
-            replicas.together(
-                functools.partial(_stepping.push, shared[: 0 if replicas.rank else None])
-            )
+            replicas.together(Step(shared[: 0 if replicas.rank else None]).push)
     _stepping.claim(alone, None)
-    _stepping.push(alone)
+    step = Step(alone)
+    step.push()
+    return step
 
 
 def _check(
@@ -180,8 +223,21 @@ def _check(
 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    for weight in vars(optimizer).pop("_stepped_weights", ()):
-        weight._is_stepped = False
+    set_all(vars(optimizer).pop("_stepped_weights", ()), "_is_stepped", False)
+
+
+def _discard_first(zero_grad: Callable[..., None]) -> Callable[..., None]:
+    """PyTorch reads each gradient before it drops it, which would fetch those of a plan."""
+
+    @functools.wraps(zero_grad)
+    def wrapper(optimizer: Optimizer, set_to_none: bool = True) -> None:
+        if set_to_none and not torch.compiler.is_compiling() and _LAST_STEP in vars(optimizer):
+            weights = _weights(optimizer)
+            slots = list(map(slot_of, weights))
+            discard(list(compress(slots, map(eq, map(_owner_of, slots), map(id, weights)))))
+        zero_grad(optimizer, set_to_none)
+
+    return wrapper
 
 
 def _served_weights(optimizer: Optimizer) -> set[Weight]:
@@ -231,3 +287,4 @@ hooks.register_optimizer_step_post_hook(_after_step)
 # PyTorch has no global hook for an optimizer's making, and those for its state are each one's own.
 Optimizer.add_param_group = _then_attach(Optimizer.add_param_group)  # type: ignore[method-assign]
 Optimizer.__setstate__ = _then_attach(Optimizer.__setstate__)  # type: ignore[method-assign]
+Optimizer.zero_grad = _discard_first(Optimizer.zero_grad)  # type: ignore[method-assign]

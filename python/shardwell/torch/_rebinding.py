@@ -40,7 +40,7 @@ def _leave_old_rows_to_views(weight: Weight) -> None:
     if views := list(weight._views.values()):
         keeper = Weight.of(binding.snapshot(), False, weight.dtype, weight.device)
         keeper._holds_old_rows = True
-        keeper._binding.steps = binding.steps
+        keeper._binding.version = binding.version
         for view in views:
             keeper._add_view(view)
     binding.aliases = ()
@@ -65,7 +65,7 @@ def _round(weight: Weight, dtype: torch.dtype) -> None:
         ids = _contents.with_unwritten(binding, np.sort(ids))
     try:
         for chunk in _contents.chunks(len(ids), table.dim):
-            rows = torch.from_numpy(table.pull(ids[chunk])).to(dtype)
+            rows = torch.from_numpy(table._exact().pull(ids[chunk])).to(dtype)
             _contents.write(table._native, ids[chunk], rows)
     finally:
         binding.outdate()

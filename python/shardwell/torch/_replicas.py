@@ -27,6 +27,11 @@ class Replicas(GroupRanks):
     def __init__(self, wrapper: DistributedDataParallel, model: torch.nn.Module) -> None:
         super().__init__(wrapper.process_group)
         self._weights = weights_of(model)
+        if any(hasattr(weight, "_in_backward_optimizers") for weight in self._weights):
+            raise InvalidInputError(
+                "under DDP a table cannot step in the backward pass. Leave its weight to the "
+                "model's optimizer, or give it its own with convert(..., optimizer=...)"
+            )
         self._device = self._weights[0].device
         # In a sync job the servers take the mean, and the ranks only do so when they clip.
         self.defers = False

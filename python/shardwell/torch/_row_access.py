@@ -13,11 +13,10 @@ from .. import _settings
 from .._arrays import Ids, as_ids
 from .._callers import frames, is_inside
 from .._errors import InvalidInputError
-from . import _aliases, _contents, _rebinding
+from . import _aliases, _autograd, _contents, _rebinding
 from ._fetch import Request
-from ._grad import Gradient
-from ._gradients import Sum
 from ._lookup import Lookup, look_up
+from ._revision import note_change
 from ._stand_in import (
     CASTS,
     Copy,
@@ -49,21 +48,21 @@ class RowsCopy(Copy):
         weight._binding.write_edits(ids)
         weight._add_view(self)
         self._ids = ids
-        self._steps = weight._binding.steps
+        self._version = weight._binding.version
         with versioned():
             self.tensor = self._read(is_differentiable)
 
     def _read(self, is_differentiable: bool) -> torch.Tensor:
         weight, device = self._weight, self._weight._nothing.device
-        request = Request(weight.table, None, False, "init", self._ids)
+        request = Request(weight.table._exact(), None, False, "init", self._ids)
         lookup = Lookup(weight, request, None if device.type == "cpu" else device, self._ids.shape)
         with torch.set_grad_enabled(is_differentiable and torch.is_grad_enabled()):
             return look_up([lookup])[0]
 
     def refresh(self) -> None:
         self._weight._binding.write_edits(self._ids)
-        if self._steps != self._weight._binding.steps:
-            self._steps = self._weight._binding.steps
+        if self._version is not self._weight._binding.version:
+            self._version = self._weight._binding.version
             self.tensor.data.copy_(self._read(False))
 
     def write_back(self) -> None:
@@ -75,7 +74,7 @@ class RowsCopy(Copy):
         ids = _contents.check_rows(self._ids, rows, binding.table.dim)[is_changed.numpy()]
         _contents.write(binding.table._native, ids, rows[is_changed])
         binding.outdate(ids)
-        self._steps = binding.steps
+        self._version = binding.version
 
 
 class _IndexedCopy(RowsCopy):
@@ -118,12 +117,16 @@ def shortcut(
 ) -> Any:
     """See `StandIn._shortcut`. `stand_in` is the weight, or a detached one."""
     if function is torch.autograd.grad:
-        return _autograd_grad(arguments, keywords)
+        return _autograd.grad(*arguments, **keywords)
+    if function is torch.autograd.backward and keywords.get("inputs"):
+        return _autograd.backward(*arguments, **keywords)
     if function in (functional.embedding, functional.embedding_bag):
         return _embedding(stand_in, weight, function, arguments, keywords)
     if name in _OF_THE_PARAMETER and stand_in is weight:
         with as_plain():
-            return function(*arguments, **keywords)
+            result = function(*arguments, **keywords)
+        note_change()
+        return result
     if (arguments[0] if arguments else keywords.get("tensor")) is not stand_in:
         return NotImplemented
     if name in CASTS or name == "empty_like":
@@ -136,6 +139,11 @@ def shortcut(
             if is_inside("torch.nn.parameter", "__new__") or _is_parametrizing():
                 _refuse_as_parameter(weight)
             return Detached.of(weight)
+        case "view_as", _ if is_inside("torch.distributed.optim.", "_apply_optimizer_in_backward"):
+            # It looks for the node that accumulates the gradient, to hook it.
+            note_change()
+            with as_plain():
+                return function(*arguments)
         case "set_" | "untyped_storage", _ if _is_parametrizing():
             _refuse_as_parameter(weight)
         case "numpy", () if stand_in.is_cpu and (keywords or not stand_in.requires_grad):
@@ -274,25 +282,4 @@ def _start_over(weight: Weight, name: str, rest: Any, keywords: Any) -> None:
     binding.follow(cluster._open(binding.table.name, settings, replace=True, temporary=True))
     cluster._bindings[binding.table.name], cluster._limits[binding.table.name] = binding, limits
     padding_ids = list(binding.padding_ids)
-    binding.table.assign(padding_ids, binding.table.pull(padding_ids))
-
-
-def _autograd_grad(arguments: Any, keywords: Any) -> tuple[torch.Tensor | None, ...]:
-    outputs, inputs = arguments
-    weights = [it for it in inputs if isinstance(it, Weight)]
-    if keywords.get("create_graph") or keywords.get("is_grads_batched"):
-        raise InvalidInputError(
-            f"the gradient of table {weights[0].table.name!r} cannot be differentiated or "
-            "batched. Take the gradient of the module's output instead"
-        )
-    for weight in weights:
-        weight._arrived.clear()
-    with as_plain():
-        found = torch.autograd.grad(outputs, inputs, **keywords)
-    sums = {id(weight): weight._take_arrived(None) for weight in weights}
-    return tuple(
-        Gradient.of(sums[id(input)] or Sum(input._binding, []))
-        if isinstance(input, Weight) and gradient is not None
-        else gradient
-        for input, gradient in zip(inputs, found, strict=True)
-    )
+    binding.table.assign(padding_ids, binding.table._exact().pull(padding_ids))

@@ -14,7 +14,8 @@ TOKEN = "table_token"
 _ON_SERVERS = frozenset(["exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum"])
 _ADVICE = (
     "the optimizer's state for a table is on the servers. Read it from optimizer.state_dict(), "
-    "change it with optimizer.load_state_dict(), or reset it with optimizer.state.clear()"
+    "change it with optimizer.load_state_dict(), or reset it with optimizer.state.clear(). "
+    "If the optimizer is wrapped in another, as in TorchRec, call those of the torch.optim one"
 )
 
 

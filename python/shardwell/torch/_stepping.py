@@ -12,8 +12,6 @@ from .. import _native
 from .._errors import InvalidInputError, MemoryFullError
 from . import _contents, _rules
 from ._binding import refit
-from ._fetch import by_cluster
-from ._gradients import flat
 from ._names import some
 from ._ranks import Ranks, on_leader
 from ._replicas import Replicas, replicas_of
@@ -113,29 +111,6 @@ def _resets(stepping: Stepping, adopted: _rules.Rule, token: int | None) -> bool
 def active_replicas(weights: Iterable[Weight]) -> list[Replicas]:
     found = (replicas_of(weight) for weight in weights if weight._binding.replicas)
     return list(dict.fromkeys(it for it in found if it is not None and it.is_active))
-
-
-def rows_update(stepping: Stepping, factor: float = 1.0) -> _native.RowsUpdate | None:
-    """What is sent for a table, if it has a gradient."""
-    weight = stepping.weight
-    if weight._slot.sum is None or not weight._slot.sum.parts:
-        return None
-    distinct, values, tallies = weight._slot.sum.merged()
-    values = values if factor == 1 else values * factor
-    return weight._binding.table._native, distinct, flat(values), stepping.sent, tallies
-
-
-def push(steppings: list[Stepping]) -> None:
-    """One round trip for each connection."""
-    full = None
-    for cluster, positions in by_cluster(it.weight._binding.table for it in steppings):
-        updates = [rows_update(steppings[position]) for position in positions]
-        try:
-            cluster.push_distinct(([it for it in updates if it is not None], []))
-        except MemoryFullError as error:
-            full = error
-    if full is not None:
-        raise full
 
 
 def state_of(weight: Weight, state: dict[str, Any]) -> dict[str, Any] | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from ._binding import Binding
 from ._bypasses import guarded
 from ._grad import Gradient, sum_of
 from ._gradients import Part, Slot, Sum
+from ._revision import note_change
 from ._stand_in import Copy, Function, Opaque, StandIn, as_plain
 
 
@@ -64,7 +66,7 @@ class Weight(StandIn, torch.nn.Parameter):
         parameter.data = torch.empty(0, dtype=torch.complex64, device=device)
         parameter.__class__ = Weight
         assert isinstance(parameter, Weight)
-        parameter._binding, parameter._slot = binding, Slot(id(parameter))
+        parameter._binding, parameter._slot = binding, Slot(id(parameter), binding)
         parameter._arrived, parameter._hooks = [], hooks
         parameter._views = weakref.WeakValueDictionary()
         parameter._move(dtype, device)
@@ -111,6 +113,7 @@ class Weight(StandIn, torch.nn.Parameter):
     def register_hook(self, hook: Callable[[torch.Tensor], torch.Tensor | None]) -> RemovableHandle:
         handle = RemovableHandle(self._hooks)
         self._hooks[handle.id] = hook
+        note_change()
         return handle
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -126,7 +129,7 @@ class Weight(StandIn, torch.nn.Parameter):
 
     def _has_gradient(self) -> bool:
         slot = self._slot
-        return slot.sum is not None and slot.owner == id(self) and not self._is_stepped
+        return slot.has_sum() and slot.owner == id(self) and not self._is_stepped
 
     def _check_writable(self) -> None:
         self._binding.check_is_private()
@@ -148,6 +151,7 @@ class Weight(StandIn, torch.nn.Parameter):
             self._dtype = dtype
             torch.Tensor.grad.__set__(self, None)  # type: ignore[union-attr]
             self.data = guarded(self._nothing)
+        note_change()
 
     def _take_arrived(self, backward_pass: int | None) -> Sum | None:
         """The gradient of that pass, or of all, after the hooks."""
@@ -220,6 +224,10 @@ class Detached(Opaque):
         return shortcut(self, self._weight, name, function, arguments, keywords)
 
 
+slot_of = attrgetter("_slot")
+is_stepped = attrgetter("_is_stepped")
+
+
 def weights_of(model: torch.nn.Module) -> list[Weight]:
     return [it for it in model.parameters() if isinstance(it, Weight)]
 
@@ -236,4 +244,5 @@ def link(weights: list[Weight]) -> list[Weight]:
                 earlier = slot.sum.parts if slot.sum else []
                 slot.sum = Sum(first._binding, earlier + weight._slot.sum.parts)
             weight._slot = slot
+    note_change()
     return list(firsts.values())

@@ -85,6 +85,7 @@ impl Job {
             let own = conclusion.steps.len() == self.ranks.len();
             self.steps = least;
             for (at, rank) in self.ranks.iter_mut().enumerate() {
+                rank.committed_steps = 0;
                 rank.pace.steps = if own { conclusion.steps[at] } else { least };
                 rank.excused = 0;
             }

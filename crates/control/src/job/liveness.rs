@@ -46,7 +46,7 @@ impl Job {
             return Ok(false);
         }
         let first = old.standing == Standing::Waiting;
-        let steps = old.pace.steps;
+        let steps = old.pace.steps.max(old.committed_steps);
         let untold = if first { std::mem::take(&mut old.untold) } else { Vec::new() };
         let era = if first { old.era } else { self.era };
         let why_lost = std::mem::take(&mut old.why_lost);

@@ -21,7 +21,7 @@ use shardwell_model::{Error, ErrorKind, SlotSet};
 use shardwell_wire::messages::job_usage::Standing;
 use shardwell_wire::messages::verdict::Kind;
 use shardwell_wire::messages::{
-    Act, Decision, Enter, JobMode, JobSettings, JobUsage, RankHeartbeat, Verdict,
+    Act, Decision, Enter, JobMode, JobSettings, JobUsage, Pace, RankHeartbeat, Verdict,
 };
 
 use self::state::Job;
@@ -110,13 +110,25 @@ impl Jobs {
         self.with(act.member, |job, rank| job.act(rank, act, payload, now))?
     }
 
-    /// The job of a rank that may commit an async or bounded step now.
-    pub fn job_of_stepping(&mut self, member: u64) -> Result<u64, Error> {
+    /// The job of a rank that may commit an async or bounded step now. `pace` counts that step.
+    pub fn handle_step(
+        &mut self,
+        member: u64,
+        pace: Option<Pace>,
+        now: Duration,
+    ) -> Result<u64, Error> {
         self.with(member, |job, rank| {
             job.standing_of(rank, member)?;
             match job.ranks[rank].standing {
                 _ if job.is_sync() => Err(job.invalid("its ranks commit their steps together")),
-                Standing::Running => Ok(job.id),
+                Standing::Running if job.settings.mode() == JobMode::Bounded => {
+                    job.ranks[rank].committed_steps = pace.map_or(0, |pace| pace.steps);
+                    Ok(job.id)
+                }
+                Standing::Running => {
+                    job.note_pace(rank, pace, now);
+                    Ok(job.id)
+                }
                 _ => Err(job.invalid(format_args!("rank {rank} has finished"))),
             }
         })?

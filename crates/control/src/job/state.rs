@@ -35,6 +35,10 @@ pub(super) struct Rank {
     pub(super) member: u64,
     /// Unless the job is sync.
     pub(super) pace: Pace,
+    /// A bounded rank's steps, with one that is committed and may not be applied yet. That must not
+    /// let other ranks go on, but a successor must not make it again.
+    #[serde(skip)]
+    pub(super) committed_steps: u64,
     /// The steps that it missed while it was lost, which no bound holds against it.
     pub(super) excused: u64,
     /// It took another process's place, and has yet to make a step or restore. If the job goes on

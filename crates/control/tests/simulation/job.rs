@@ -237,13 +237,13 @@ impl World {
             }
             _ => {}
         }
-        if millis % 500 == 0 && self.processes[at].state != State::Entering {
+        if millis.is_multiple_of(500) && self.processes[at].state != State::Entering {
             self.processes[at].beats += 1;
             self.network.send(Message::RankHeartbeat(self.beat(at)));
         }
         let Process { acts: number, pace, stuck, .. } = self.processes[at];
         match self.processes[at].state.clone() {
-            _ if stuck || millis % 30 != 0 => {}
+            _ if stuck || !millis.is_multiple_of(30) => {}
             State::Entering => self.network.send(Message::Enter(at)),
             State::Staging(step, left) => {
                 left.iter().for_each(|&it| self.network.send(Message::Stage(at, step.txn, it)))

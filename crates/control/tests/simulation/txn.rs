@@ -69,6 +69,7 @@ fn all_servers() -> SlotSet {
 
 fn request(txn: TxnId, abort: bool) -> Message {
     Message::Commit(Commit {
+        pace: None,
         txn: Some(txn),
         slots: all_servers().to_bytes(),
         abort,

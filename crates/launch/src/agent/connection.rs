@@ -28,7 +28,7 @@ impl ControlConnection {
     pub(super) fn dial(address: SocketAddr, token: Option<&str>) -> io::Result<Self> {
         Self::open(TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)?, |connection| {
             let ask = |call| {
-                connection.send(&Request { state_version: 0, call: Some(call) })?;
+                connection.send(&Request::new(0, call))?;
                 connection
                     .receive::<Reply>()?
                     .answer
@@ -45,7 +45,7 @@ impl ControlConnection {
             let call = || -> io::Result<Call> {
                 connection.receive::<Request>()?.call.ok_or(io::ErrorKind::InvalidData.into())
             };
-            let answer = |answer| connection.send(&Reply { answer: Some(answer) });
+            let answer = |answer| connection.send(&Reply::from(answer));
             let refuse = |error: Error| {
                 let _ = answer(Answer::Refusal(error.clone().into()));
                 refused(error)

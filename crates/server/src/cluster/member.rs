@@ -179,7 +179,12 @@ impl Membership {
             ask(peer, Call::Heartbeat(self.shard.heartbeat())).await?;
             let is_leaving = *leaving.borrow_and_update();
             if is_leaving && !self.hosts_coordinator {
-                match ask(peer, Call::Drain(Drain { node_id: self.member.node_id })).await {
+                match ask(
+                    peer,
+                    Call::Drain(Drain { node_id: self.member.node_id, must_fit: false }),
+                )
+                .await
+                {
                     Err(PeerError::Refused(error)) if error.kind == ErrorKind::InvalidInput => {
                         tracing::warn!("leaving without a handover: {error}");
                         return Ok(());

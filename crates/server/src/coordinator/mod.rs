@@ -1,10 +1,10 @@
 //! The coordinator: its election, the cluster's state, and the order of steps and commits.
 
+pub(crate) mod capacity;
 mod dispatcher;
 pub(crate) mod election;
 pub(crate) mod meta_store;
 pub(crate) mod sequencer;
-pub(crate) mod settings;
 pub(crate) mod state;
 
 use std::sync::Arc;

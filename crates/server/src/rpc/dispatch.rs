@@ -14,7 +14,7 @@ use super::relay::relay;
 use crate::checkpoint::task::Tasks;
 use crate::checkpoint::{Assist, Lead};
 use crate::cluster::peers::Peers;
-use crate::coordinator::{Leadership, settings};
+use crate::coordinator::{Leadership, capacity};
 use crate::federated::Federations;
 use crate::observe::profile::Profiler;
 use crate::shard::Shard;
@@ -49,20 +49,21 @@ impl Payload {
 }
 
 impl Services {
-    /// `version` is that of the newest state which the caller has seen.
+    /// `version` is that of the newest state which the caller has seen. A reply may be made in `room`.
     pub(crate) async fn answer(
         &self,
         call: Call,
         version: u64,
         payload: Buffer<u8>,
+        room: Option<Buffer<u8>>,
     ) -> Result<(Answer, Payload), Error> {
         let coordinator = || self.leadership.coordinator();
         let (answer, arrays) = match call {
             Call::GraphRead(read) if read.relay => {
                 relay(self.shard()?, &self.peers, read, version, payload).await
             }
-            Call::Pull(_)
-            | Call::Contains(_)
+            Call::Pull(pull) => self.shard()?.pull(pull, version, payload, room).await,
+            Call::Contains(_)
             | Call::Write(_)
             | Call::Scan(_)
             | Call::Measure(_)
@@ -75,10 +76,17 @@ impl Services {
 
             Call::Join(join) => bare(coordinator()?.cluster.join(join).await?),
             Call::Heartbeat(heartbeat) => bare(coordinator()?.cluster.heartbeat(heartbeat).await?),
-            Call::Drain(drain) => bare(coordinator()?.cluster.drain(drain.node_id).await?),
+            Call::Drain(drain) => {
+                let cluster = &coordinator()?.cluster;
+                if drain.must_fit {
+                    capacity::check_drain(&self.peers, &cluster.published().state, drain.node_id)
+                        .await?;
+                }
+                bare(cluster.drain(drain.node_id).await?)
+            }
             Call::Open(open) => {
                 let cluster = &coordinator()?.cluster;
-                settings::check_memory(&self.peers, &cluster.published().state, &open).await?;
+                capacity::check_settings(&self.peers, &cluster.published().state, &open).await?;
                 bare(cluster.open(open).await?)
             }
             Call::DropTable(table) => bare(coordinator()?.cluster.drop_table(table.id).await?),
@@ -119,6 +127,7 @@ impl Services {
             }
 
             Call::Hello(_) | Call::Proof(_) => Err(Error::invalid("the handshake is over")),
+            Call::ShareMemory(_) => Err(Error::invalid("only a socket can share memory")),
             Call::Describe(describe) => {
                 bare(self.leadership.state_after(describe.known).map_or(DONE, Answer::State))
             }

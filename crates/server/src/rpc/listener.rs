@@ -18,7 +18,8 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
-use super::connection::{Connection, Shared};
+use super::connection::Connection;
+use super::request::Shared;
 use crate::federated::Participant;
 use crate::sync::Counted;
 use crate::transport::framed::{Encryption, Framed};
@@ -37,12 +38,12 @@ pub(crate) struct Acceptor {
     pub(crate) node_id: u64,
     pub(crate) token: Option<String>,
     pub(crate) tls: Option<TlsAcceptor>,
-    pub(crate) shared: Shared,
+    pub(crate) shared: Arc<Shared>,
 }
 
 impl Acceptor {
     pub(crate) async fn run(self: Arc<Self>, listener: std::net::TcpListener) {
-        let Shared { lifecycle, counters, .. } = &self.shared;
+        let Shared { lifecycle, counters, .. } = &*self.shared;
         let listener = match TcpListener::from_std(listener) {
             Ok(listener) => Listening(listener),
             Err(error) => return lifecycle.fail(format!("cannot listen: {error}")),
@@ -145,7 +146,7 @@ impl Acceptor {
         let (listener, challenge) = Listener::handle_hello(self.token.as_deref(), hello)?;
         send(stream, challenge, &[]).await?;
         let proof = read_greeting(stream).await?;
-        let (participant, welcome) = match listener.participant {
+        let (participant, mut welcome) = match listener.participant {
             Some(claim) => {
                 let federations = &self.shared.services.federations;
                 let (participant, welcome) =
@@ -154,6 +155,9 @@ impl Acceptor {
             }
             None => (None, listener.handle_proof(proof, self.node_id)?),
         };
+        if let (None, Answer::Welcome(welcome)) = (&participant, &mut welcome) {
+            welcome.local_port = stream.local_port().map_or(0, u32::from);
+        }
         send(stream, welcome, &[]).await?;
         Ok(participant)
     }

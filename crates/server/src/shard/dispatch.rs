@@ -1,5 +1,6 @@
 //! Gives each request for a server a view and a thread, and holds its reply until that is safe.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -9,10 +10,11 @@ use shardwell_model::{Error, ErrorKind, SlotSet};
 use shardwell_wire::class::Class;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{Table, TableUsage, Usage};
+use shardwell_wire::messages::{Part, Pull, Table, TableUsage, Usage};
 
 use super::graph::read as graph_read;
 use super::replication::follower;
+use super::table::batch::widen;
 use super::view::View;
 use super::workers::Effort;
 use super::{Shard, job};
@@ -23,6 +25,24 @@ use crate::transport::reply::{DONE, Outcome, bare};
 const QUIET_CONNECTIONS: usize = 16;
 
 impl Shard {
+    /// The reply is made in `room`, if there is any.
+    pub(crate) async fn pull(
+        self: &Arc<Self>,
+        pull: Pull,
+        state_version: u64,
+        payload: Buffer<u8>,
+        room: Option<Buffer<u8>>,
+    ) -> Outcome {
+        self.lifecycle.check()?;
+        let view = self.views.at(state_version).await?;
+        let bytes = payload.len().saturating_add(Part::total(&pull.parts, Part::row_bytes));
+        let room = Cell::new(room);
+        self.read(view, self.effort_of_rows(bytes), move |shard, view| {
+            shard.tables().pull(view, &pull, &payload, room.take())
+        })
+        .await
+    }
+
     pub(crate) async fn answer(
         self: &Arc<Self>,
         call: Call,
@@ -33,12 +53,6 @@ impl Shard {
         let view = self.views.at(state_version).await?;
         let bytes = payload.len().saturating_add(Class::of(&call, payload.len()).reply_bytes);
         match call {
-            Call::Pull(pull) => {
-                self.read(view, self.effort_of_rows(bytes), move |shard, view| {
-                    shard.tables().pull(view, &pull, &payload)
-                })
-                .await
-            }
             Call::Contains(contains) => {
                 self.read(view, Effort::of(bytes), move |shard, view| {
                     shard.tables().contains(view, &contains, &payload)
@@ -71,6 +85,7 @@ impl Shard {
             }
             Call::Write(write) if write.txn.is_some() => {
                 self.write(view, self.effort_of_rows(bytes), move |shard, view| {
+                    let (write, payload) = widen(write, payload)?;
                     shard.txns().prepare_push(view, &write, payload)
                 })
                 .await
@@ -82,6 +97,7 @@ impl Shard {
                     self.effort_of_rows(bytes)
                 };
                 self.write(view, effort, move |shard, view| {
+                    let (write, payload) = widen(write, payload)?;
                     shard.tables().write(view, &write, &payload)
                 })
                 .await

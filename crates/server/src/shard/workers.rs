@@ -1,6 +1,7 @@
 //! The threads that work on rows. Long work has threads of its own, so that the system gives it
 //! its share of the cores and no more.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -8,7 +9,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rayon::ThreadPool;
 use rayon::prelude::*;
-use shardwell_model::limits::CACHED_BLOCK_BYTES;
+use shardwell_memory::map_with_help;
+use shardwell_model::limits::{CACHED_BLOCK_BYTES, FEW_CORES};
 use tokio::sync::oneshot;
 
 use crate::config::StartError;
@@ -18,10 +20,17 @@ use crate::sync::Counted;
 /// A request this small is done sooner than another thread could be woken for it.
 const INLINE_BYTES: usize = 64 << 10;
 
+thread_local! {
+    /// The pool that helps with the block which this thread is working on.
+    static HELPERS: Cell<Option<Arc<ThreadPool>>> = const { Cell::new(None) };
+}
+
 /// How long some work may take.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Effort {
     Tiny,
+    /// It stays on the thread that read it, whose cache holds it, and the other cores help.
+    Block,
     Bounded,
     /// It may visit a whole table, or sort a whole load.
     Long,
@@ -34,12 +43,15 @@ impl Effort {
 
     pub(crate) fn of_block(bytes: usize) -> Self {
         // A block's tallies and padding come on top.
-        if bytes <= 2 * CACHED_BLOCK_BYTES { Self::Tiny } else { Self::Bounded }
+        let is_block = (INLINE_BYTES..=2 * CACHED_BLOCK_BYTES).contains(&bytes);
+        if is_block { Self::Block } else { Self::of(bytes) }
     }
 }
 
 pub(crate) struct Workers {
     rows: ThreadPool,
+    /// One for each other core. A pool with more would wake one that has no core to run on.
+    helpers: Option<Arc<ThreadPool>>,
     long: ThreadPool,
     long_running: Arc<AtomicUsize>,
 }
@@ -55,15 +67,17 @@ impl Workers {
     }
 
     pub(crate) fn new(cores: usize) -> Result<Self, StartError> {
-        let pool = |name: &'static str| {
+        let pool = |name: &'static str, threads| {
             let pool = rayon::ThreadPoolBuilder::new()
-                .num_threads(cores)
+                .num_threads(threads)
                 .thread_name(move |_| name.into());
             pool.build().map_err(|error| StartError::Threads(error.to_string()))
         };
+        let is_few = (2..=FEW_CORES as usize).contains(&cores);
         Ok(Self {
-            rows: pool("shardwell-rows")?,
-            long: pool("shardwell-long")?,
+            rows: pool("shardwell-rows", cores)?,
+            helpers: if is_few { Some(pool("shardwell-help", cores - 1)?.into()) } else { None },
+            long: pool("shardwell-long", cores)?,
             long_running: Arc::default(),
         })
     }
@@ -76,8 +90,11 @@ impl Workers {
     ) -> Option<T> {
         let work = profile::timed(move || catch_unwind(AssertUnwindSafe(work)).ok());
         // Long work may hold a lock, and the threads that carry heartbeats must not wait for that.
-        if effort == Effort::Tiny && self.long_running.load(Relaxed) == 0 {
-            return profile::note(work());
+        if matches!(effort, Effort::Tiny | Effort::Block) && self.long_running.load(Relaxed) == 0 {
+            HELPERS.set(if effort == Effort::Block { self.helpers.clone() } else { None });
+            let done = work();
+            HELPERS.set(None);
+            return profile::note(done);
         }
         let (sender, receiver) = oneshot::channel();
         let long = (effort == Effort::Long).then(|| self.count_long());
@@ -90,13 +107,27 @@ impl Workers {
     }
 }
 
-/// Maps over all cores when called from a pool, and otherwise on the calling thread.
+/// Maps over all cores when called from a pool or for a block, and otherwise on the calling thread.
 pub(crate) fn spread<T: Send, R: Send>(
     items: Vec<T>,
     work: impl Fn(T) -> R + Send + Sync,
 ) -> Vec<R> {
-    match rayon::current_thread_index() {
-        Some(_) => items.into_par_iter().with_max_len(1).map(work).collect(),
-        None => items.into_iter().map(work).collect(),
+    if rayon::current_thread_index().is_some() {
+        return items.into_par_iter().with_max_len(1).map(work).collect();
     }
+    let Some(pool) = HELPERS.take() else { return items.into_iter().map(work).collect() };
+    let results = map_with_help(&pool, pool.current_num_threads(), items, work);
+    HELPERS.set(Some(pool));
+    results
+}
+
+/// The same for work that takes little time for each id, and is not worth waking a helper.
+pub(crate) fn spread_light<T: Send, R: Send>(
+    items: Vec<T>,
+    work: impl Fn(T) -> R + Send + Sync,
+) -> Vec<R> {
+    let helpers = HELPERS.take();
+    let results = spread(items, work);
+    HELPERS.set(helpers);
+    results
 }

@@ -120,6 +120,15 @@ impl Framed {
         Ok(Self { stream, waiters: None })
     }
 
+    /// The peer's port, if the peer is on this machine.
+    pub(crate) fn local_port(&self) -> Option<u16> {
+        let socket = self.stream.socket();
+        let peer = socket.peer_addr().ok()?;
+        let is_local =
+            peer.ip().to_canonical().is_loopback() || peer.ip() == socket.local_addr().ok()?.ip();
+        is_local.then_some(peer.port())
+    }
+
     /// Waits for as long as the peer is idle, and says whether it sent more or hung up.
     pub(crate) async fn has_more(&mut self) -> io::Result<bool> {
         Ok(!self.stream.fill_buf().await?.is_empty())

@@ -111,7 +111,7 @@ impl Peer {
         state_version: u64,
         payload: &[&[u8]],
     ) -> Result<(Answer, Buffer<u8>), PeerError> {
-        self.stream.write(&Request { state_version, call: Some(call) }, payload).await?;
+        self.stream.write(&Request::new(state_version, call), payload).await?;
         let (reply, payload_bytes) = self.stream.read_header::<Reply>(Lengths::MOST).await?;
         let mut payload = Buffer::dirty(payload_bytes).map_err(no_buffer)?;
         self.stream.read_exact(&mut payload).await?;

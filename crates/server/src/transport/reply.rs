@@ -30,15 +30,19 @@ pub(crate) fn copy(bytes: &[u8]) -> Result<Buffer<u8>, Error> {
     Buffer::concat(&[bytes]).map_err(no_buffer)
 }
 
-pub(crate) async fn send(stream: &mut Framed, answer: Answer, payload: &[u8]) -> io::Result<()> {
-    let reply = Reply { answer: Some(answer) };
+pub(crate) async fn send(
+    stream: &mut Framed,
+    reply: impl Into<Reply>,
+    payload: &[u8],
+) -> io::Result<()> {
+    let reply = reply.into();
     let bytes = reply.encoded_len();
     if bytes <= MAX_HEADER_BYTES {
         return stream.write(&reply, &[payload]).await;
     }
     // The client would take such a frame for a broken server.
     let error = Error::invalid(format!("an answer of {bytes} bytes is too large to send"));
-    stream.write(&Reply { answer: Some(Answer::Refusal(error.into())) }, &[]).await
+    stream.write(&Reply::from(Answer::Refusal(error.into())), &[]).await
 }
 
 /// Why a connection ends early.

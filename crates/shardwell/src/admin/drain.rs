@@ -23,7 +23,11 @@ pub(crate) fn drain(cluster: &Cluster, server: &str) -> Result<()> {
         return Err(Error::new(ErrorKind::NotFound, why));
     };
     let node_id = member.node_id;
-    client.coordinate(request::Call::Drain(Drain { node_id }), Purpose::Write, &deadline)?;
+    client.coordinate(
+        request::Call::Drain(Drain { node_id, must_fit: true }),
+        Purpose::Write,
+        &deadline,
+    )?;
     let mut version = 0;
     let mut last_move = Instant::now();
     loop {

@@ -4,6 +4,7 @@
 
 mod catalog;
 mod leases;
+mod offers;
 mod push_queue;
 mod row_cache;
 
@@ -11,9 +12,11 @@ use std::fmt;
 use std::sync::{Arc, Mutex, Weak};
 
 use self::leases::Leases;
+use self::offers::Offers;
 use self::push_queue::PushQueue;
 pub(crate) use self::push_queue::QueuedPush;
 pub(crate) use self::row_cache::RowCache;
+use crate::cores::Cores;
 use crate::per_process::PerProcess;
 use crate::routing::Client;
 use crate::transport::Deadline;
@@ -34,6 +37,10 @@ pub struct Cluster {
 pub(crate) struct Shared {
     pub(crate) client: Arc<Client>,
     pub(crate) pushes: Arc<PushQueue>,
+    /// The batches whose rows lookups may take, and those whose turn comes after the next step.
+    pub(crate) offers: Offers,
+    pub(crate) next_batches: Offers,
+    pub(crate) cores: Cores,
     leases: Arc<Leases>,
     row_cache: Mutex<Option<Weak<dyn RowCache>>>,
 }
@@ -45,6 +52,9 @@ impl Shared {
             pushes: PushQueue::new(client.clone()).into(),
             leases: Leases::new(client.clone()).into(),
             row_cache: Mutex::default(),
+            offers: Offers::default(),
+            next_batches: Offers::default(),
+            cores: Cores::default(),
             client,
         }
     }

@@ -90,7 +90,7 @@ impl<'a> Transaction<'a> {
     pub(super) fn commit(mut self) -> Result<u64> {
         let slots = std::mem::take(&mut self.slots);
         let work = COMMIT_TIME_PER_EDIT * self.edits;
-        txn::commit(self.client, self.id, slots, Scope::GraphId(self.graph_id), work)
+        txn::commit(self.client, self.id, slots, Scope::GraphId(self.graph_id), None, work)
     }
 }
 

@@ -20,6 +20,8 @@ use crate::{ErrorKind, Result};
 #[derive(Default)]
 pub(super) struct Liveness {
     pub(super) steps: AtomicU64,
+    /// Those of a geo rank's steps that would go with its process.
+    pub(super) unsent: AtomicU64,
     pub(super) activity: AtomicU64,
     /// The coordinator has something to say, which the next step should ask for.
     pub(super) troubled: AtomicBool,
@@ -36,9 +38,20 @@ impl Liveness {
         self.activity.fetch_add(1, SeqCst);
     }
 
+    pub(super) fn note_sent(&self) {
+        self.unsent.store(0, SeqCst);
+        self.activity.fetch_add(1, SeqCst);
+    }
+
+    /// It counts only the steps that the servers have, since a successor goes on from there.
     pub(super) fn pace(&self) -> Pace {
         let activity = self.activity.load(SeqCst);
-        Pace { activity, steps: self.steps.load(SeqCst) }
+        Pace { activity, steps: self.steps.load(SeqCst).saturating_sub(self.unsent.load(SeqCst)) }
+    }
+
+    pub(super) fn pace_after_step(&self) -> Pace {
+        let Pace { activity, steps } = self.pace();
+        Pace { activity: activity + 1, steps: steps + 1 }
     }
 }
 

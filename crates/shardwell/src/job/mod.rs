@@ -98,6 +98,7 @@ impl Cluster {
             }
         };
         let liveness = Liveness {
+            unsent: 0.into(),
             steps: verdict.steps.into(),
             activity: 0.into(),
             troubled: (verdict.kind() == Kind::Troubled).into(),
@@ -237,7 +238,18 @@ impl Job {
     /// Returns once all that this rank has written is on the servers.
     fn settle(&self) -> Result<()> {
         self.0.cluster.flush()?;
-        self.caller().geo.as_ref().map_or(Ok(()), |geo| geo.exchange(&self.0.cluster))
+        if let Some(geo) = &self.caller().geo {
+            geo.exchange(&self.0.cluster)?;
+            self.0.liveness.note_sent();
+        }
+        Ok(())
+    }
+
+    /// Tells the coordinator of the steps so far at once, in case the process dies before a heartbeat.
+    fn report_pace(&self) {
+        if self.act(Op::Check(Plain {}), &[]).is_err() {
+            self.0.liveness.troubled.store(true, SeqCst);
+        }
     }
 
     /// Waits for as long as the coordinator says that other ranks are awaited.

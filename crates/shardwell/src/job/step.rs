@@ -13,7 +13,7 @@ use shardwell_wire::messages::write::Action;
 use shardwell_wire::messages::{JobMode, Rate, TxnId};
 
 use super::Job;
-use crate::table::{Prepared, WriteOp, Writing};
+use crate::table::{OwnedWrite, WriteOp, Writing};
 use crate::{DenseTable, Error, ErrorKind, Push, Result, txn};
 
 /// A dense gradient of this many numbers is sent at once, which saves copying it.
@@ -26,8 +26,8 @@ pub struct Step {
     job: Job,
     txn: TxnId,
     /// What has yet to be sent.
-    held: Vec<Prepared>,
-    /// The slots in which some of it may be staged.
+    held: Vec<OwnedWrite>,
+    /// The slots in which some of it may be prepared.
     slots: SlotSet,
     rates: BTreeMap<String, Option<f64>>,
     failure: Option<Error>,
@@ -53,7 +53,7 @@ impl Step {
     /// Adds gradients for a sparse table's rows.
     pub fn push(&mut self, push: Push<'_>) -> Result<()> {
         self.guard(|step| {
-            let prepared = Prepared::new(step.job.0.cluster.client(), step.write_op(), &[push])?;
+            let prepared = OwnedWrite::new(step.job.0.cluster.client(), step.write_op(), &[push])?;
             step.note(&prepared.writings())?;
             step.held.push(prepared);
             Ok(())
@@ -70,7 +70,7 @@ impl Step {
         if gradient.len() < UNCOPIED_NUMBERS || self.mode() == JobMode::Geo {
             return self.push(table.gradient(gradient, lr));
         }
-        self.guard(|step| step.stage(&[Writing::new(&table.0, &table.distinct()?, gradient, lr)]))
+        self.guard(|step| step.prepare(&[Writing::new(&table.0, &table.distinct()?, gradient, lr)]))
     }
 
     /// Applies the step as the job's mode says.
@@ -88,7 +88,7 @@ impl Step {
         let held = std::mem::take(&mut self.held);
         let mut writings = Vec::new();
         if !skip {
-            writings.extend(held.iter().flat_map(Prepared::writings));
+            writings.extend(held.iter().flat_map(OwnedWrite::writings));
             writings.extend_from_slice(more);
         }
         if job.caller().ended.load(SeqCst) {
@@ -99,7 +99,7 @@ impl Step {
             )));
         }
         if mode == JobMode::Sync {
-            self.stage(&writings)?;
+            self.prepare(&writings)?;
             return self.arrive(skip);
         }
         if mode != JobMode::Async && !job.is_mine() {
@@ -116,12 +116,18 @@ impl Step {
         }
         match &job.caller().geo {
             Some(geo) => self.note(&writings).and_then(|()| geo.push(&job.0.cluster, &writings))?,
-            None => self.stage(&writings).and_then(|()| self.apply())?,
+            None => self.prepare(&writings).and_then(|()| self.apply())?,
+        }
+        if mode == JobMode::Geo {
+            liveness.unsent.fetch_add(u64::from(!skip), SeqCst);
         }
         liveness.add_steps(u64::from(!skip));
         match mode {
             JobMode::Bounded => drop(job.act(Op::Check(Plain {}), &[])?),
-            JobMode::Geo if job.steps().is_multiple_of(job.0.settings.k) => job.settle()?,
+            JobMode::Geo if job.steps().is_multiple_of(job.0.settings.k) => {
+                job.settle()?;
+                job.report_pace();
+            }
             _ => {}
         }
         Ok(!skip)
@@ -158,18 +164,18 @@ impl Step {
         Ok(())
     }
 
-    fn stage(&mut self, writings: &[Writing<'_>]) -> Result<()> {
+    fn prepare(&mut self, writings: &[Writing<'_>]) -> Result<()> {
         self.note(writings)?;
         let cluster = &self.job.0.cluster;
         for writing in writings {
             self.slots = self.slots.union(&writing.distinct.reach());
         }
         cluster.begin()?;
-        let staged = writings
+        let prepared = writings
             .chunks(MAX_TABLES)
             .try_for_each(|writings| cluster.write_rows(self.write_op(), writings));
         // A server refuses a rank that is lost, but only the coordinator can say why.
-        staged.map_err(|error| match error.kind() {
+        prepared.map_err(|error| match error.kind() {
             ErrorKind::InvalidInput => self
                 .job
                 .act(Op::Withdraw(Plain {}), &[])
@@ -200,7 +206,8 @@ impl Step {
         let client = self.job.0.cluster.client();
         let slots = std::mem::take(&mut self.slots);
         let scope = Scope::Member(self.job.0.enter.member);
-        txn::commit(client, self.txn, slots, scope, Duration::ZERO).map(drop)
+        let pace = self.job.is_mine().then(|| self.job.0.liveness.pace_after_step());
+        txn::commit(client, self.txn, slots, scope, pace, Duration::ZERO).map(drop)
     }
 }
 

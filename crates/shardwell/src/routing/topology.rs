@@ -6,6 +6,7 @@ use shardwell_model::limits::{BLOCK_BYTES, CACHED_BLOCK_BYTES};
 use shardwell_model::{SLOTS, SlotSet};
 use shardwell_wire::messages::member::Health;
 use shardwell_wire::messages::{Follower, Member, Slot, State};
+use shardwell_wire::transport::local::this_machine;
 
 use crate::error::Role;
 use crate::transport::Endpoint;
@@ -57,7 +58,9 @@ impl Topology {
         let (coordinator, servers) = endpoints(state, via);
         let owners = state.owners().ok_or_else(|| Error::unexpected("a whole slot map"))?;
         let mut routes = Routes::new(owners, servers.len());
-        if state.servers.iter().all(Member::has_few_cores) {
+        let machine = this_machine();
+        let is_any_local = state.servers.iter().any(|server| server.machine == machine);
+        if is_any_local || state.servers.iter().all(Member::has_few_cores) {
             routes.chunk_bytes = CACHED_BLOCK_BYTES;
         }
         let same = old.map(|old| old.routes.clone()).filter(|old| **old == routes);

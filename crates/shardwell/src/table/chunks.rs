@@ -31,10 +31,12 @@ struct Chunk {
 }
 
 /// The part of a chunk that one server holds now.
-pub(super) struct Piece {
+pub(crate) struct Piece {
     pub(super) chunk: usize,
     pub(super) server: usize,
     pub(super) runs: Runs,
+    /// It is all of its chunk.
+    pub(super) is_whole: bool,
 }
 
 /// For each table, stretches of its distinct ids in ascending order of slot.
@@ -96,14 +98,16 @@ impl<'a> Chunks<'a> {
             self.tables.iter().all(|(distinct, _)| Arc::ptr_eq(&distinct.routes, routes));
         let mut pieces = Vec::new();
         for (number, chunk) in self.chunks.iter().enumerate() {
-            let mut add = |server, runs| pieces.push(Piece { chunk: number, server, runs });
+            let is_whole = is_sorted_for_routes && chunk.left == SlotSet::all();
+            let mut add =
+                |server, runs| pieces.push(Piece { chunk: number, server, runs, is_whole });
             if chunk.ids.iter().all(Range::is_empty) {
                 for (server, slots) in routes.slots.iter().enumerate() {
                     if slots.meets(&chunk.left) {
                         add(server, self.no_runs());
                     }
                 }
-            } else if is_sorted_for_routes && chunk.left == SlotSet::all() {
+            } else if is_whole {
                 add(chunk.server, chunk.ids.iter().map(|ids| vec![ids.clone()]).collect());
             } else {
                 self.route_by_id(chunk, routes).into_iter().for_each(|(to, runs)| add(to, runs));
@@ -135,6 +139,13 @@ impl<'a> Chunks<'a> {
 
     fn no_runs(&self) -> Runs {
         vec![Vec::new(); self.tables.len()]
+    }
+}
+
+impl Piece {
+    /// The positions of the tables that it has ids of.
+    pub(super) fn tables(&self) -> impl Iterator<Item = usize> {
+        self.runs.iter().enumerate().filter(|(_, runs)| count(runs) > 0).map(|(at, _)| at)
     }
 }
 

@@ -13,7 +13,7 @@ use crate::routing::Routes;
 use crate::{Cluster, Error, Result};
 
 /// The position of an id that is padding.
-pub(super) const PADDING: u32 = u32::MAX;
+pub(crate) const PADDING: u32 = u32::MAX;
 const EMPTY: u32 = u32::MAX;
 const LOOKAHEAD: usize = 16;
 

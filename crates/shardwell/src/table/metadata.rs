@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
 use std::time::Duration;
 
+use bytemuck::Pod;
 use prost::Message;
 use shardwell_model::limits::MAX_DIM;
 use shardwell_store::Table;
@@ -142,13 +143,13 @@ impl TableMetadata {
 
     /// The values that go with some of a write's distinct ids. Those of a dense table are in the
     /// caller's order, and are sent from there.
-    pub(crate) fn stretches<'a>(
+    pub(crate) fn stretches<'a, T: Pod>(
         &self,
-        values: &'a [f32],
+        values: &'a [T],
         ids: &[i64],
         first: usize,
         width: usize,
-    ) -> Vec<&'a [f32]> {
+    ) -> Vec<&'a [T]> {
         static ZEROS: [f32; MAX_DIM as usize] = [0.0; MAX_DIM as usize];
         let Some(blocks) = self.blocks() else {
             return vec![&values[first * width..][..ids.len() * width]];
@@ -156,7 +157,7 @@ impl TableMetadata {
         let padded = ids
             .iter()
             .map(|&id| &values[blocks.numbers(id)])
-            .flat_map(|block| [block, &ZEROS[..width - block.len()]]);
+            .flat_map(|block| [block, &bytemuck::cast_slice(&ZEROS)[..width - block.len()]]);
         padded.filter(|stretch| !stretch.is_empty()).collect()
     }
 

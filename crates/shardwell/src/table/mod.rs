@@ -3,6 +3,7 @@
 mod chunks;
 mod dense;
 mod distinct;
+mod follow_up;
 mod items;
 mod kernels;
 mod metadata;
@@ -13,10 +14,12 @@ mod sparse;
 
 pub use dense::DenseTable;
 pub use distinct::Distinct;
+pub(crate) use distinct::PADDING;
+pub(crate) use follow_up::FollowUp;
 pub use items::Items;
-pub use kernels::Bags;
 pub(crate) use metadata::TableMetadata;
-pub use pull::{Missing, Pull, Reading};
-pub(crate) use push::{Prepared, WriteOp};
+pub(crate) use pull::{Cursors, Read, Reading, read_rows};
+pub use pull::{Missing, Pull};
+pub(crate) use push::{OwnedWrite, WriteOp};
 pub use push::{Push, Writing};
 pub use sparse::SparseTable;

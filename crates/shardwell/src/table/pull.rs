@@ -5,15 +5,17 @@ use std::ops::Range;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use shardwell_memory::Buffer;
-use shardwell_wire::messages::{self, Part, request};
+use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::messages::{self, Cursor, Part, Precision, request};
 use shardwell_wire::table::dense::Blocks;
 
-use super::chunks::{Chunks, Runs, check_table_count, count};
+use super::chunks::{Chunks, Piece, check_table_count, count};
+use super::kernels::place_flagged;
 use super::{Distinct, SparseTable};
 use crate::cluster::Shared;
-use crate::routing::{Request, Split, Topology};
-use crate::transport::{Call, Purpose, Response};
-use crate::{Cluster, Result};
+use crate::routing::{Client, Request, Split, Topology};
+use crate::transport::{Call, Deadline, Purpose, Response};
+use crate::{Cluster, Error, Result};
 
 /// What an id without a row reads as.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,15 +62,12 @@ impl<'a> Pull<'a> {
 }
 
 /// One table's part of a read whose ids are already distinct.
-pub struct Reading<'a, T> {
-    /// The table to read.
-    pub table: &'a SparseTable,
-    /// The ids to read.
-    pub distinct: &'a Distinct,
-    /// What an id without a row reads as.
-    pub missing: Missing,
+pub(crate) struct Reading<'a, T> {
+    pub(crate) table: &'a SparseTable,
+    pub(crate) distinct: &'a Distinct,
+    pub(crate) missing: Missing,
     /// Room for each distinct id's result, or for a dense table's numbers.
-    pub out: &'a mut [T],
+    pub(crate) out: &'a mut [T],
 }
 
 impl Cluster {
@@ -96,14 +95,16 @@ impl Cluster {
     pub(crate) fn pull_rows(&self, mut readings: Vec<Reading<'_, f32>>) -> Result<()> {
         self.check_tables(readings.iter().map(|reading| &**reading.table.metadata()))?;
         let shared = self.shared();
-        let Some(cache) = shared.row_cache() else { return shared.pull_from_servers(readings) };
+        let Some(cache) = shared.row_cache() else {
+            return read_rows(&shared.client, readings, None, &shared.begin()?);
+        };
         cache.revalidate(self)?;
         let name = |reading: &Reading<'_, f32>| reading.table.metadata().part(0);
         let remote = readings
             .iter_mut()
             .filter(|reading| !cache.holds_all(&name(reading), reading.distinct.ids()))
             .map(|reading| Reading { out: &mut *reading.out, ..*reading });
-        shared.pull_from_servers(remote.collect())?;
+        read_rows(&shared.client, remote.collect(), None, &shared.begin()?)?;
         for reading in readings {
             cache.overlay(&name(&reading), reading.distinct.ids(), reading.out);
         }
@@ -112,50 +113,118 @@ impl Cluster {
 }
 
 impl Shared {
+    /// In float32, whatever the connection's precision.
     pub(crate) fn pull_from_servers(&self, readings: Vec<Reading<'_, f32>>) -> Result<()> {
-        self.read(readings, SparseTable::dim, |parts| request::Call::Pull(messages::Pull { parts }))
+        let asking = Asking::Rows { precision: Precision::Float32, cursors: None };
+        self.client.scatter(&mut Read::new(readings, asking)?, Purpose::Read, &self.begin()?)
     }
 
     /// Sets a byte for each distinct id, which is 0 unless the servers have a row for it.
     pub(crate) fn contains_on_servers(&self, readings: Vec<Reading<'_, u8>>) -> Result<()> {
-        self.read(readings, |_| 1, |parts| request::Call::Contains(messages::Contains { parts }))
+        let mut read = Read::new(readings, Asking::Presence)?;
+        self.client.scatter(&mut read, Purpose::Read, &self.begin()?)
+    }
+}
+
+/// For each chunk of a read, how new its rows are. It is empty before the first read.
+pub(crate) type Cursors = Vec<Option<Cursor>>;
+
+/// Reads rows in the connection's precision. With the `cursors` of an earlier read of the same
+/// ids into the same arrays, only the rows that may have changed since then travel.
+pub(crate) fn read_rows(
+    client: &Client,
+    readings: Vec<Reading<'_, f32>>,
+    cursors: Option<&mut Cursors>,
+    deadline: &Deadline,
+) -> Result<()> {
+    client.scatter(&mut Read::of_rows(client, readings, cursors)?, Purpose::Read, deadline)
+}
+
+enum Asking<'a> {
+    Presence,
+    Rows { precision: Precision, cursors: Option<&'a mut Cursors> },
+}
+
+impl Asking<'_> {
+    /// The items in one id's result.
+    fn width(&self, table: &SparseTable) -> usize {
+        if let Self::Presence = self { 1 } else { table.dim() }
     }
 
-    fn read<T: Pod>(
-        &self,
-        readings: Vec<Reading<'_, T>>,
-        width: fn(&SparseTable) -> usize,
-        call: fn(Vec<Part>) -> request::Call,
-    ) -> Result<()> {
+    fn since(&self, piece: &Piece) -> Option<Cursor> {
+        match self {
+            Self::Rows { cursors: Some(cursors), .. } if piece.is_whole => cursors[piece.chunk],
+            _ => None,
+        }
+    }
+
+    /// Whether the reply is laid out as the caller's arrays are, and can be read into them.
+    fn is_plain(&self, piece: &Piece) -> bool {
+        let is_narrow =
+            matches!(self, Self::Rows { precision, .. } if *precision != Precision::Float32);
+        !is_narrow && self.since(piece).is_none()
+    }
+
+    fn call(&self, piece: &Piece, parts: Vec<Part>) -> request::Call {
+        match self {
+            Self::Presence => request::Call::Contains(messages::Contains { parts }),
+            Self::Rows { precision, cursors } => request::Call::Pull(messages::Pull {
+                parts,
+                precision: (*precision).into(),
+                watches: cursors.is_some(),
+                since: self.since(piece),
+            }),
+        }
+    }
+}
+
+/// A read on its way.
+pub(crate) struct Read<'a, 'b, T> {
+    readings: Vec<Reading<'a, T>>,
+    /// For each reading, room for what a dense table's last block has beyond the table's end.
+    paddings: Vec<Vec<T>>,
+    chunks: Chunks<'a>,
+    asking: Asking<'b>,
+}
+
+impl<'a, 'b> Read<'a, 'b, f32> {
+    /// See [`read_rows`].
+    pub(crate) fn of_rows(
+        client: &Client,
+        readings: Vec<Reading<'a, f32>>,
+        cursors: Option<&'b mut Cursors>,
+    ) -> Result<Self> {
+        let is_exact = readings.iter().any(|reading| reading.table.is_read_exactly());
+        let precision = if is_exact { Precision::Float32 } else { client.options.precision };
+        Self::new(readings, Asking::Rows { precision, cursors })
+    }
+}
+
+impl<'a, 'b, T: Pod> Read<'a, 'b, T> {
+    fn new(readings: Vec<Reading<'a, T>>, mut asking: Asking<'b>) -> Result<Self> {
         check_table_count(readings.len())?;
         let tables = readings.iter().map(|reading| (reading.distinct, &**reading.table.metadata()));
         let chunks = Chunks::new(tables.collect());
+        if let Asking::Rows { cursors: Some(cursors), .. } = &mut asking {
+            cursors.resize(chunks.len(), None);
+        }
         let padding = |reading: &Reading<'_, T>| match reading.table.metadata().blocks() {
             Some(blocks) => vec![T::zeroed(); blocks.count() * blocks.dim - blocks.size],
             None => Vec::new(),
         };
         let paddings = readings.iter().map(padding).collect();
-        let mut read = Read { readings, paddings, chunks, width, call };
-        self.client.scatter(&mut read, Purpose::Read, &self.begin()?)
+        Ok(Self { readings, paddings, chunks, asking })
+    }
+
+    pub(super) fn names(&self) -> Vec<&'a str> {
+        self.readings.iter().map(|reading| reading.table.name()).collect()
     }
 }
 
-/// A read on its way.
-struct Read<'a, T> {
-    readings: Vec<Reading<'a, T>>,
-    /// For each reading, room for what a dense table's last block has beyond the table's end.
-    paddings: Vec<Vec<T>>,
-    chunks: Chunks<'a>,
-    /// The items in one id's result.
-    width: fn(&SparseTable) -> usize,
-    call: fn(Vec<Part>) -> request::Call,
-}
+impl<T: Pod> Split for Read<'_, '_, T> {
+    type Tag = Piece;
 
-impl<T: Pod> Split for Read<'_, T> {
-    /// The chunk.
-    type Tag = usize;
-
-    fn split(&mut self, topology: &Topology) -> Result<Vec<Request<'_, usize>>> {
+    fn split(&mut self, topology: &Topology) -> Result<Vec<Request<'_, Piece>>> {
         let pieces = self.chunks.route(&topology.routes);
         let mut tables = Vec::new();
         for (at, (reading, padding)) in self.readings.iter_mut().zip(&mut self.paddings).enumerate()
@@ -167,16 +236,16 @@ impl<T: Pod> Split for Read<'_, T> {
                 }
                 None => {
                     let runs = pieces.iter().flat_map(|piece| &piece.runs[at]);
-                    Room::cut(reading.out, runs, (self.width)(reading.table))
+                    Room::cut(reading.out, runs, self.asking.width(reading.table))
                 }
             };
             tables.push((metadata, reading.distinct, reading.missing, room));
         }
-        let mut call_for = |runs: &Runs| {
+        let request = |piece: Piece| {
             let mut parts = Vec::new();
             let mut ids = Vec::new();
             let mut out = Vec::new();
-            for (runs, (metadata, distinct, missing, room)) in runs.iter().zip(&mut tables) {
+            for (runs, (metadata, distinct, missing, room)) in piece.runs.iter().zip(&mut tables) {
                 parts
                     .push(Part { missing: missing.on_wire().into(), ..metadata.part(count(runs)) });
                 for run in runs.iter().filter(|run| !run.is_empty()) {
@@ -185,24 +254,69 @@ impl<T: Pod> Split for Read<'_, T> {
                     room.take(run, wanted, &mut out);
                 }
             }
-            Call::new((self.call)(parts)).with_ids(ids).reading_into(out)
+            let most_bytes = Part::total(&parts, |part| part.row_bytes() + 1);
+            let call = Call::new(self.asking.call(&piece, parts)).with_ids(ids);
+            let is_plain = self.asking.is_plain(&piece);
+            let call = if is_plain { call.reading_into(out) } else { call.expecting(most_bytes) };
+            Request { server: piece.server, tag: piece, call }
         };
-        let requests = pieces.iter().map(|piece| Request {
-            server: piece.server,
-            tag: piece.chunk,
-            call: call_for(&piece.runs),
-        });
-        Ok(requests.collect())
+        Ok(pieces.into_iter().map(request).collect())
     }
 
     fn accept(
         &mut self,
         topology: &Topology,
         server: usize,
-        chunk: usize,
-        _: Response,
+        piece: Piece,
+        response: Response,
     ) -> Result<()> {
-        self.chunks.mark_done(chunk, &topology.routes.slots[server]);
+        if let Answer::Pulled(pulled) = response.answer {
+            if !self.asking.is_plain(&piece) {
+                self.decode(&piece, pulled.precision(), &response.arrays)?;
+            }
+            if let Asking::Rows { cursors: Some(cursors), .. } = &mut self.asking {
+                cursors[piece.chunk] = if piece.is_whole { pulled.cursor } else { None };
+            }
+        } else if !self.asking.is_plain(&piece) {
+            return Err(Error::unexpected("rows"));
+        }
+        self.chunks.mark_done(piece.chunk, &topology.routes.slots[server]);
+        Ok(())
+    }
+}
+
+impl<T: Pod> Read<'_, '_, T> {
+    /// Puts rows in their places that came in 16 bits, or without those that have not changed.
+    fn decode(&mut self, piece: &Piece, precision: Precision, mut bytes: &[u8]) -> Result<()> {
+        let malformed = || Error::unexpected("a row for each id");
+        let mut flags = None;
+        if self.asking.since(piece).is_some() {
+            let ids = piece.runs.iter().map(|runs| count(runs)).sum();
+            let start = bytes.len().checked_sub(ids).ok_or_else(malformed)?;
+            flags = bytes.split_off(start..);
+        }
+        for (reading, runs) in self.readings.iter_mut().zip(&piece.runs) {
+            let dim = reading.table.dim();
+            for run in runs {
+                let out = &mut cast_slice_mut(reading.out)[run.start * dim..run.end * dim];
+                let flags = flags.as_mut().and_then(|flags| flags.split_off(..run.len()));
+                let rows =
+                    flags.map_or(run.len(), |flags| flags.iter().filter(|&&it| it != 0).count());
+                let came =
+                    bytes.split_off(..rows * dim * precision.bytes()).ok_or_else(malformed)?;
+                match flags {
+                    Some(flags) if precision == Precision::Float32 => {
+                        place_flagged(flags, dim, cast_slice(came), out)?;
+                    }
+                    Some(flags) => {
+                        let mut wide = Buffer::dirty(rows * dim)?;
+                        precision.widen(came, 0, &mut wide);
+                        place_flagged(flags, dim, &wide, out)?;
+                    }
+                    None => precision.widen(came, 0, out),
+                }
+            }
+        }
         Ok(())
     }
 }

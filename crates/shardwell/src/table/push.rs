@@ -11,8 +11,8 @@ use shardwell_wire::messages::write::Action;
 use shardwell_wire::table::settings::check_rate;
 
 use super::chunks::check_table_count;
-use super::send::send;
-use super::{Distinct, SparseTable, TableMetadata};
+use super::send::{send, send_followed};
+use super::{Distinct, FollowUp, SparseTable, TableMetadata};
 use crate::cluster::{QueuedPush, Shared};
 use crate::routing::{Client, Routes};
 use crate::transport::Deadline;
@@ -57,7 +57,7 @@ impl Cluster {
         let shared = self.shared();
         shared.client.check_open()?;
         self.check_tables(pushes.iter().map(|push| &**push.table.metadata()))?;
-        let prepared = Prepared::new(&shared.client, WriteOp::new(Action::Push), pushes);
+        let prepared = OwnedWrite::new(&shared.client, WriteOp::new(Action::Push), pushes);
         match &prepared {
             Ok(prepared) => self.write_back(shared, Action::Push, &prepared.writings())?,
             Err(error) if error.kind() == ErrorKind::Interrupted => return Err(error.clone()),
@@ -71,7 +71,7 @@ impl Cluster {
         let shared = self.shared();
         self.check_tables(writes.iter().map(|write| &**write.table.metadata()))?;
         // Merging first lets it overlap with the pushes that are still queued.
-        let prepared = Prepared::new(&shared.client, op, writes)?;
+        let prepared = OwnedWrite::new(&shared.client, op, writes)?;
         let writings = prepared.writings();
         self.write_back(shared, op.action, &writings)?;
         let removed = send(&shared.client, op, &writings, &shared.begin()?)?;
@@ -87,14 +87,24 @@ impl Cluster {
 
     /// Checks and sends a write whose ids are already distinct.
     pub(crate) fn write_rows(&self, op: WriteOp, writings: &[Writing<'_>]) -> Result<()> {
+        self.write_rows_followed(op, writings, None)
+    }
+
+    /// The same, with a read in its round trip.
+    pub(crate) fn write_rows_followed(
+        &self,
+        op: WriteOp,
+        writings: &[Writing<'_>],
+        follow_up: Option<&mut FollowUp<'_>>,
+    ) -> Result<()> {
         self.check_tables(writings.iter().map(|writing| writing.table))?;
         op.check(writings)?;
         let shared = self.shared();
         self.write_back(shared, op.action, writings)?;
-        send(&shared.client, op, writings, &shared.begin()?).map(drop)
+        send_followed(&shared.client, op, writings, follow_up, &shared.begin()?).map(drop)
     }
 
-    /// The same for a geo job's own writes, which pass its local rows by.
+    /// The same for a geo job's own writes, which go to the servers and leave its local rows alone.
     pub(crate) fn write_to_servers(&self, op: WriteOp, writings: &[Writing<'_>]) -> Result<()> {
         op.check(writings)?;
         send(self.client(), op, writings, &self.begin()?).map(drop)
@@ -116,7 +126,7 @@ pub(crate) struct WriteOp {
     /// Of a shrink.
     pub(super) decay: f32,
     pub(super) min_score: f32,
-    /// Stages a push as part of this job member's transaction.
+    /// Prepares a push as part of this job member's transaction.
     pub(crate) txn: Option<(u64, TxnId)>,
     /// When the caller asked for the write. It is not applied to a table that is younger.
     pub(super) issued: Instant,
@@ -143,11 +153,11 @@ impl WriteOp {
     /// Refuses what any server would refuse.
     pub(crate) fn check(self, writings: &[Writing<'_>]) -> Result<()> {
         check_table_count(writings.len())?;
-        let is_staged = self.txn.is_some();
+        let is_in_txn = self.txn.is_some();
         let mut names = HashSet::new();
-        for &Writing { table, distinct, values, lr, tallies, .. } in writings {
+        for &Writing { table, distinct, values, lr, tallies, is_finite, .. } in writings {
             let name = &table.name;
-            if !names.insert(name) && !is_staged {
+            if !names.insert(name) && !is_in_txn {
                 return Err(Error::invalid(format!("table {name:?} is in the push twice")));
             }
             if let Some(lr) = lr {
@@ -156,12 +166,14 @@ impl WriteOp {
             }
             if let Some(blocks) = table.blocks() {
                 // A server's refusal discards a step whole, so its gradients need not be read twice.
-                check_dense(table, blocks.size, values, !is_staged)?;
+                check_dense(table, blocks.size, values, !is_in_txn)?;
                 continue;
             }
             let ids = distinct.ids();
             table.check_length(ids.len() * self.action.values_per_id(table.dim()), values.len())?;
-            check_values(table, ids, values, self.action.largest(table.dtype()))?;
+            if !(is_finite && self.action == Action::Push) {
+                check_values(table, ids, values, self.action.largest(table.dtype()))?;
+            }
             if let Some(tallies) = tallies {
                 table.check_length(2 * ids.len(), tallies.len())?;
                 check_values(table, ids, tallies, f32::MAX)?;
@@ -181,6 +193,8 @@ pub struct Writing<'a> {
     pub(crate) optimizer: Option<Optimizer>,
     pub(crate) tallies: Option<&'a [f32]>,
     pub(crate) has_clicks: bool,
+    /// The values are known to be finite.
+    pub(crate) is_finite: bool,
 }
 
 impl<'a> Writing<'a> {
@@ -192,7 +206,16 @@ impl<'a> Writing<'a> {
         lr: Option<f64>,
     ) -> Self {
         let table = table.metadata();
-        Self { table, distinct, values, lr, optimizer: None, tallies: None, has_clicks: false }
+        Self {
+            table,
+            distinct,
+            values,
+            lr,
+            optimizer: None,
+            tallies: None,
+            has_clicks: false,
+            is_finite: false,
+        }
     }
 
     /// Takes this step with other settings of the table's kind of optimizer.
@@ -200,7 +223,7 @@ impl<'a> Writing<'a> {
         Self { optimizer, ..self }
     }
 
-    /// Takes these in place of [`Distinct::tallies`] without clicks.
+    /// Gives each id's occurrences and clicks. By default it occurred as in `distinct`, unclicked.
     pub fn with_tallies(self, tallies: &'a [f32], has_clicks: bool) -> Self {
         Self { tallies: Some(tallies), has_clicks, ..self }
     }
@@ -212,12 +235,12 @@ impl<'a> Writing<'a> {
 }
 
 /// A write that has been checked, and owns its arrays.
-pub(crate) struct Prepared {
+pub(crate) struct OwnedWrite {
     op: WriteOp,
     parts: Vec<OwnedWriting>,
 }
 
-impl Prepared {
+impl OwnedWrite {
     pub(crate) fn new(client: &Client, op: WriteOp, writes: &[Push<'_>]) -> Result<Self> {
         let routes = &client.topology()?.routes;
         let parts = writes.iter().map(|write| OwnedWriting::merge(op.action, write, routes));
@@ -231,7 +254,7 @@ impl Prepared {
     }
 }
 
-impl QueuedPush for Prepared {
+impl QueuedPush for OwnedWrite {
     fn bytes(&self) -> usize {
         let bytes = |writing: Writing<'_>| {
             size_of_val(writing.values)
@@ -294,6 +317,7 @@ impl OwnedWriting {
             optimizer: None,
             tallies: tallies.as_deref(),
             has_clicks: tallies.is_some(),
+            is_finite: false,
         }
     }
 }

@@ -4,9 +4,10 @@ use bytemuck::cast_slice;
 use shardwell_memory::Buffer;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::write::Action;
-use shardwell_wire::messages::{Part, Write, request};
+use shardwell_wire::messages::{Part, Precision, Write, request};
 
 use super::chunks::{Chunks, Piece, count};
+use super::follow_up::{FollowUp, Followed};
 use super::{WriteOp, Writing};
 use crate::routing::{Client, Request, Scatter, Split, Topology};
 use crate::transport::{Call, Deadline, Purpose, Response, Session};
@@ -22,20 +23,32 @@ pub(super) fn send(
     writings: &[Writing<'_>],
     deadline: &Deadline,
 ) -> Result<u64> {
+    send_followed(client, op, writings, None, deadline)
+}
+
+pub(super) fn send_followed(
+    client: &Client,
+    op: WriteOp,
+    writings: &[Writing<'_>],
+    follow_up: Option<&mut FollowUp<'_>>,
+    deadline: &Deadline,
+) -> Result<u64> {
     check_clicks(client, op, writings, deadline)?;
-    // A staged write changes nothing yet, so it fails like a read.
+    // A prepared write changes nothing yet, so it fails like a read.
     let purpose = if op.txn.is_some() { Purpose::Read } else { Purpose::Write };
     client.with_session(|session| {
-        let mut write = Outgoing::new(op, writings, session)?;
+        let mut write = Outgoing::new(op, writings, client.options.precision, session)?;
         let mut scatter = Scatter::new(client, session, purpose);
         let mut refreshes = 0;
-        while let Err(error) = scatter.run(&mut write, deadline) {
+        let names = writings.iter().map(|writing| &*writing.table.name).collect();
+        let mut work = Followed { write: &mut write, names, follow_up };
+        while let Err(error) = scatter.run(&mut work, deadline) {
             let is_interrupted = error.kind() == ErrorKind::Interrupted;
             if !scatter.is_stale || is_interrupted || refreshes == MOST_REFRESHES {
                 return Err(error);
             }
             refreshes += 1;
-            let refreshed = write.refresh(client, scatter.may_have_written, deadline);
+            let refreshed = work.write.refresh(client, scatter.may_have_written, deadline);
             refreshed.map_err(|error| scatter.qualify(error))?;
         }
         write.memory_full.map_or(Ok(write.removed), Err)
@@ -46,8 +59,9 @@ pub(super) fn send(
 struct Outgoing<'a> {
     op: WriteOp,
     writings: &'a [Writing<'a>],
-    /// Beside `writings`.
+    /// One for each of `writings`, as is `narrowed`.
     targets: Vec<Target>,
+    narrowed: Vec<Option<Narrowed>>,
     /// What all its requests have in common.
     template: Write,
     chunks: Chunks<'a>,
@@ -62,6 +76,24 @@ struct Target {
     takes_tallies: bool,
     /// The occurrences of each id, if the table needs them and the caller gave none.
     counted: Option<Buffer<f32>>,
+}
+
+/// A table's gradients in 16 bits.
+struct Narrowed {
+    bits: Buffer<u16>,
+    exponent: i32,
+}
+
+impl Narrowed {
+    fn of(gradients: &[f32], precision: Precision) -> Result<Option<Self>> {
+        if precision == Precision::Float32 {
+            return Ok(None);
+        }
+        let exponent = precision.exponent_for(gradients);
+        let mut bits = Buffer::dirty(gradients.len())?;
+        precision.narrow(gradients, exponent, &mut bits);
+        Ok(Some(Self { bits, exponent }))
+    }
 }
 
 impl Target {
@@ -81,7 +113,15 @@ impl Target {
 }
 
 impl<'a> Outgoing<'a> {
-    fn new(op: WriteOp, writings: &'a [Writing<'a>], session: &mut Session) -> Result<Self> {
+    fn new(
+        op: WriteOp,
+        writings: &'a [Writing<'a>],
+        precision: Precision,
+        session: &mut Session,
+    ) -> Result<Self> {
+        let precision = if op.action == Action::Push { precision } else { Precision::Float32 };
+        let narrowed = writings.iter().map(|writing| Narrowed::of(writing.values, precision));
+        let narrowed = narrowed.collect::<Result<_>>()?;
         let tables = writings.iter().map(|writing| (writing.distinct, writing.table)).collect();
         let chunks = if op.action.is_whole_table() {
             Chunks::of_whole_tables(tables)
@@ -97,9 +137,19 @@ impl<'a> Outgoing<'a> {
             min_score: op.min_score,
             txn: op.txn.map(|(_, txn)| txn),
             member: op.txn.map_or(0, |(member, _)| member),
+            precision: precision.into(),
             ..Write::default()
         };
-        Ok(Self { op, writings, targets, template, chunks, removed: 0, memory_full: None })
+        Ok(Self {
+            op,
+            writings,
+            targets,
+            narrowed,
+            template,
+            chunks,
+            removed: 0,
+            memory_full: None,
+        })
     }
 
     fn call(&self, piece: &Piece, topology: &Topology) -> Call<'_> {
@@ -113,26 +163,36 @@ impl<'a> Outgoing<'a> {
         let mut ids = Vec::new();
         let mut values = Vec::new();
         let mut tallies = Vec::new();
-        for ((writing, target), runs) in self.writings.iter().zip(&self.targets).zip(&piece.runs) {
+        for (at, (writing, runs)) in self.writings.iter().zip(&piece.runs).enumerate() {
+            let target = &self.targets[at];
+            let narrowed = self.narrowed[at].as_ref();
             write.parts.push(Part {
                 lr: writing.lr,
                 tuned: writing.optimizer.map(|rule| SparseSettings::default().with_optimizer(rule)),
                 table_id: target.id,
                 tallied: target.takes_tallies,
+                exponent: narrowed.map_or(0, |narrowed| narrowed.exponent),
                 ..writing.table.part(count(runs))
             });
             let width = self.op.action.values_per_id(writing.table.dim());
-            for run in runs {
+            for run in runs.iter().filter(|run| !run.is_empty()) {
                 let run_ids = &writing.distinct.ids()[run.clone()];
                 ids.push(cast_slice(run_ids));
-                values.extend(writing.table.stretches(writing.values, run_ids, run.start, width));
+                if let Some(Narrowed { bits, .. }) = narrowed {
+                    let stretches = writing.table.stretches(bits, run_ids, run.start, width);
+                    values.extend(stretches.into_iter().map(cast_slice::<_, u8>));
+                } else {
+                    let stretches =
+                        writing.table.stretches(writing.values, run_ids, run.start, width);
+                    values.extend(stretches.into_iter().map(cast_slice::<_, u8>));
+                }
                 if target.takes_tallies {
                     let all = target.counted.as_deref().or(writing.tallies).expect("one is there");
                     tallies.push(&all[2 * run.start..2 * run.end]);
                 }
             }
         }
-        let numbers = values.into_iter().chain(tallies).map(cast_slice);
+        let numbers = values.into_iter().chain(tallies.into_iter().map(cast_slice));
         Call::new(request::Call::Write(write)).with_ids(ids).with_arrays(numbers)
     }
 
@@ -157,14 +217,13 @@ impl<'a> Outgoing<'a> {
 }
 
 impl Split for Outgoing<'_> {
-    /// The chunk.
-    type Tag = usize;
+    type Tag = Piece;
 
-    fn split(&mut self, topology: &Topology) -> Result<Vec<Request<'_, usize>>> {
+    fn split(&mut self, topology: &Topology) -> Result<Vec<Request<'_, Piece>>> {
         let requests = self.chunks.route(&topology.routes).into_iter().map(|piece| Request {
             server: piece.server,
-            tag: piece.chunk,
             call: self.call(&piece, topology),
+            tag: piece,
         });
         Ok(requests.collect())
     }
@@ -173,13 +232,13 @@ impl Split for Outgoing<'_> {
         &mut self,
         topology: &Topology,
         server: usize,
-        chunk: usize,
+        piece: Piece,
         response: Response,
     ) -> Result<()> {
         let Answer::Written(written) = response.answer else {
             return Err(Error::unexpected("a receipt"));
         };
-        self.chunks.mark_done(chunk, &topology.routes.slots[server]);
+        self.chunks.mark_done(piece.chunk, &topology.routes.slots[server]);
         self.removed += written.removed;
         let mut refused: &[i64] = bytemuck::try_cast_slice(&response.arrays).unwrap_or_default();
         for (writing, &count) in self.writings.iter().zip(&written.refused) {

@@ -39,12 +39,14 @@ impl Cluster {
 pub struct SparseTable {
     cluster: Cluster,
     metadata: Arc<TableMetadata>,
+    /// It reads float32, whatever the connection's precision.
+    is_exact: bool,
 }
 
 impl SparseTable {
     pub(crate) fn new(cluster: &Cluster, table: messages::Table) -> Result<Self> {
         let metadata = TableMetadata::new(cluster.id, table)?.into();
-        Ok(Self { cluster: cluster.clone(), metadata })
+        Ok(Self { cluster: cluster.clone(), metadata, is_exact: false })
     }
 
     /// A handle from what [`TableMetadata::describe`] gave.
@@ -145,7 +147,18 @@ impl SparseTable {
     /// A handle whose `items` and `assign` read and write the rows' optimizer state.
     #[doc(hidden)]
     pub fn optimizer_state(&self) -> Result<Self> {
-        Ok(Self { cluster: self.cluster.clone(), metadata: Arc::new(self.metadata.of_state()?) })
+        Ok(Self { metadata: Arc::new(self.metadata.of_state()?), ..self.exact() })
+    }
+
+    /// A handle whose pulls are never rounded, for rows that are to be saved or written back.
+    #[doc(hidden)]
+    pub fn exact(&self) -> Self {
+        Self { is_exact: true, ..self.clone() }
+    }
+
+    /// So is a dense table, whose numbers are all pulled, changed and assigned again.
+    pub(crate) fn is_read_exactly(&self) -> bool {
+        self.is_exact || self.metadata.dense.is_some()
     }
 
     /// The `init_key` that gives a table of another name this one's initial values.

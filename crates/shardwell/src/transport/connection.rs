@@ -1,10 +1,11 @@
-//! Frames on one non-blocking socket. Arrays go from and to the caller's memory, uncopied.
+//! Frames on one non-blocking socket. Arrays go straight from and to the caller's memory, through
+//! the socket or through memory that the node shares.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
-use shardwell_memory::{Buffer, OutOfMemory};
+use shardwell_memory::{Buffer, OutOfMemory, SharedMemory};
 use shardwell_wire::messages::Reply;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::transport::frame::{FrameError, HeaderReader, Lengths};
@@ -12,9 +13,12 @@ use shardwell_wire::transport::frame::{FrameError, HeaderReader, Lengths};
 use super::call::{Call, Stopwatch};
 use super::deadline::poll;
 use super::stream::Stream;
+use super::window::{Place, place};
 
 /// The most slices that one system call takes.
 const MOST_SLICES: usize = 1024;
+/// A connection asks for shared memory once it has arrays of this size.
+const WORTH_SHARING_BYTES: usize = 32 << 10;
 
 /// Why a connection is of no more use.
 #[derive(Debug, thiserror::Error)]
@@ -42,6 +46,9 @@ pub(super) struct Progress {
     sent_calls: usize,
     /// Of the call after those.
     sent_bytes: usize,
+    is_encoded: bool,
+    /// That call waits for a window.
+    is_held: bool,
     pub(super) answered: usize,
     /// The header of a reply whose payload is being read.
     arriving: Option<Answer>,
@@ -49,6 +56,12 @@ pub(super) struct Progress {
 }
 
 impl Progress {
+    /// Counts a call that was answered without this connection.
+    pub(super) fn skip(&mut self) {
+        self.sent_calls += 1;
+        self.answered += 1;
+    }
+
     /// Goes back to the first call without an answer, for a new connection.
     pub(super) fn rewind(&mut self) {
         *self = Self { sent_calls: self.answered, answered: self.answered, ..Self::default() };
@@ -70,11 +83,25 @@ fn transferred(result: io::Result<usize>) -> io::Result<Option<usize>> {
 pub(super) struct Connection {
     stream: Stream,
     headers: HeaderReader,
+    /// The node is on this machine, and has not been asked for shared memory yet.
+    pub(super) may_share: bool,
+    pub(super) memory: Option<SharedMemory>,
+    last_reply_bytes: usize,
 }
 
 impl Connection {
     pub(super) fn new(stream: Stream) -> Self {
-        Self { stream, headers: HeaderReader::new(Lengths::MOST) }
+        let headers = HeaderReader::new(Lengths::MOST);
+        Self { stream, headers, may_share: false, memory: None, last_reply_bytes: 0 }
+    }
+
+    pub(super) fn port(&self) -> Option<u16> {
+        self.stream.socket().local_addr().ok().map(|address| address.port())
+    }
+
+    pub(super) fn should_share(&self, calls: &[Call<'_>]) -> bool {
+        let mut sizes = calls.iter().map(Call::most_bytes).chain([self.last_reply_bytes]);
+        self.may_share && sizes.any(|bytes| bytes >= WORTH_SHARING_BYTES)
     }
 
     /// Whether an idle connection is still open, as far as this machine knows.
@@ -84,7 +111,8 @@ impl Connection {
 
     /// What to wait for before the next `send` or `receive`.
     pub(super) fn interest(&self, calls: &[Call<'_>], progress: &Progress) -> PollFd<'_> {
-        let sending = progress.sent_calls < calls.len() || self.stream.holds_back();
+        let has_next = progress.sent_calls < calls.len() && !progress.is_held;
+        let sending = has_next || self.stream.holds_back();
         let flags = if sending { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
         PollFd::new(self.stream.socket(), flags)
     }
@@ -95,7 +123,21 @@ impl Connection {
         calls: &mut [Call<'_>],
         progress: &mut Progress,
     ) -> io::Result<()> {
-        while let Some(call) = calls.get_mut(progress.sent_calls) {
+        while let (sent, [call, later @ ..]) = calls.split_at_mut(progress.sent_calls) {
+            if !progress.is_encoded {
+                let unanswered = sent.get(progress.answered..).unwrap_or_default();
+                let place = match &self.memory {
+                    Some(memory) => place(memory, unanswered, call, later.is_empty()),
+                    None => Place::Frame,
+                };
+                progress.is_held = matches!(place, Place::Later);
+                match place {
+                    Place::Frame => call.encode(None),
+                    Place::Window(window) => call.encode(Some(window)),
+                    Place::Later => break,
+                }
+                progress.is_encoded = true;
+            }
             let is_whole = self.write(call.frame(), &mut progress.sent_bytes);
             if progress.sent_bytes > 0 {
                 call.first_sent.get_or_insert_with(Stopwatch::start);
@@ -105,6 +147,7 @@ impl Connection {
             }
             progress.sent_calls += 1;
             progress.sent_bytes = 0;
+            progress.is_encoded = false;
         }
         transferred(self.stream.flush().map(|()| 1)).map(drop)
     }
@@ -137,8 +180,9 @@ impl Connection {
             while progress.arriving.is_none() {
                 let room = &mut [IoSliceMut::new(self.headers.unfilled())];
                 let Some(bytes) = transferred(self.stream.read(room))? else { return Ok(()) };
-                if let Some((reply, payload_bytes)) = self.headers.advance(bytes)? {
-                    progress.arriving = Some(make_room(call, reply, payload_bytes)?);
+                if let Some((reply, frame_bytes)) = self.headers.advance(bytes)? {
+                    progress.received_bytes = self.begin_reply(call, &reply, frame_bytes)?;
+                    progress.arriving = reply.answer;
                 }
             }
             let mut slices: Vec<_> = match progress.arriving {
@@ -160,26 +204,48 @@ impl Connection {
         Ok(())
     }
 
+    /// Makes room for a reply's payload. Returns how much of it has come through shared memory.
+    fn begin_reply(
+        &mut self,
+        call: &mut Call<'_>,
+        reply: &Reply,
+        frame_bytes: usize,
+    ) -> Result<usize, Broken> {
+        let shared_bytes = reply.window_bytes as usize;
+        self.last_reply_bytes = frame_bytes + shared_bytes;
+        let window = call.request.window.filter(|window| reply.window_bytes <= window.bytes);
+        let shared = match self.memory.as_ref().zip(window) {
+            _ if shared_bytes == 0 => None,
+            Some(shared) if frame_bytes == 0 => Some(shared),
+            _ => return Err(Broken::Protocol("its answer is outside the shared memory".into())),
+        };
+        make_room(call, reply, self.last_reply_bytes)?;
+        if let Some((memory, window)) = shared {
+            let outs = call.out.iter_mut().map(|out| &mut **out).chain([&mut call.arrays[..]]);
+            memory.read(window.offset as usize, outs);
+        }
+        Ok(shared_bytes)
+    }
+
     /// Whether every byte of `calls` has left, so that the connection can carry others.
     pub(super) fn is_drained(&self, calls: &[Call<'_>], progress: &Progress) -> bool {
         progress.sent_calls == calls.len() && !self.stream.has_unread() && !self.stream.holds_back()
     }
 }
 
-/// Makes sure that a reply's payload of `bytes` has a place, and returns the reply's answer.
-fn make_room(call: &mut Call<'_>, reply: Reply, bytes: usize) -> Result<Answer, Broken> {
-    let answer =
-        reply.answer.ok_or_else(|| Broken::Protocol("its answer is of no known kind".into()))?;
-    if call.out.is_empty() {
-        call.arrays = Buffer::dirty(bytes).map_err(|OutOfMemory| Broken::OutOfMemory)?;
-        return Ok(answer);
-    }
-    let expected = match answer {
-        Answer::Refusal(_) => 0,
-        _ => call.out.iter().map(|out| out.len()).sum(),
+/// Makes sure that a reply's payload of `bytes` has a place.
+fn make_room(call: &mut Call<'_>, reply: &Reply, bytes: usize) -> Result<(), Broken> {
+    let expected = match reply.answer {
+        None => return Err(Broken::Protocol("its answer is of no known kind".into())),
+        _ if call.out.is_empty() => {
+            call.arrays = Buffer::dirty(bytes).map_err(|OutOfMemory| Broken::OutOfMemory)?;
+            bytes
+        }
+        Some(Answer::Refusal(_)) => 0,
+        Some(_) => call.out.iter().map(|out| out.len()).sum(),
     };
     if bytes != expected {
         return Err(Broken::Protocol(format!("its answer has the wrong size, {bytes} bytes")));
     }
-    Ok(answer)
+    Ok(())
 }

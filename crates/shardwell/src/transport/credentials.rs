@@ -1,8 +1,9 @@
-//! What a connection proves, and what it trusts.
+//! What a connection proves, what it trusts, and which short cuts it may take.
 
 use std::sync::Arc;
 
 use rustls::ClientConfig;
+use shardwell_wire::transport::local::InProcess;
 
 use crate::{Error, Options, Result};
 
@@ -10,6 +11,8 @@ pub(crate) struct Credentials {
     pub(super) token: Option<String>,
     pub(super) is_participant: bool,
     pub(super) tls: Option<Arc<ClientConfig>>,
+    pub(super) may_share_memory: bool,
+    pub(super) in_process: Option<Arc<dyn InProcess>>,
 }
 
 impl Credentials {
@@ -34,7 +37,17 @@ impl Credentials {
             }
             (_, None, None) => Ok(None),
         };
+        let is_tcp_only = match std::env::var_os("SHARDWELL_TRANSPORT").unwrap_or_default() {
+            name if name == "tcp" => true,
+            name if name == "auto" || name.is_empty() => options.is_tcp_only,
+            name => {
+                let why = format!("SHARDWELL_TRANSPORT is \"auto\" or \"tcp\", not {name:?}");
+                return Err(Error::invalid(why));
+            }
+        };
         Ok(Self {
+            may_share_memory: !is_tcp_only,
+            in_process: if is_tcp_only { None } else { options.in_process.clone() },
             token: options.token.clone(),
             is_participant: options.is_participant,
             tls: tls.map_err(Error::invalid)?,

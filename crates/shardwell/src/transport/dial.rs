@@ -5,11 +5,12 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
-use shardwell_memory::OutOfMemory;
+use shardwell_memory::{OutOfMemory, SharedMemory};
 use shardwell_model::Error as Refusal;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request;
 use shardwell_wire::transport::handshake::Dialler;
+use shardwell_wire::transport::local::Mailbox;
 use socket2::{Domain, Socket, Type};
 
 use super::call::Call;
@@ -145,6 +146,23 @@ pub(super) fn dial(
     }
 }
 
+/// Asks an idle connection's node for shared memory. If there is none, frames carry the arrays.
+pub(super) fn share_memory(
+    connection: &mut Connection,
+    endpoint: &Endpoint,
+    deadline: &Deadline,
+) -> Result<(), Failure> {
+    connection.may_share = false;
+    let Ok(mailbox) = Mailbox::open() else { return Ok(()) };
+    let attempt =
+        Attempt { endpoint, deadline, start: Instant::now(), timeout: deadline.time_left() };
+    let call = request::Call::ShareMemory(mailbox.request.clone());
+    if let Answer::Done(_) = attempt.ask(connection, call)? {
+        connection.memory = mailbox.take().and_then(|file| SharedMemory::open(&file)).ok();
+    }
+    Ok(())
+}
+
 /// One try at one address.
 struct Attempt<'a> {
     endpoint: &'a Endpoint,
@@ -177,7 +195,12 @@ impl Attempt<'_> {
             token => Dialler::start(token),
         };
         let proof = dialler.handle_challenge(self.ask(&mut connection, hello)?).map_err(refused)?;
-        let node_id = dialler.handle_welcome(self.ask(&mut connection, proof)?).map_err(refused)?;
+        let welcome = self.ask(&mut connection, proof)?;
+        if let (Answer::Welcome(welcome), Some(port)) = (&welcome, connection.port()) {
+            connection.may_share =
+                credentials.may_share_memory && welcome.local_port == u32::from(port);
+        }
+        let node_id = dialler.handle_welcome(welcome).map_err(refused)?;
         if endpoint.node_id.is_some_and(|expected| expected != node_id) {
             return Err(Failure::Protocol("it was restarted, and what it held is gone".into()));
         }

@@ -5,13 +5,15 @@ use std::time::{Duration, Instant};
 use shardwell_model::ErrorKind as Reason;
 use shardwell_model::limits::RESEND_WINDOW;
 use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::transport::local::InProcess;
 
 use super::call::{Call, Response};
 use super::connection::{Connection, Progress};
 use super::credentials::Credentials;
 use super::deadline::{Deadline, poll};
-use super::dial::{Backoff, Endpoint, Failure, dial};
+use super::dial::{Backoff, Endpoint, Failure, dial, share_memory};
 use super::session::Session;
+use super::{direct, writes};
 use crate::{Error, ErrorKind, Result};
 
 /// A write is left to finish in spite of an interrupt, unless it has been stuck for this long.
@@ -42,6 +44,10 @@ impl Session {
             pipeline.connection = idle.filter(|idle| purpose != Purpose::Write || idle.is_open());
         }
         let result = drive(pipelines, purpose, &self.credentials, deadline);
+        if !pipelines.iter().flat_map(|pipeline| &pipeline.calls).all(|call| call.class().is_inert)
+        {
+            writes::count();
+        }
         let has_dialled = pipelines.iter().any(|pipeline| pipeline.reached.is_some());
         for pipeline in pipelines {
             let connection = pipeline.take_idle_connection();
@@ -125,7 +131,7 @@ impl<'a> Pipeline<'a> {
         if self.failure.is_some() {
             return self.failure.clone();
         }
-        let refusal = self.calls.iter().find_map(|call| match &call.answer {
+        let refusal = self.required().find_map(|call| match &call.answer {
             Some(Answer::Refusal(refusal)) => Some(Error::from(refusal.clone())),
             _ => None,
         })?;
@@ -138,7 +144,7 @@ impl<'a> Pipeline<'a> {
 
     /// Whether every call was either carried out, or refused because a table has changed.
     pub(crate) fn is_done_or_stale(&self) -> bool {
-        self.calls.iter().all(|call| match call.refusal() {
+        self.required().all(|call| match call.refusal() {
             Some(reason) => reason == Reason::Stale,
             None => call.answer.is_some(),
         })
@@ -146,12 +152,16 @@ impl<'a> Pipeline<'a> {
 
     /// Whether the node may have applied any of the calls.
     pub(crate) fn may_have_written(&self) -> bool {
-        self.calls.iter().any(|call| match call.refusal() {
+        self.required().any(|call| match call.refusal() {
             Some(Reason::InvalidInput | Reason::NotFound | Reason::Unauthorized) => false,
             Some(Reason::Internal | Reason::OutcomeUnknown | Reason::Moved) => true,
             Some(_) => self.resent,
             None => call.first_sent.is_some(),
         })
+    }
+
+    fn required(&self) -> impl Iterator<Item = &Call<'a>> {
+        self.calls.iter().filter(|call| !call.is_optional)
     }
 
     /// The connection, if it is fit for other calls.
@@ -179,6 +189,7 @@ impl<'a> Pipeline<'a> {
     fn advance(
         &mut self,
         mut readable: bool,
+        purpose: Purpose,
         credentials: &Credentials,
         deadline: &Deadline,
     ) -> Result<()> {
@@ -188,7 +199,11 @@ impl<'a> Pipeline<'a> {
             if self.resent && sent.is_some_and(|sent| sent.elapsed() > RESEND_WINDOW) {
                 return Err(self.endpoint.unavailable("the request is too old to be sent again"));
             }
-            let Err(failure) = self.transfer(readable, deadline) else { return Ok(()) };
+            let moved = match self.in_process(credentials) {
+                Some(server) => self.call_directly(server, purpose, deadline),
+                None => self.transfer(readable, deadline),
+            };
+            let Err(failure) = moved else { return Ok(()) };
             self.connection = None;
             self.resent = true;
             self.progress.rewind();
@@ -200,21 +215,53 @@ impl<'a> Pipeline<'a> {
         }
     }
 
+    /// The node, if it is in this process. The connection to it has proved the token.
+    fn in_process<'c>(&self, credentials: &'c Credentials) -> Option<&'c dyn InProcess> {
+        let server = credentials.in_process.as_deref()?;
+        let is_it = self.peer().node_id.is_some_and(|node_id| server.is_node(node_id));
+        (is_it && self.calls.iter().all(direct::suits)).then_some(server)
+    }
+
+    fn call_directly(
+        &mut self,
+        server: &dyn InProcess,
+        purpose: Purpose,
+        deadline: &Deadline,
+    ) -> Result<(), Failure> {
+        while self.is_active() {
+            if purpose != Purpose::Write {
+                deadline.check_interrupt().map_err(Failure::Final)?;
+            }
+            let next = self.progress.answered;
+            direct::carry_out(server, &mut self.calls[next], deadline)?;
+            self.progress.skip();
+            self.note_answers(next, deadline);
+        }
+        Ok(())
+    }
+
+    fn note_answers(&mut self, first: usize, deadline: &Deadline) {
+        for call in &self.calls[first..self.progress.answered] {
+            // Only an answer resets it, or connections that always break would never end.
+            self.backoff = Backoff::default();
+            self.has_moved |= !call.is_optional && call.refusal() == Some(Reason::Moved);
+            if call.refusal().is_none() {
+                deadline.note_progress();
+            }
+        }
+    }
+
     fn transfer(&mut self, readable: bool, deadline: &Deadline) -> Result<(), Failure> {
         let connection = self.connection.as_mut().expect("connected");
         if readable {
             let before = self.progress.answered;
             let received = connection.receive(&mut self.calls, &mut self.progress);
-            for call in &self.calls[before..self.progress.answered] {
-                // Only an answer resets it, or connections that always break would never end.
-                self.backoff = Backoff::default();
-                self.has_moved |= call.refusal() == Some(Reason::Moved);
-                if call.refusal().is_none() {
-                    deadline.note_progress();
-                }
-            }
+            self.note_answers(before, deadline);
             received?;
+        } else if connection.should_share(&self.calls) {
+            share_memory(connection, self.endpoint, deadline)?;
         }
+        let connection = self.connection.as_mut().expect("connected");
         connection.send(&mut self.calls, &mut self.progress).map_err(Failure::Cut)?;
         self.last_progress = Instant::now();
         Ok(())
@@ -255,7 +302,7 @@ fn drive(
         pipelines.iter_mut().try_for_each(|pipeline| pipeline.connect(credentials, deadline))?;
     }
     for pipeline in &mut *pipelines {
-        let result = pipeline.advance(false, credentials, deadline);
+        let result = pipeline.advance(false, purpose, credentials, deadline);
         pipeline.record(result, purpose)?;
     }
     loop {
@@ -270,7 +317,7 @@ fn drive(
         let ready = wait(&active, deadline.tick);
         for (pipeline, is_ready) in active.iter_mut().zip(ready) {
             let result = if is_ready {
-                pipeline.advance(true, credentials, deadline)
+                pipeline.advance(true, purpose, credentials, deadline)
             } else {
                 pipeline.check_silence(deadline)
             };

@@ -8,9 +8,12 @@ mod connection;
 mod credentials;
 mod deadline;
 mod dial;
+mod direct;
 mod exchange;
 mod session;
 mod stream;
+mod window;
+pub(crate) mod writes;
 
 pub(crate) use call::{Call, Response, Stopwatch};
 pub(crate) use credentials::Credentials;

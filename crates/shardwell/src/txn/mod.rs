@@ -7,7 +7,7 @@ use shardwell_model::limits::HEARTBEAT;
 use shardwell_wire::messages::commit::Scope;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::verdict::Kind;
-use shardwell_wire::messages::{Commit, Decision, TxnId, request};
+use shardwell_wire::messages::{Commit, Decision, Pace, TxnId, request};
 
 use crate::routing::Client;
 use crate::transport::{Deadline, Purpose};
@@ -21,6 +21,7 @@ pub(crate) fn commit(
     txn: TxnId,
     slots: SlotSet,
     scope: Scope,
+    pace: Option<Pace>,
     work: Duration,
 ) -> Result<u64> {
     if slots.is_empty() {
@@ -34,6 +35,7 @@ pub(crate) fn commit(
         slots: slots.to_bytes(),
         scope: Some(scope),
         abort: false,
+        pace,
         wait_millis: wait.as_millis() as u32,
         work_millis: work.as_millis() as u64,
     });

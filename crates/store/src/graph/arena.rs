@@ -72,7 +72,7 @@ pub(super) struct Arena {
 impl Arena {
     pub(super) fn new(budget: &Budget) -> Self {
         Self {
-            words: Column::new(budget),
+            words: Column::on_huge_pages(budget),
             places: Vec::new(),
             order: Vec::new(),
             unused_numbers: Vec::new(),

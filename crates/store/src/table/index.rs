@@ -193,9 +193,14 @@ impl Index {
     }
 
     /// Sets the rows of a block's ids, or `NO_ROW`. Cache misses overlap, since all homes are known
-    /// first.
+    /// first. `onward` is scratch.
     #[inline(always)]
-    pub(crate) fn find_all(&self, ids: &[i64], rows: &mut [u32]) {
+    pub(crate) fn find_all(
+        &self,
+        ids: &[i64],
+        rows: &mut [u32],
+        onward: &mut [(u32, u32); BLOCK_IDS],
+    ) {
         let buckets = &*self.buckets;
         if buckets.is_empty() {
             return rows.fill(NO_ROW);
@@ -207,7 +212,6 @@ impl Index {
         rows.iter().take(LOOKAHEAD).for_each(|&home| prefetch(buckets, home as usize));
         // Neither finding an id nor having to look further can be predicted, so nothing branches
         // on them. The few searches that go on wait until their next buckets have come.
-        let mut onward = [(0u32, 0u32); BLOCK_IDS];
         let mut count = 0;
         for (at, &id) in ids.iter().enumerate() {
             if let Some(&home) = rows.get(at + LOOKAHEAD) {

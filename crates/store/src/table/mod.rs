@@ -14,12 +14,14 @@ mod optimizer;
 mod recency;
 mod records;
 mod rows;
+mod stamps;
 mod waiting;
 
 pub use self::changes::{Cut, Overtaken};
 pub use self::layout::Table;
 pub use self::records::{RecordBuffer, Records, Tally};
 pub use self::rows::{Absent, Batch, Change, Losses, RowImages, Rows, evict, refit, stretch_of};
+pub use self::stamps::tick;
 
 /// The settings' enums are open so that the public API can grow. This crate knows every variant.
 fn unknown_setting() -> ! {

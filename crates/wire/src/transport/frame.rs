@@ -142,7 +142,7 @@ mod tests {
     fn a_push_has_these_bytes() {
         let part = Part { table: "t".into(), dim: 2, count: 1, ..Part::default() };
         let write = Write { parts: vec![part], session: 9, sequence: 3, ..Write::default() };
-        let request = Request { state_version: 5, call: Some(Call::Write(write)) };
+        let request = Request::new(5, Call::Write(write));
         let golden = b"SHWL\x19\0\0\0\x10\0\0\0\x08\x05\xb2\x01\x14\
             \x12\x07\x0a\x01t\x10\x02\x18\x01\x21\x09\0\0\0\0\0\0\0\x28\x03";
         assert_eq!(encode(&request, 16), [&golden[..], &[0; 27]].concat());
@@ -153,7 +153,7 @@ mod tests {
 
     #[test]
     fn headers_are_read_from_pieces_of_any_size() {
-        let requests = [Request::default(), Request { state_version: 5, call: None }];
+        let requests = [Request::default(), Request { state_version: 5, ..Request::default() }];
         let frames = requests.iter().flat_map(|request| [encode(request, 3), vec![7; 3]]);
         let stream: Vec<u8> = frames.flatten().collect();
         for piece in 1..=ALIGNMENT {

@@ -202,7 +202,7 @@ impl Listener {
     }
 
     fn welcome(&self, node_id: u64) -> Answer {
-        Answer::Welcome(Welcome { mac: self.transcript.prove("listener"), node_id })
+        Answer::Welcome(Welcome { mac: self.transcript.prove("listener"), node_id, local_port: 0 })
     }
 }
 
@@ -234,7 +234,7 @@ mod tests {
         let Call::Proof(proof) = dialler.handle_challenge(challenge).unwrap() else { panic!() };
         let (second, _) = Listener::handle_hello(Some("a"), hello).unwrap();
         assert!(second.handle_proof(Call::Proof(proof.clone()), 1).is_err());
-        let reflected = Answer::Welcome(Welcome { mac: proof.mac, node_id: 1 });
+        let reflected = Answer::Welcome(Welcome { mac: proof.mac, node_id: 1, local_port: 0 });
         assert!(dialler.handle_welcome(reflected).is_err());
     }
 

@@ -3,6 +3,7 @@
 mod address;
 pub mod frame;
 pub mod handshake;
+pub mod local;
 pub mod participant;
 mod token;
 

@@ -51,7 +51,7 @@ impl Sequencer {
                 // What was decided stands, even if the rank has been lost since.
                 Scope::Member(_) if machines.commits.is_decided(txn) => None,
                 Scope::Member(member) => {
-                    Some(Origin::Rank { job: machines.jobs.job_of_stepping(member)? })
+                    Some(Origin::Rank { job: machines.jobs.handle_step(member, commit.pace, now)? })
                 }
                 Scope::GraphId(id) => Some(Origin::Graph { id }),
             };

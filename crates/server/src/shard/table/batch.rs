@@ -1,12 +1,14 @@
 //! Checks a request's arrays, and cuts them into each stripe's batch.
 
+use shardwell_memory::Buffer;
 use shardwell_model::limits::MAX_TABLES;
 use shardwell_model::{Error, SlotSet, slot_of};
 use shardwell_store::{Batch, stretch_of};
-use shardwell_wire::messages::Part;
+use shardwell_wire::messages::{Part, Precision, Write};
 use shardwell_wire::transport::frame;
 
 use super::Tables;
+use crate::memory::no_buffer;
 use crate::shard::stripes::moved;
 use crate::shard::view::{HeldTable, View};
 
@@ -26,6 +28,33 @@ pub(crate) struct StripeBatch<'a, T> {
     pub(crate) stripe: usize,
     pub(crate) slots: SlotSet,
     pub(crate) pieces: Vec<Piece<'a, T>>,
+}
+
+/// Turns a push in 16 bits into one in float32, which is all that the rest of the server knows.
+pub(crate) fn widen(mut write: Write, payload: Buffer<u8>) -> Result<(Write, Buffer<u8>), Error> {
+    let precision = Precision::try_from(std::mem::take(&mut write.precision))
+        .map_err(|_| Error::invalid("the write's precision is of no known kind"))?;
+    if precision == Precision::Float32 {
+        return Ok((write, payload));
+    }
+    let id_bytes = Part::total(&write.parts, |_| size_of::<i64>());
+    let value_bytes = Part::total(&write.parts, |part| part.dim as usize * precision.bytes());
+    let mut rest = &payload[..];
+    let ids = rest.split_off(..id_bytes.saturating_add(frame::padding(id_bytes).len()));
+    let (Some(ids), Some(mut values)) = (ids, rest.split_off(..value_bytes)) else {
+        return Err(Error::invalid("the header describes more bytes than came"));
+    };
+    let mut wide = Buffer::dirty(payload.len() + value_bytes).map_err(no_buffer)?;
+    let mut room = &mut wide[..];
+    let mut next = |bytes| room.split_off_mut(..bytes).expect("sized from the same parts");
+    next(ids.len()).copy_from_slice(ids);
+    for part in &write.parts {
+        let bytes = part.count as usize * part.dim as usize * precision.bytes();
+        let narrow = values.split_off(..bytes).expect("counted above");
+        precision.widen(narrow, part.exponent, bytemuck::cast_slice_mut(next(2 * bytes)));
+    }
+    next(rest.len()).copy_from_slice(rest);
+    Ok((write, wide))
 }
 
 /// Splits a payload into its ids and the `values_per_id` numbers that follow for each.
@@ -83,7 +112,7 @@ impl Tables<'_> {
     }
 
     /// Notes a batch's slots, and checks that they are its stripe's and this server's.
-    pub(crate) fn place<T>(
+    pub(crate) fn find_slots<T>(
         &self,
         view: &View,
         in_stripe: &mut StripeBatch<'_, T>,

@@ -2,6 +2,7 @@
 
 pub(crate) mod batch;
 mod limits;
+mod pull;
 mod read;
 pub(crate) mod write;
 

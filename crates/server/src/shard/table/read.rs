@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 
 use shardwell_memory::Buffer;
-use shardwell_model::{Error, ErrorKind, SlotSet, slot_of};
+use shardwell_model::{Error, SlotSet, slot_of};
 use shardwell_store::{Absent, Rows};
 use shardwell_wire::messages::reply::Answer;
-use shardwell_wire::messages::{Contains, Missing, Page, Part, Pull, Scan, TableUsage};
+use shardwell_wire::messages::{Contains, Page, Part, Scan, TableUsage};
 
 use super::Tables;
 use super::batch::{Piece, arrays};
@@ -16,60 +16,47 @@ use crate::shard::workers::spread;
 use crate::transport::reply::{DONE, Outcome};
 
 impl Tables<'_> {
-    pub(crate) fn pull(&self, view: &View, pull: &Pull, payload: &[u8]) -> Outcome {
-        self.read(view, &pull.parts, payload, Part::row_bytes, |rows, piece| {
-            let missing = piece.part.missing();
-            let absent = if missing == Missing::Init { Absent::Initial } else { Absent::Zeros };
-            match rows.read(
-                &piece.entry.table,
-                piece.ids,
-                absent,
-                bytemuck::cast_slice_mut(piece.data),
-            ) {
-                Some(id) if missing == Missing::Error => {
-                    let why = format!("table {:?} has no row for id {id}", piece.part.table);
-                    Err(Error::new(ErrorKind::NotFound, why))
-                }
-                _ => Ok(()),
-            }
-        })
-    }
-
     pub(crate) fn contains(&self, view: &View, contains: &Contains, payload: &[u8]) -> Outcome {
-        let look = |rows: &Rows, piece: Piece<'_, &mut [u8]>| {
-            rows.contains(piece.ids, piece.data);
-            Ok(())
-        };
-        self.read(view, &contains.parts, payload, |_| 1, look)
+        let (ids, _) = arrays(&contains.parts, payload, |_| 0)?;
+        let mut reply = Buffer::dirty(ids.len()).map_err(no_buffer)?;
+        self.read(
+            view,
+            &contains.parts,
+            ids,
+            &mut reply,
+            |_| 1,
+            |rows, piece| {
+                rows.contains(piece.ids, piece.data);
+                Ok(())
+            },
+        )?;
+        Ok((DONE, reply))
     }
 
-    /// Has `fill` write each piece's stretch of the reply.
-    fn read(
+    /// Has `fill` write each piece's stretch of `out`, under its stripe's lock.
+    pub(super) fn read(
         &self,
         view: &View,
         parts: &[Part],
-        payload: &[u8],
+        ids: &[i64],
+        mut out: &mut [u8],
         bytes_per_id: fn(&Part) -> usize,
         fill: impl Fn(&Rows, Piece<'_, &mut [u8]>) -> Result<(), Error> + Send + Sync,
-    ) -> Outcome {
+    ) -> Result<(), Error> {
         if parts.iter().any(|part| part.state) {
             return Err(Error::invalid("only a scan reads an optimizer's state"));
         }
-        let (ids, _) = arrays(parts, payload, |_| 0)?;
-        let mut reply = Buffer::dirty(Part::total(parts, bytes_per_id)).map_err(no_buffer)?;
-        let mut rest = &mut reply[..];
         let by_stripe = self.by_stripe(view, parts, ids, |part, count| {
-            rest.split_off_mut(..count * bytes_per_id(part)).expect("sized from the same parts")
+            out.split_off_mut(..count * bytes_per_id(part)).expect("sized from the same parts")
         })?;
         let results = spread(by_stripe, |mut in_stripe| {
-            self.place(view, &mut in_stripe)?;
+            self.find_slots(view, &mut in_stripe)?;
             let stripe = self.stripes.read(in_stripe.stripe);
             in_stripe.pieces.into_iter().try_for_each(|piece| {
                 fill(stripe.tables.get(&piece.entry.id).ok_or_else(overtaken)?, piece)
             })
         });
-        results.into_iter().collect::<Result<(), _>>()?;
-        Ok((DONE, reply))
+        results.into_iter().collect()
     }
 
     pub(crate) fn scan(&self, view: &View, scan: &Scan) -> Outcome {

@@ -17,7 +17,7 @@ use crate::memory::no_buffer;
 use crate::shard::replication::record::Touched;
 use crate::shard::stripes::{Stripe, WriteEffect};
 use crate::shard::view::View;
-use crate::shard::workers::spread;
+use crate::shard::workers::{spread, spread_light};
 use crate::transport::reply::Outcome;
 
 type WritePiece<'a> = Piece<'a, Batch<'a>>;
@@ -56,8 +56,8 @@ impl Tables<'_> {
                 let tallies = tallies.split_off(..count * tallies_per_id(part)).expect("and these");
                 Batch { values, tallies: tallies.as_chunks().0, ..Batch::default() }
             })?;
-            let checked = spread(by_stripe, |mut in_stripe| {
-                self.place(view, &mut in_stripe)?;
+            let checked = spread_light(by_stripe, |mut in_stripe| {
+                self.find_slots(view, &mut in_stripe)?;
                 in_stripe.pieces.iter().try_for_each(|piece| check_values(action, piece))?;
                 Ok(in_stripe)
             });
@@ -101,7 +101,7 @@ impl Tables<'_> {
         self.stripes.split(slots).into_iter().map(in_stripe).collect()
     }
 
-    /// Applies what is new of a batch, and tells what all of it has come to.
+    /// Applies a batch to the slots that have not had it yet. Gives its effects, earlier ones included.
     fn apply(
         &self,
         write: &Write,

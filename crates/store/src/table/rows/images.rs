@@ -102,6 +102,7 @@ impl Rows {
         now: u64,
     ) -> Result<Vec<i64>, OutOfMemory> {
         let overdraft = self.index.budget().set_overdraft(usize::MAX);
+        self.stamps.stamp_all();
         let gone = self.store_images(table, images, bytes, slots, now);
         self.index.budget().set_overdraft(overdraft);
         gone.inspect(|gone| self.remove(gone))

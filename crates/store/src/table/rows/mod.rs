@@ -26,6 +26,7 @@ use crate::table::by_slot::BySlot;
 use crate::table::changes::Changes;
 use crate::table::index::Index;
 use crate::table::recency::{Link, Recency};
+use crate::table::stamps::Stamps;
 use crate::table::waiting::Waiting;
 use crate::table::{Table, Tally};
 
@@ -45,6 +46,7 @@ pub struct Rows {
     scores: Option<Column<Tally>>,
     waiting: Waiting,
     changes: Changes,
+    stamps: Stamps,
     /// The number of rows in each slot.
     counts: BySlot<u32>,
     packing: Packing,
@@ -63,6 +65,7 @@ impl Rows {
             scores: table.settings.track_scores.then(|| Column::new(budget)),
             waiting: Waiting::new(seed, budget),
             changes: Changes::new(budget),
+            stamps: Stamps::new(budget),
             counts: BySlot::new(budget),
             packing: Packing::Idle,
             losses: Losses::default(),
@@ -137,6 +140,7 @@ impl Rows {
             + self.counts.bytes()
             + self.waiting.bytes()
             + self.changes.bytes()
+            + self.stamps.bytes()
             + self.recency.as_ref().map_or(0, Recency::bytes)
             + self.scores.as_ref().map_or(0, Column::bytes)
     }

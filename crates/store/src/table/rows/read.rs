@@ -31,13 +31,26 @@ impl Rows {
         )
     }
 
+    /// Has later writes noted, closely enough for [`changed`](Self::changed) on this many ids.
+    pub fn watch(&self, ids: usize) {
+        self.stamps.watch(ids);
+    }
+
+    /// Sets a byte for each id: 0 if it reads as it did at the [`tick`](crate::tick) `since`.
+    pub fn changed(&self, ids: &[i64], since: u64, out: &mut [u8]) {
+        self.stamps.changed(ids, since, out);
+    }
+
     /// Sets a byte for each id: 1 if it has a row, else 0.
     pub fn contains(&self, ids: &[i64], out: &mut [u8]) {
-        let mut rows = [NO_ROW; BLOCK_IDS];
+        let mut block = Block::new();
         for (ids, out) in ids.chunks(BLOCK_IDS).zip(out.chunks_mut(BLOCK_IDS)) {
-            self.index.find_all(ids, &mut rows[..ids.len()]);
-            out.iter_mut().zip(rows).for_each(|(found, row)| *found = u8::from(row != NO_ROW));
+            block.find(&self.index, ids);
+            out.iter_mut()
+                .zip(&block.rows)
+                .for_each(|(found, &row)| *found = u8::from(row != NO_ROW));
         }
+        block.keep();
     }
 }
 
@@ -81,5 +94,6 @@ fn read(
             }
         });
     }
+    block.keep();
     first_absent
 }

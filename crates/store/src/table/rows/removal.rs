@@ -12,10 +12,14 @@ use super::pack::Packing;
 use crate::table::arena::Arena;
 use crate::table::by_slot::BySlot;
 use crate::table::recency::Recency;
+use crate::table::stamps::Stamps;
 
 impl Rows {
     /// Removes the ids' rows, or their counts towards admission.
     pub fn remove(&mut self, ids: &[i64]) {
+        if !ids.is_empty() {
+            self.stamps.stamp(ids);
+        }
         ids.iter().for_each(|&id| self.remove_one(id));
         self.pack(ids.len());
     }
@@ -25,6 +29,7 @@ impl Rows {
         self.index.clear();
         let budget = self.index.budget();
         self.counts = BySlot::new(budget);
+        self.stamps = Stamps::new(budget);
         self.packing = Packing::Idle;
         self.arena = Arena::new(self.arena.width(), budget);
         self.recency = self.recency.take().map(|_| Recency::new(budget));
@@ -71,6 +76,7 @@ impl Rows {
         slots: &SlotSet,
         mut is_doomed: impl FnMut(&mut Self, usize) -> bool,
     ) -> usize {
+        self.stamps.stamp_all();
         let before = self.count();
         let mut next = Some(0);
         while let Some(from) = next {

@@ -72,15 +72,16 @@ impl Rows {
     pub fn import(&mut self, records: Records<'_>, micros: u64) -> Result<(), OutOfMemory> {
         let width = self.arena.width();
         assert_eq!(records.words.len(), records.ids.len() * width);
+        self.stamps.stamp_all();
         // Where rows came and went, the saved table had a denser index. It must fit again.
         let budget = self.index.budget();
         if self.recency.is_some() && budget.used() > budget.limit() / 4 {
             self.index.fill_densely(self.count() + records.ids.len());
         }
-        let mut found = [NO_ROW; BLOCK_IDS];
+        let mut block = Block::new();
         for (start, ids) in (0..).step_by(BLOCK_IDS).zip(records.ids.chunks(BLOCK_IDS)) {
             // This brings the buckets into cache together.
-            self.index.find_all(ids, &mut found[..ids.len()]);
+            block.find(&self.index, ids);
             for (at, &id) in (start..).zip(ids) {
                 let row = match self.index.find(id) {
                     NO_ROW => self.insert(id, micros)?,

@@ -40,6 +40,7 @@ impl Rows {
         assert_eq!(batch.values.len(), batch.ids.len() * table.dim);
         assert_eq!(self.arena.width(), table.width());
         assert!(batch.tallies.is_empty() || batch.tallies.len() == batch.ids.len());
+        self.stamps.stamp(batch.ids);
         let mut writing = Writing { rows: self, table, batch, change, refused: Vec::new() };
         match (change, table.settings.optimizer) {
             (Change::Push(lr), optimizer) => match optimizer.expect("callers check") {
@@ -160,6 +161,7 @@ fn write_wide<R: Rule>(writing: &mut Writing<'_>, mut rule: R) {
         });
         writing.note(start, &block.rows[..ids.len()]);
     }
+    block.keep();
 }
 
 /// Each row's weights are widened, changed, and rounded again.
@@ -204,4 +206,5 @@ fn write_narrow<R: Rule>(writing: &mut Writing<'_>, mut rule: R) {
         }
         writing.note(start, &block.rows[..ids.len()]);
     }
+    block.keep();
 }

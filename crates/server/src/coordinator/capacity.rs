@@ -1,4 +1,4 @@
-//! Refuses a table's new settings if some server has no memory for them.
+//! Refuses a change of the cluster that the servers have no memory for.
 
 use shardwell_memory::Buffer;
 use shardwell_model::limits::CATCH_UP_TIMEOUT;
@@ -13,7 +13,7 @@ use crate::cluster::peers::Peers;
 
 /// Times and scores are columns that a server adds for all existing rows at once, and a server
 /// cannot refuse a state that has been published. So each is asked beforehand.
-pub(crate) async fn check_memory(peers: &Peers, state: &State, open: &Open) -> Result<(), Error> {
+pub(crate) async fn check_settings(peers: &Peers, state: &State, open: &Open) -> Result<(), Error> {
     let old = state.table(&open.name).and_then(|table| table.settings);
     let (Some(old), Some(new), false) = (old, open.settings, open.replace) else { return Ok(()) };
     let new = keeping(&old, &new, &open.kept);
@@ -40,6 +40,35 @@ pub(crate) async fn check_memory(peers: &Peers, state: &State, open: &Open) -> R
         }
     }
     Ok(())
+}
+
+/// A drain that cannot fit would fill the other servers and never end, or leave slots without backups.
+pub(crate) async fn check_drain(peers: &Peers, state: &State, node_id: u64) -> Result<(), Error> {
+    let stays =
+        |server: &&Member| server.node_id != node_id && server.is_up() && server.draining == 0;
+    let others: Vec<_> = state.servers.iter().filter(stays).collect();
+    let leaving = state.member(node_id).filter(|server| server.is_up() && server.draining == 0);
+    // Fewer servers than replicas hold every slot already.
+    let Some(leaving) = leaving.filter(|_| others.len() >= state.replicas.max(1) as usize) else {
+        return Ok(());
+    };
+    // A server that does not answer is for the failure detector to judge.
+    let Ok(usage) = measure(peers, leaving, state.version).await else { return Ok(()) };
+    let needed: u64 = usage.tables.iter().map(|table| table.bytes).sum();
+    let mut left = 0;
+    for server in others {
+        let Ok(usage) = measure(peers, server, state.version).await else { return Ok(()) };
+        left += usage.bytes_for_settings;
+    }
+    if needed <= left {
+        return Ok(());
+    }
+    let why = format!(
+        "the server at {} holds {needed} bytes, and the others have room for {left}; add a server \
+         or remove rows first",
+        leaving.address
+    );
+    Err(Error::new(ErrorKind::MemoryFull, why))
 }
 
 async fn measure(peers: &Peers, server: &Member, version: u64) -> Result<Usage, Error> {
