@@ -5,6 +5,9 @@ import sys
 
 # The names that `ONLY` takes, and their modules.
 BENCHMARKS = {
+    "tables": "table.many",
+    "dlrm": "table.dlrm",
+    "link": "transport.link",
     "sparse": "table.training",
     "scale": "cluster.scale",
     "loopback": "cluster.loopback",

@@ -23,10 +23,13 @@ BEST_CASE = {
 }
 
 
-def measure(environment: str | None, module: str, *arguments: object) -> dict[str, Any]:
+def measure(
+    environment: str | None, module: str, *arguments: object, env: dict[str, str] | None = None
+) -> dict[str, Any]:
     """Runs a module of this package in a fresh process, and gives the figures that it reports."""
     python = ROOT / ".venvs" / environment / "bin/python" if environment else sys.executable
-    variables = {**os.environ, "PYTHONPATH": str(ROOT), **(BEST_CASE if environment else {})}
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    variables = {**os.environ, "PYTHONPATH": paths, **(BEST_CASE if environment else env or {})}
     command = [str(python), "-m", f"bench.{module}", *map(str, arguments)]
     print(*command[2:], file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:

@@ -23,10 +23,10 @@ SAMPLES_A_SECOND, BATCHES = 5000, 1000
 COSTS = {
     "first touch of new memory": r"shardwell-pages|init_pages|clear_(huge_)?page|_fault",
     "the kernel: sockets and switches": r"\[kernel",
-    "the store": r"shardwell_store::|shardwell-(io|rows) .*core::iter",
-    "deduplication": r"batch::distinct",
-    "building the output": r"shardwell_memory::stream",
-    "summing the gradient": r"batch::kernels",
+    "the store": r"shardwell_store::|shardwell-(io|rows|help) .*core::iter",
+    "deduplication": r"table::distinct",
+    "building the output": r"pooling::pool",
+    "summing the gradient": r"pooling::unpool",
     "checks, routing, copies and the rest": r"_native|libc\.so",
     "Python and PyTorch": r"",
 }

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import mmap
 import multiprocessing
+import os
 import socket
 import struct
 import time
@@ -132,6 +133,7 @@ def compare(name: str, exchange: Callable[[Exchanges], None]) -> list[str]:
 
 
 def main() -> None:
+    os.environ["SHARDWELL_TRANSPORT"] = "tcp"
     with bare() as exchange:
         lines = [compare(name, exchange) for name in WORKLOADS]
         exchanges = [(1, 10**7), (10**7, 1)] * 10
@@ -140,3 +142,4 @@ def main() -> None:
         lines.append(line("a round of 10 clients and 10 MB", exchanges, ours, limit, "", ""))
     header = ["", "MB", "ms", "bare, ms", "share of the limit", "client's CPU ms", "server's"]
     table("One step:", header, lines)
+    del os.environ["SHARDWELL_TRANSPORT"]

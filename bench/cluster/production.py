@@ -1,6 +1,7 @@
 """Many clients, long runs, TLS, and what a save or the profiler does to requests."""
 
 import contextlib
+import os
 import statistics
 import subprocess
 import tempfile
@@ -9,6 +10,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -89,7 +91,9 @@ def encrypted(folder: Path, batches: Ids) -> list[list[str]]:
         ["openssl", *new.split(), "-keyout", key, "-out", cert], check=True, capture_output=True
     )
     with serving() as plain, serving("--tls-cert", cert, "--tls-key", key) as secure:
-        clusters = sw.connect(plain.address), sw.connect(secure.address, tls_ca=cert)
+        # Rows in shared memory would pass TLS by.
+        with mock.patch.dict(os.environ, SHARDWELL_TRANSPORT="tcp"):
+            clusters = sw.connect(plain.address), sw.connect(secure.address, tls_ca=cert)
         for dim in (16, 64):
             trainers = [trainer(it, batches, dim) for it in clusters]
             without, within = np.median([[it() for it in trainers] for _ in range(ROUNDS)], axis=0)

@@ -5,9 +5,10 @@ import re
 from matplotlib import pyplot
 
 from ..driver import ROOT
-from .training import AHEAD, CONTENDERS, DIMS, PLAIN
+from .many import DIMS, FBGEMM, OURS, SPARSE
+from .shapes import SHAPES
 
-SHOWN = [AHEAD, PLAIN, *(name for name, (environment, *_) in CONTENDERS.items() if environment)]
+SHOWN = {OURS: "#1f6feb", FBGEMM: "#6e7781", SPARSE: "#c4cad1"}
 
 
 def main() -> None:
@@ -16,18 +17,26 @@ def main() -> None:
         {"svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif"}
     )
     figure, panels = pyplot.subplots(
-        1, len(DIMS), figsize=(9, 2.8), sharey=True, layout="constrained"
+        1, len(DIMS), figsize=(9, 3.4), sharey=True, layout="constrained"
     )
     for dim, panel in zip(DIMS, panels, strict=True):
-        section = page.partition(f"Dim {dim}, median")[2]
-        rates = [float(re.search(rf"\| {re.escape(name)} \| (\S+)", section)[1]) for name in SHOWN]
-        colours = ["#1f6feb" if name in (AHEAD, PLAIN) else "#a0a7b0" for name in SHOWN]
-        bars = panel.barh([name.replace("`", "") for name in SHOWN], rates, color=colours)
-        panel.bar_label(bars, fmt="%.1f", padding=3)
-        panel.set(title=f"Million ids a second, dim {dim}", xticks=[], xlim=(0, 1.12 * max(rates)))
+        section = page.partition(f"26 tables of dim {dim}, M ids/s")[2]
+        for place, (name, colour) in enumerate(SHOWN.items()):
+            cells = re.search(rf"\| {re.escape(name)} \|(.*)\|", section)[1].split("|")
+            rates = [float(cell.split()[0]) for cell in cells]
+            places = [at + (place - 1) * 0.28 for at in range(len(rates))]
+            label = "Shardwell" if name == OURS else name.replace("`", "")
+            bars = panel.barh(places, rates, 0.26, color=colour, label=label)
+            panel.bar_label(bars, fmt="%.1f", padding=3)
+        panel.set(title=f"26 tables of dim {dim}: million ids a second", xticks=[])
+        panel.set_yticks(range(len(SHAPES)), list(SHAPES))
+        panel.margins(x=0.12)
         panel.spines[["top", "right", "bottom"]].set_visible(False)
         panel.tick_params(left=False)
     panels[0].invert_yaxis()
+    figure.legend(
+        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
+    )
     figure.savefig(
         ROOT / "docs/training.svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
     )

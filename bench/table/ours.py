@@ -1,10 +1,10 @@
-"""Shardwell on the sparse workload: one server process, and this one as its client over TCP."""
+"""Shardwell on the sparse workload: one server process, and this one as its client."""
 
 import numpy as np
 
 import shardwell as sw
 
-from .trainer import Trainer, WideTrainer
+from .trainer import Trainer
 from .workload import Workload, report
 
 
@@ -18,19 +18,11 @@ def on_one_table(work: Workload, cluster: sw.Cluster, server: int) -> None:
     report(**timing, error=work.adagrad_error(trainer.table.pull(work.probes, missing="error")))
 
 
-def on_many_tables(work: Workload, cluster: sw.Cluster, server: int) -> None:
-    trainer = WideTrainer(cluster, work.gradient)
-    inputs = [trainer.split(batch) for batch in work.batches]
-    timing = work.time(trainer.step, server, trainer.ahead, inputs=inputs)
-    report(**timing, error=work.adagrad_error(trainer.rows(work.probes)))
-
-
 def main() -> None:
     work = Workload.from_arguments()
     servers, replicas = {"split": (2, 1), "replicated": (2, 2)}.get(work.variant, (1, 1))
     with sw.local_cluster(servers, replicas=replicas) as local, local.connect() as cluster:
-        run = on_many_tables if work.variant == "tables" else on_one_table
-        run(work, cluster, local.pids[0])
+        on_one_table(work, cluster, local.pids[0])
 
 
 if __name__ == "__main__":

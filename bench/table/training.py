@@ -1,4 +1,4 @@
-"""Training throughput, beside the peers."""
+"""Training throughput on one table, beside the peers."""
 
 import statistics
 import tempfile
@@ -13,13 +13,11 @@ DIMS = (16, 64)
 ROUNDS = 5
 TOLERANCE = 1e-5
 AHEAD, PLAIN = "Shardwell with `prefetch`", "Shardwell without"
-TABLES = "Shardwell with `prefetch`, 26 tables"
 # Each has a peer's environment or none, a module, and a variant.
 CONTENDERS = {
     AHEAD: (None, "table.ours", "prefetch"),
     PLAIN: (None, "table.ours", "torch"),
     "Shardwell with `prefetch`, rows made beforehand": (None, "table.ours", "existing"),
-    TABLES: (None, "table.ours", "tables"),
     "FBGEMM in process, one thread": ("torch", "peers.fbgemm", "1"),
     "FBGEMM in process, two threads": ("torch", "peers.fbgemm", "2"),
     "torch RPC server, tuned": ("torch", "peers.rpc", "tuned"),
@@ -56,5 +54,3 @@ def compare(dim: int, batches: Path) -> None:
         rows.append([name, f"{medians[name]:.2f}", spread, f"{cpu:.0f}", *ratios])
     header = ["", "M ids/s", "range", "CPU ms a step", "with `prefetch`", "without"]
     table(f"Dim {dim}, median of {ROUNDS} runs:", header, rows)
-    kept = medians[TABLES] / medians[AHEAD]
-    print(f"\n26 tables keep {kept:.0%} of one table's throughput.")
