@@ -30,7 +30,9 @@ def itself(batch):
 
 def pulls_served(server):
     metrics = fetch(f"{server.page}/metrics")[1]
-    return sum(map(int, re.findall(r'duration_seconds_count{[^}]*kind="pull"[^}]*} (\d+)', metrics)))
+    return sum(
+        map(int, re.findall(r'duration_seconds_count{[^}]*kind="pull"[^}]*} (\d+)', metrics))
+    )
 
 
 def train(cluster, name, depth, job=None, between=lambda step, tables: None, **settings):
