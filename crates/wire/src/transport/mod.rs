@@ -5,7 +5,9 @@ pub mod frame;
 pub mod handshake;
 pub mod local;
 pub mod participant;
+mod state;
 mod token;
 
 pub use self::address::{DEFAULT_ADDRESS, check_address, split_scheme};
+pub use self::state::state_folder;
 pub use self::token::{find_token, variable};
