@@ -1,4 +1,5 @@
 import os
+import tempfile
 import uuid
 
 import pytest
@@ -16,6 +17,9 @@ for name in list(os.environ):
         del os.environ[name]
 # Gloo would otherwise listen on the address of the machine's name.
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+# Servers keep their default token there, and nothing may touch the real home folder.
+STATE = tempfile.TemporaryDirectory(prefix="shardwell-state-", ignore_cleanup_errors=True)
+os.environ["XDG_STATE_HOME"] = STATE.name
 
 
 @pytest.hookimpl(wrapper=True)

@@ -2,7 +2,9 @@
 
 import hashlib
 import hmac
+import os
 import struct
+from pathlib import Path
 
 from support import dial
 
@@ -33,13 +35,15 @@ def pull(table, dim, count):
 
 
 class Raw:
-    """A connection past the handshake: to a server without a token, or as a federation's client."""
+    """A connection past the handshake: with the default token, or as a federation's client."""
 
     def __init__(self, address, token=None):
         self.socket = dial(address)
         self.reader, ours = self.socket.makefile("rb"), bytes(16)
         key, verifier, participant = bytes(32), b"", {}
-        if token:
+        if token is None:
+            verifier = Path(os.environ["XDG_STATE_HOME"], "shardwell/token").read_bytes().strip()
+        else:
             key = hashlib.sha256(token.encode()).digest()
             verifier = hashlib.sha256(key).digest()
             participant = {"f4": message(x1=int(token[:16], 16), x2=int(token[16:32], 16))}

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import contextlib
+import os
 import random
 import signal
 import tempfile
@@ -59,6 +60,7 @@ def main():
     chance, made = random.Random(given.seed), collections.Counter()
     folder = Path(tempfile.mkdtemp(prefix="shardwell-soak-"))
     print(f"the servers' logs are in {folder}")
+    os.environ["XDG_STATE_HOME"] = str(folder)
     with contextlib.ExitStack() as exits:
         fleet = Fleet(folder, exits)
         with load(fleet.connect) as (go_on, figures), fleet.cluster.job() as job:

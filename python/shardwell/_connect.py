@@ -31,8 +31,8 @@ def connect(
     """Connects to a cluster, or starts a private server inside this process.
 
     `address` is `"host:port"`, or several with commas. It and `token` default to
-    `SHARDWELL_ADDRESS`, and to `SHARDWELL_TOKEN` or the file in `SHARDWELL_TOKEN_FILE`. With no
-    address at all, the server is private.
+    `SHARDWELL_ADDRESS`, and to `SHARDWELL_TOKEN` or the file in `SHARDWELL_TOKEN_FILE`, or else the
+    token that this user's `shardwell serve` has made. With no address, the server is private.
 
     `tls_ca` turns TLS on, and is a PEM file of certificates to trust. `tls_cert` and `tls_key` are
     for servers that ask for one. They default to `SHARDWELL_TLS_CA`, `_CERT` and `_KEY`.

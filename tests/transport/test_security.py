@@ -124,7 +124,8 @@ def test_local_and_launched_clusters_ignore_another_clusters_settings(files, mon
 
 @pytest.mark.parametrize("text", ["s3cret", "s3cret\n", "\ufeffs3cret \r\n"])
 def test_a_token_can_come_from_a_file(serve, tmp_path, monkeypatch, text):
-    (file := tmp_path / "token").write_text(text)
+    (file := tmp_path / "token").touch(0o644)
+    file.write_text(text)
     server = serve("--token-file", file)
     assert sw.connect(server.address, token="s3cret").tables() == []
     assert shardwell("status", "--address", server.address, "--token-file", file).returncode == 0

@@ -14,7 +14,8 @@ use shardwell_wire::transport::DEFAULT_ADDRESS;
 #[command(name = "shardwell", version)]
 #[command(after_help = "Examples:\n  shardwell run --servers 2 --workers 4 train.py\n  \
     shardwell serve --http 127.0.0.1:7471\n  shardwell status\n\n\
-    A cluster's token is read from SHARDWELL_TOKEN or from a file, never from a flag.")]
+    A cluster's token is read from SHARDWELL_TOKEN or from a file, never from a flag.\n\
+    With none given, `serve` makes one that only this user's clients and commands find.")]
 pub(crate) struct Arguments {
     #[command(subcommand)]
     pub(crate) command: Command,
@@ -210,7 +211,7 @@ pub(crate) struct Target {
     /// Any server of the cluster, or several with commas
     #[arg(long, value_name = "HOST:PORT", env = "SHARDWELL_ADDRESS", default_value = DEFAULT_ADDRESS)]
     pub(crate) address: String,
-    /// A file with the token [default: SHARDWELL_TOKEN, or the file in SHARDWELL_TOKEN_FILE]
+    /// A file with the token [default: SHARDWELL_TOKEN, the file in SHARDWELL_TOKEN_FILE, or $XDG_STATE_HOME/shardwell/token]
     #[arg(long, value_name = "FILE")]
     pub(crate) token_file: Option<PathBuf>,
     /// Use TLS, and trust these certificates [default: SHARDWELL_TLS_CA]
@@ -317,7 +318,7 @@ pub(crate) struct Serve {
     /// Such as 8GiB [default: 90% of the cgroup's limit, or of the machine's memory]
     #[arg(long, value_name = "SIZE", env = "SHARDWELL_MAX_MEMORY", value_parser = parse_max_memory)]
     pub(crate) max_memory: Option<u64>,
-    /// A file with the token [default: SHARDWELL_TOKEN, or the file in SHARDWELL_TOKEN_FILE]
+    /// A file with the token [default: SHARDWELL_TOKEN, the file in SHARDWELL_TOKEN_FILE, or $XDG_STATE_HOME/shardwell/token]
     #[arg(long, value_name = "FILE")]
     pub(crate) token_file: Option<PathBuf>,
     /// Use TLS, with this PEM certificate

@@ -8,7 +8,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use shardwell_checkpoint::{Access, Location};
 use shardwell_model::limits::IDLE_TIMEOUT;
 use shardwell_server::{Config, EtcdConfig, HttpConfig, Phase, Role, Server, TlsConfig};
-use shardwell_wire::transport::{find_token, variable};
+use shardwell_wire::transport::{DefaultToken, find_token, variable};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use tracing::level_filters::LevelFilter;
 
@@ -67,7 +67,7 @@ pub(crate) fn allow_open_files() {
 
 fn config(serve: Serve) -> Result<Config, Failure> {
     let role = role(&serve)?;
-    let token = find_token(serve.token_file.as_deref()).map_err(Failure::wrong_call)?;
+    let token = Some(token(&serve)?);
     let storage = match serve.storage {
         Some(root) => Access::Under(Location::parse(&root)?),
         None if serve.parent.is_some() => Access::Anywhere,
@@ -104,6 +104,20 @@ fn config(serve: Serve) -> Result<Config, Failure> {
         http,
         idle_timeout,
     })
+}
+
+/// The token that was given, or else the user's default one.
+fn token(serve: &Serve) -> Result<String, Failure> {
+    if let Some(given) = find_token(serve.token_file.as_deref()).map_err(Failure::wrong_call)? {
+        return Ok(given);
+    }
+    for listen in std::iter::once(&serve.listen).chain(&serve.watching.http) {
+        shardwell_server::check_loopback(listen)?;
+    }
+    let default = DefaultToken::locate().map_err(Failure::wrong_call)?;
+    let token = default.read_or_make().map_err(Failure::wrong_call)?;
+    tracing::debug!("the token is in {:?}", default.path());
+    Ok(token)
 }
 
 fn role(serve: &Serve) -> Result<Role, Failure> {

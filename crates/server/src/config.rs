@@ -85,7 +85,7 @@ pub struct EtcdConfig {
 pub struct HttpConfig {
     /// `HOST:PORT`.
     pub listen: String,
-    /// What a visitor must give, unless the port is on loopback.
+    /// What a visitor must give, unless the port is on loopback and the visitor is this user.
     pub token: Option<String>,
 }
 

@@ -22,4 +22,4 @@ pub use config::{Config, EtcdConfig, HttpConfig, Role, StartError, TlsConfig};
 pub use lifecycle::Phase;
 pub use memory::{default_max_memory, parse_max_memory};
 pub use node::Server;
-pub use transport::address::{bind, of_self};
+pub use transport::address::{bind, check_loopback, of_self};

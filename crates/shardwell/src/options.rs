@@ -30,7 +30,7 @@ pub struct Options {
 }
 
 impl Default for Options {
-    /// No token, no TLS, and a timeout of a minute.
+    /// The token that this user's `shardwell serve` has made, if any, no TLS, and a timeout of a minute.
     fn default() -> Self {
         Self {
             token: None,
@@ -60,7 +60,7 @@ impl Options {
         Self { token, tls_ca, tls_cert, tls_key, mistake, ..Self::default() }
     }
 
-    /// Sets the cluster's token. An empty one is none.
+    /// Sets the cluster's token. An empty one stands for the default.
     pub fn with_token(self, token: impl Into<String>) -> Self {
         Self { token: Some(token.into()).filter(|token| !token.is_empty()), mistake: None, ..self }
     }

@@ -5,6 +5,7 @@ use std::sync::mpsc::channel;
 use std::time::{Duration, Instant};
 
 use shardwell_model::limits::{JOIN_TIMEOUT, MAX_RANKS, MAX_SERVERS};
+use shardwell_wire::transport::DefaultToken;
 
 use super::Launcher;
 use super::connection::ControlConnection;
@@ -46,8 +47,9 @@ impl Rendezvous {
                     let why = "Paddle's variables carry no secret; give every role the same SHARDWELL_TOKEN";
                     return Err(LaunchError::Invalid(why.into()));
                 }
+                let default = || DefaultToken::locate()?.read_or_make();
                 let fixed = LeaderContact {
-                    token,
+                    token: Some(token.map_or_else(default, Ok).map_err(LaunchError::Invalid)?),
                     loopback_id: String::new(),
                     addresses: vec![servers[0]; 2],
                 };

@@ -2,6 +2,7 @@
 
 mod metrics;
 pub(crate) mod survey;
+mod visitor;
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -12,8 +13,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use http_body_util::Full;
 use hyper::body::{Bytes, Incoming};
 use hyper::header::{
-    AUTHORIZATION, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HOST, WWW_AUTHENTICATE,
-    X_CONTENT_TYPE_OPTIONS,
+    AUTHORIZATION, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HOST, HeaderName,
+    WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
 };
 use hyper::http::uri::Authority;
 use hyper::{Method, Request, Response, StatusCode};
@@ -45,7 +46,7 @@ impl Http {
         let http = Arc::new(self);
         let mut connections = VecDeque::<JoinHandle<_>>::new();
         loop {
-            let Ok((socket, _)) = listener.accept().await else {
+            let Ok((socket, visitor)) = listener.accept().await else {
                 tokio::time::sleep(crate::clock::TICK).await;
                 continue;
             };
@@ -59,8 +60,8 @@ impl Http {
                 HANDSHAKE_TIMEOUT,
                 async move {
                     match &http.tls {
-                        Some(tls) => http.attend(tls.accept(socket).await.ok()?).await,
-                        None => http.attend(socket).await,
+                        Some(tls) => http.attend(tls.accept(socket).await.ok()?, visitor).await,
+                        None => http.attend(socket, visitor).await,
                     }
                 },
             )));
@@ -68,9 +69,13 @@ impl Http {
     }
 
     /// One request to a connection, so that none stays open.
-    async fn attend(&self, stream: impl AsyncRead + AsyncWrite + Unpin) -> Option<()> {
+    async fn attend(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Unpin,
+        visitor: SocketAddr,
+    ) -> Option<()> {
         let service = hyper::service::service_fn(async |request| {
-            let (status, kind, body) = self.answer(&request).await;
+            let (status, kind, body) = self.answer(&request, visitor).await;
             let mut response = Response::builder()
                 .status(status)
                 .header(CONTENT_TYPE, kind)
@@ -94,7 +99,11 @@ impl Http {
             .ok()
     }
 
-    async fn answer(&self, request: &Request<Incoming>) -> (StatusCode, &'static str, Bytes) {
+    async fn answer(
+        &self,
+        request: &Request<Incoming>,
+        visitor: SocketAddr,
+    ) -> (StatusCode, &'static str, Bytes) {
         let refuse = |status, why: &'static str| (status, TEXT, why.into());
         let (kind, body) = match request.uri().path() {
             _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
@@ -105,7 +114,7 @@ impl Http {
                 Some(why) => return refuse(StatusCode::SERVICE_UNAVAILABLE, why),
                 None => (TEXT, "ready\n".into()),
             },
-            _ if !self.admits(request) => {
+            _ if !self.has_token(request) && !self.is_from_owner(request, visitor).await => {
                 return refuse(
                     StatusCode::UNAUTHORIZED,
                     "give the token, as a bearer token or as any user's password\n",
@@ -129,28 +138,32 @@ impl Http {
         (StatusCode::OK, kind, body)
     }
 
-    fn admits(&self, request: &Request<Incoming>) -> bool {
-        let header = |name| request.headers().get(name).and_then(|value| value.to_str().ok());
+    async fn is_from_owner(&self, request: &Request<Incoming>, visitor: SocketAddr) -> bool {
         // Another site's page can reach loopback too, but only under that site's name.
         let is_local = |host: Authority| {
             let ip = host.host().trim_matches(['[', ']']).parse::<IpAddr>();
             host.host() == "localhost" || ip.is_ok_and(|ip| ip.is_loopback())
         };
-        if self.address.ip().is_loopback()
-            && header(HOST).and_then(|it| it.parse().ok()).is_some_and(is_local)
-        {
-            return true;
+        let page = self.address;
+        let host = header(request, HOST).and_then(|host| host.parse().ok());
+        if !page.ip().is_loopback() || !host.is_some_and(is_local) {
+            return false;
         }
-        let given = header(AUTHORIZATION).and_then(|value| match value.split_once(' ')? {
-            (scheme, token) if scheme.eq_ignore_ascii_case("bearer") => Some(token.to_owned()),
-            (_, login) => Some(
-                String::from_utf8(BASE64_STANDARD.decode(login).ok()?)
-                    .ok()?
-                    .split_once(':')?
-                    .1
-                    .into(),
-            ),
-        });
+        tokio::task::spawn_blocking(move || visitor::is_owner(visitor, page)).await.unwrap_or(false)
+    }
+
+    fn has_token(&self, request: &Request<Incoming>) -> bool {
+        let given =
+            header(request, AUTHORIZATION).and_then(|value| match value.split_once(' ')? {
+                (scheme, token) if scheme.eq_ignore_ascii_case("bearer") => Some(token.to_owned()),
+                (_, login) => Some(
+                    String::from_utf8(BASE64_STANDARD.decode(login).ok()?)
+                        .ok()?
+                        .split_once(':')?
+                        .1
+                        .into(),
+                ),
+            });
         given.zip(self.token.as_ref()).is_some_and(|(given, token)| is_token(&given, token))
     }
 
@@ -170,4 +183,8 @@ impl Http {
             },
         )
     }
+}
+
+fn header(request: &Request<Incoming>, name: HeaderName) -> Option<&str> {
+    request.headers().get(name)?.to_str().ok()
 }

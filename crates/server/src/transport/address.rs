@@ -11,8 +11,12 @@ use crate::config::StartError;
 /// Room for every worker of a large job to connect at the same moment.
 const BACKLOG: i32 = 4096;
 
-/// A listener that does not block, and its address.
-pub fn bind(listen: &str, has_token: bool) -> Result<(TcpListener, SocketAddr), StartError> {
+/// Refuses an address that other machines can reach, for a node that was given no token.
+pub fn check_loopback(listen: &str) -> Result<(), StartError> {
+    resolve(listen, false).map(drop)
+}
+
+fn resolve(listen: &str, has_token: bool) -> Result<SocketAddr, StartError> {
     check_address(listen).map_err(StartError::Invalid)?;
     let failed = |source| StartError::Listen { address: listen.into(), source };
     // A name's IPv4 address is the one that most clients try.
@@ -20,10 +24,16 @@ pub fn bind(listen: &str, has_token: bool) -> Result<(TcpListener, SocketAddr), 
     let address = address.ok_or_else(|| failed(io::Error::other("the name has no address")))?;
     if !has_token && !address.ip().to_canonical().is_loopback() {
         return Err(StartError::Invalid(format!(
-            "refusing to listen on {listen} without a token, since anyone who reached it could \
-             read and change every table; set SHARDWELL_TOKEN, or listen on 127.0.0.1"
+            "refusing to listen on {listen} without a token that other machines can be given too; \
+             set SHARDWELL_TOKEN, or listen on 127.0.0.1"
         )));
     }
+    Ok(address)
+}
+
+/// A listener that does not block, and its address.
+pub fn bind(listen: &str, has_token: bool) -> Result<(TcpListener, SocketAddr), StartError> {
+    let address = resolve(listen, has_token)?;
     let open = || {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
         socket.set_reuse_address(true)?;
@@ -33,7 +43,7 @@ pub fn bind(listen: &str, has_token: bool) -> Result<(TcpListener, SocketAddr), 
         let listener = TcpListener::from(socket);
         listener.local_addr().map(|address| (listener, address))
     };
-    open().map_err(failed)
+    open().map_err(|source| StartError::Listen { address: listen.into(), source })
 }
 
 /// The address that goes into the cluster's state.

@@ -3,13 +3,18 @@
 use std::sync::Arc;
 
 use rustls::ClientConfig;
+use shardwell_wire::messages::request::Call;
+use shardwell_wire::transport::DefaultToken;
+use shardwell_wire::transport::handshake::Dialler;
 use shardwell_wire::transport::local::InProcess;
 
-use crate::{Error, Options, Result};
+use crate::{Error, ErrorKind, Options, Result};
 
 pub(crate) struct Credentials {
-    pub(super) token: Option<String>,
-    pub(super) is_participant: bool,
+    token: Option<String>,
+    /// Where to look if no token was given.
+    default_token: Option<DefaultToken>,
+    is_participant: bool,
     pub(super) tls: Option<Arc<ClientConfig>>,
     pub(super) may_share_memory: bool,
     pub(super) in_process: Option<Arc<dyn InProcess>>,
@@ -49,8 +54,34 @@ impl Credentials {
             may_share_memory: !is_tcp_only,
             in_process: if is_tcp_only { None } else { options.in_process.clone() },
             token: options.token.clone(),
+            default_token: if options.token.is_none() { DefaultToken::locate().ok() } else { None },
             is_participant: options.is_participant,
             tls: tls.map_err(Error::invalid)?,
         })
+    }
+
+    /// Starts a handshake with a node that is listening. Only then is the default token sure to
+    /// exist, since a client may start before the server that makes it.
+    pub(super) fn start_handshake(&self) -> Result<(Dialler, Call)> {
+        Ok(match (self.token.as_deref(), &self.default_token) {
+            (Some(token), _) if self.is_participant => Dialler::start_as_participant(token),
+            (None, Some(default)) => {
+                let token =
+                    default.read().map_err(|why| Error::new(ErrorKind::Unauthorized, why))?;
+                Dialler::start(token.as_deref())
+            }
+            (token, _) => Dialler::start(token),
+        })
+    }
+
+    /// Adds where the token came from to a failed handshake's error, if the caller gave none.
+    pub(super) fn explain(&self, error: Error) -> Error {
+        match &self.default_token {
+            Some(default) if error.kind() == ErrorKind::Unauthorized => error.and(format_args!(
+                "without SHARDWELL_TOKEN, this user's token is read from {:?}",
+                default.path()
+            )),
+            _ => error,
+        }
     }
 }

@@ -9,7 +9,6 @@ use shardwell_memory::{OutOfMemory, SharedMemory};
 use shardwell_model::Error as Refusal;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request;
-use shardwell_wire::transport::handshake::Dialler;
 use shardwell_wire::transport::local::Mailbox;
 use socket2::{Domain, Socket, Type};
 
@@ -190,17 +189,16 @@ impl Attempt<'_> {
             tls.transpose().map_err(Failure::Protocol)?,
         ));
         let refused = |refusal| Failure::Final(Error::from(refusal).within(&endpoint.name));
-        let (mut dialler, hello) = match credentials.token.as_deref() {
-            Some(token) if credentials.is_participant => Dialler::start_as_participant(token),
-            token => Dialler::start(token),
-        };
+        let (mut dialler, hello) = credentials.start_handshake().map_err(Failure::Final)?;
         let proof = dialler.handle_challenge(self.ask(&mut connection, hello)?).map_err(refused)?;
         let welcome = self.ask(&mut connection, proof)?;
         if let (Answer::Welcome(welcome), Some(port)) = (&welcome, connection.port()) {
             connection.may_share =
                 credentials.may_share_memory && welcome.local_port == u32::from(port);
         }
-        let node_id = dialler.handle_welcome(welcome).map_err(refused)?;
+        let node_id = dialler.handle_welcome(welcome).map_err(|refusal| {
+            Failure::Final(credentials.explain(refusal.into()).within(&endpoint.name))
+        })?;
         if endpoint.node_id.is_some_and(|expected| expected != node_id) {
             return Err(Failure::Protocol("it was restarted, and what it held is gone".into()));
         }

@@ -10,4 +10,4 @@ mod token;
 
 pub use self::address::{DEFAULT_ADDRESS, check_address, split_scheme};
 pub use self::state::state_folder;
-pub use self::token::{find_token, variable};
+pub use self::token::{DefaultToken, find_token, variable};
