@@ -37,7 +37,8 @@ def connect(
     `tls_ca` turns TLS on, and is a PEM file of certificates to trust. `tls_cert` and `tls_key` are
     for servers that ask for one. They default to `SHARDWELL_TLS_CA`, `_CERT` and `_KEY`.
 
-    `timeout` is how many seconds any call waits for a server that makes no progress.
+    `timeout` is how many seconds this call waits for the cluster to start, and any call for a
+    server that makes no progress.
 
     With `wire_dtype` `"bfloat16"` or `"float16"`, gradients and the rows that are pulled from
     sparse tables are rounded to 16 bits, which halves their traffic.

@@ -99,6 +99,7 @@ def test_a_signal_ends_a_server_cleanly(serve, number):
         (["serve", "--etcd-ca", "ca.pem"], 2, "--etcd"),
         (["status", "--address", "nowhere"], 2, "HOST:PORT"),
         (["status", "--address", free_address()], 1, "refused"),
+        (["drain", "0", "--address", free_address()], 1, "refused"),
         (["run"], 2, "nothing to run"),
         (["run", "--workers", "0", "true"], 2, "--workers"),
         (["run", "absent.py"], 2, "absent.py"),
@@ -109,3 +110,4 @@ def test_a_bad_call_says_why(arguments, status, named):
     done = shardwell(*arguments)
     assert (done.returncode, done.stdout) == (status, "")
     assert named in done.stderr
+    assert "waiting" not in done.stderr

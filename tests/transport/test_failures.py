@@ -76,7 +76,7 @@ def test_a_link_that_always_breaks_ends_at_the_timeout(serve):
 def test_nothing_listening():
     address = free_address()
     with pytest.raises(sw.UnavailableError, match=f"{address}.*refused"):
-        sw.connect(address, timeout=NEVER)
+        sw.connect(address, timeout=0.2)
 
 
 def test_a_dead_server_is_named_and_no_write_is_half_applied():

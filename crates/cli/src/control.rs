@@ -20,7 +20,7 @@ impl Target {
     }
 
     pub(crate) fn connect(&self) -> Result<Cluster, Failure> {
-        Ok(Cluster::connect(&self.address, self.options()?)?)
+        Ok(Cluster::connect_running(&self.address, self.options()?)?)
     }
 }
 

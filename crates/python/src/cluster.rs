@@ -14,7 +14,7 @@ use shardwell_wire::table::settings::KEEPABLE;
 use crate::arrays::{Ids, Rows, Values, into_array};
 use crate::dense::Dense;
 use crate::distinct::Distinct;
-use crate::errors::{detached, exception, interrupted, invalid};
+use crate::errors::{detached, exception, interrupted, invalid, log};
 use crate::processes::PrivateServer;
 use crate::pushes::{PyPush, PyUpdate, push, with_writings};
 use crate::table::{PyWanted, Table, optimizer, wanted};
@@ -46,6 +46,7 @@ pub(crate) fn options(
     let timeout = Duration::try_from_secs_f64(timeout).map_err(invalid)?;
     let options =
         Options::default().with_token(token).with_timeout(timeout).with_interrupt(interrupted);
+    let options = options.with_notices(log);
     let options = ca.into_iter().fold(options, Options::with_tls_ca);
     Ok(certificate
         .zip(key)

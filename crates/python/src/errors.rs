@@ -22,12 +22,28 @@ pyo3::import_exception!(shardwell, WorkerLostError);
 thread_local! {
     /// What a signal handler raised, on its way out through the client.
     static INTERRUPTION: RefCell<Option<PyErr>> = const { RefCell::new(None) };
+    /// What was raised while a notice was logged, until the call next asks for an interrupt.
+    static RAISED_IN_LOG: RefCell<Option<PyErr>> = const { RefCell::new(None) };
 }
 
 /// Runs Python's signal handlers, and says whether one raised.
 pub(crate) fn interrupted() -> bool {
-    let raised = Python::try_attach(|py| py.check_signals().err()).flatten();
+    let check = || Python::try_attach(|py| py.check_signals().err()).flatten();
+    let raised = RAISED_IN_LOG.take().or_else(check);
     raised.map(interrupt).is_some()
+}
+
+/// Gives a warning to the logger `shardwell`, which by default prints it.
+pub(crate) fn log(notice: &str) {
+    Python::try_attach(|py| {
+        let logger =
+            py.import("logging").and_then(|it| it.call_method1("getLogger", ("shardwell",)));
+        let logged = logger.and_then(|it| it.call_method1("warning", ("shardwell: %s", notice)));
+        // A signal handler may raise in any Python code, and the call must still hear of it.
+        if let Err(error) = logged {
+            RAISED_IN_LOG.set(Some(error));
+        }
+    });
 }
 
 /// Has the call that is under way raise this, once it has given up.

@@ -27,6 +27,8 @@ pub struct Opening {
 pub trait Internal: Sized {
     /// A handle to the cluster with this id, which connects when it is first used.
     fn resume(address: &str, options: Options, cluster_id: u64) -> Result<Self>;
+    /// Like `connect`, but an address where nothing listens is soon given up.
+    fn connect_running(address: &str, options: Options) -> Result<Self>;
     /// The status of a cluster that need not be ready.
     fn status_at(address: &str, options: Options) -> Result<Status>;
     /// Stops every node of a cluster, and gives an error for each that could not be reached.
@@ -64,6 +66,10 @@ pub trait Internal: Sized {
 impl Internal for Cluster {
     fn resume(address: &str, options: Options, cluster_id: u64) -> Result<Self> {
         Self::lazy(address, options, cluster_id)
+    }
+
+    fn connect_running(address: &str, options: Options) -> Result<Self> {
+        Self::connect_if_running(address, options)
     }
 
     fn status_at(address: &str, options: Options) -> Result<Status> {

@@ -1,6 +1,7 @@
 //! How to connect.
 
 use std::fmt;
+use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,6 +28,7 @@ pub struct Options {
     pub(crate) is_tcp_only: bool,
     pub(crate) in_process: Option<Arc<dyn InProcess>>,
     pub(crate) interrupted: fn() -> bool,
+    pub(crate) notify: fn(&str),
 }
 
 impl Default for Options {
@@ -44,6 +46,7 @@ impl Default for Options {
             is_tcp_only: false,
             in_process: None,
             interrupted: || false,
+            notify: |notice| _ = writeln!(std::io::stderr(), "shardwell: {notice}"),
         }
     }
 }
@@ -79,7 +82,7 @@ impl Options {
         Self { tls_cert: Some(certificate.into()), tls_key: Some(key.into()), ..self }
     }
 
-    /// Sets how long to wait for a server that makes no progress.
+    /// Sets how long to wait for a cluster to start, and for a server that makes no progress.
     pub fn with_timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
@@ -108,6 +111,12 @@ impl Options {
     /// thread, whether to give up with [`ErrorKind::Interrupted`](crate::ErrorKind::Interrupted).
     pub fn with_interrupt(self, interrupted: fn() -> bool) -> Self {
         Self { interrupted, ..self }
+    }
+
+    /// Sets the function that is told what a slow [`connect`](crate::Cluster::connect) is waiting
+    /// for. By default that goes to standard error.
+    pub fn with_notices(self, notify: fn(&str)) -> Self {
+        Self { notify, ..self }
     }
 }
 

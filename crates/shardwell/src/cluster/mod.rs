@@ -89,8 +89,15 @@ impl Drop for Shared {
 
 impl Cluster {
     /// Connects through any node at `address`, which is `HOST:PORT` or several with commas, and
-    /// waits until the cluster has all its servers.
+    /// waits until the cluster has all its servers. It need not have started yet.
     pub fn connect(address: &str, options: Options) -> Result<Self> {
+        let client = Client::new(address, options, None)?;
+        let topology = client.first_topology(&Deadline::for_start(&client.options))?;
+        Ok(Self::new(topology.state.cluster_id, client))
+    }
+
+    /// The same, but an address where nothing listens is soon given up.
+    pub(crate) fn connect_if_running(address: &str, options: Options) -> Result<Self> {
         let client = Client::new(address, options, None)?;
         Ok(Self::new(client.topology()?.state.cluster_id, client))
     }

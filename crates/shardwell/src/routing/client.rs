@@ -14,7 +14,7 @@ use crate::threads::lock;
 use crate::transport::{
     Call, Credentials, Deadline, Endpoint, Pipeline, Purpose, Response, Session,
 };
-use crate::{Error, Options, Result};
+use crate::{Error, ErrorKind, Options, Result};
 
 const MOST_IDLE_SESSIONS: usize = 32;
 
@@ -100,17 +100,31 @@ impl Client {
 
     /// The newest topology. The first time, it waits until the cluster has all its servers.
     pub(crate) fn topology(&self) -> Result<Arc<Topology>> {
-        if let Some(topology) = self.router.known() {
-            return Ok(topology);
+        match self.router.known() {
+            Some(topology) => Ok(topology),
+            None => self.first_topology(&self.deadline()),
         }
+    }
+
+    /// Reaches the cluster, and waits until it has all its servers.
+    pub(crate) fn first_topology(&self, deadline: &Deadline) -> Result<Arc<Topology>> {
         self.check_open()?;
-        let deadline = self.deadline();
         let mut via = self.router.bootstrap.clone();
         let mut joined = 0;
         let mut last_join = Instant::now();
         loop {
             let state;
-            (state, via) = self.describe(&via, &deadline)?;
+            (state, via) = match self.describe(&via, deadline) {
+                // The node that answered before has been started again, and the next one will do.
+                Err(error)
+                    if error.kind() == ErrorKind::Unavailable
+                        && via.node_id.is_some()
+                        && last_join.elapsed() < deadline.timeout =>
+                {
+                    self.describe(&self.router.bootstrap, deadline)?
+                }
+                described => described?,
+            };
             if let Some(topology) = self.router.known() {
                 return Ok(topology);
             }
@@ -120,6 +134,7 @@ impl Client {
             } else if last_join.elapsed() >= deadline.timeout {
                 return Err(self.not_ready(&state));
             }
+            deadline.announce(self.not_ready(&state));
             deadline.pause(last_join.elapsed().max(Duration::from_millis(1)))?;
         }
     }

@@ -13,6 +13,10 @@ use crate::{Error, ErrorKind, Options, Result};
 /// How long a wait lasts before its caller looks at the clock and for interrupts.
 pub(crate) const TICK: Duration = Duration::from_millis(50);
 
+/// A wait for a cluster to start is announced after this long, and again at each interval.
+const FIRST_NOTICE: Duration = Duration::from_secs(2);
+const NOTICE_INTERVAL: Duration = Duration::from_secs(30);
+
 /// Finds out whether a node that does not answer has been replaced.
 pub(crate) trait FailoverDetector: Send + Sync {
     /// `has_failed` is false if the node is only slow.
@@ -38,6 +42,9 @@ pub(crate) struct Deadline {
     interrupted: fn() -> bool,
     /// When `interrupted` was last called.
     interrupt_checked: Cell<Instant>,
+    notify: fn(&str),
+    /// When to say what the call is waiting for, if that is a cluster's start.
+    next_notice: Cell<Option<Instant>>,
 }
 
 impl Deadline {
@@ -52,6 +59,29 @@ impl Deadline {
             last_progress: Cell::default(),
             interrupted: options.interrupted,
             interrupt_checked: Instant::now().into(),
+            notify: options.notify,
+            next_notice: Cell::default(),
+        }
+    }
+
+    /// For reaching a cluster that may not have started: nothing need listen or resolve yet.
+    pub(crate) fn for_start(options: &Options) -> Self {
+        Self {
+            connect_grace: options.timeout,
+            next_notice: Some(Instant::now() + FIRST_NOTICE).into(),
+            ..Self::new(options)
+        }
+    }
+
+    pub(crate) fn awaits_start(&self) -> bool {
+        self.next_notice.get().is_some()
+    }
+
+    /// Now and then tells the user why a cluster that is to start cannot be used yet.
+    pub(crate) fn announce(&self, why: impl std::fmt::Display) {
+        if self.next_notice.get().is_some_and(|due| Instant::now() >= due) {
+            self.next_notice.set(Some(Instant::now() + NOTICE_INTERVAL));
+            (self.notify)(&format!("{why}; waiting for it, with a timeout of {:?}", self.timeout));
         }
     }
 

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use shardwell_memory::{OutOfMemory, SharedMemory};
 use shardwell_model::Error as Refusal;
+use shardwell_model::limits::REFUSED_GRACE;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request;
 use shardwell_wire::transport::local::Mailbox;
@@ -19,6 +20,10 @@ use super::deadline::{Deadline, TICK, poll};
 use super::stream::Stream;
 use crate::error::{Reroute, Role};
 use crate::{Error, ErrorKind, Result};
+
+/// Between tries at a cluster that is to start. Each asks the name server, for thousands of workers.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// A node, or several of which any will do.
 #[derive(Clone, Debug)]
@@ -93,6 +98,11 @@ impl Backoff {
             return Err(error);
         }
         self.failures += 1;
+        if deadline.awaits_start() {
+            deadline.announce(endpoint.unavailable(why));
+            let left = deadline.time_left() - failing;
+            return deadline.sleep((failing / 8).max(SHORTEST_PAUSE).min(LONGEST_PAUSE).min(left));
+        }
         deadline.pause(Duration::from_micros(50 << self.failures.min(10)))
     }
 }
@@ -127,9 +137,13 @@ pub(super) fn dial(
     deadline: &Deadline,
     backoff: &mut Backoff,
 ) -> Result<(Connection, Endpoint)> {
-    // A silent address must leave time for the others.
-    let timeout = deadline.time_left() / endpoint.addresses.len() as u32;
     loop {
+        // The time in which nothing listened counts, but the last try too gets time for an answer.
+        let absent = backoff.absent_since.map_or(Duration::ZERO, |since| since.elapsed());
+        let left = deadline.time_left();
+        let left = left.saturating_sub(absent).max(left.min(REFUSED_GRACE));
+        // A silent address must leave time for the others.
+        let timeout = left / endpoint.addresses.len() as u32;
         let mut last = Failure::Silent;
         for address in &endpoint.addresses {
             let attempt = Attempt { endpoint, deadline, start: Instant::now(), timeout };
@@ -263,6 +277,9 @@ impl Attempt<'_> {
             self.deadline.check_interrupt().map_err(Failure::Final)?;
             if ready {
                 return Ok(());
+            }
+            if self.deadline.awaits_start() {
+                self.deadline.announce(self.endpoint.unavailable("it has not answered"));
             }
             if self.start.elapsed() > self.deadline.suspect_after
                 && self.deadline.is_replaced(self.endpoint.role, false)
