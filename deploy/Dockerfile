@@ -7,6 +7,9 @@ RUN python3 -m venv /build && /build/bin/pip wheel --no-deps --wheel-dir /wheels
 
 FROM python:3.12-slim-bookworm
 RUN --mount=from=build,source=/wheels,target=/wheels pip install --no-cache-dir /wheels/*.whl
+# PyTorch looks its user's name up, and keeps caches in the home folder.
+RUN useradd --uid 10001 --user-group --create-home shardwell
+# Kubernetes can tell only from a number that the user is not root.
 USER 10001
 EXPOSE 7470
 CMD ["shardwell", "serve", "--listen", "0.0.0.0:7470"]
