@@ -2,6 +2,7 @@
 
 import mmap
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -12,7 +13,7 @@ from ..driver import table
 from .workload import ROWS
 
 PUSH_IDS = 4096
-HUGE_PAGE_BYTES = 2 << 20
+HUGE_PAGE_BYTES = int(Path("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size").read_text())
 
 
 def page_faults(size: int) -> list[float]:

@@ -7,20 +7,21 @@ use std::sync::LazyLock;
 use bytemuck::Pod;
 use rustix::process::{Resource, getrlimit};
 
+use crate::pages::{MOST_HUGE_PAGE_BYTES, Pages};
 use crate::prefault::prefault;
-use crate::region::{HUGE_PAGE_BYTES, MAPPED_BYTES};
+use crate::region::MAPPED_BYTES;
 use crate::{Budget, Charge, OutOfMemory, Region};
 
 /// An eighth more than is in use is made ready, up to this much.
-const MOST_AHEAD_BYTES: usize = 4 * HUGE_PAGE_BYTES;
+const MOST_AHEAD_BYTES: usize = 8 << 20;
 
 /// The sizes that a mapping grows through before it doubles. They are far apart because each move
 /// waits for the page that is being zeroed, and untouched addresses cost nothing.
-const SPANS: [usize; 3] = [HUGE_PAGE_BYTES, 64 << 20, 512 << 20];
+const SPANS: [usize; 3] = [MOST_HUGE_PAGE_BYTES, 64 << 20, 512 << 20];
 
 /// A column of rows keeps to small pages up to this size. A model has hundreds, each of which would
 /// leave half a huge page unused, and prefetching hides the page walks of so few pages.
-const SMALL_PAGED_BYTES: usize = 8 * HUGE_PAGE_BYTES;
+const SMALL_PAGED_BYTES: usize = 8 * MOST_HUGE_PAGE_BYTES;
 
 /// Whether untouched addresses do count, against a limit on them or under strict overcommit.
 static ADDRESSES_ARE_SCARCE: LazyLock<bool> = LazyLock::new(|| {
@@ -55,7 +56,7 @@ impl<T: Pod> Column<T> {
     /// One that takes huge pages as soon as it has filled the room of one.
     pub fn on_huge_pages(budget: &Budget) -> Self {
         let mut column = Self::new(budget);
-        column.small_paged_bytes = HUGE_PAGE_BYTES;
+        column.small_paged_bytes = MOST_HUGE_PAGE_BYTES;
         column
     }
 
@@ -100,11 +101,12 @@ impl<T: Pod> Column<T> {
 
     /// The memory that is resident once this many bytes have been written.
     fn footprint(&self, bytes: usize) -> usize {
+        let Pages { step_bytes, huge_bytes } = Pages::of_system();
         match bytes {
             0 => 0,
             1..MAPPED_BYTES => bytes.next_power_of_two(),
-            _ if bytes <= self.small_paged_bytes => bytes.next_multiple_of(MAPPED_BYTES / 4),
-            _ => bytes.next_multiple_of(HUGE_PAGE_BYTES),
+            _ if bytes <= self.small_paged_bytes => bytes.next_multiple_of(step_bytes),
+            _ => bytes.next_multiple_of(huge_bytes.unwrap_or(step_bytes)),
         }
     }
 
@@ -135,8 +137,8 @@ impl<T: Pod> Column<T> {
         }
         self.ready = bytes.max(wanted - ahead);
         let start = self.region.items::<u8>().as_ptr().addr();
-        for from in (paid.max(needed)..wanted).step_by(HUGE_PAGE_BYTES) {
-            prefault(start + from..start + wanted.min(from + HUGE_PAGE_BYTES));
+        for from in (paid.max(needed)..wanted).step_by(MOST_HUGE_PAGE_BYTES) {
+            prefault(start + from..start + wanted.min(from + MOST_HUGE_PAGE_BYTES));
         }
         Ok(())
     }
@@ -181,6 +183,9 @@ mod tests {
         assert_eq!((second.grow(3 << 20), second.bytes()), (Err(OutOfMemory), 0));
         first.shrink(1000);
         second.grow(3 << 20).unwrap();
-        assert_eq!((&first[..1000], budget.used()), (&[7; 1000][..], (4 << 20) + 1024));
+        assert_eq!(
+            (&first[..1000], budget.used()),
+            (&[7; 1000][..], second.footprint(3 << 20) + 1024)
+        );
     }
 }

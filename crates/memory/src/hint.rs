@@ -2,7 +2,8 @@
 #![allow(unsafe_code)]
 
 const CACHE_LINE_BYTES: usize = 64;
-const PAGE_BYTES: usize = 4096;
+/// Far enough ahead for a line to arrive in time, whatever the size of a page.
+const ONWARD_BYTES: usize = 4096;
 /// Past this, the processor's own prefetcher has noticed the stream.
 const MOST_LINES: usize = 16;
 
@@ -26,11 +27,11 @@ pub fn prefetch_all<T>(items: &[T], start: usize, count: usize) {
     }
 }
 
-/// For a walk through a long array: starts loading what lies a page beyond `items`. The
+/// For a walk through a long array: starts loading what lies some way beyond `items`. The
 /// processor's own prefetcher stops at the end of each page.
 #[inline(always)]
 pub fn prefetch_onward<T>(items: &[T]) {
-    let first = items.as_ptr().cast::<u8>().wrapping_add(PAGE_BYTES);
+    let first = items.as_ptr().cast::<u8>().wrapping_add(ONWARD_BYTES);
     for line in 0..size_of_val(items).div_ceil(CACHE_LINE_BYTES).min(MOST_LINES) {
         prefetch_address(first.wrapping_add(line * CACHE_LINE_BYTES));
     }

@@ -7,6 +7,7 @@ mod heap;
 mod help;
 mod hint;
 mod idle;
+mod pages;
 mod prefault;
 mod region;
 mod scan;

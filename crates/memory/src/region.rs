@@ -10,14 +10,14 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+use crate::pages::{MOST_HUGE_PAGE_BYTES, Pages};
 use crate::prefault::paused;
 
 pub(crate) const ALIGNMENT: usize = 64;
 /// Smaller regions live on the heap, because a process may hold only 65,530 mappings.
 pub(crate) const MAPPED_BYTES: usize = 256 << 10;
-pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
 /// A huge page is resident as a whole, so only regions that can fill two ask for them.
-const HUGE_REGION_BYTES: usize = 2 * HUGE_PAGE_BYTES;
+const HUGE_REGION_BYTES: usize = 2 * MOST_HUGE_PAGE_BYTES;
 
 /// The system has no more memory to give.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,8 +90,7 @@ impl Region {
 
     /// Lets the system take the pages beyond `bytes`, and says whether it could.
     pub(crate) fn release_from(&mut self, bytes: usize) -> bool {
-        // A multiple of every page size in use.
-        let start = bytes.next_multiple_of(MAPPED_BYTES / 4);
+        let start = bytes.next_multiple_of(Pages::of_system().step_bytes);
         if self.is_borrowed() || self.bytes < MAPPED_BYTES || start >= self.bytes {
             return false;
         }
@@ -140,17 +139,18 @@ impl Region {
     }
 
     fn allocate(bytes: usize, inherited: bool) -> Result<Self, OutOfMemory> {
+        let Pages { step_bytes, huge_bytes } = Pages::of_system();
         let unit = match bytes {
             ..MAPPED_BYTES => ALIGNMENT,
-            MAPPED_BYTES..HUGE_REGION_BYTES => MAPPED_BYTES / 4,
-            _ => HUGE_PAGE_BYTES,
+            MAPPED_BYTES..HUGE_REGION_BYTES => step_bytes,
+            _ => huge_bytes.unwrap_or(step_bytes),
         };
         let bytes = bytes.checked_next_multiple_of(unit).ok_or(OutOfMemory)?;
         let start = if bytes < MAPPED_BYTES {
             // SAFETY: `bytes` is not zero, since a region only grows.
             unsafe { alloc::alloc_zeroed(heap_layout(bytes)) }
         } else {
-            map(bytes)?
+            map(bytes, huge_bytes.unwrap_or(step_bytes))?
         };
         Ok(Self {
             start: NonNull::new(start).ok_or(OutOfMemory)?,
@@ -188,7 +188,9 @@ impl Region {
     /// Advice only changes speed, so a kernel that refuses it is no error.
     fn advise(&self) {
         #[cfg(target_os = "linux")]
-        let is_huge = self.bytes >= HUGE_REGION_BYTES && self.is_huge != Some(false);
+        let is_huge = self.bytes >= HUGE_REGION_BYTES
+            && self.is_huge != Some(false)
+            && Pages::of_system().huge_bytes.is_some();
         #[cfg(target_os = "linux")]
         for (advice, wanted) in [
             (mm::Advice::LinuxHugepage, is_huge),
@@ -228,18 +230,18 @@ fn heap_layout(bytes: usize) -> Layout {
     Layout::from_size_align(bytes, ALIGNMENT).expect("the size of an allocation")
 }
 
-/// Maps `bytes` on a huge-page boundary, which older kernels do not do unasked.
-fn map(bytes: usize) -> Result<*mut u8, OutOfMemory> {
-    let padded = bytes.checked_add(HUGE_PAGE_BYTES).ok_or(OutOfMemory)?;
+/// Maps `bytes` on a `boundary` of whole pages. Older kernels do not align for huge pages unasked.
+fn map(bytes: usize, boundary: usize) -> Result<*mut u8, OutOfMemory> {
+    let padded = bytes.checked_add(boundary).ok_or(OutOfMemory)?;
     let access = ProtFlags::READ | ProtFlags::WRITE;
     // SAFETY: a new anonymous mapping at an address of the kernel's choice aliases nothing.
     let mapped = unsafe { mm::mmap_anonymous(ptr::null_mut(), padded, access, MapFlags::PRIVATE) }
         .map_err(|_| OutOfMemory)?;
-    let before = mapped.addr().next_multiple_of(HUGE_PAGE_BYTES) - mapped.addr();
+    let before = mapped.addr().next_multiple_of(boundary) - mapped.addr();
     // SAFETY: both trimmed ranges lie in the new mapping, outside the part that is returned.
     unsafe {
         unmap(mapped, before);
-        unmap(mapped.add(before + bytes), HUGE_PAGE_BYTES - before);
+        unmap(mapped.add(before + bytes), boundary - before);
         Ok(mapped.add(before).cast())
     }
 }
