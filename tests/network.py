@@ -1,10 +1,21 @@
 """Machines that are network namespaces, joined by a bridge in one more."""
 
 import contextlib
+import sys
 import uuid
 
 import pytest
-from support import run
+from support import background, run
+
+RECORD = """
+import socket, sys
+every_protocol = socket.htons(3)
+tap = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, every_protocol)
+print("recording", flush=True)
+with open(sys.argv[1], "wb", buffering=0) as file:
+    while True:
+        file.write(tap.recv(1 << 17))
+"""
 
 
 class Network:
@@ -17,6 +28,14 @@ class Network:
     def on(self, machine):
         """What to put before a command."""
         return ["ip", "netns", "exec", f"{self.name}-{machine}"]
+
+    @contextlib.contextmanager
+    def recorded(self, path):
+        """Writes every packet that passes between the machines to a file."""
+        command = ["ip", "netns", "exec", f"{self.name}-hub", sys.executable, "-c", RECORD, path]
+        with background(*command) as recorder:
+            assert recorder.stdout.readline() == "recording\n"
+            yield
 
     def plug(self, machine, state):
         ip("-n", f"{self.name}-hub", "link", "set", f"port{machine}", state)

@@ -258,6 +258,9 @@ pub(crate) struct Run {
     /// Listen on every interface, and tell others to use this host's address
     #[arg(long, value_name = "HOST")]
     pub(crate) advertise: Option<String>,
+    /// Let rows cross the network in clear, which takes less of the processors' time
+    #[arg(long)]
+    pub(crate) no_tls: bool,
     /// How long workers have after SIGTERM, with the servers still up
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
     pub(crate) grace: Duration,
@@ -344,6 +347,9 @@ pub(crate) struct Serve {
     /// Ignores SIGTERM, which a scheduler sends to all of a job's processes
     #[arg(long, hide = true, requires = "parent")]
     pub(crate) stay: bool,
+    /// Insists on TLS with other machines, as the servers of `run` do
+    #[arg(long, hide = true, requires = "parent")]
+    pub(crate) encrypt: bool,
 }
 
 fn server_count() -> clap::builder::RangedI64ValueParser<u16> {

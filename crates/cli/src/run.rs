@@ -45,6 +45,7 @@ fn plan(run: Run) -> Result<Plan, Failure> {
         restarts: run.restarts,
         host_pmix: run.mpi.is_some(),
         reach: reach.unwrap_or_default(),
+        encrypts: !run.no_tls,
         grace: run.grace,
         start_timeout: run.start_timeout,
         meet_in: run.meet_in,

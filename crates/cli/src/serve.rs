@@ -101,6 +101,7 @@ fn config(serve: Serve) -> Result<Config, Failure> {
         replicas,
         machine,
         tls,
+        encrypts: serve.encrypt,
         http,
         idle_timeout,
     })

@@ -27,6 +27,8 @@ pub struct LocalOptions {
     pub max_memory: Option<u64>,
     /// With `Reach::Automatic`, the cluster listens only on loopback.
     pub reach: Reach,
+    /// Whether the nodes insist on TLS with other machines.
+    pub encrypts: bool,
     pub http: Option<HttpConfig>,
 }
 
@@ -41,20 +43,25 @@ pub struct LocalCluster {
     program: Program,
     max_memory: Option<u64>,
     stay: bool,
+    encrypts: bool,
 }
 
 impl LocalCluster {
     /// Returns once every server has joined, or `interrupted` says so.
     pub fn start(
         program: &Program,
-        &LocalOptions { servers, replicas, stay, max_memory, ref reach, ref http }: &LocalOptions,
+        &LocalOptions { servers, replicas, stay, max_memory, ref reach, encrypts, ref http }: &LocalOptions,
         interrupted: impl FnMut() -> bool,
     ) -> Result<Self, LaunchError> {
         let token = shardwell_model::random_token();
         let bind = reach.bind_address()?.unwrap_or(BindAddress::LOOPBACK);
         let config = bind.config(Role::Coordinator { servers }, 0, Some(&token));
-        let coordinator =
-            Server::start(Config { replicas: Some(replicas), http: http.clone(), ..config })?;
+        let coordinator = Server::start(Config {
+            replicas: Some(replicas),
+            http: http.clone(),
+            encrypts,
+            ..config
+        })?;
         crate::output::announce(&coordinator);
         let inherited = std::env::var_os("SHARDWELL_MAX_MEMORY").is_some_and(|it| !it.is_empty());
         let max_memory = match max_memory {
@@ -63,8 +70,17 @@ impl LocalCluster {
         };
         let pid = std::process::id();
         let program = program.clone();
-        let mut cluster =
-            Self { servers: Vec::new(), coordinator, token, bind, pid, program, max_memory, stay };
+        let mut cluster = Self {
+            servers: Vec::new(),
+            coordinator,
+            token,
+            bind,
+            pid,
+            program,
+            max_memory,
+            stay,
+            encrypts,
+        };
         (0..servers).try_for_each(|_| cluster.spawn().map(drop))?;
         cluster.wait(0, JOIN_TIMEOUT, interrupted, |state| state.map.is_some())?;
         Ok(cluster)
@@ -164,6 +180,7 @@ impl LocalCluster {
         command.args(["--advertise", &self.bind.advertised.to_string()]);
         command.args(["--parent", &self.pid.to_string()]).env("SHARDWELL_TOKEN", &self.token);
         command.args(self.stay.then_some("--stay"));
+        command.args(self.encrypts.then_some("--encrypt"));
         command.envs(self.max_memory.map(|bytes| ("SHARDWELL_MAX_MEMORY", bytes.to_string())));
         // In a group of its own, a server is still there for the script that handles Ctrl-C.
         let server = command.stdin(Stdio::null()).stdout(Stdio::null()).process_group(0).spawn();

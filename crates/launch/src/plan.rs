@@ -16,6 +16,8 @@ pub struct Plan {
     pub restarts: u32,
     pub host_pmix: bool,
     pub reach: Reach,
+    /// Whether the servers insist on TLS with other machines.
+    pub encrypts: bool,
     pub http: Option<shardwell_server::HttpConfig>,
     /// How long workers have between being asked to end and being killed.
     pub grace: Duration,

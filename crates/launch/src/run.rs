@@ -58,6 +58,7 @@ fn run_here(program: &Program, plan: &Plan, events: &Events) -> Result<Ending, L
         http: plan.http.clone(),
         max_memory: None,
         reach: plan.reach.clone(),
+        encrypts: plan.encrypts,
     };
     let cluster = LocalCluster::start(program, &options, || events.is_interrupted())?;
     let env = WorkerEnv {

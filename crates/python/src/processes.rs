@@ -76,6 +76,7 @@ impl LocalCluster {
                 http: None,
                 max_memory,
                 reach: Reach::Automatic,
+                encrypts: false,
             };
             shardwell_launch::LocalCluster::start(&program, &options, interrupted)
         });

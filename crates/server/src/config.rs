@@ -36,6 +36,8 @@ pub struct Config {
     /// Servers that share it can fail together. By default it is this running kernel.
     pub machine: Option<String>,
     pub tls: Option<TlsConfig>,
+    /// Without `tls`, other machines must use TLS all the same, with a certificate made for this node.
+    pub encrypts: bool,
     pub http: Option<HttpConfig>,
     /// A connection without a request for this long is closed.
     pub idle_timeout: Duration,
@@ -54,6 +56,7 @@ impl Config {
             replicas: None,
             machine: None,
             tls: None,
+            encrypts: false,
             http: None,
             idle_timeout: IDLE_TIMEOUT,
         }

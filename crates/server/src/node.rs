@@ -28,7 +28,7 @@ use crate::observe::profile::Profiler;
 use crate::rpc::admission::Admission;
 use crate::rpc::direct::Direct;
 use crate::rpc::dispatch::Services;
-use crate::rpc::listener::Acceptor;
+use crate::rpc::listener::{Acceptor, Security};
 use crate::rpc::request::Shared;
 use crate::rpc::window::Windows;
 use crate::shard::Shard;
@@ -134,7 +134,7 @@ impl Node {
         let acceptor = Arc::new(Acceptor {
             node_id: self.member.node_id,
             token: config.token.clone(),
-            tls: tls.map(|tls| tls.acceptor.clone()),
+            tls: Security::new(tls, config.encrypts),
             shared: Arc::new(Shared {
                 services,
                 admission: Admission::new(self.budgets.allowance.requests),

@@ -1,5 +1,6 @@
 //! From PEM files to rustls's settings, for both ends of a connection.
 
+pub mod bound;
 mod verifier;
 
 use std::path::{Path, PathBuf};

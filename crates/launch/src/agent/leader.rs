@@ -41,6 +41,7 @@ pub(super) struct Leader {
     pub(super) timeout: Duration,
     pub(super) grace: Duration,
     pub(super) http: Option<HttpConfig>,
+    pub(super) encrypts: bool,
 }
 
 fn instruct<'a>(tasks: impl IntoIterator<Item = &'a RegisteredTask>, instruction: Instruction) {
@@ -83,12 +84,14 @@ impl Leader {
     }
 
     fn accept_agents(&self, events: Sender<AgentEvent>) {
+        let tls = shardwell_tls::bound::listener();
         while let Ok((stream, _)) = self.listener.accept() {
+            let tls = tls.clone();
             let events = events.clone();
             let token = self.token.clone();
             std::thread::spawn(move || {
                 let connection =
-                    Arc::new(ControlConnection::accept(stream, token.as_deref()).ok()?);
+                    Arc::new(ControlConnection::accept(stream, tls, token.as_deref()).ok()?);
                 let registration: Registration = connection.receive().ok()?;
                 let task = registration.rank as usize;
                 events.send(AgentEvent::Registered(registration, connection.clone())).ok()?;
@@ -163,19 +166,24 @@ impl Leader {
             task.registration.loopback_id != tasks[0].registration.loopback_id
         };
         let reached_at =
-            tasks.iter().filter(is_remote).find_map(|it| it.connection.0.local_addr().ok());
+            tasks.iter().filter(is_remote).find_map(|it| it.connection.socket.local_addr().ok());
         let own = self
             .bind
             .unwrap_or(reached_at.map_or(BindAddress::LOOPBACK, |it| BindAddress::at(it.ip())));
         let ip_of = |task: &RegisteredTask| {
-            let seen = if is_remote(&task) { task.connection.0.peer_addr().ok() } else { None };
+            let seen =
+                if is_remote(&task) { task.connection.socket.peer_addr().ok() } else { None };
             let ip: IpAddr = seen.map_or(own.advertised, |it| it.ip());
             task.registration.advertised.clone().unwrap_or_else(|| ip.to_string())
         };
         let servers = assignments.iter().filter(|assignment| assignment.rank.is_none()).count();
         let config = own.config(Role::Coordinator { servers }, 0, self.token.as_deref());
-        let config =
-            Config { replicas: Some(assignments[0].replicas), http: self.http.clone(), ..config };
+        let config = Config {
+            replicas: Some(assignments[0].replicas),
+            http: self.http.clone(),
+            encrypts: self.encrypts,
+            ..config
+        };
         let coordinator = if self.coordinates_in_server {
             None
         } else {

@@ -192,6 +192,7 @@ impl Agent<'_> {
         let mut config =
             bind.config(role, rendezvous.serve_at.map_or(0, |it| it.port()), self.token.as_deref());
         config.replicas = Some(assignment.replicas);
+        config.encrypts = self.plan.encrypts;
         if matches!(config.role, Role::First { .. }) {
             config.http = self.plan.http.clone();
         }

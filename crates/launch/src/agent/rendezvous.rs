@@ -105,6 +105,7 @@ impl Rendezvous {
             timeout: self.timeout,
             grace: plan.grace,
             http: plan.http.clone(),
+            encrypts: plan.encrypts,
         };
         Ok((leader, RendezvousStore::Fixed(contact)))
     }

@@ -12,7 +12,7 @@ use shardwell_wire::messages::Request;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::transport::frame::Lengths;
-use shardwell_wire::transport::handshake::Listener;
+use shardwell_wire::transport::handshake::{Listener, needs_bound_tls};
 use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
@@ -24,6 +24,7 @@ use crate::federated::Participant;
 use crate::sync::Counted;
 use crate::transport::framed::{Encryption, Framed};
 use crate::transport::reply::{Disconnect, send};
+use crate::transport::tls::Tls;
 
 /// Stops listening when dropped, even if a forked child holds the descriptor too.
 struct Listening(TcpListener);
@@ -34,10 +35,29 @@ impl Drop for Listening {
     }
 }
 
+/// Which connections must use TLS.
+pub(crate) enum Security {
+    None,
+    /// All, with the user's certificate.
+    Certified(TlsAcceptor),
+    /// Those from other machines, with a certificate that only the token vouches for.
+    Bound(TlsAcceptor),
+}
+
+impl Security {
+    pub(crate) fn new(tls: Option<&Tls>, encrypts: bool) -> Self {
+        match tls {
+            Some(tls) => Self::Certified(tls.acceptor.clone()),
+            None if encrypts => Self::Bound(shardwell_tls::bound::listener().into()),
+            None => Self::None,
+        }
+    }
+}
+
 pub(crate) struct Acceptor {
     pub(crate) node_id: u64,
     pub(crate) token: Option<String>,
-    pub(crate) tls: Option<TlsAcceptor>,
+    pub(crate) tls: Security,
     pub(crate) shared: Arc<Shared>,
 }
 
@@ -124,7 +144,7 @@ impl Acceptor {
 
     /// Also returns an error to send, if the peer should have used TLS.
     async fn open(&self, socket: TcpStream) -> io::Result<(Framed, Option<Error>)> {
-        let Some(tls) = &self.tls else {
+        let (Security::Certified(tls) | Security::Bound(tls)) = &self.tls else {
             return Ok((Framed::new(socket, Encryption::None).await?, None));
         };
         let mut first = [0];
@@ -132,7 +152,8 @@ impl Acceptor {
             return Ok((Framed::new(socket, Encryption::Accept(tls)).await?, None));
         }
         let error = Error::new(ErrorKind::Unauthorized, "it uses TLS; set SHARDWELL_TLS_CA");
-        Ok((Framed::new(socket, Encryption::None).await?, Some(error)))
+        let refusal = matches!(self.tls, Security::Certified(_)).then_some(error);
+        Ok((Framed::new(socket, Encryption::None).await?, refusal))
     }
 
     /// Returns the participant, if the peer has proved a federation's token and not the cluster's.
@@ -143,9 +164,20 @@ impl Acceptor {
     ) -> Result<Option<Participant>, Disconnect> {
         let hello = read_greeting(stream).await?;
         refusal.map_or(Ok(()), Err)?;
-        let (listener, challenge) = Listener::handle_hello(self.token.as_deref(), hello)?;
+        let (mut listener, mut challenge) = Listener::handle_hello(self.token.as_deref(), hello)?;
+        if let (Security::Bound(_), Answer::Challenge(challenge)) = (&self.tls, &mut challenge) {
+            match stream.binding()? {
+                Some(binding) => listener.bind(binding),
+                None => challenge.needs_bound_tls = stream.local_port().is_none(),
+            }
+        }
+        let lacks_tls = needs_bound_tls(&challenge);
         send(stream, challenge, &[]).await?;
         let proof = read_greeting(stream).await?;
+        if lacks_tls {
+            let why = "it encrypts what leaves its machine; upgrade Shardwell on this side";
+            return Err(Error::new(ErrorKind::Unauthorized, why).into());
+        }
         let (participant, mut welcome) = match listener.participant {
             Some(claim) => {
                 let federations = &self.shared.services.federations;

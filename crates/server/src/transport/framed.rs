@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use prost::Message;
 use shardwell_model::limits::{CROWDED_BYTES_A_SECOND, CROWDED_STALL_TIMEOUT, STALL_TIMEOUT};
+use shardwell_tls::bound;
 use shardwell_wire::transport::frame::{self, FrameError, HeaderReader, Lengths};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{
@@ -27,6 +28,7 @@ pub(crate) enum StreamError {
 
 trait Transport: AsyncBufRead + AsyncWrite + Unpin + Send + Sync {
     fn socket(&self) -> &TcpStream;
+    fn binding(&self) -> io::Result<Option<[u8; 32]>>;
 }
 
 /// Small frames take one system call; large reads bypass the buffer.
@@ -34,11 +36,22 @@ impl Transport for BufReader<TcpStream> {
     fn socket(&self) -> &TcpStream {
         self.get_ref()
     }
+
+    fn binding(&self) -> io::Result<Option<[u8; 32]>> {
+        Ok(None)
+    }
 }
 
 impl Transport for TlsStream<BufReader<TcpStream>> {
     fn socket(&self) -> &TcpStream {
         self.get_ref().0.get_ref()
+    }
+
+    fn binding(&self) -> io::Result<Option<[u8; 32]>> {
+        match self {
+            Self::Client(stream) => bound::binding(stream.get_ref().1).map(Some),
+            Self::Server(stream) => bound::binding(stream.get_ref().1).map(Some),
+        }
     }
 }
 
@@ -118,6 +131,11 @@ impl Framed {
             }
         };
         Ok(Self { stream, waiters: None })
+    }
+
+    /// The channel binding of its TLS session, if it has one.
+    pub(crate) fn binding(&self) -> io::Result<Option<[u8; 32]>> {
+        self.stream.binding()
     }
 
     /// The peer's port, if the peer is on this machine.

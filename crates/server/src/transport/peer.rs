@@ -9,7 +9,7 @@ use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::{Member, Reply, Request};
 use shardwell_wire::transport::frame::Lengths;
-use shardwell_wire::transport::handshake::Dialler;
+use shardwell_wire::transport::handshake::{Dialler, needs_bound_tls};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
@@ -53,17 +53,15 @@ impl Connector {
     }
 
     pub(crate) async fn dial(&self, address: &str) -> Result<Peer, PeerError> {
-        let encryption =
-            self.tls.as_ref().map_or(Encryption::None, |tls| Encryption::Connect(tls, address));
-        let connect = async { Framed::new(TcpStream::connect(address).await?, encryption).await };
-        let connected = timeout(HANDSHAKE_TIMEOUT, connect).await.map_err(io::Error::from)?;
-        let stream = connected.map_err(|error| match shardwell_tls::explain(&error) {
-            Some(why) => PeerError::Refused(Error::new(ErrorKind::Unauthorized, why)),
-            None => error.into(),
-        })?;
-        let mut peer = Peer { stream, node_id: 0 };
         let (mut dialler, hello) = Dialler::start(self.token.as_deref());
-        let proof = dialler.handle_challenge(peer.ask(hello, 0).await?.0)?;
+        let mut peer = Peer::open(address, self.tls.as_ref()).await?;
+        let mut challenge = peer.ask(hello.clone(), 0).await?.0;
+        if self.tls.is_none() && needs_bound_tls(&challenge) {
+            peer = Peer::open(address, Some(&shardwell_tls::bound::dialler().into())).await?;
+            dialler.bind(peer.stream.binding()?.expect("it has TLS"));
+            challenge = peer.ask(hello, 0).await?.0;
+        }
+        let proof = dialler.handle_challenge(challenge)?;
         peer.node_id = dialler.handle_welcome(peer.ask(proof, 0).await?.0)?;
         Ok(peer)
     }
@@ -96,6 +94,17 @@ pub(crate) struct Peer {
 }
 
 impl Peer {
+    async fn open(address: &str, tls: Option<&TlsConnector>) -> Result<Self, PeerError> {
+        let encryption = tls.map_or(Encryption::None, |tls| Encryption::Connect(tls, address));
+        let connect = async { Framed::new(TcpStream::connect(address).await?, encryption).await };
+        let connected = timeout(HANDSHAKE_TIMEOUT, connect).await.map_err(io::Error::from)?;
+        let stream = connected.map_err(|error| match shardwell_tls::explain(&error) {
+            Some(why) => PeerError::Refused(Error::new(ErrorKind::Unauthorized, why)),
+            None => error.into(),
+        })?;
+        Ok(Self { stream, node_id: 0 })
+    }
+
     /// The answer, unless it is a error, and its payload.
     pub(crate) async fn ask(
         &mut self,

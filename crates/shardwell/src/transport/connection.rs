@@ -99,6 +99,11 @@ impl Connection {
         self.stream.socket().local_addr().ok().map(|address| address.port())
     }
 
+    /// See [`Stream::binding`].
+    pub(super) fn binding(&self) -> io::Result<[u8; 32]> {
+        self.stream.binding()
+    }
+
     pub(super) fn should_share(&self, calls: &[Call<'_>]) -> bool {
         let mut sizes = calls.iter().map(Call::most_bytes).chain([self.last_reply_bytes]);
         self.may_share && sizes.any(|bytes| bytes >= WORTH_SHARING_BYTES)

@@ -2,14 +2,17 @@
 
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
+use rustls::{ClientConfig, ClientConnection};
 use shardwell_memory::{OutOfMemory, SharedMemory};
 use shardwell_model::Error as Refusal;
 use shardwell_model::limits::REFUSED_GRACE;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request;
+use shardwell_wire::transport::handshake::needs_bound_tls;
 use shardwell_wire::transport::local::Mailbox;
 use socket2::{Domain, Socket, Type};
 
@@ -187,24 +190,16 @@ struct Attempt<'a> {
 impl Attempt<'_> {
     fn open(&self, address: &str, credentials: &Credentials) -> Result<(Connection, u64), Failure> {
         let endpoint = self.endpoint;
-        let mut socket = Err(Failure::Absent(io::Error::other("the name has no address")));
-        for address in address.to_socket_addrs().map_err(Failure::Absent)? {
-            socket = self.connect(address);
-            if !matches!(socket, Err(Failure::Absent(_))) {
-                break;
-            }
-        }
-        let tls = credentials.tls.clone().map(|config| {
-            rustls::ClientConnection::new(config, shardwell_tls::name_of(address)?)
-                .map_err(|error| error.to_string())
-        });
-        let mut connection = Connection::new(Stream::new(
-            socket?.into(),
-            tls.transpose().map_err(Failure::Protocol)?,
-        ));
+        let mut connection = self.reach(address, credentials.tls.clone())?;
         let refused = |refusal| Failure::Final(Error::from(refusal).within(&endpoint.name));
         let (mut dialler, hello) = credentials.start_handshake().map_err(Failure::Final)?;
-        let proof = dialler.handle_challenge(self.ask(&mut connection, hello)?).map_err(refused)?;
+        let mut challenge = self.ask(&mut connection, hello.clone())?;
+        if credentials.tls.is_none() && needs_bound_tls(&challenge) {
+            connection = self.reach(address, Some(shardwell_tls::bound::dialler()))?;
+            challenge = self.ask(&mut connection, hello)?;
+            dialler.bind(connection.binding().map_err(Failure::Cut)?);
+        }
+        let proof = dialler.handle_challenge(challenge).map_err(refused)?;
         let welcome = self.ask(&mut connection, proof)?;
         if let (Answer::Welcome(welcome), Some(port)) = (&welcome, connection.port()) {
             connection.may_share =
@@ -217,6 +212,23 @@ impl Attempt<'_> {
             return Err(Failure::Protocol("it was restarted, and what it held is gone".into()));
         }
         Ok((connection, node_id))
+    }
+
+    /// A connection to the first of a name's addresses where something listens.
+    fn reach(&self, address: &str, tls: Option<Arc<ClientConfig>>) -> Result<Connection, Failure> {
+        let mut socket = Err(Failure::Absent(io::Error::other("the name has no address")));
+        for address in address.to_socket_addrs().map_err(Failure::Absent)? {
+            socket = self.connect(address);
+            if !matches!(socket, Err(Failure::Absent(_))) {
+                break;
+            }
+        }
+        let tls = tls.map(|config| {
+            ClientConnection::new(config, shardwell_tls::name_of(address)?)
+                .map_err(|error| error.to_string())
+        });
+        let socket = socket?.into();
+        Ok(Connection::new(Stream::new(socket, tls.transpose().map_err(Failure::Protocol)?)))
     }
 
     fn connect(&self, address: SocketAddr) -> Result<Socket, Failure> {

@@ -45,6 +45,11 @@ impl Stream {
         self.socket.get_ref()
     }
 
+    /// The channel binding of its TLS session, whose handshake must be over.
+    pub(super) fn binding(&self) -> io::Result<[u8; 32]> {
+        shardwell_tls::bound::binding(self.tls.as_ref().ok_or(ErrorKind::Unsupported)?)
+    }
+
     /// Whether TLS has taken bytes that the socket has not.
     pub(super) fn holds_back(&self) -> bool {
         self.tls.as_ref().is_some_and(|tls| tls.wants_write())

@@ -2,7 +2,8 @@
 //!
 //! The dialler sends `Hello` and gets `Challenge`, then sends `Proof` and gets `Welcome`. A proof
 //! is an HMAC-SHA-256 of the prover's role and both nonces, so none can be replayed or reflected.
-//! A participant's is keyed by its verifier, and XORed with its key.
+//! A participant's is keyed by its verifier, and XORed with its key. Under TLS whose certificate
+//! nobody vouches for, proofs also cover the session's channel binding.
 
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
@@ -25,6 +26,7 @@ struct Transcript {
     key: Vec<u8>,
     dialler_nonce: Vec<u8>,
     listener_nonce: Vec<u8>,
+    binding: Option<[u8; 32]>,
 }
 
 impl Transcript {
@@ -34,7 +36,8 @@ impl Transcript {
 
     fn mac(&self, role: &str) -> Hmac<Sha256> {
         let mut mac = Hmac::new_from_slice(&self.key).expect("HMAC takes a key of any length");
-        for field in [role.as_bytes(), &self.dialler_nonce, &self.listener_nonce] {
+        let fields = [role.as_bytes(), &self.dialler_nonce, &self.listener_nonce];
+        for field in fields.into_iter().chain(self.binding.as_ref().map(|binding| &binding[..])) {
             Mac::update(&mut mac, &(field.len() as u64).to_le_bytes());
             Mac::update(&mut mac, field);
         }
@@ -75,6 +78,11 @@ fn unexpected(answer: Answer) -> Error {
     }
 }
 
+/// Whether this answer to a hello says to connect again, with TLS that is bound to the token.
+pub fn needs_bound_tls(answer: &Answer) -> bool {
+    matches!(answer, Answer::Challenge(challenge) if challenge.needs_bound_tls)
+}
+
 /// The side that connects.
 pub struct Dialler {
     transcript: Transcript,
@@ -113,6 +121,11 @@ impl Dialler {
                 participant,
             }),
         )
+    }
+
+    /// Makes both proofs good only in the TLS session with this channel binding.
+    pub fn bind(&mut self, binding: [u8; 32]) {
+        self.transcript.binding = Some(binding);
     }
 
     /// Takes the first answer, and gives the second call to send.
@@ -166,13 +179,23 @@ impl Listener {
             )));
         }
         let nonce = random_bytes::<NONCE_BYTES>().to_vec();
-        let challenge = Challenge { protocol, nonce: nonce.clone(), has_token: token.is_some() };
+        let challenge = Challenge {
+            protocol,
+            nonce: nonce.clone(),
+            has_token: token.is_some(),
+            needs_bound_tls: false,
+        };
         let transcript = Transcript {
             dialler_nonce: hello.nonce,
             listener_nonce: nonce,
             ..Transcript::new(token)
         };
         Ok((Self { transcript, participant: hello.participant }, Answer::Challenge(challenge)))
+    }
+
+    /// See [`Dialler::bind`].
+    pub fn bind(&mut self, binding: [u8; 32]) {
+        self.transcript.binding = Some(binding);
     }
 
     /// Takes the second call, and gives its answer.
@@ -236,6 +259,18 @@ mod tests {
         assert!(second.handle_proof(Call::Proof(proof.clone()), 1).is_err());
         let reflected = Answer::Welcome(Welcome { mac: proof.mac, node_id: 1, local_port: 0 });
         assert!(dialler.handle_welcome(reflected).is_err());
+    }
+
+    #[test]
+    fn a_proof_serves_only_in_its_own_tls_session() {
+        for (ours, passes) in [(Some([1; 32]), true), (Some([2; 32]), false), (None, false)] {
+            let (mut dialler, hello) = Dialler::start(Some("a"));
+            let (mut listener, challenge) = Listener::handle_hello(Some("a"), hello).unwrap();
+            ours.into_iter().for_each(|binding| dialler.bind(binding));
+            listener.bind([1; 32]);
+            let proof = dialler.handle_challenge(challenge).unwrap();
+            assert_eq!(listener.handle_proof(proof, 1).is_ok(), passes);
+        }
     }
 
     #[test]
