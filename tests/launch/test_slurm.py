@@ -37,6 +37,28 @@ def test_servers_are_spread_and_the_rest_train(slurm, mpi, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize(
+    ("gpus", "places"),
+    [
+        (["--gpus-per-task=1"], ["0/1"] * 3),
+        (["--gpus-per-node=4", "--gpu-bind=single:1"], ["0/1"] * 3),
+        (["--gpus-per-node=4"], ["0/3", "1/3", "2/3"]),
+    ],
+)
+def test_local_rank_is_the_number_of_a_gpu_of_the_workers_own(slurm, gpus, places):
+    tell = "echo $LOCAL_RANK/$LOCAL_WORLD_SIZE $LOCAL_RANK $CUDA_VISIBLE_DEVICES"
+    done = slurm("srun", "-N1", "-n4", *gpus, SHARDWELL, "run", "sh", "-c", tell)
+    told = sorted(line.split() for line in done.stdout.splitlines())
+    assert [it[1] for it in told] == places, done.stderr
+    assert len({visible.split(",")[int(rank)] for *_, rank, visible in told}) == 3
+
+
+def test_workers_that_share_a_gpu_keep_their_local_ranks(slurm):
+    command = [SHARDWELL, "run", "printenv", "LOCAL_RANK"]
+    done = slurm("srun", "-N1", "-n3", "--gpus-per-node=1", *command)
+    assert sorted(done.stdout.splitlines()) == ["[0] 0", "[1] 1"], done.stderr
+
+
 @BOTH
 def test_torch_distributed_and_ddp(slurm, mpi):
     command = [ROOT / "tests/sync_training.py", "SGD+DDP"]

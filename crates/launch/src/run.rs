@@ -69,7 +69,7 @@ fn run_here(program: &Program, plan: &Plan, events: &Events) -> Result<Ending, L
         master_port: reach::free_port()?.into(),
     };
     let start = |rank, restarts| {
-        let mut variables = env.variables(Some(cluster.token()), rank);
+        let mut variables = env.variables(Some(cluster.token()), rank, None);
         variables
             .extend(host.as_ref().map(|it| it.variables(rank)).transpose()?.unwrap_or_default());
         Worker::start(&command_line, variables, rank, restarts)

@@ -55,12 +55,20 @@ pub(crate) struct WorkerEnv {
 pub(crate) type Variables = Vec<(String, String)>;
 
 impl WorkerEnv {
-    pub(crate) fn variables(&self, token: Option<&str>, local_rank: usize) -> Variables {
+    /// Scripts take `LOCAL_RANK` for the number of their GPU, and a task that is bound to `gpus` of
+    /// its own numbers those from 0.
+    pub(crate) fn variables(
+        &self,
+        token: Option<&str>,
+        local_rank: usize,
+        gpus: Option<usize>,
+    ) -> Variables {
+        let local_size = gpus.unwrap_or(usize::MAX).min(self.local_workers as usize);
         let mut variables = vec![
             ("SHARDWELL_ADDRESS", self.address.clone()),
             ("WORLD_SIZE", self.workers.to_string()),
-            ("LOCAL_RANK", local_rank.to_string()),
-            ("LOCAL_WORLD_SIZE", self.local_workers.to_string()),
+            ("LOCAL_RANK", (local_rank % local_size).to_string()),
+            ("LOCAL_WORLD_SIZE", local_size.to_string()),
             ("MASTER_ADDR", self.master_host.clone()),
             ("MASTER_PORT", self.master_port.to_string()),
         ];

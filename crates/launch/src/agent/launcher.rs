@@ -34,6 +34,19 @@ fn number<T: std::str::FromStr>(name: &str) -> Result<T, LaunchError> {
     text.parse().map_err(|_| LaunchError::Invalid(format!("{name} is {text:?}, and no number")))
 }
 
+/// How many GPUs this task sees, if Slurm has bound it to some, as `--gpus-per-task` does.
+pub(super) fn bound_gpus() -> Option<usize> {
+    let visible =
+        ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"].into_iter().find_map(variable)?;
+    let visible = visible.split(',').count();
+    // Which of these Slurm sets depends on its version, and on the command that got the flag.
+    let mut bindings = ["SLURMD_TRES_BIND", "SLURM_TRES_BIND"].into_iter().filter_map(variable);
+    let is_bound = bindings.any(|binding| binding.contains("gpu:"))
+        || variable("SLURM_GPUS_PER_TASK").is_some()
+        || number("SLURM_GPUS_ON_NODE").is_ok_and(|on_node: usize| on_node > visible);
+    is_bound.then_some(visible)
+}
+
 impl Launcher {
     /// `None` for a process that is alone, as in a batch script or an interactive shell.
     pub(crate) fn detect() -> Result<Option<Self>, LaunchError> {

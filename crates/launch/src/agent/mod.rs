@@ -163,8 +163,11 @@ impl Agent<'_> {
     }
 
     fn work(&mut self, assignment: &Assignment, rank: usize, command_line: &[OsString]) {
-        let variables =
-            assignment.env.variables(self.token.as_deref(), assignment.local_rank as usize);
+        let variables = assignment.env.variables(
+            self.token.as_deref(),
+            assignment.local_rank as usize,
+            launcher::bound_gpus(),
+        );
         let start = |rank, restarts| Worker::start(command_line, variables.clone(), rank, restarts);
         let mut group = WorkerGroup::new(self.plan, [rank], &start);
         while group.poll() {
