@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary, finalize
 
 from numpy.typing import ArrayLike
 
-from . import _checkpoints, _checks, _native, _settings, _table_settings
+from . import _checkpoints, _checks, _exit, _native, _settings, _table_settings
 from ._arrays import Rows, as_array, as_ids, as_rows
 from ._callers import is_inside
 from ._checkpoints import Checkpoint, Url
@@ -52,7 +53,7 @@ class Cluster:
         self._private_server = private_server
         # The local cluster that this came from, whose servers end when it is collected.
         self._origin: object = None
-        self._flushing_pid: int | None = None
+        self._when_collected: finalize[Any, Any] | None = None
         self._jobs: WeakSet[Job] = WeakSet()
         self._mirrors: WeakSet[Any] = WeakSet()
         # What `shardwell.torch` knows of the tables that are parameters, by name.
@@ -168,7 +169,7 @@ class Cluster:
             ),
         )
         self._jobs.add(job := Job(self, native, mode))
-        job._end_at_exit()
+        _exit.watch_job(job)
         return job
 
     def federation(
@@ -413,6 +414,9 @@ class Cluster:
 
     def _write_mirrors(self, with_buffers: bool) -> None:
         """Sends what the script has changed in its local copies of dense tables."""
+        if self._mirrors:
+            # The error of a queued push must not be taken for one of theirs.
+            self.flush()
         for mirror in list(self._mirrors):
             with suppress(NotFoundError):
                 mirror.write_edits()
@@ -428,17 +432,12 @@ class Cluster:
 
     def _flush_at_the_end(self) -> None:
         """Has queued pushes sent when this handle is collected or the process ends."""
-        if self._flushing_pid == os.getpid():
-            return
-        self._flushing_pid = os.getpid()
-        # Unlike `atexit`, this also runs in the children of `multiprocessing`.
-        from multiprocessing.util import Finalize
-
-        Finalize(self, _close, (self._native, self._private_server, self._origin), exitpriority=0)
-
-
-def _close(native: _native.Cluster, *servers_kept_alive: object) -> None:
-    native.close()
+        if sys.is_finalizing():
+            return  # The extension needs no help from here on.
+        _exit.watch()
+        if self._when_collected is None:
+            self._when_collected = finalize(self, self._native.close_unattended)
+            self._when_collected.atexit = False
 
 
 def _tables(mapping: Mapping[SparseTable, Any]) -> list[SparseTable]:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import json
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from numpy.typing import ArrayLike
 
-from . import _checkpoints, _checks, _native
-from ._callers import frames
+from . import _checkpoints, _checks, _exit, _native
 from ._checkpoints import Checkpoint, Url
 from ._dense import DenseTable
 from ._errors import InvalidInputError
@@ -126,7 +124,6 @@ class Job:
     def __init__(self, cluster: Cluster, native: _native.Job, mode: Mode) -> None:
         self._cluster, self._native, self._mode = cluster, native, mode
         self._name, self._rank, self._size = native.place()
-        self._at_exit: Any = None
         self._has_ended = False
         # A rank that comes back to a running job must not wait for the others to set up again.
         self._is_returning = native.steps() > 0
@@ -229,7 +226,7 @@ class Job:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if _failure(error):
+        if _exit.is_failure(error):
             self._end(error)
         else:
             self.finish()
@@ -252,51 +249,16 @@ class Job:
     def _end(self, error: BaseException | None) -> None:
         self._forget_exit()
         try:
-            if not _failure(error):
+            if not _exit.is_failure(error):
                 self._native.finish()
         finally:
             self._native.abandon(
                 f"failed with {type(error).__name__}" if error else "could not finish"
             )
 
-    def _end_at_exit(self) -> None:
-        # Unlike `atexit`, this also runs in the children of `multiprocessing`.
-        from multiprocessing.util import Finalize
-
-        earlier = getattr(sys, "last_value", None)
-
-        def end() -> None:
-            uncaught = getattr(sys, "last_value", None)
-            if uncaught is not earlier:
-                self._end(uncaught)
-            elif (ending := _ending_of_child()) is not None:
-                self._end(ending)
-            else:
-                # `sys.exit` may be what ends the script, and Python does not say with what status.
-                self._native.end_at_exit()
-
-        self._at_exit = Finalize(None, end, exitpriority=1)
-
     def _forget_exit(self) -> None:
         self._has_ended = True
-        if self._at_exit is not None:
-            self._at_exit.cancel()
-
-
-def _failure(error: BaseException | None) -> bool:
-    return error is not None and not (isinstance(error, SystemExit) and not error.code)
-
-
-def _ending_of_child() -> BaseException | None:
-    """How this child of `multiprocessing` ends, which may skip the C library's exit handlers."""
-    for frame in frames():
-        module = frame.f_globals.get("__name__")
-        if module == "multiprocessing.process" and frame.f_code.co_name == "_bootstrap":
-            return sys.exc_info()[1] or SystemExit(0)
-        # Newer Pythons run the exit handlers only after `_bootstrap` has returned the status.
-        if module in ("multiprocessing.popen_fork", "multiprocessing.forkserver"):
-            return SystemExit(frame.f_locals.get("code"))
-    return None
+        _exit.forget_job(self)
 
 
 def _resume(cluster: Cluster, description: bytes, steps: int, mode: Mode) -> Job:

@@ -193,6 +193,10 @@ impl Cluster {
         detached(py, || self.0.close())
     }
 
+    fn close_unattended(&self, py: Python<'_>) {
+        py.detach(|| self.0.close_unattended());
+    }
+
     fn status(&self, py: Python<'_>) -> PyResult<String> {
         serde_json::to_string(&detached(py, || self.0.status())?).map_err(invalid)
     }

@@ -65,6 +65,9 @@ pub(crate) fn unavailable(why: impl ToString) -> PyErr {
 
 pub(crate) fn exception(error: impl Into<shardwell::Error>) -> PyErr {
     let error = error.into();
+    if error.is_of_earlier_write() {
+        crate::exit::report_if_ending(&error);
+    }
     let message = error.to_string();
     match error.kind() {
         ErrorKind::InvalidInput => InvalidInputError::new_err(message),

@@ -1,48 +1,42 @@
-//! The process's exit status, which Python shows to no exit handler, but glibc does.
+//! The end of a Python process. `_exit.py` says when each of these is called.
 #![allow(unsafe_code)]
 
-use std::io;
+use std::sync::Once;
 
-/// Runs `work` with the exit status, after Python has shut down. The process waits for it.
-#[cfg(target_env = "gnu")]
-pub(crate) fn at_exit(work: impl FnOnce(i32) + Send + 'static) -> io::Result<()> {
-    use std::ffi::{c_int, c_void};
+use pyo3::prelude::*;
+use shardwell::internal::exit;
 
-    type Handler = Box<dyn FnOnce(i32)>;
-
-    unsafe extern "C" {
-        fn on_exit(function: unsafe extern "C" fn(c_int, *mut c_void), data: *mut c_void) -> c_int;
-    }
-
-    unsafe extern "C" fn call(status: c_int, handler: *mut c_void) {
-        // SAFETY: this is the box that is leaked below, and glibc calls each handler once.
-        let handler = unsafe { Box::from_raw(handler.cast::<Handler>()) };
-        // A parent sees only the low byte.
-        handler(status & 0xff);
-    }
-
-    // The exiting thread has lost its thread-local values by then, so another does the work.
-    let (sender, receiver) = std::sync::mpsc::channel();
-    let thread = std::thread::Builder::new().spawn(move || receiver.recv().map(work))?;
-    let pid = std::process::id();
-    let handler: Handler = Box::new(move |status| {
-        // A fork inherits the handler, but not the thread.
-        if pid != std::process::id() {
-            std::mem::forget((sender, thread));
-        } else if sender.send(status).is_ok() {
-            let _ = thread.join();
-        }
-    });
-    // SAFETY: `call` takes the pointer for what it is, and Python never unloads an extension.
-    match unsafe { on_exit(call, Box::into_raw(Box::new(handler)).cast()) } {
-        0 => Ok(()),
-        _ => Err(io::ErrorKind::OutOfMemory.into()),
-    }
+/// Sends all that this process has yet to send, and leaves its handles usable.
+#[pyfunction]
+pub(crate) fn settle(py: Python<'_>) {
+    py.detach(exit::settle);
 }
 
-/// Other C libraries keep the status to themselves, so `work` runs now, as for a success.
-#[cfg(not(target_env = "gnu"))]
-pub(crate) fn at_exit(work: impl FnOnce(i32) + Send + 'static) -> io::Result<()> {
-    work(0);
-    Ok(())
+/// Settles once Python has shut down. After Ctrl-C it then ends by a signal, which runs no hook.
+#[pyfunction]
+pub(crate) fn settle_after_shutdown() {
+    extern "C" fn call() {
+        exit::settle();
+        exit::end_failed();
+    }
+
+    static REGISTERED: Once = Once::new();
+    // SAFETY: the GIL is held, and `call` does not use Python. If its table is full, only the case
+    // of Ctrl-C goes without.
+    REGISTERED.call_once(|| _ = unsafe { pyo3::ffi::Py_AtExit(Some(call)) });
+}
+
+/// Ends jobs and connections before `os._exit`, and returns the status to give it.
+#[pyfunction]
+pub(crate) fn conclude(py: Python<'_>, status: i32) -> i32 {
+    py.detach(|| exit::conclude(status))
+}
+
+/// Python only prints what an exit handler raises, so lost writes must fail the exit by themselves.
+pub(crate) fn report_if_ending(error: &shardwell::Error) {
+    let ask = |py: Python<'_>| py.import("shardwell._exit")?.call_method0("is_ending")?.is_truthy();
+    // Asking fails once Python is taking its modules apart.
+    if !matches!(Python::try_attach(ask), Some(Ok(false))) {
+        exit::report_loss(error);
+    }
 }

@@ -11,7 +11,6 @@ use crate::arrays::{Values, to_bytes};
 use crate::cluster::Cluster;
 use crate::dense::Dense;
 use crate::errors::{detached, exception, invalid};
-use crate::exit::at_exit;
 use crate::pushes::{PyPush, PyUpdate, push, with_writings};
 
 #[pyclass(frozen, module = "shardwell._native")]
@@ -87,9 +86,12 @@ impl Job {
     }
 
     /// Finishes the rank if the process then exits with 0, and gives it up if not.
-    fn end_at_exit(&self, py: Python<'_>) -> PyResult<()> {
-        let end = detached(py, || self.0.prepare_exit())?;
-        Ok(py.detach(|| at_exit(end))?)
+    fn end_at_exit(&self) {
+        self.0.end_at_exit();
+    }
+
+    fn fail_at_exit(&self, why: &str) {
+        self.0.fail_at_exit(why);
     }
 
     fn abandon(&self, py: Python<'_>, why: &str) {

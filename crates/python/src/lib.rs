@@ -28,6 +28,8 @@ mod _native {
     #[pymodule_export]
     use crate::distinct::Distinct;
     #[pymodule_export]
+    use crate::exit::{conclude, settle, settle_after_shutdown};
+    #[pymodule_export]
     use crate::federated::{FederatedClient, Federation, Task, check_strategy};
     #[pymodule_export]
     use crate::graph::Graph;

@@ -4,15 +4,20 @@ use std::ffi::OsString;
 use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
+use shardwell::internal::exit::hand_over;
 use shardwell_launch::{LaunchError, LocalOptions, Program, Reach};
 use shardwell_server::{Config, Role, Server, parse_max_memory};
 use shardwell_wire::transport::local::InProcess;
 
 use crate::errors::{interrupted, interruption, invalid, unavailable};
 
-/// Drops what `held` holds, without the GIL. If it is locked, another thread is already at it.
-fn release<T: Send>(py: Python<'_>, held: &Mutex<Option<T>>) {
-    py.detach(|| drop(held.try_lock().ok().and_then(|mut held| held.take())));
+/// Stops the servers with this token, once they have what this process has queued for them. If
+/// they are locked, another thread is already at it.
+fn release<T>(servers: &Mutex<Option<T>>, token: &str) {
+    if let Some(servers) = servers.try_lock().ok().and_then(|mut held| held.take()) {
+        hand_over(token);
+        drop(servers);
+    }
 }
 
 /// A server on threads of this process.
@@ -42,7 +47,13 @@ impl PrivateServer {
     }
 
     fn stop(&self, py: Python<'_>) {
-        release(py, &self.server);
+        py.detach(|| release(&self.server, &self.token));
+    }
+}
+
+impl Drop for PrivateServer {
+    fn drop(&mut self) {
+        release(&self.server, &self.token);
     }
 }
 
@@ -99,7 +110,13 @@ impl LocalCluster {
     }
 
     fn stop(&self, py: Python<'_>) {
-        release(py, &self.cluster);
+        py.detach(|| release(&self.cluster, &self.token));
+    }
+}
+
+impl Drop for LocalCluster {
+    fn drop(&mut self) {
+        release(&self.cluster, &self.token);
     }
 }
 

@@ -18,6 +18,7 @@ pub struct Error {
     refused: Vec<(String, Vec<i64>)>,
     ranks: Vec<u32>,
     pub(crate) reroute: Option<Reroute>,
+    is_of_earlier_write: bool,
 }
 
 /// Why the same call might do better under a newer map.
@@ -91,6 +92,12 @@ impl Error {
         &self.ranks
     }
 
+    /// Whether it is about a write whose own call has already returned.
+    #[doc(hidden)]
+    pub fn is_of_earlier_write(&self) -> bool {
+        self.is_of_earlier_write
+    }
+
     /// The error in the form that another process can be sent.
     pub(crate) fn to_refusal(&self) -> Refusal {
         let reason = match self.kind {
@@ -113,7 +120,13 @@ impl Error {
             refused: Vec::new(),
             ranks: Vec::new(),
             reroute: None,
+            is_of_earlier_write: false,
         }
+    }
+
+    /// The same error, about a write whose own call has already returned.
+    pub(crate) fn of_earlier_write(self) -> Self {
+        Self { is_of_earlier_write: true, ..self }
     }
 
     pub(crate) fn add_refused(&mut self, table: &str, ids: &[i64]) {

@@ -11,6 +11,11 @@ pub use crate::memory::{collect, copied};
 pub use crate::table::{Distinct, Writing};
 use crate::{Cluster, Error, Options, Result, SparseSettings, SparseTable, Status, admin};
 
+/// What a process does at its end, for one that ends in ways of its own.
+pub mod exit {
+    pub use crate::exit::{conclude, end_failed, hand_over, report_loss, settle};
+}
+
 /// How [`Internal::sparse_table_with`] treats a table.
 #[derive(Debug, Default)]
 pub struct Opening {
@@ -36,6 +41,8 @@ pub trait Internal: Sized {
     /// Returns once the server with this number or address has handed over its slots and left.
     fn drain(&self, server: &str) -> Result<()>;
     fn id(&self) -> u64;
+    /// Closes it as dropping its last handle would, for a garbage collector.
+    fn close_unattended(&self);
     fn sparse_table_with(
         &self,
         name: &str,
@@ -84,6 +91,10 @@ impl Internal for Cluster {
         admin::drain(self, server)
     }
 
+    fn close_unattended(&self) {
+        crate::exit::report(self.close());
+    }
+
     fn id(&self) -> u64 {
         self.id
     }
@@ -102,7 +113,9 @@ impl Internal for Cluster {
     }
 
     fn hold(&self, name: &str) -> Result<()> {
-        self.leases().hold(name)
+        self.leases().hold(name)?;
+        self.shared().close_at_exit();
+        Ok(())
     }
 
     fn release(&self, name: &str) {

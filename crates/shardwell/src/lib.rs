@@ -24,6 +24,7 @@ mod checkpoint;
 mod cluster;
 mod cores;
 mod error;
+mod exit;
 pub mod federated;
 mod graph;
 #[doc(hidden)]

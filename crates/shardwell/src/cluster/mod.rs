@@ -3,6 +3,7 @@
 //! Each feature adds its methods to [`Cluster`] in its own folder.
 
 mod catalog;
+mod closer;
 mod leases;
 mod offers;
 mod push_queue;
@@ -11,6 +12,7 @@ mod row_cache;
 use std::fmt;
 use std::sync::{Arc, Mutex, Weak};
 
+use self::closer::Closer;
 use self::leases::Leases;
 use self::offers::Offers;
 use self::push_queue::PushQueue;
@@ -20,12 +22,13 @@ use crate::cores::Cores;
 use crate::per_process::PerProcess;
 use crate::routing::Client;
 use crate::transport::Deadline;
-use crate::{Options, Result};
+use crate::{Options, Result, exit};
 
 /// A connection to a cluster. Clones share it.
 ///
-/// When the last handle to it or to one of its tables is dropped, queued pushes are sent. Call
-/// [`close`](Self::close) or [`flush`](Self::flush) to hear of their errors.
+/// When the last handle to it or to one of its tables is dropped, or the process exits, queued
+/// pushes are sent. If one fails then, its error is printed and an exit status of 0 becomes 1. Call
+/// [`close`](Self::close) or [`flush`](Self::flush) to handle the error yourself.
 #[derive(Clone)]
 pub struct Cluster {
     pub(crate) id: u64,
@@ -42,15 +45,19 @@ pub(crate) struct Shared {
     pub(crate) next_batches: Offers,
     pub(crate) cores: Cores,
     leases: Arc<Leases>,
+    closer: Arc<Closer>,
     row_cache: Mutex<Option<Weak<dyn RowCache>>>,
 }
 
 impl Shared {
     fn new(client: Client) -> Self {
         let client = Arc::new(client);
+        let pushes = Arc::new(PushQueue::new(client.clone()));
+        let leases = Arc::new(Leases::new(client.clone()));
         Self {
-            pushes: PushQueue::new(client.clone()).into(),
-            leases: Leases::new(client.clone()).into(),
+            closer: Closer::new(client.clone(), pushes.clone(), leases.clone()).into(),
+            pushes,
+            leases,
             row_cache: Mutex::default(),
             offers: Offers::default(),
             next_batches: Offers::default(),
@@ -69,21 +76,15 @@ impl Shared {
         Ok(deadline)
     }
 
-    /// Sends what is queued, and then ends the sessions. Repeats are harmless.
-    fn close(&self) -> Result<()> {
-        if !self.client.mark_closed() {
-            return Ok(());
-        }
-        let result = self.pushes.finish(&self.client.deadline());
-        self.leases.end();
-        self.client.end_sessions();
-        result
+    /// For a connection that has come to hold queued pushes or a lease.
+    pub(crate) fn close_at_exit(&self) {
+        self.closer.close_at_exit();
     }
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        let _ = self.close();
+        exit::report(self.closer.close());
     }
 }
 
@@ -118,7 +119,7 @@ impl Cluster {
 
     /// Flushes, and closes the connection for all its handles in this process.
     pub fn close(&self) -> Result<()> {
-        self.shared().close()
+        self.shared().closer.close()
     }
 
     /// See [`Shared::begin`].

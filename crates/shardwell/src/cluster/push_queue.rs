@@ -36,6 +36,8 @@ struct Queue {
     bytes: usize,
     submitted: u64,
     finished: u64,
+    /// How many had been submitted when `finish` last dropped some. It waits for none of those again.
+    given_up: u64,
     has_thread: bool,
     /// The first error that no call has reported, and how many pushes have failed since one did.
     error: Option<Error>,
@@ -53,8 +55,14 @@ impl Queue {
         }
     }
 
+    fn has_lost_server(&self) -> bool {
+        let kind = self.error.as_ref().map(Error::kind);
+        matches!(kind, Some(ErrorKind::Unavailable | ErrorKind::OutcomeUnknown))
+    }
+
     fn report(&mut self) -> Result<()> {
         let Some(error) = self.error.take() else { return Ok(()) };
+        let error = error.of_earlier_write();
         Err(match std::mem::take(&mut self.failures) {
             1 => error.within("an earlier push failed"),
             count => error.within(format_args!("{count} earlier pushes failed, among them")),
@@ -111,22 +119,30 @@ impl PushQueue {
         self.wait(deadline, |queue| queue.error.is_some() || queue.finished >= submitted)?.report()
     }
 
-    /// Sends everything, unless a server is lost or the caller is interrupted: each push that
-    /// remains would then take a timeout of its own.
-    pub(super) fn finish(&self, deadline: &Deadline) -> Result<()> {
-        use ErrorKind::{OutcomeUnknown, Unavailable};
-        let lost = |error: &Error| matches!(error.kind(), Unavailable | OutcomeUnknown);
+    /// Waits for the pushes submitted so far, unless a server is lost: each push that remains would
+    /// then take a timeout of its own. Their error stays for the next call.
+    pub(super) fn wait_for_all(&self, deadline: &Deadline) -> Result<()> {
+        let submitted = lock(&self.queue).submitted;
         let ended = |queue: &Queue| {
-            queue.finished == queue.submitted || queue.error.as_ref().is_some_and(lost)
+            queue.finished >= submitted || queue.given_up >= submitted || queue.has_lost_server()
         };
-        let waited = self.wait(deadline, ended).map(drop);
+        self.wait(deadline, ended).map(drop)
+    }
+
+    /// Waits for all and returns their error. After a lost server or an interrupt, the rest are dropped.
+    pub(super) fn finish(&self, deadline: &Deadline) -> Result<()> {
+        let waited = self.wait_for_all(deadline);
         let mut queue = lock(&self.queue);
-        let dropped = std::mem::take(&mut queue.waiting);
-        queue.failures += dropped.len();
-        // Other threads may be waiting for them.
-        queue.finished += dropped.len() as u64;
-        queue.bytes -= dropped.iter().map(|push| cost(&**push)).sum::<usize>();
-        waited.and_then(|()| queue.report())
+        if waited.is_err() || queue.has_lost_server() {
+            let dropped = std::mem::take(&mut queue.waiting);
+            queue.failures += dropped.len();
+            // Other threads may be waiting for them.
+            queue.finished += dropped.len() as u64;
+            queue.bytes -= dropped.iter().map(|push| cost(&**push)).sum::<usize>();
+            queue.given_up = queue.submitted;
+        }
+        waited.map_err(|error| error.within("sending the queued pushes").of_earlier_write())?;
+        queue.report()
     }
 
     /// Ends, since each push either finishes or fails within the timeout.

@@ -13,7 +13,7 @@ impl Job {
     /// Saves once, when every unfinished rank has called this: an exact cut between steps. After
     /// `finish`, it waits until all have finished. The options are those of the lowest rank there.
     pub fn save(&self, url: &str, options: SaveOptions<'_>) -> Result<Checkpoint> {
-        self.settle()?;
+        self.send_all()?;
         let (verdict, _) = self.act(Op::Save(url.into()), &[])?;
         let summary = match verdict.kind() {
             Kind::Lead => {
@@ -28,7 +28,7 @@ impl Job {
     ///
     /// A rank that has come back to a job which went on without it gets `None`: the tables are live.
     pub fn restore(&self, url: &str, options: RestoreOptions<'_>) -> Result<Option<Checkpoint>> {
-        self.settle()?;
+        self.send_all()?;
         let (verdict, _) = self.act(Op::Restore(url.into()), &[])?;
         let (summary, extra, steps) = match verdict.kind() {
             Kind::Skipped => return Ok(None),

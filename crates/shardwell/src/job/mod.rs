@@ -1,6 +1,7 @@
 //! The handle to one rank of a job.
 
 mod checkpoint;
+mod ending;
 mod geo;
 mod heartbeat;
 mod options;
@@ -10,7 +11,7 @@ mod values;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::mpsc::Sender;
-use std::sync::{Arc, Mutex, TryLockError};
+use std::sync::{Arc, Mutex, TryLockError, Weak};
 use std::time::{Duration, Instant};
 
 use prost::Message;
@@ -34,7 +35,8 @@ use crate::{Cluster, Error, ErrorKind, JobStatus, Result, WorkerStatus};
 /// One rank's place among the workers that train together. Clones share it, and their calls
 /// take turns.
 ///
-/// Call [`finish`](Self::finish) when the rank is done: one that is dropped without is lost.
+/// Call [`finish`](Self::finish) when the rank is done: one that is dropped without is lost. If
+/// steps of a geo job go with it, that is printed and an exit status of 0 becomes 1.
 #[derive(Clone)]
 pub struct Job(Arc<Shared>);
 
@@ -44,6 +46,17 @@ struct Shared {
     settings: JobSettings,
     liveness: Arc<Liveness>,
     caller: PerProcess<Caller>,
+}
+
+impl Shared {
+    fn caller(&self) -> &Caller {
+        self.caller.get(|_| Caller::new(None, None))
+    }
+
+    /// Whether this process entered the job, and has not left it.
+    fn is_mine(&self) -> bool {
+        self.caller().heartbeat.is_some() && !self.caller().ended.load(SeqCst)
+    }
 }
 
 /// What each process that uses the handle has of its own.
@@ -56,6 +69,10 @@ struct Caller {
     heartbeat: Option<Mutex<Option<Sender<()>>>>,
     geo: Option<Arc<Geo>>,
     ended: AtomicBool,
+    /// The handle that ends the rank when the process exits.
+    watched: Mutex<Weak<Job>>,
+    /// Why the rank is then to be given up, whatever the exit status.
+    failure: Mutex<Option<String>>,
 }
 
 impl Caller {
@@ -68,6 +85,8 @@ impl Caller {
             heartbeat,
             geo,
             ended: false.into(),
+            watched: Mutex::default(),
+            failure: Mutex::default(),
         }
     }
 }
@@ -134,26 +153,26 @@ impl Job {
 
     /// Waits until every unfinished rank is here. After `finish`, it waits until all have finished.
     pub fn barrier(&self) -> Result<()> {
-        self.settle()?;
+        self.send_all()?;
         self.act(Op::Barrier(Plain {}), &[]).map(drop)
     }
 
     /// Stops counting in steps and barriers. Repeats are harmless, and so is a call in a fork.
     pub fn finish(&self) -> Result<()> {
-        if !self.is_mine() {
+        if !self.0.is_mine() {
             return Ok(());
         }
-        self.settle()?;
+        self.send_all()?;
         self.act(Op::Finish(Plain {}), &[])?;
-        self.end();
+        self.mark_ended();
         Ok(())
     }
 
     /// Stops the heartbeat. Unless the rank has finished, it is lost at once, so that the others
     /// need not wait for a timeout.
     pub fn abandon(&self, why: &str) {
-        if self.is_mine() {
-            self.end();
+        if self.0.is_mine() {
+            self.mark_ended();
             if let Ok(mut acts) = self.caller().acts.try_lock() {
                 self.tell(&mut acts, Op::Leave(why.chars().take(200).collect()));
             }
@@ -161,27 +180,6 @@ impl Job {
         if let Some(heartbeat) = &self.caller().heartbeat {
             *lock(heartbeat) = None;
         }
-    }
-
-    /// For a process that is ending. Sends all that the rank has written, and returns a function
-    /// that takes the exit status: 0 finishes the rank, and any other gives it up. That function
-    /// works even after the connection is closed.
-    #[doc(hidden)]
-    pub fn prepare_exit(&self) -> Result<impl FnOnce(i32) + Send + use<>> {
-        if self.is_mine() {
-            self.settle()?;
-        }
-        let job = self.clone();
-        Ok(move |status| {
-            if status == 0
-                && job.is_mine()
-                && let Ok(mut acts) = job.caller().acts.try_lock()
-            {
-                job.tell(&mut acts, Op::Finish(Plain {}));
-                job.end();
-            }
-            job.abandon(&format!("exited with status {status}"));
-        })
     }
 
     /// Each rank's standing.
@@ -220,26 +218,24 @@ impl Job {
     }
 
     fn caller(&self) -> &Caller {
-        self.0.caller.get(|_| Caller::new(None, None))
+        self.0.caller()
     }
 
-    /// Whether this process entered the job, and has not left it.
-    fn is_mine(&self) -> bool {
-        self.caller().heartbeat.is_some() && !self.caller().ended.load(SeqCst)
-    }
-
-    fn end(&self) {
+    fn mark_ended(&self) {
         self.caller().ended.store(true, SeqCst);
+        self.forget_exit();
         if let Some(geo) = &self.caller().geo {
             geo.detach(&self.0.cluster);
         }
     }
 
     /// Returns once all that this rank has written is on the servers.
-    fn settle(&self) -> Result<()> {
+    fn send_all(&self) -> Result<()> {
         self.0.cluster.flush()?;
         if let Some(geo) = &self.caller().geo {
-            geo.exchange(&self.0.cluster)?;
+            let has_steps = self.0.liveness.unsent.load(SeqCst) > 0;
+            geo.exchange(&self.0.cluster)
+                .map_err(|error| if has_steps { error.of_earlier_write() } else { error })?;
             self.0.liveness.note_sent();
         }
         Ok(())

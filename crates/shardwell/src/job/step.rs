@@ -102,7 +102,7 @@ impl Step {
             self.prepare(&writings)?;
             return self.arrive(skip);
         }
-        if mode != JobMode::Async && !job.is_mine() {
+        if mode != JobMode::Async && !job.0.is_mine() {
             return Err(Error::invalid(format!(
                 "only the process that joined job {:?} can make its steps",
                 job.name()
@@ -110,7 +110,7 @@ impl Step {
         }
         let liveness = &job.0.liveness;
         // The coordinator must know that training has begun, even if no heartbeat follows.
-        if liveness.troubled.swap(false, SeqCst) || job.steps() == 0 && job.is_mine() {
+        if liveness.troubled.swap(false, SeqCst) || job.steps() == 0 && job.0.is_mine() {
             job.act(Op::Check(Plain {}), &[])
                 .inspect_err(|_| liveness.troubled.store(true, SeqCst))?;
         }
@@ -125,7 +125,7 @@ impl Step {
         match mode {
             JobMode::Bounded => drop(job.act(Op::Check(Plain {}), &[])?),
             JobMode::Geo if job.steps().is_multiple_of(job.0.settings.k) => {
-                job.settle()?;
+                job.send_all()?;
                 job.report_pace();
             }
             _ => {}
@@ -206,7 +206,7 @@ impl Step {
         let client = self.job.0.cluster.client();
         let slots = std::mem::take(&mut self.slots);
         let scope = Scope::Member(self.job.0.enter.member);
-        let pace = self.job.is_mine().then(|| self.job.0.liveness.pace_after_step());
+        let pace = self.job.0.is_mine().then(|| self.job.0.liveness.pace_after_step());
         txn::commit(client, self.txn, slots, scope, pace, Duration::ZERO).map(drop)
     }
 }

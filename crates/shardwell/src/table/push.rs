@@ -63,6 +63,7 @@ impl Cluster {
             Err(error) if error.kind() == ErrorKind::Interrupted => return Err(error.clone()),
             Err(_) => {}
         }
+        shared.close_at_exit();
         shared.pushes.submit(prepared)
     }
 
