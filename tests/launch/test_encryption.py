@@ -50,7 +50,8 @@ def test_outsiders_need_only_their_token_and_get_nowhere_without_tls(tmp_path):
         cluster = sw.connect()
         cluster.sparse_table("confidential", 1)
         federation = cluster.federation("f", {"w": np.ones(1)}, rounds=1, clients_per_round=1)
-        print(os.environ["SHARDWELL_ADDRESS"], os.environ["SHARDWELL_TOKEN"], federation.enroll("a"))
+        enrolled = federation.enroll("a")
+        print(os.environ["SHARDWELL_ADDRESS"], os.environ["SHARDWELL_TOKEN"], enrolled)
         sys.stdin.read()
     """
     outsider = """if True:

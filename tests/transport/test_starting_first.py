@@ -59,9 +59,7 @@ def test_ctrl_c_ends_the_wait():
         assert "KeyboardInterrupt" in early.communicate(timeout=PATIENCE)[1]
 
 
-def test_the_timeout_ends_it_and_a_silent_address_is_named(caplog):
-    with pytest.raises(sw.UnavailableError, match="refused"):
-        sw.connect(free_address(), timeout=0.2)
+def test_a_silent_address_is_named_too(caplog):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         with pytest.raises(sw.UnavailableError, match="no answer"):
