@@ -71,6 +71,7 @@ def test_outsiders_need_only_their_token_and_get_nowhere_without_tls(tmp_path):
         told = process.stdout.readline().split()[1:]
         with net.recorded(tmp_path / "packets"):
             done = launch(*net.on(1), sys.executable, "-c", outsider, *told, cwd=ROOT / "tests")
+        process.communicate(timeout=PATIENCE)
     tables, wrong, plain = done.stdout.splitlines()
     assert (tables, "token is wrong" in wrong) == ("['confidential']", True), done.stderr
     assert "encrypts what leaves its machine" in plain
