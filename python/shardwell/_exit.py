@@ -29,10 +29,9 @@ _plain_exit = os._exit
 def watch() -> None:
     """Sees to it that what this process has yet to send is sent at its end, or fails it."""
     global _watched
-    # Importing it with the package would take 10 ms of every script's start.
-    import multiprocessing
-
-    process = os.getpid(), multiprocessing.parent_process() is not None
+    # Every queued push comes here, and an import statement would take a microsecond.
+    parent_process = getattr(sys.modules.get("multiprocessing"), "parent_process", None)
+    process = os.getpid(), parent_process is not None and parent_process() is not None
     if process == _watched:
         return
     from multiprocessing.util import Finalize
