@@ -2,12 +2,19 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let files = protox::compile(
+    let mut files = protox::compile(
         ["settings.proto", "cluster.proto", "job.proto", "graph.proto", "messages.proto"],
         ["proto"],
     )?;
+    // In Rust, the versions of a state share the tables that they have in common.
+    let messages = files.file.iter_mut().flat_map(|file| &mut file.message_type);
+    let state = messages.filter(|message| message.name() == "State");
+    let mut fields = state.flat_map(|state| &mut state.field);
+    let tables = fields.find(|field| field.name() == "tables").ok_or("State has no tables")?;
+    tables.type_name = Some(".SharedTable".into());
     let serde = "#[derive(serde::Serialize, serde::Deserialize)]";
     let mut config = prost_build::Config::new();
+    config.extern_path(".SharedTable", "crate::messages::SharedTable");
     config.type_attribute(".settings", serde);
     config.enum_attribute(".settings", r#"#[serde(tag = "kind")]"#);
     config.enum_attribute(".settings", "#[non_exhaustive]");

@@ -82,7 +82,7 @@ impl Seen {
         let owned: usize = state.shares().iter().map(SlotSet::len).sum();
         assert_eq!(owned, state.owners().map_or(0, |owners| owners.len()));
         state.servers.first().map(|server| state.describe_loss(server.node_id));
-        self.tables(state.tables.into_iter().chain(state.staged));
+        self.tables(state.all_tables().cloned());
     }
 
     fn tables(&mut self, tables: impl IntoIterator<Item = messages::Table>) {

@@ -129,11 +129,7 @@ impl Coordinator {
     }
 
     pub(super) fn insert(&mut self, table: Table) {
-        let tables = &mut self.state.tables;
-        match tables.binary_search_by(|other| other.name.cmp(&table.name)) {
-            Ok(at) => tables[at] = table,
-            Err(at) => tables.insert(at, table),
-        }
+        self.state.put_table(table.into());
     }
 
     /// Every node gets the whole state in one frame, so one that is too large would stop them all.
@@ -146,7 +142,7 @@ impl Coordinator {
         }
         let added: usize = new.iter().map(Table::encoded_len).sum();
         let freed: usize = replaced.into_iter().map(Table::encoded_len).sum();
-        let before: usize = self.state.tables.iter().map(Table::encoded_len).sum();
+        let before: usize = self.state.tables.iter().map(Message::encoded_len).sum();
         let after = before + added - freed;
         if after > self.catalog_limit.max(before) {
             return Err(Error::invalid(format!(
@@ -258,7 +254,7 @@ mod tests {
         coordinator.handle_drop(first.id);
         let second = open(&mut coordinator, SparseSettings::new(8)).unwrap();
         coordinator.handle_drop(first.id);
-        assert_eq!(coordinator.state().tables, [second]);
+        assert_eq!(coordinator.state().tables, [second.into()]);
     }
 
     #[test]
@@ -299,7 +295,7 @@ mod tests {
                 100,
             )
             .unwrap();
-        assert_eq!(coordinator.state().tables, std::slice::from_ref(&old));
+        assert_eq!(coordinator.state().tables, [old.clone().into()]);
         coordinator.handle_restored(150).unwrap();
         let [new] = &coordinator.state().tables[..] else { panic!() };
         assert!(new.id != old.id && coordinator.state().staged.is_empty());

@@ -294,7 +294,7 @@ impl Coordinator {
         let Some(dealt) = Planner::new(&self.state, |_| false).deal(&numbers) else { return };
         numbers.into_iter().zip(dealt).for_each(|(number, slot)| self.slots()[number] = slot);
         for table in &mut self.state.tables {
-            table.lost = (table.lost + slots.len() as u32).min(SLOTS as u32);
+            table.make_mut().lost = (table.lost + slots.len() as u32).min(SLOTS as u32);
         }
     }
 
@@ -332,7 +332,8 @@ impl Coordinator {
         if primaries(old_slots) != primaries(self.state.slots())
             || ids(&servers) != ids(&self.state.servers)
         {
-            self.state.tables.iter_mut().for_each(|table| table.quotas.clear());
+            let divided = self.state.tables.iter_mut().filter(|table| !table.quotas.is_empty());
+            divided.for_each(|table| table.make_mut().quotas.clear());
         }
         debug_assert!(self.state.slots().iter().all(has_distinct_holders));
         let State { version, servers: new_servers, map: new_map, .. } = &mut self.state;

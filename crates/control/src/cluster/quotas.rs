@@ -69,7 +69,7 @@ impl Coordinator {
             (!fits).then(|| Table { quotas: fitting(max_rows, &counts, &slots), ..table.clone() })
         };
         let undivided = state.tables.iter().filter(|table| table.quotas.is_empty());
-        let changed: Vec<_> = undivided.filter_map(with_quotas).collect();
+        let changed: Vec<_> = undivided.filter_map(|table| with_quotas(table)).collect();
         // Without quotas no server grows past its count, so a full catalog loses nothing here.
         if !changed.is_empty() && self.check_room(&changed).is_ok() {
             changed.into_iter().for_each(|table| self.insert(table));

@@ -123,7 +123,7 @@ impl Lead {
 }
 
 fn chosen(state: &State, call: &Save) -> Result<Vec<Table>, Error> {
-    let whole = state.tables.iter().filter(|table| table.filler == 0);
+    let whole = state.tables.iter().map(|table| &**table).filter(|table| table.filler == 0);
     let Some(wanted) = &call.tables else { return Ok(whole.cloned().collect()) };
     if let Some(name) = wanted.names.iter().find(|&name| whole.clone().all(|it| it.name != *name)) {
         return Err(Error::no_table(name));

@@ -46,7 +46,7 @@ impl<'a> Turn<'a> {
             it.state.version >= version
                 && it.state.slots().iter().all(|slot| slot.transfer_since == 0)
         };
-        // While etcd is away, the last state that it took will do.
+        // While the store is away, the last state that it took will do.
         let _ = timeout(CATCH_UP_TIMEOUT, published.wait_for(is_steady)).await;
         self.coordinator.cluster.published().state.clone()
     }

@@ -78,7 +78,7 @@ impl Candidate {
             && (state.cluster_id != known.cluster_id || state.version <= known.version)
         {
             store.revoke(lease.id).await;
-            let why = "this cluster's state is gone from it; serving with the last map";
+            let why = "the cluster's stored state is gone; serving with the last map";
             return Err(StoreError::Refused(why.into()));
         }
         if store.store(&mut lease, state).await? {
@@ -160,6 +160,7 @@ impl Candidate {
                     if !std::mem::replace(&mut has_warned, true) {
                         tracing::warn!("no change can take effect: {error}");
                     }
+                    cluster.note_store_error(error.to_string());
                     sleep(RETRY_PAUSE).await;
                 }
             }

@@ -37,6 +37,8 @@ pub(crate) struct ClusterState {
     /// The last moment at which this node is known to have been the leader.
     confirmed: Mutex<Instant>,
     deposed: Sender<bool>,
+    /// Why the last state could not be stored, until one has been.
+    store_error: Mutex<Option<String>>,
     /// Signalled at each heartbeat of any server.
     heartbeats: Sender<()>,
 }
@@ -50,6 +52,7 @@ impl ClusterState {
             machine: Mutex::new((machine, Clock::at(Duration::ZERO))),
             confirmed: Mutex::new(confirmed),
             deposed: Sender::new(false),
+            store_error: Mutex::default(),
             heartbeats: Sender::new(()),
         }
     }
@@ -87,8 +90,13 @@ impl ClusterState {
     }
 
     pub(super) fn publish(&self, state: State) {
+        *lock(&self.store_error) = None;
         let old = self.published.send_replace(Published::new(state));
         log_changes(&old.state, &self.published().state);
+    }
+
+    pub(super) fn note_store_error(&self, why: String) {
+        *lock(&self.store_error) = Some(why);
     }
 
     pub(super) fn confirm(&self, moment: Instant) {
@@ -120,10 +128,12 @@ impl ClusterState {
         let stored = self.while_leading(published.wait_for(|it| it.state.version >= version));
         match timeout(CATCH_UP_TIMEOUT, stored).await {
             Ok(stored) => Ok(stored?.expect("this holds the sender").clone()),
-            Err(_) => Err(Error::new(
-                ErrorKind::OutcomeUnknown,
-                "etcd does not answer; the change takes effect once it does",
-            )),
+            Err(_) => {
+                let why = lock(&self.store_error).clone();
+                let why = why.unwrap_or_else(|| "storing the cluster's state takes long".into());
+                let why = format!("{why}; the change takes effect once it can be stored");
+                Err(Error::new(ErrorKind::OutcomeUnknown, why))
+            }
         }
     }
 
@@ -177,7 +187,7 @@ impl ClusterState {
     /// sees it in any case, since its requests name the version.
     pub(crate) async fn settled(&self, table: Option<Table>) -> Result<Answer, Error> {
         let mut published = self.published();
-        // A table that is unchanged opens while etcd is away.
+        // A table that is unchanged opens while the store is away.
         if table.as_ref().is_none_or(|table| published.state.table(&table.name) != Some(table)) {
             published = self.stored().await?;
         }

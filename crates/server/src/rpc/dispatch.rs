@@ -134,7 +134,7 @@ impl Services {
             Call::Profile(profile) => self.profiler.answer(profile),
             Call::Stop(_) => {
                 if let Err(error) = self.leadership.store.forget().await {
-                    tracing::warn!("the cluster's keys stay behind: {error}");
+                    tracing::warn!("the cluster's stored state stays behind: {error}");
                 }
                 bare(DONE)
             }

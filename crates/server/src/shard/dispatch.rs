@@ -194,7 +194,7 @@ impl Shard {
             lost: table.lost,
             ..TableUsage::default()
         };
-        let mut tables: Vec<_> = view.state.tables.iter().map(empty).collect();
+        let mut tables: Vec<_> = view.state.tables.iter().map(|table| empty(table)).collect();
         self.graphs.add_usage(view, slots, &mut tables);
         let sessions = self.tables().add_usage(view, slots, &mut tables);
         Usage {

@@ -70,18 +70,14 @@ impl View {
                 lost: table.lost,
             })
         };
-        let of_rows = |tables: &[messages::Table]| {
-            tables
-                .iter()
-                .filter(|table| !table.is_graph())
-                .map(held)
-                .collect::<Result<Vec<_>, Error>>()
-        };
+        let staged = state.staged.iter().filter(|table| !table.is_graph()).map(held);
+        let live = state.tables.iter().filter(|table| !table.is_graph());
+        let live = live.map(|table| Ok((table.id, held(table)?)));
         Ok(Self {
             roles: Arc::new(Roles::new(&state, node_id)),
             tenure: Tenure::default(),
-            staged: of_rows(&state.staged)?,
-            tables: of_rows(&state.tables)?.into_iter().map(|held| (held.id, held)).collect(),
+            staged: staged.collect::<Result<_, Error>>()?,
+            tables: live.collect::<Result<_, Error>>()?,
             ids: state.tables.iter().map(|table| (table.name.clone(), table.id)).collect(),
             state,
         })

@@ -11,8 +11,8 @@ impl Cluster {
     /// The tables' names, in ascending order.
     pub fn tables(&self) -> Result<Vec<String>> {
         let state = self.client().state(&self.begin_with_leases()?)?;
-        let ready = state.tables.into_iter().filter(|table| table.filler == 0);
-        Ok(ready.map(|table| table.name).collect())
+        let ready = state.tables.iter().filter(|table| table.filler == 0);
+        Ok(ready.map(|table| table.name.clone()).collect())
     }
 
     /// Removes a table and frees its rows.

@@ -224,7 +224,7 @@ pub struct TableStatus {
 
 /// From each server's answer, or why there was none.
 pub fn summarize(state: State, usages: Vec<Result<Usage, String>>, list: JobList) -> Status {
-    let tables = state.tables.iter().cloned().map(|table| {
+    let tables = state.tables.iter().map(|table| table.to_table()).map(|table| {
         let settings = table.settings.unwrap_or_default();
         let optimizer = settings.optimizer.map(|optimizer| kind_of(Some(&optimizer)).into());
         TableStatus {

@@ -49,7 +49,7 @@ fn decode<M: Message + Default>(pair: &Value) -> Result<Option<M>, StoreError> {
         Ok([FORMAT, rest @ ..]) => M::decode(rest).ok(),
         _ => None,
     };
-    let why = "a key under the URL's prefix is of a newer release, or of another program";
+    let why = "etcd: a key under the URL's prefix is of a newer release, or of another program";
     message.map(Some).ok_or_else(|| StoreError::Refused(why.into()))
 }
 
@@ -146,15 +146,17 @@ impl Etcd {
                 let text = String::from_utf8_lossy(&bytes[..bytes.len().min(200)]);
                 let why = format!("{:?} ({status})", answer["message"].as_str().unwrap_or(&text));
                 if matches!(status.as_u16(), 400 | 401 | 403) {
-                    return Err(StoreError::Refused(why));
+                    return Err(StoreError::Refused(format!("etcd: {why}")));
                 }
                 why
             }
-            Err(why) if why.contains("ertificate") => return Err(StoreError::Refused(why)),
+            Err(why) if why.contains("ertificate") => {
+                return Err(StoreError::Refused(format!("etcd: {why}")));
+            }
             Err(why) => why,
         };
         self.current.store((at + 1) % self.endpoints.len(), Relaxed);
-        Err(StoreError::Absent(why))
+        Err(StoreError::Absent(format!("etcd cannot be reached: {why}")))
     }
 }
 
@@ -202,7 +204,7 @@ impl MetaStore for Etcd {
                 Ok(self.leader().await?.is_some_and(|(_, held)| held == lease))
             }
             Some(_) => Ok(false),
-            None => Err(StoreError::Absent(renewed["error"]["message"].to_string())),
+            None => Err(StoreError::Absent(format!("etcd: {}", renewed["error"]["message"]))),
         }
     }
 

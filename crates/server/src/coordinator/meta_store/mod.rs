@@ -1,20 +1,26 @@
 //! Where the cluster's state is kept, and who may change it.
 
 mod etcd;
+#[allow(dead_code, reason = "no node has a data folder yet")]
+mod file;
+mod journal;
 mod memory;
 
 use async_trait::async_trait;
 use shardwell_wire::messages::{Member, State};
 
 pub(crate) use self::etcd::Etcd;
+#[allow(unused_imports, reason = "no node has a data folder yet")]
+pub(crate) use self::file::InFile;
 pub(crate) use self::memory::InMemory;
 
+/// Its message names the store.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum StoreError {
     /// Trying again may help.
-    #[error("etcd cannot be reached: {0}")]
+    #[error("{0}")]
     Absent(String),
-    #[error("etcd: {0}")]
+    #[error("{0}")]
     Refused(String),
 }
 

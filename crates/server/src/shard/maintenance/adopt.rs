@@ -39,7 +39,7 @@ impl Adopter<'_> {
         if self.sweep.sweeper.unswept().meets(&gained) {
             self.sweep.run();
         }
-        let all = || view.state.tables.iter().chain(&view.state.staged);
+        let all = || view.state.all_tables();
         let live: HashSet<_> = all().map(|table| table.id).collect();
         for graph in all().filter(|table| table.is_graph()) {
             self.graphs.create_if_missing(graph.id, &self.budgets.tables);

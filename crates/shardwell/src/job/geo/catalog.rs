@@ -106,7 +106,7 @@ impl Geo {
         let Some(oldest) = oldest else { return Ok(()) };
         let Some(state) = cluster.client().state_after(oldest, deadline)? else { return Ok(()) };
         lock(&self.copies).retain(|name, copy| {
-            let table = state.tables.iter().find(|table| table.name == *name);
+            let table = state.table(name);
             // Another thread may have made the copy after the coordinator answered.
             let lives = copy.state_version >= state.version
                 || table.is_some_and(|table| copy.follow(table, state.version));

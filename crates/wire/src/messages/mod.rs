@@ -1,10 +1,15 @@
 //! The types of `proto/messages.proto`, and a few shorthands for them.
 #![allow(clippy::large_enum_variant, reason = "headers are short-lived")]
 
+mod shared_table;
+mod state_change;
+
 use std::collections::HashMap;
 use std::fmt;
 
 use shardwell_model::{Error, ErrorKind, SLOTS, SlotSet};
+
+pub use self::shared_table::SharedTable;
 
 include!(concat!(env!("OUT_DIR"), "/messages.rs"));
 
@@ -120,8 +125,31 @@ impl State {
     }
 
     pub fn table(&self, name: &str) -> Option<&Table> {
-        let position = self.tables.binary_search_by(|table| table.name.as_str().cmp(name));
-        position.ok().map(|at| &self.tables[at])
+        self.find_table(name).ok().map(|at| &*self.tables[at])
+    }
+
+    /// Adds a table, and returns the one of its name that it replaces.
+    pub fn put_table(&mut self, table: SharedTable) -> Option<SharedTable> {
+        match self.find_table(&table.name) {
+            Ok(at) => Some(std::mem::replace(&mut self.tables[at], table)),
+            Err(at) => {
+                self.tables.insert(at, table);
+                None
+            }
+        }
+    }
+
+    pub fn remove_table(&mut self, name: &str) -> Option<SharedTable> {
+        self.find_table(name).ok().map(|at| self.tables.remove(at))
+    }
+
+    fn find_table(&self, name: &str) -> Result<usize, usize> {
+        self.tables.binary_search_by(|table| table.name.as_str().cmp(name))
+    }
+
+    /// The tables, and then the staged ones.
+    pub fn all_tables(&self) -> impl Iterator<Item = &Table> + Clone {
+        self.tables.iter().map(|table| &**table).chain(&self.staged)
     }
 
     /// Whether another server takes over if the coordinator fails.
