@@ -1,9 +1,14 @@
 """Clusters whose state is in a real etcd, so that any process may die."""
 
 import contextlib
+import http.server
+import itertools
+import json
 import signal
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 
 import numpy as np
 import pytest
@@ -60,6 +65,19 @@ def test_a_paused_coordinator_is_replaced_and_changes_nothing_afterwards(fleet):
         go_on()
     assert (table.pull(IDS) == -100).all()
     assert "new" in sw.connect(old.address).tables()
+
+
+def test_a_new_coordinator_is_sent_the_whole_lease(fleet):
+    native = fleet.cluster._native
+    for name in "ab":
+        native.hold(name)
+        fleet.cluster._open(name, {"dim": 1}, temporary=True)
+    fleet.with_role("coordinator").kill()
+    native.hold("c")
+    fleet.cluster._open("c", {"dim": 1}, temporary=True)
+    assert fleet.cluster.tables() == ["a", "b", "c"]
+    native.release("c")
+    assert fleet.cluster.tables() == ["a", "b"]
 
 
 def test_training_goes_on_through_an_outage_of_etcd(fleet):
@@ -213,41 +231,133 @@ def test_servers_that_all_died_come_back_with_an_error_and_not_with_fresh_rows(f
     assert (table.pull(IDS) == -100).all()
 
 
+def keys(url, prefix="/"):
+    return etcdctl(url, "get", "--prefix", "--keys-only", prefix).split()
+
+
+def stored_bytes(url):
+    """With all that has not been compacted."""
+    return json.loads(etcdctl(url, "endpoint", "status", "-w", "json"))[0]["Status"]["dbSize"]
+
+
 def test_stop_ends_the_servers_and_frees_the_keys(fleet):
-    assert etcdctl(fleet.etcd.url, "get", "--prefix", "--keys-only", "/").split() == [
-        "/shardwell/coordinator",
-        "/shardwell/state",
-    ]
+    etcdctl(fleet.etcd.url, "put", "/shardwell/state/another", "kept")
+    assert keys(fleet.etcd.url)[:2] == ["/shardwell/coordinator", "/shardwell/state"]
     servers = fleet.living()
     assert shardwell("stop", env=fleet.env).returncode == 0
     assert [it.process.wait(PATIENCE) for it in servers] == [0] * 3
-    assert etcdctl(fleet.etcd.url, "get", "--prefix", "--keys-only", "/") == ""
+    assert keys(fleet.etcd.url) == ["/shardwell/state/another"]
 
 
-def test_a_stored_state_opens_and_a_foreign_one_is_left_alone(serve, tmp_path):
+def put_golden(url, version):
+    golden = ROOT / f"tests/golden/etcd-state-{version}"
+    files = {"state": golden} if version == 1 else {it.name: it for it in golden.iterdir()}
+    for key, file in files.items():
+        etcdctl(url, "put", f"/old/{key}", input=file.read_bytes(), text=False)
+
+
+@pytest.mark.parametrize(
+    ("version", "second"), [(1, ("graph", None, None, None)), (2, ("later", 1, None, "SGD"))]
+)
+def test_a_stored_state_opens_and_is_kept_in_the_newest_format(serve, tmp_path, version, second):
     with etcd(tmp_path) as store:
-        state = (ROOT / "tests/golden/etcd-state-1").read_bytes()
-        etcdctl(store.url, "put", "/old/state", input=state, text=False)
-        with sw.connect(serve("--etcd", f"{store.url}/old").address) as cluster:
-            status = cluster.status()
-        tables = [(it["name"], it["dim"], it["shape"], it["optimizer"]) for it in status["tables"]]
-        assert tables == [
-            ("dense", None, [300, 1000], "Adagrad"),
-            ("graph", None, None, None),
-            ("rows", 5, None, "Adam"),
-        ]
-        assert status["replicas"] == 2
+        put_golden(store.url, version)
+        for _ in range(2):
+            server = serve("--etcd", f"{store.url}/old")
+            status = json.loads(shardwell("status", "--json", "--address", server.address).stdout)
+            server.kill()
+            found = [
+                (it["name"], it["dim"], it["shape"], it["optimizer"]) for it in status["tables"]
+            ]
+            assert found == [
+                ("dense", None, [300, 1000], "Adagrad"),
+                second,
+                ("rows", 5, None, "Adam"),
+            ]
+            assert status["replicas"] == 2
+            assert etcdctl(store.url, "get", "--print-value-only", "/old/state", text=False)[0] == 2
 
-        etcdctl(store.url, "put", "/new/state", "\x02")
-        done = shardwell("serve", "--listen", "127.0.0.1:0", "--etcd", f"{store.url}/new")
-        assert (done.returncode, "newer release" in done.stderr) == (1, True)
+
+def test_a_foreign_or_damaged_state_is_named_and_left_alone(tmp_path):
+    with etcd(tmp_path) as store:
+        etcdctl(store.url, "put", "/new/state", "\x03")
+        put_golden(store.url, 2)
+        etcdctl(store.url, "del", keys(store.url, "/old/state.")[-1])
+        for prefix, named in [("/new", "newer release"), ("/old", "keys are missing")]:
+            before = keys(store.url, f"{prefix}/state")
+            done = shardwell("serve", "--listen", "127.0.0.1:0", "--etcd", store.url + prefix)
+            assert (done.returncode, named in done.stderr) == (1, True), done.stderr
+            assert keys(store.url, f"{prefix}/state") == before
+
+
+def test_the_most_tables_fit_a_default_etcd_and_outlive_their_coordinator(tmp_path):
+    # With such names, writing the whole state takes several requests.
+    names = [f"{it:0255}" for it in range(4096)]
+    with contextlib.ExitStack() as exits:
+        fleet = Fleet(tmp_path, exits, servers=2)
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda name: counter(fleet.cluster, name), names))
+        assert stored_bytes(fleet.etcd.url) < 4096 * 4096
+        assert len(keys(fleet.etcd.url)) < 1200
+        fleet.with_role("coordinator").kill()
+        assert fleet.cluster.tables() == names
+
+
+def test_a_write_whose_answer_is_lost_leaves_the_state_whole(serve, tmp_path):
+    class Lossy(http.server.BaseHTTPRequestHandler):
+        """Passes requests on to etcd, and answers every third transaction with an error."""
+
+        transactions = itertools.count(1)
+
+        def do_POST(self):
+            with contextlib.closing(HTTPConnection(store.url.removeprefix("http://"))) as onward:
+                onward.request(
+                    "POST", self.path, self.rfile.read(int(self.headers["Content-Length"]))
+                )
+                answer = onward.getresponse()
+                body = answer.read()
+            is_lost = self.path.endswith("txn") and next(self.transactions) % 3 == 0
+            self.send_response_only(502 if is_lost else answer.status)
+            self.end_headers()
+            self.wfile.write(b"" if is_lost else body)
+
+    with etcd(tmp_path) as store, http.server.ThreadingHTTPServer(("127.0.0.1", 0), Lossy) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        first = serve("--etcd", f"http://127.0.0.1:{proxy.server_port}")
+        with sw.connect(first.address) as cluster:
+            for name in "abcdef":
+                counter(cluster, name)
+            cluster.drop("c")
+        first.kill()
+        proxy.shutdown()
+        assert sw.connect(serve("--etcd", store.url).address).tables() == list("abdef")
+
+
+def test_a_full_etcd_is_named_and_changes_go_on_once_it_has_room(serve, tmp_path):
+    with etcd(tmp_path, "--quota-backend-bytes", 2 << 20) as store:
+        cluster = sw.connect(serve("--etcd", store.url).address)
+        table = counter(cluster)
+        put = [service("etcdctl"), "--endpoints", store.url, "put", "/filler"]
+        wait_for(lambda: run(*put, input="x" * 500_000).returncode != 0)
+        with pytest.raises(
+            sw.OutcomeUnknownError, match=r"etcd is full.* space exceeded.* compact"
+        ):
+            counter(cluster, "new")
+        table.push([1], [[1]])
+        deleted = json.loads(etcdctl(store.url, "del", "/filler", "-w", "json"))
+        etcdctl(store.url, "compact", "--physical", deleted["header"]["revision"])
+        etcdctl(store.url, "defrag")
+        etcdctl(store.url, "alarm", "disarm")
+        counter(cluster, "new")
+        assert (cluster.tables(), table.pull([1]).item()) == (["counter", "new"], -1)
 
 
 def test_certificates_and_a_password(serve, tmp_path):
     ca, cert, key = certificates(tmp_path)
     flags = ["--cert-file", cert, "--key-file", key, "--trusted-ca-file", ca, "--client-cert-auth"]
     with etcd(tmp_path, *flags, url=f"https://{free_address()}") as store:
-        for words in ("user add root:secret", "user grant-role root root", "auth enable"):
+        users = ["user add root:secret", "user grant-role root root", "user add guest:secret"]
+        for words in (*users, "auth enable"):
             etcdctl(store.url, "--cacert", ca, "--cert", cert, "--key", key, *words.split())
         trust, identity = ["--etcd-ca", ca], ["--etcd-cert", cert, "--etcd-key", key]
         command = ["--listen", "127.0.0.1:0", "--etcd", store.url, "--etcd-user", "root"]
@@ -259,5 +369,8 @@ def test_certificates_and_a_password(serve, tmp_path):
             done = shardwell("serve", *command, *more, env={"SHARDWELL_ETCD_PASSWORD": password})
             assert (done.returncode, named in done.stderr) == (1, True), done.stderr
             assert password not in done.stderr
-        server = serve(*command, *trust, *identity, env={"SHARDWELL_ETCD_PASSWORD": "secret"})
+        env = {"SHARDWELL_ETCD_PASSWORD": "secret"}
+        done = shardwell("serve", *command[:-1], "guest", *trust, *identity, env=env)
+        assert (done.returncode, "write all under /shardwell/" in done.stderr) == (1, True)
+        server = serve(*command, *trust, *identity, env=env)
         count_to_100(sw.connect(server.address), lambda: None)

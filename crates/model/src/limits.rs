@@ -61,8 +61,6 @@ pub const MAX_MARKS: usize = 500;
 pub const MAX_HANDSHAKE_BYTES: usize = 1024;
 /// The names, settings and schemas of all tables and graphs together.
 pub const MAX_CATALOG_BYTES: usize = 4 << 20;
-/// The same with etcd, which takes 1.5 MiB in a request, and must hold the servers and the map too.
-pub const MAX_ETCD_CATALOG_BYTES: usize = 1 << 20;
 /// A header. During a restore the cluster's state holds two catalogs.
 pub const MAX_HEADER_BYTES: usize = 12 << 20;
 /// The arrays of one frame.

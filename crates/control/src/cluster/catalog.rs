@@ -273,7 +273,8 @@ mod tests {
 
     #[test]
     fn a_full_catalog_refuses_to_grow_and_changes_nothing() {
-        let mut coordinator = Coordinator::new(1, member(9, "c"), 1, 1).with_catalog_limit(200);
+        let mut coordinator = Coordinator::new(1, member(9, "c"), 1, 1);
+        coordinator.catalog_limit = 200;
         let first = open(&mut coordinator, SparseSettings::new(4)).unwrap();
         let before = coordinator.state().clone();
         let schema = Schema { node_types: vec!["n".repeat(200)], ..Schema::default() };

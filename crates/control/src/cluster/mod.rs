@@ -72,10 +72,6 @@ impl Coordinator {
         }
     }
 
-    pub fn with_catalog_limit(self, catalog_limit: usize) -> Self {
-        Self { catalog_limit, ..self }
-    }
-
     pub fn state(&self) -> &State {
         &self.state
     }

@@ -96,7 +96,7 @@ impl Candidate {
             let state = stored.unwrap_or_else(|| machine.state().clone());
             machine = Machine::succeed(state, self.member.clone(), wall_micros());
         }
-        machine.with_catalog_limit(store.catalog_limit())
+        machine
     }
 
     fn follow(&self, leader: &Member) {

@@ -13,7 +13,6 @@ use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 use rustix::fs::{FallocateFlags, fallocate};
-use shardwell_model::limits::MAX_CATALOG_BYTES;
 use shardwell_wire::messages::{Member, State};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -87,10 +86,6 @@ impl MetaStore for InFile {
         false
     }
 
-    fn catalog_limit(&self) -> usize {
-        MAX_CATALOG_BYTES
-    }
-
     async fn leader(&self) -> Result<Option<(Member, i64)>, StoreError> {
         Ok(None)
     }
@@ -100,7 +95,8 @@ impl MetaStore for InFile {
             store.is_forgotten = false;
             Ok(store.journal.state().cloned())
         };
-        Ok(Some(LeadershipLease { id: 0, state: self.run("read", read).await?, revision: 0 }))
+        let state = self.run("read", read).await?;
+        Ok(Some(LeadershipLease { state, ..LeadershipLease::default() }))
     }
 
     async fn renew(&self, _: i64) -> Result<bool, StoreError> {

@@ -2,7 +2,6 @@
 //! its copy is the only one, and nobody competes for the lease.
 
 use async_trait::async_trait;
-use shardwell_model::limits::MAX_CATALOG_BYTES;
 use shardwell_wire::messages::{Member, State};
 
 use super::{LeadershipLease, MetaStore, StoreError};
@@ -15,16 +14,12 @@ impl MetaStore for InMemory {
         false
     }
 
-    fn catalog_limit(&self) -> usize {
-        MAX_CATALOG_BYTES
-    }
-
     async fn leader(&self) -> Result<Option<(Member, i64)>, StoreError> {
         Ok(None)
     }
 
     async fn campaign(&self, _: &Member) -> Result<Option<LeadershipLease>, StoreError> {
-        Ok(Some(LeadershipLease { id: 0, state: None, revision: 0 }))
+        Ok(Some(LeadershipLease::default()))
     }
 
     async fn renew(&self, _: i64) -> Result<bool, StoreError> {

@@ -25,12 +25,13 @@ pub(crate) enum StoreError {
 }
 
 /// What winning an election gives.
+#[derive(Default)]
 pub(crate) struct LeadershipLease {
     pub(crate) id: i64,
     /// The last state that was stored, unless the cluster is new.
     pub(crate) state: Option<State>,
-    /// Of the stored state, so that a write which was held up cannot replace a later one.
-    revision: i64,
+    /// Only etcd has several writers, and so needs to know what each has seen.
+    keys: etcd::Keys,
 }
 
 /// At most one lease exists at a time. Every method returns within a few seconds.
@@ -38,9 +39,6 @@ pub(crate) struct LeadershipLease {
 pub(crate) trait MetaStore: Send + Sync {
     /// Whether other nodes use the same store, and so can take over from this one.
     fn is_shared(&self) -> bool;
-
-    /// The most bytes of tables' descriptions that a state may hold.
-    fn catalog_limit(&self) -> usize;
 
     /// The holder of the lease, and the lease's id.
     async fn leader(&self) -> Result<Option<(Member, i64)>, StoreError>;

@@ -41,7 +41,7 @@ fn history() -> Vec<State> {
 }
 
 async fn store(file: &InFile, state: &State) -> Result<bool, StoreError> {
-    file.store(&mut LeadershipLease { id: 0, state: None, revision: 0 }, state).await
+    file.store(&mut LeadershipLease::default(), state).await
 }
 
 async fn stored(path: &Path) -> Result<Option<State>, String> {
