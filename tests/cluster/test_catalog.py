@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 import pytest
 from fleet import Fleet, settled
+from proxy import Proxy
 from support import contents, counter, fill, kill
 
 import shardwell as sw
@@ -35,6 +36,25 @@ def test_a_full_catalog_refuses_more_and_still_serves_saves_and_restores(tmp_pat
             assert late.graph("g0").features(f"{0:0254}", [1], node_type="n" * 250) == [1]
         cluster.drop("g0")
         cluster.graph("other").set_features(features, [1], node_type="n" * 200)
+
+
+def test_what_a_new_or_dropped_table_sends_does_not_grow_with_the_catalog(serve):
+    with Proxy() as proxy:
+        proxy.target = serve("--servers", 2, "--advertise", proxy.address).address
+        serve("--join", proxy.address)
+        cluster = sw.connect(proxy.address)
+
+        def make(name):
+            cluster._native.hold(name)
+            cluster._open(name, {"dim": 1, "max_rows": 10}, temporary=True)
+
+        for number in range(300):
+            make(f"{number:0255}")
+        before = len(proxy.sent) + proxy.received_bytes
+        for name in "abcde":
+            make(name)
+            cluster.drop(name)
+        assert len(proxy.sent) + proxy.received_bytes - before < 300 * 255
 
 
 @pytest.mark.parametrize("replicas", [1, 2])

@@ -60,7 +60,6 @@ impl Coordinator {
                 ..self.new_table(name, micros)
             },
         };
-        self.leases.unswept |= open.temporary;
         let table = self.put(table)?;
         if table.filler == 0 {
             self.claims.remove(&table.id);
@@ -76,7 +75,7 @@ impl Coordinator {
         if filler == claim {
             self.claims.insert(id, micros);
         } else if micros.saturating_sub(self.claims[&id]) > CLAIM_LIFETIME.as_micros() as u64 {
-            self.handle_drop(id);
+            self.remove(name);
         }
     }
 
@@ -129,7 +128,25 @@ impl Coordinator {
     }
 
     pub(super) fn insert(&mut self, table: Table) {
-        self.state.put_table(table.into());
+        if table.temporary {
+            self.leases.suspect(&table.name);
+        }
+        self.catalog_bytes += table.encoded_len();
+        let replaced = self.state.put_table(table.into());
+        self.catalog_bytes -= replaced.map_or(0, |old| old.encoded_len());
+    }
+
+    /// Changes each table that `is_concerned`. The others stay shared with earlier states.
+    pub(super) fn change_tables(
+        &mut self,
+        is_concerned: impl Fn(&Table) -> bool,
+        change: impl Fn(&mut Table),
+    ) {
+        for table in self.state.tables.iter_mut().filter(|table| is_concerned(table)) {
+            self.catalog_bytes -= table.encoded_len();
+            change(table.make_mut());
+            self.catalog_bytes += table.encoded_len();
+        }
     }
 
     /// Every node gets the whole state in one frame, so one that is too large would stop them all.
@@ -142,7 +159,7 @@ impl Coordinator {
         }
         let added: usize = new.iter().map(Table::encoded_len).sum();
         let freed: usize = replaced.into_iter().map(Table::encoded_len).sum();
-        let before: usize = self.state.tables.iter().map(Message::encoded_len).sum();
+        let before = self.catalog_bytes;
         let after = before + added - freed;
         if after > self.catalog_limit.max(before) {
             return Err(Error::invalid(format!(
@@ -156,9 +173,15 @@ impl Coordinator {
 
     /// Drops a table. Repeats are harmless.
     pub fn handle_drop(&mut self, table_id: u64) {
-        if let Some(at) = self.state.tables.iter().position(|table| table.id == table_id) {
-            self.state.tables.remove(at);
-            self.claims.remove(&table_id);
+        if let Some(table) = self.state.tables.iter().find(|table| table.id == table_id) {
+            self.remove(&table.name.clone());
+        }
+    }
+
+    pub(super) fn remove(&mut self, name: &str) {
+        if let Some(table) = self.state.remove_table(name) {
+            self.catalog_bytes -= table.encoded_len();
+            self.claims.remove(&table.id);
             self.state.version += 1;
             self.needs_planning = true;
         }
@@ -199,7 +222,6 @@ impl Coordinator {
             table.fences = false;
             self.insert(table);
         }
-        self.leases.unswept = true;
         self.state.version += 1;
         Ok(())
     }
@@ -284,6 +306,11 @@ mod tests {
         assert!(coordinator.handle_stage(vec![(long, 0)], 0).is_err());
         assert_eq!(coordinator.state(), &before);
         coordinator.handle_stage(vec![(first, 0)], 0).unwrap();
+        coordinator.handle_restored(0).unwrap();
+        coordinator.change_tables(|_| true, |table| table.lost = 1000);
+        assert_eq!(coordinator.catalog_bytes, coordinator.state.tables[0].encoded_len());
+        coordinator.remove("t");
+        assert_eq!(coordinator.catalog_bytes, 0);
     }
 
     #[test]

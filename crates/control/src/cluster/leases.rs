@@ -1,56 +1,107 @@
 //! Temporary tables live for as long as some client's lease names them.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::Duration;
 
-use shardwell_model::Error;
 use shardwell_model::limits::{LEASE_GRACE, LEASE_LIFETIME, MAX_TABLES};
+use shardwell_model::{Error, ErrorKind};
 use shardwell_wire::messages::{Lease, State};
 
 use super::Coordinator;
 
 #[derive(Default)]
 pub(super) struct Leases {
-    /// By client, each with the time at which it ends.
-    held: HashMap<u64, (Lease, Duration)>,
-    /// A table may have lost its last lease since the last sweep.
-    pub(super) unswept: bool,
+    /// By client.
+    held: HashMap<u64, Held>,
+    /// By name: how many leases name the table, unless none does.
+    holders: HashMap<String, usize>,
+    /// The tables that may have no lease, for the next sweep to look at.
+    suspects: BTreeSet<String>,
+}
+
+#[derive(Default)]
+struct Held {
+    serial: u64,
+    tables: HashSet<String>,
+    end: Duration,
 }
 
 impl Leases {
     /// Leases are not stored, so a new coordinator holds every table until clients have renewed.
     pub(super) fn inherited(state: &State) -> Self {
         let temporary = state.tables.iter().filter(|table| table.temporary);
-        let tables = temporary.map(|table| table.name.clone()).collect();
-        let lease = Lease { client: 0, serial: 0, tables };
-        Self { held: HashMap::from([(0, (lease, LEASE_GRACE))]), unswept: false }
+        let mut leases = Self::default();
+        let mut held = Held { end: LEASE_GRACE, ..Held::default() };
+        leases.hold(&mut held, temporary.map(|table| table.name.clone()));
+        leases.held.insert(0, held);
+        leases
+    }
+
+    pub(super) fn suspect(&mut self, name: &str) {
+        self.suspects.insert(name.into());
+    }
+
+    fn hold(&mut self, held: &mut Held, names: impl IntoIterator<Item = String>) {
+        for name in names {
+            if held.tables.insert(name.clone()) {
+                *self.holders.entry(name).or_default() += 1;
+            }
+        }
+    }
+
+    /// Notes that one lease no longer names the table.
+    fn release(&mut self, name: String) {
+        if let Entry::Occupied(mut holders) = self.holders.entry(name) {
+            *holders.get_mut() -= 1;
+            if *holders.get() == 0 {
+                self.suspects.insert(holders.remove_entry().0);
+            }
+        }
     }
 }
 
 impl Coordinator {
-    /// Replaces the client's lease, and drops the temporary tables that have none now.
+    /// Changes or replaces the client's lease, and drops the temporary tables that have none now.
     pub fn handle_lease(&mut self, lease: Lease, now: Duration) -> Result<(), Error> {
-        if lease.client == 0 || lease.tables.len() > 2 * MAX_TABLES {
+        let leases = &mut self.leases;
+        let old = leases.held.get(&lease.client);
+        if old.map_or(0, |old| old.serial) < lease.since {
+            return Err(Error::new(ErrorKind::NotFound, "the lease must be sent whole"));
+        }
+        let base = if lease.since > 0 { old.map(|old| &old.tables) } else { None };
+        let is_new = |name: &&String| base.is_none_or(|base| !base.contains(*name));
+        let most = base.map_or(0, HashSet::len) + lease.tables.iter().filter(is_new).count();
+        if lease.client == 0 || most.saturating_sub(lease.released.len()) > 2 * MAX_TABLES {
             return Err(Error::invalid(format!("a cluster has at most {MAX_TABLES} tables")));
         }
-        let old = self.leases.held.get(&lease.client).map(|(old, _)| old);
         if old.is_some_and(|old| old.serial >= lease.serial) {
             return Ok(());
         }
-        self.leases.unswept |= old.is_some_and(|old| old.tables != lease.tables);
+        let mut held = leases.held.remove(&lease.client).unwrap_or_default();
+        if lease.since == 0 {
+            held.tables.drain().for_each(|name| leases.release(name));
+        }
+        for name in lease.released {
+            if held.tables.remove(&name) {
+                leases.release(name);
+            }
+        }
+        leases.hold(&mut held, lease.tables);
+        held.serial = lease.serial;
         // An empty one stays only to keep out those that were held up.
-        let lifetime = if lease.tables.is_empty() { LEASE_GRACE } else { LEASE_LIFETIME };
-        self.leases.held.insert(lease.client, (lease, now + lifetime));
+        held.end = now + if held.tables.is_empty() { LEASE_GRACE } else { LEASE_LIFETIME };
+        leases.held.insert(lease.client, held);
         self.sweep_leases(now);
         Ok(())
     }
 
     /// The connection on which this lease came has been closed by its peer, which may have died.
     pub fn handle_lease_disconnect(&mut self, client: u64, serial: u64, now: Duration) {
-        if let Some((lease, end)) = self.leases.held.get_mut(&client)
-            && lease.serial == serial
+        if let Some(held) = self.leases.held.get_mut(&client)
+            && held.serial == serial
         {
-            *end = (*end).min(now + LEASE_GRACE);
+            held.end = held.end.min(now + LEASE_GRACE);
         }
     }
 
@@ -59,17 +110,15 @@ impl Coordinator {
         if self.is_pinned {
             return;
         }
-        let before = self.leases.held.len();
-        self.leases.held.retain(|_, (_, end)| now < *end);
-        if !std::mem::take(&mut self.leases.unswept) && self.leases.held.len() == before {
-            return;
+        let ended: Vec<_> = self.leases.held.extract_if(|_, held| now >= held.end).collect();
+        for name in ended.into_iter().flat_map(|(_, held)| held.tables) {
+            self.leases.release(name);
         }
-        let leased: HashSet<_> =
-            self.leases.held.values().flat_map(|(lease, _)| &lease.tables).collect();
-        let temporary = self.state.tables.iter().filter(|table| table.temporary);
-        let unleased = temporary.filter(|table| !leased.contains(&table.name));
-        for id in Vec::from_iter(unleased.map(|table| table.id)) {
-            self.handle_drop(id);
+        for name in std::mem::take(&mut self.leases.suspects) {
+            let is_temporary = self.state.table(&name).is_some_and(|table| table.temporary);
+            if is_temporary && !self.leases.holders.contains_key(&name) {
+                self.remove(&name);
+            }
         }
     }
 }
@@ -85,7 +134,8 @@ mod tests {
 
     fn lease(coordinator: &mut Coordinator, client: u64, serial: u64, tables: &[&str]) {
         let tables = tables.iter().map(|&name| name.into()).collect();
-        coordinator.handle_lease(Lease { client, serial, tables }, Duration::ZERO).unwrap();
+        let lease = Lease { client, serial, tables, ..Lease::default() };
+        coordinator.handle_lease(lease, Duration::ZERO).unwrap();
     }
 
     /// With the table "kept", and the temporary "t", which client 1 leases.
@@ -114,6 +164,22 @@ mod tests {
         assert_eq!(coordinator.state().tables.len(), 2);
         lease(&mut coordinator, 2, 6, &[]);
         assert_eq!(coordinator.state().tables.len(), 1);
+    }
+
+    #[test]
+    fn a_change_needs_the_lease_that_it_changes() {
+        let mut coordinator = start();
+        let mut change = |client, since, serial, released: &str| {
+            let tables = vec!["other".into()];
+            let lease = Lease { client, serial, tables, since, released: vec![released.into()] };
+            let changed = coordinator.handle_lease(lease, Duration::ZERO);
+            changed.map(|()| coordinator.state().tables.len()).map_err(|error| error.kind)
+        };
+        assert_eq!(change(2, 1, 2, "t"), Err(ErrorKind::NotFound));
+        assert_eq!(change(1, 2, 3, "t"), Err(ErrorKind::NotFound));
+        assert_eq!(change(1, 1, 4, "kept"), Ok(2));
+        assert_eq!(change(1, 1, 3, "t"), Ok(2));
+        assert_eq!(change(1, 1, 5, "t"), Ok(1));
     }
 
     #[test]

@@ -9,7 +9,7 @@ use shardwell_model::limits::{
 use shardwell_model::{Error, ErrorKind, SLOTS, SlotSet};
 use shardwell_wire::messages::member::Health;
 use shardwell_wire::messages::{
-    Follower, Heartbeat, Join, LeaseGrant, Member, Slot, SlotMap, State,
+    Follower, Heartbeat, Join, LeaseGrant, Member, Slot, SlotMap, State, Table,
 };
 
 use super::Coordinator;
@@ -20,7 +20,7 @@ use super::placement::Planner;
 pub(super) struct Report {
     /// The version of the state that it has in effect.
     pub(super) version: u64,
-    /// By table id: the rows that it led when it put that version into effect.
+    /// By table id: the rows that it led when it last set the table's quota, unless none.
     pub(super) row_counts: HashMap<u64, u64>,
     /// When its last heartbeat came.
     heard: Duration,
@@ -293,9 +293,9 @@ impl Coordinator {
         let numbers: Vec<_> = slots.iter().collect();
         let Some(dealt) = Planner::new(&self.state, |_| false).deal(&numbers) else { return };
         numbers.into_iter().zip(dealt).for_each(|(number, slot)| self.slots()[number] = slot);
-        for table in &mut self.state.tables {
-            table.make_mut().lost = (table.lost + slots.len() as u32).min(SLOTS as u32);
-        }
+        let lose =
+            |table: &mut Table| table.lost = (table.lost + slots.len() as u32).min(SLOTS as u32);
+        self.change_tables(|_| !slots.is_empty(), lose);
     }
 
     /// Removes those that hold nothing, and are down or know that they are drained.
@@ -332,8 +332,7 @@ impl Coordinator {
         if primaries(old_slots) != primaries(self.state.slots())
             || ids(&servers) != ids(&self.state.servers)
         {
-            let divided = self.state.tables.iter_mut().filter(|table| !table.quotas.is_empty());
-            divided.for_each(|table| table.make_mut().quotas.clear());
+            self.change_tables(|table| !table.quotas.is_empty(), |table| table.quotas.clear());
         }
         debug_assert!(self.state.slots().iter().all(has_distinct_holders));
         let State { version, servers: new_servers, map: new_map, .. } = &mut self.state;

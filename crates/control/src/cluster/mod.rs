@@ -8,6 +8,7 @@ mod quotas;
 
 use std::collections::{BTreeMap, HashMap};
 
+use prost::Message;
 use shardwell_model::limits::MAX_CATALOG_BYTES;
 use shardwell_wire::messages::{Member, State};
 
@@ -29,6 +30,8 @@ pub struct Coordinator {
     leases: Leases,
     /// The most bytes that the tables' descriptions may take together.
     catalog_limit: usize,
+    /// What they take now.
+    catalog_bytes: usize,
     /// The last version for which the need for quotas has been looked into.
     quotas_version: u64,
     quotas_changed_at: u64,
@@ -66,6 +69,7 @@ impl Coordinator {
             claims: unfilled.map(|table| (table.id, micros)).collect(),
             leases: Leases::inherited(&state),
             catalog_limit: MAX_CATALOG_BYTES,
+            catalog_bytes: state.tables.iter().map(Message::encoded_len).sum(),
             quotas_version: 0,
             quotas_changed_at: 0,
             state,

@@ -4,6 +4,8 @@
 //! after slots have moved, a table that fits its limit may not fit those parts. So a server never
 //! evicts down to its part: it reports its count, and the coordinator hands out quotas that fit.
 
+use std::collections::HashSet;
+
 use shardwell_model::SLOTS;
 use shardwell_wire::messages::{Member, State, Table};
 
@@ -53,6 +55,12 @@ impl Coordinator {
             return;
         }
         self.quotas_version = state.version;
+        // Only a table of which some server has counted rows can be over a part.
+        let counted: HashSet<_> =
+            self.reports.values().flat_map(|report| report.row_counts.keys()).collect();
+        if counted.is_empty() {
+            return;
+        }
         let slots = slot_counts(state);
         if slots.iter().sum::<u64>() != SLOTS as u64 {
             return;
@@ -68,7 +76,10 @@ impl Coordinator {
             let fits = counts.iter().zip(&parts).all(|(count, part)| count <= part);
             (!fits).then(|| Table { quotas: fitting(max_rows, &counts, &slots), ..table.clone() })
         };
-        let undivided = state.tables.iter().filter(|table| table.quotas.is_empty());
+        let undivided = state
+            .tables
+            .iter()
+            .filter(|table| table.quotas.is_empty() && counted.contains(&table.id));
         let changed: Vec<_> = undivided.filter_map(|table| with_quotas(table)).collect();
         // Without quotas no server grows past its count, so a full catalog loses nothing here.
         if !changed.is_empty() && self.check_room(&changed).is_ok() {

@@ -120,7 +120,8 @@ impl Membership {
         let mut peer = connector.dial(address).await?;
         let cluster_id = self.newest.borrow().cluster_id;
         // This server's rows belong to its own cluster's map and tables.
-        if let Answer::State(state) = ask(&mut peer, Call::Describe(Describe::default())).await?
+        let describe = Describe { known: 0, without_tables: true };
+        if let Answer::State(state) = ask(&mut peer, Call::Describe(describe)).await?
             && cluster_id != 0
             && state.cluster_id != cluster_id
         {
@@ -213,9 +214,14 @@ impl Membership {
     }
 
     fn take_reply(&self, answer: Answer, asked: Instant) {
-        let Answer::HeartbeatReply(HeartbeatReply { state, lease }) = answer else { return };
+        let Answer::HeartbeatReply(HeartbeatReply { mut state, change, lease }) = answer else {
+            return;
+        };
         if let Some(grant) = lease {
             self.shard.take_lease(grant, asked);
+        }
+        if let Some(change) = change.filter(|change| change.since == self.newest.borrow().version) {
+            state.insert(self.newest.borrow().clone()).apply(change);
         }
         let Some(state) = state.filter(|state| state.version > self.newest.borrow().version) else {
             return;

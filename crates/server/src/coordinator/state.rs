@@ -1,5 +1,6 @@
 //! Gives the coordinator's state machine a lock, a clock, and ways to wait.
 
+use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -15,6 +16,9 @@ use tokio::time::timeout;
 
 use crate::clock::Clock;
 use crate::sync::lock;
+
+/// A server that is further behind than this many states gets the whole of the newest.
+const EARLIER_STATES: usize = 16;
 
 /// A state that has been stored, so that others may be told.
 pub(crate) struct Published {
@@ -34,6 +38,8 @@ pub(crate) struct ClusterState {
     /// The machine's version, which is ahead of the published one until that has been stored.
     decided: Sender<u64>,
     published: Sender<Arc<Published>>,
+    /// The last few that were published before it.
+    earlier: Mutex<VecDeque<Arc<Published>>>,
     /// The last moment at which this node is known to have been the leader.
     confirmed: Mutex<Instant>,
     deposed: Sender<bool>,
@@ -49,6 +55,7 @@ impl ClusterState {
         Self {
             decided: Sender::new(machine.state().version),
             published: Sender::new(Published::new(machine.state().clone())),
+            earlier: Mutex::default(),
             machine: Mutex::new((machine, Clock::at(Duration::ZERO))),
             confirmed: Mutex::new(confirmed),
             deposed: Sender::new(false),
@@ -91,8 +98,13 @@ impl ClusterState {
 
     pub(super) fn publish(&self, state: State) {
         *lock(&self.store_error) = None;
-        let old = self.published.send_replace(Published::new(state));
-        log_changes(&old.state, &self.published().state);
+        let old = self.published();
+        log_changes(&old.state, &state);
+        let mut earlier = lock(&self.earlier);
+        earlier.truncate(EARLIER_STATES - 1);
+        earlier.push_front(old);
+        drop(earlier);
+        self.published.send_replace(Published::new(state));
     }
 
     pub(super) fn note_store_error(&self, why: String) {
@@ -140,7 +152,7 @@ impl ClusterState {
     pub(crate) async fn join(&self, join: Join) -> Result<Answer, Error> {
         self.change(|machine, now| machine.handle_join(join, now))?;
         let state = Some(self.stored().await?.state.clone());
-        Ok(Answer::HeartbeatReply(HeartbeatReply { state, lease: None }))
+        Ok(Answer::HeartbeatReply(HeartbeatReply { state, ..HeartbeatReply::default() }))
     }
 
     pub(crate) async fn heartbeat(&self, heartbeat: Heartbeat) -> Result<Answer, Error> {
@@ -152,10 +164,19 @@ impl ClusterState {
         };
         let mut published = self.subscribe();
         let newer = timeout(HEARTBEAT_INTERVAL, published.wait_for(|it| it.state.version > known));
-        let state = newer.await.ok().and_then(|newer| Some(newer.ok()?.state.clone()));
+        let newer = newer.await.ok().and_then(|newer| Some(newer.ok()?.clone()));
+        let update = newer.map(|newer| self.update_from(known, &newer.state)).unwrap_or_default();
         let confirmation_age = received.saturating_duration_since(*lock(&self.confirmed));
         let lease = Some(self.change(|machine, _| machine.grant_lease(confirmation_age)));
-        Ok(Answer::HeartbeatReply(HeartbeatReply { state, lease }))
+        Ok(Answer::HeartbeatReply(HeartbeatReply { lease, ..update }))
+    }
+
+    /// What brings a server from the version `known` to `state`.
+    fn update_from(&self, known: u64, state: &State) -> HeartbeatReply {
+        let old = lock(&self.earlier).iter().find(|old| old.state.version == known).cloned();
+        let change = old.map(|old| state.changes_since(&old.state));
+        let state = change.is_none().then(|| state.clone());
+        HeartbeatReply { state, change, lease: None }
     }
 
     pub(crate) async fn open(&self, open: Open) -> Result<Answer, Error> {

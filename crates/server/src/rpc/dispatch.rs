@@ -129,7 +129,12 @@ impl Services {
             Call::Hello(_) | Call::Proof(_) => Err(Error::invalid("the handshake is over")),
             Call::ShareMemory(_) => Err(Error::invalid("only a socket can share memory")),
             Call::Describe(describe) => {
-                bare(self.leadership.state_after(describe.known).map_or(DONE, Answer::State))
+                let mut state = self.leadership.state_after(describe.known);
+                if let (Some(state), true) = (&mut state, describe.without_tables) {
+                    state.tables.clear();
+                    state.staged.clear();
+                }
+                bare(state.map_or(DONE, Answer::State))
             }
             Call::Profile(profile) => self.profiler.answer(profile),
             Call::Stop(_) => {

@@ -10,7 +10,6 @@ use tokio::time::{sleep, timeout};
 
 use super::Shard;
 use super::replication::sender;
-use super::view::View;
 use super::workers::Effort;
 use crate::sync::blocking;
 use crate::transport::peer::Connector;
@@ -34,7 +33,7 @@ impl Shard {
 
     /// Puts a newer state into effect.
     pub(crate) async fn adopt(self: &Arc<Self>, state: State) -> Result<(), Error> {
-        let view = View::new(state, self.replication.node_id)?;
+        let view = self.views.current().next(state, self.replication.node_id)?;
         let shard = self.clone();
         // Not in a pool, where it could wait behind the very requests that wait for it.
         blocking(move || {

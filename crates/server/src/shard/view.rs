@@ -1,6 +1,6 @@
 //! One version of the cluster's state, arranged for answering requests.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use shardwell_control::cluster::quota_of_server;
@@ -8,7 +8,7 @@ use shardwell_control::replication::{Roles, Tenure};
 use shardwell_model::limits::CATCH_UP_TIMEOUT;
 use shardwell_model::{Error, ErrorKind, SlotSet};
 use shardwell_store::Table;
-use shardwell_wire::messages::{self, Part, RowCount, Schema, State, TableKind};
+use shardwell_wire::messages::{self, Part, RowCount, Schema, SharedTable, State, TableKind};
 use tokio::sync::watch;
 
 use super::stripes::moved;
@@ -51,13 +51,45 @@ pub(crate) struct View {
     /// The tables that a restore or a copy is filling.
     pub(crate) staged: Vec<HeldTable>,
     /// By id. Graphs are not among them.
-    tables: HashMap<u64, HeldTable>,
+    tables: HashMap<u64, Arc<HeldTable>>,
     /// The tables' ids, by name.
-    ids: HashMap<String, u64>,
+    ids: HashMap<Arc<str>, u64>,
+    /// By id: the rows that each table had when its quota was set, unless it had none.
+    row_counts: BTreeMap<u64, u64>,
+    /// The tables and graphs that the view before lacked, or had otherwise. After a change of the
+    /// servers, the map or the staged tables, that is all of them.
+    pub(crate) changed: Vec<SharedTable>,
+    /// The ids of the tables and graphs, staged or not, that only the view before had.
+    pub(crate) dropped: HashSet<u64>,
 }
 
 impl View {
-    pub(crate) fn new(state: State, node_id: u64) -> Result<Self, Error> {
+    /// The view that follows this one. It shares the tables that the new state leaves alone.
+    pub(crate) fn next(&self, state: State, node_id: u64) -> Result<Self, Error> {
+        let old = &self.state;
+        let (mut changed, gone) = state.tables_since(old);
+        let names = gone.iter().chain(changed.iter().map(|table| &table.name));
+        let replaced: Vec<_> = names.filter_map(|name| old.table(name)).collect();
+        let mut dropped: HashSet<_> =
+            replaced.iter().copied().chain(&old.staged).map(|table| table.id).collect();
+        for table in changed.iter().map(|table| &**table).chain(&state.staged) {
+            dropped.remove(&table.id);
+        }
+        let mut view = Self { roles: Arc::new(Roles::new(&state, node_id)), ..Self::default() };
+        if state.servers == old.servers && state.map == old.map && state.staged == old.staged {
+            view.tables = self.tables.clone();
+            view.ids = self.ids.clone();
+            view.row_counts = self.row_counts.clone();
+            for table in replaced {
+                view.tables.remove(&table.id);
+                view.ids.remove(table.name.as_str());
+                view.row_counts.remove(&table.id);
+            }
+        } else {
+            changed = state.tables.clone();
+        }
+        let fencing = state.staged.iter().filter(|table| table.fences);
+        let fenced: HashSet<_> = fencing.map(|table| &table.name).collect();
         let held = |table: &messages::Table| {
             let settings = table.settings.unwrap_or_default();
             Ok(HeldTable {
@@ -65,42 +97,45 @@ impl View {
                 table: Table::new(&table.name, &settings).map_err(Error::invalid)?,
                 quota: None,
                 size: table.shape.as_ref().map(|shape| shape.sizes.iter().product()),
-                is_fenced: state.staged.iter().any(|new| new.fences && new.name == table.name),
+                is_fenced: fenced.contains(&table.name),
                 paused_micros: table.paused_micros,
                 lost: table.lost,
             })
         };
-        let staged = state.staged.iter().filter(|table| !table.is_graph()).map(held);
-        let live = state.tables.iter().filter(|table| !table.is_graph());
-        let live = live.map(|table| Ok((table.id, held(table)?)));
-        Ok(Self {
-            roles: Arc::new(Roles::new(&state, node_id)),
-            tenure: Tenure::default(),
-            staged: staged.collect::<Result<_, Error>>()?,
-            tables: live.collect::<Result<_, Error>>()?,
-            ids: state.tables.iter().map(|table| (table.name.clone(), table.id)).collect(),
-            state,
-        })
+        let staged = state.staged.iter().filter(|table| !table.is_graph());
+        view.staged = staged.map(held).collect::<Result<_, Error>>()?;
+        for table in changed.iter().filter(|table| !table.is_graph()) {
+            view.tables.insert(table.id, Arc::new(held(table)?));
+            view.ids.insert(table.name.as_str().into(), table.id);
+        }
+        Ok(Self { state, changed, dropped, ..view })
     }
 
-    /// Sets the quota of each table with `max_rows`, from the number of rows that `count` finds.
+    /// Sets the quota of each changed table with `max_rows`, from the number of rows that `count`
+    /// finds. Returns the counts behind all quotas.
     pub(crate) fn set_quotas(&mut self, node_id: u64, count: impl Fn(u64) -> u64) -> Vec<RowCount> {
-        let mut counts = Vec::new();
-        for table in &self.state.tables {
+        for table in &self.changed {
             if let Some(held) = self.tables.get_mut(&table.id)
                 && held.table.settings.max_rows.is_some()
             {
                 let rows = count(table.id);
-                held.quota =
-                    quota_of_server(&self.state, table, node_id, rows).map(|quota| quota as usize);
-                counts.push(RowCount { table_id: table.id, rows });
+                let quota = quota_of_server(&self.state, table, node_id, rows);
+                let held = Arc::get_mut(held).expect("no other view has a changed table");
+                held.quota = quota.map(|quota| quota as usize);
+                if rows > 0 {
+                    self.row_counts.insert(table.id, rows);
+                }
             }
         }
-        counts
+        self.row_counts.iter().map(|(&table_id, &rows)| RowCount { table_id, rows }).collect()
     }
 
     pub(crate) fn tables(&self) -> impl Iterator<Item = &HeldTable> {
-        self.tables.values()
+        self.tables.values().map(|held| &**held)
+    }
+
+    pub(crate) fn changed_tables(&self) -> impl Iterator<Item = &HeldTable> {
+        self.changed.iter().filter_map(|table| self.with_id(table.id))
     }
 
     /// The slots that a request names, which must all be led by this server.
@@ -119,7 +154,7 @@ impl View {
     }
 
     pub(crate) fn with_id(&self, id: u64) -> Option<&HeldTable> {
-        self.tables.get(&id)
+        self.tables.get(&id).map(|held| &**held)
     }
 
     /// The table that a part of a request means, if it is still as the client thinks.
@@ -128,7 +163,7 @@ impl View {
         shardwell_wire::table::settings::check_name(name).map_err(Error::invalid)?;
         let entry @ HeldTable { table, .. } = self
             .ids
-            .get(name)
+            .get(name.as_str())
             .and_then(|&id| self.with_id(id))
             .ok_or_else(|| Error::no_table(name))?;
         if entry.lost > 0 {

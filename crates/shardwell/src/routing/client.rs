@@ -178,7 +178,7 @@ impl Client {
     /// The coordinator's state, unless it is no newer than the version `known`.
     pub(crate) fn state_after(&self, known: u64, deadline: &Deadline) -> Result<Option<State>> {
         self.retry(deadline, |topology, deadline| {
-            let call = request::Call::Describe(Describe { known });
+            let call = request::Call::Describe(Describe { known, without_tables: false });
             let response = self.ask(&topology.coordinator, call, Purpose::Read, deadline)?;
             let Answer::State(state) = response.answer else { return Ok(None) };
             self.router.adopt(&state, &topology.coordinator)?;

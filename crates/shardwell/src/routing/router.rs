@@ -163,7 +163,7 @@ impl Router {
     fn probe_node(&self, session: &mut Session, node: &Endpoint, known: u64) -> bool {
         let mut deadline = Deadline::brief(&self.options);
         deadline.timeout = PROBE_TIMEOUT * node.addresses.len() as u32;
-        let call = Call::new(request::Call::Describe(Describe { known }));
+        let call = Call::new(request::Call::Describe(Describe { known, without_tables: true }));
         match session.call(node, call, Purpose::Read, &deadline).map(|response| response.answer) {
             Ok(Answer::State(state)) => self.adopt(&state, node).is_ok(),
             Ok(_) => true,

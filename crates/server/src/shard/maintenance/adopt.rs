@@ -1,6 +1,5 @@
 //! Puts a newer state into effect: its tables, and this server's roles.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -39,9 +38,8 @@ impl Adopter<'_> {
         if self.sweep.sweeper.unswept().meets(&gained) {
             self.sweep.run();
         }
-        let all = || view.state.all_tables();
-        let live: HashSet<_> = all().map(|table| table.id).collect();
-        for graph in all().filter(|table| table.is_graph()) {
+        let changed = view.changed.iter().map(|table| &**table).chain(&view.state.staged);
+        for graph in changed.filter(|table| table.is_graph()) {
             self.graphs.create_if_missing(graph.id, &self.budgets.tables);
         }
         if !gained.is_empty() {
@@ -61,16 +59,15 @@ impl Adopter<'_> {
         self.views.publish(view.clone());
         self.replication.wake_for_new_view();
 
-        self.graphs.retain(|id| live.contains(&id));
+        self.graphs.retain(|id| !view.dropped.contains(&id));
         for index in 0..self.stripes.count() {
-            let dropped: Vec<_> =
-                self.stripes.write(index).tables.extract_if(|id, _| !live.contains(id)).collect();
+            let remove = |id| self.stripes.write(index).tables.remove(id);
             // Returning gigabytes to the system takes a while, so it is done without the lock.
-            drop(dropped);
+            view.dropped.iter().map(remove).for_each(drop);
         }
         // Before a later state can fill the budget that the dropped tables have left.
         self.budgets.tables.trim_heap();
-        view.tables().for_each(|held| self.tables.evict(&view, held));
+        view.changed_tables().for_each(|held| self.tables.evict(&view, held));
         self.replication.handle_adopted(view.roles.clone(), row_counts);
     }
 
@@ -88,7 +85,7 @@ impl Adopter<'_> {
         let gained = view.roles.owned.difference(&old.owned);
         let has_gained = !self.stripes.within(index, &gained).is_empty();
         let overdrawn = self.budgets.overdrawn();
-        let live = view.tables().map(|held| (held, &self.budgets.tables));
+        let live = view.changed_tables().map(|held| (held, &self.budgets.tables));
         for (held, budget) in live.chain(view.staged.iter().map(|held| (held, &overdrawn))) {
             // The same seed on every server lets a scan go on at another.
             let seed = mix(view.state.cluster_id ^ held.id);
