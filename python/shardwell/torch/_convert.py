@@ -171,7 +171,8 @@ def _make_tables(
     made: list[Binding] = []
 
     def make() -> None:
-        existing = set(cluster.tables()) & {source.name for source in sources}
+        named = {source.name for source in sources if source.name is not None}
+        existing = named & set(cluster.tables()) if named else set()
         if existing and if_exists == "raise":
             raise InvalidInputError(
                 f"table {min(existing)!r} exists. Pass if_exists='open' to go on with its rows, "
