@@ -56,10 +56,13 @@ class LocalCluster:
             raise InvalidInputError("only the process that made a running cluster can add to it")
         return number
 
-    def drain_server(self, index: int) -> None:
-        """Returns once that server has handed over its slots and left. Later ones move up."""
+    def drain_server(self, index: int, *, force: bool = False) -> None:
+        """Returns once that server has handed over its slots and left. Later ones move up.
+
+        If it is down and has the only copy of some rows, this raises. `force` gives those rows up.
+        """
         with self.connect() as cluster:
-            cluster._native.drain(str(_checks.integer("index", index, 0)))
+            cluster._native.drain(str(_checks.integer("index", index, 0)), force)
 
     def close(self) -> None:
         """Ends the servers, which discards their tables."""

@@ -49,13 +49,16 @@ pub(crate) enum Command {
         #[command(flatten)]
         target: Target,
     },
-    /// Have a server hand its slots to the others and leave, or give up one that is down
+    /// Have a server hand its slots to the others and leave
     #[command(after_help = "Examples:\n  shardwell drain 2\n  shardwell drain 10.0.0.7:7470")]
     Drain {
         #[command(flatten)]
         target: Target,
         /// Its number or its address, as `status` shows them
         server: String,
+        /// If it is down, give up the rows of which it has the only copy
+        #[arg(long)]
+        force: bool,
     },
     /// Record every server's requests, and write a trace that Perfetto opens
     #[command(after_help = "Example:\n  shardwell profile --seconds 5 --out trace.json")]
@@ -344,7 +347,7 @@ pub(crate) struct Serve {
     /// Ends the server when the parent with this pid is gone
     #[arg(long, hide = true)]
     pub(crate) parent: Option<u32>,
-    /// Ignores SIGTERM, which a scheduler sends to all of a job's processes
+    /// Ignores the signals to end, which a scheduler sends to all of a job's processes
     #[arg(long, hide = true, requires = "parent")]
     pub(crate) stay: bool,
     /// Insists on TLS with other machines, as the servers of `run` do

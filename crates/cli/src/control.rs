@@ -24,8 +24,8 @@ impl Target {
     }
 }
 
-pub(crate) fn drain(target: &Target, server: &str) -> Result<(), Failure> {
-    Ok(target.connect()?.drain(server)?)
+pub(crate) fn drain(target: &Target, server: &str, force: bool) -> Result<(), Failure> {
+    Ok(target.connect()?.drain(server, force)?)
 }
 
 pub(crate) fn federation(command: Federation) -> Result<(), Failure> {

@@ -35,7 +35,7 @@ pub fn main(program: &Program, arguments: Vec<OsString>) -> u8 {
         Command::Serve(serve) => serve::serve(*serve),
         Command::Status { target, json } => status::status(&target, json),
         Command::Stop { target } => control::stop(&target),
-        Command::Drain { target, server } => control::drain(&target, &server),
+        Command::Drain { target, server, force } => control::drain(&target, &server, force),
         Command::Profile { target, seconds, out } => control::profile(&target, seconds, &out),
         Command::Completions { shell } => completions(shell),
         Command::Graph(arguments::Graph::Load(load)) => graph::load(load),

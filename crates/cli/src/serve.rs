@@ -9,7 +9,7 @@ use shardwell_checkpoint::{Access, Location};
 use shardwell_model::limits::IDLE_TIMEOUT;
 use shardwell_server::{Config, EtcdConfig, HttpConfig, Phase, Role, Server, TlsConfig};
 use shardwell_wire::transport::{DefaultToken, find_token, variable};
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tracing::level_filters::LevelFilter;
 
 use crate::arguments::Serve;
@@ -25,19 +25,27 @@ pub(crate) fn serve(serve: Serve) -> Result<(), Failure> {
         if parent.is_some() { LevelFilter::WARN } else { LevelFilter::INFO },
         serve.watching.log_format,
     )?;
-    let [stopping, terminated] = [(); 2].map(|()| Arc::new(AtomicBool::new(false)));
-    signal_hook::flag::register(SIGINT, stopping.clone()).map_err(Failure::new)?;
+    let [interrupted, terminated] = [(); 2].map(|()| Arc::new(AtomicBool::new(false)));
+    signal_hook::flag::register(SIGINT, interrupted.clone()).map_err(Failure::new)?;
     signal_hook::flag::register(SIGTERM, terminated.clone()).map_err(Failure::new)?;
+    if !is_ignored(SIGHUP) {
+        signal_hook::flag::register(SIGHUP, terminated.clone()).map_err(Failure::new)?;
+    }
     allow_open_files();
     let server = Server::start(config(serve)?)?;
 
     let mut known = Phase::Joining;
     let mut is_leaving = false;
-    let must_stop =
-        || stopping.load(Ordering::Relaxed) || parent.is_some_and(shardwell_launch::is_orphaned);
-    while !must_stop() {
-        if !stay && !is_leaving && terminated.load(Ordering::Relaxed) {
+    let must_stop = |is_leaving| {
+        is_leaving && interrupted.load(Ordering::Relaxed)
+            || parent.is_some_and(shardwell_launch::is_orphaned)
+    };
+    let is_signalled =
+        || interrupted.swap(false, Ordering::Relaxed) || terminated.load(Ordering::Relaxed);
+    while !must_stop(is_leaving) {
+        if !stay && !is_leaving && is_signalled() {
             is_leaving = true;
+            tracing::info!("leaving, once others have its rows; SIGINT ends it at once");
             server.leave();
         }
         match server.wait(&known, TICK) {
@@ -54,9 +62,17 @@ pub(crate) fn serve(serve: Serve) -> Result<(), Failure> {
     }
     tracing::info!("stopping");
     if is_leaving {
-        server.finish(must_stop);
+        server.finish(|| must_stop(true));
     }
     Ok(())
+}
+
+/// Whether the process was started with the signal ignored, as `nohup` starts it.
+fn is_ignored(signal: i32) -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let mask = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
 }
 
 /// Raises the limit on open files: the usual 1,024 are too few for a large job's connections.

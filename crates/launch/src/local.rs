@@ -21,7 +21,7 @@ const SHARED_VARIABLES: [&str; 3] =
 pub struct LocalOptions {
     pub servers: usize,
     pub replicas: u32,
-    /// Whether the servers ignore SIGTERM, rather than drain.
+    /// Whether the servers ignore the signals to end, rather than drain.
     pub stay: bool,
     /// Each server's memory budget. By default they split one server's default among them.
     pub max_memory: Option<u64>,

@@ -116,6 +116,8 @@ pub const REPLICATION_TIMEOUT: Duration = Duration::from_secs(10);
 pub const FOLLOWER_BAN: Duration = Duration::from_secs(30);
 /// How long a drain or a new server is waited for while no slot moves.
 pub const MOVE_TIMEOUT: Duration = Duration::from_secs(10 * 60);
+/// How long `drain` waits for a server that is down, or for one that could take its slots.
+pub const DRAIN_PATIENCE: Duration = Duration::from_secs(10);
 /// How long an elected coordinator stays the leader without reaching etcd.
 pub const ELECTION_LEASE: Duration = Duration::from_secs(3);
 /// The longest that a rank and its coordinator go without hearing from each other.

@@ -135,8 +135,8 @@ impl Cluster {
         detached(py, || self.0.profile(path)).map(|profile| Profile(Some(profile).into()))
     }
 
-    fn drain(&self, py: Python<'_>, server: &str) -> PyResult<()> {
-        detached(py, || self.0.drain(server))
+    fn drain(&self, py: Python<'_>, server: &str, force: bool) -> PyResult<()> {
+        detached(py, || self.0.drain(server, force))
     }
 
     fn resume_table(&self, description: &[u8]) -> PyResult<Table> {

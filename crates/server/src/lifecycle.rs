@@ -20,6 +20,8 @@ pub(crate) struct Lifecycle {
     pub(crate) phase: watch::Sender<Phase>,
     /// The server is to hand its slots over, and then stop.
     pub(crate) leaving: watch::Sender<bool>,
+    /// A signal asked for that, so the server leaves even if no other is there to take them.
+    pub(crate) ending: watch::Sender<bool>,
     /// The coordinator answers this server's heartbeats.
     pub(crate) in_touch: watch::Sender<bool>,
     /// The node finishes the requests that have begun, and takes no more.
@@ -32,6 +34,7 @@ impl Lifecycle {
         Self {
             phase: watch::Sender::new(Phase::Joining),
             leaving: watch::Sender::new(false),
+            ending: watch::Sender::new(false),
             in_touch: watch::Sender::new(false),
             closing: false.into(),
             has_failed: false.into(),

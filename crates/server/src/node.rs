@@ -254,11 +254,13 @@ impl Server {
         self.direct.clone()
     }
 
-    /// Hands this server's slots to others if it can, and then stops.
+    /// Hands this server's slots to others if it can, and then stops. A fixed coordinator first
+    /// waits for the other servers to leave.
     pub fn leave(&self) {
         let node = &self.running().1;
+        node.lifecycle.ending.send_replace(true);
         node.lifecycle.leaving.send_replace(true);
-        if node.hosts_coordinator || node.lifecycle.is_joining() {
+        if node.shard.is_none() || node.lifecycle.is_joining() {
             node.lifecycle.enter(Phase::Stopped);
         }
     }

@@ -39,7 +39,8 @@ pub trait Internal: Sized {
     /// Stops every node of a cluster, and gives an error for each that could not be reached.
     fn stop_at(address: &str, options: Options) -> Result<Vec<Error>>;
     /// Returns once the server with this number or address has handed over its slots and left.
-    fn drain(&self, server: &str) -> Result<()>;
+    /// With `force`, one that is down is given up.
+    fn drain(&self, server: &str, force: bool) -> Result<()>;
     fn id(&self) -> u64;
     /// Closes it as dropping its last handle would, for a garbage collector.
     fn close_unattended(&self);
@@ -87,8 +88,8 @@ impl Internal for Cluster {
         admin::stop_at(address, options)
     }
 
-    fn drain(&self, server: &str) -> Result<()> {
-        admin::drain(self, server)
+    fn drain(&self, server: &str, force: bool) -> Result<()> {
+        admin::drain(self, server, force)
     }
 
     fn close_unattended(&self) {

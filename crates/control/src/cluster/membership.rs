@@ -159,23 +159,6 @@ impl Coordinator {
         }
     }
 
-    /// Has a server hand over its slots and leave. One that is down is given up, with its slots.
-    pub fn handle_drain(&mut self, node_id: u64) -> Result<(), Error> {
-        let Some(at) = self.state.position(node_id) else { return Ok(()) };
-        let stays = |it: &Member| it.node_id != node_id && it.is_up() && it.draining == 0;
-        if self.state.map.is_some() && !self.state.servers.iter().any(stays) {
-            return Err(Error::invalid(format!(
-                "no other server could take the slots of server {at}"
-            )));
-        }
-        self.revise(|it| match it.state.servers[at].draining {
-            _ if !it.state.servers[at].is_up() => it.give_up(&it.state.only_on(node_id)),
-            0 => it.state.servers[at].draining = it.state.version + 1,
-            _ => {}
-        });
-        Ok(())
-    }
-
     /// Gives up the slots whose holders are all dead, so that a restore can fill them.
     pub fn handle_give_up(&mut self) {
         self.revise(|it| it.give_up(&it.stranded()));
@@ -189,6 +172,7 @@ impl Coordinator {
 
     pub fn handle_tick(&mut self, now: Duration) {
         self.sweep_leases(now);
+        self.review_drains(now);
         let silent = |it: &Self, server: &Member| {
             server.is_up() && it.silence(server.node_id, now) > FAILURE_TIMEOUT
         };
@@ -231,6 +215,7 @@ impl Coordinator {
                     false => it.slots().clone_from_slice(&slots),
                 }
             }
+            it.expect_silent_servers(now);
             it.dismiss();
         });
     }
@@ -289,7 +274,7 @@ impl Coordinator {
         self.needs_planning |= is_waiting;
     }
 
-    fn give_up(&mut self, slots: &SlotSet) {
+    pub(super) fn give_up(&mut self, slots: &SlotSet) {
         let numbers: Vec<_> = slots.iter().collect();
         let Some(dealt) = Planner::new(&self.state, |_| false).deal(&numbers) else { return };
         numbers.into_iter().zip(dealt).for_each(|(number, slot)| self.slots()[number] = slot);
@@ -313,7 +298,7 @@ impl Coordinator {
     }
 
     /// Raises the versions of whatever `change` changes.
-    fn revise(&mut self, change: impl FnOnce(&mut Self)) {
+    pub(super) fn revise(&mut self, change: impl FnOnce(&mut Self)) {
         let servers = self.state.servers.clone();
         let map = self.state.map.clone();
         change(self);
@@ -363,6 +348,8 @@ fn drop_followers(slot: &mut Slot, doomed: impl Fn(&Follower) -> bool) {
 
 #[cfg(test)]
 mod tests {
+    use shardwell_wire::messages::Drain;
+
     use super::*;
 
     fn join(coordinator: &mut Coordinator, node_id: u64, machine: u64) {
@@ -421,7 +408,7 @@ mod tests {
             join(&mut coordinator, 99, 99);
             assert!(settle(&mut coordinator).abs_diff(share) <= 2);
             assert_even(coordinator.state());
-            coordinator.handle_drain(1).unwrap();
+            coordinator.handle_drain(Drain { node_id: 1, ..Drain::default() }).unwrap();
             assert!(settle(&mut coordinator).abs_diff(share) <= 4);
             assert_eq!(
                 (coordinator.state().servers.len() as u64, coordinator.state().member(1)),
@@ -452,6 +439,9 @@ mod tests {
         let before = coordinator.state().map.clone();
         coordinator.handle_tick(2 * FAILURE_TIMEOUT);
         assert_eq!((&coordinator.state().map, coordinator.state().servers.len()), (&before, 2));
-        assert!(formed(1, 1, 1).handle_drain(1).unwrap_err().message.contains("no other server"));
+        let drain = Drain { node_id: 1, ..Drain::default() };
+        assert!(
+            formed(1, 1, 1).handle_drain(drain).unwrap_err().message.contains("no other server")
+        );
     }
 }

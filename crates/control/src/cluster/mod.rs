@@ -1,6 +1,7 @@
 //! The coordinator's decisions about servers, slots and tables. Each raises the state's version.
 
 mod catalog;
+mod drains;
 mod leases;
 mod membership;
 mod placement;
@@ -12,6 +13,7 @@ use prost::Message;
 use shardwell_model::limits::MAX_CATALOG_BYTES;
 use shardwell_wire::messages::{Member, State};
 
+use self::drains::Drains;
 use self::leases::Leases;
 use self::membership::Report;
 pub use self::quotas::quota_of_server;
@@ -28,6 +30,7 @@ pub struct Coordinator {
     /// By table id: when the client that fills a new dense table was last heard from.
     claims: HashMap<u64, u64>,
     leases: Leases,
+    drains: Drains,
     /// The most bytes that the tables' descriptions may take together.
     catalog_limit: usize,
     /// What they take now.
@@ -68,6 +71,7 @@ impl Coordinator {
             is_pinned: false,
             claims: unfilled.map(|table| (table.id, micros)).collect(),
             leases: Leases::inherited(&state),
+            drains: Drains::default(),
             catalog_limit: MAX_CATALOG_BYTES,
             catalog_bytes: state.tables.iter().map(Message::encoded_len).sum(),
             quotas_version: 0,

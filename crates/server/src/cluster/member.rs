@@ -1,12 +1,14 @@
 //! A server's side of membership: it joins, sends heartbeats, keeps its state current, and leaves.
 
 use std::convert::Infallible;
+use std::io::ErrorKind::ConnectionRefused;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use shardwell_model::limits::{FAILURE_TIMEOUT, HEARTBEAT, JOIN_TIMEOUT};
 use shardwell_model::{Error, ErrorKind};
 use shardwell_wire::messages::commit::Scope;
+use shardwell_wire::messages::member::Health;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::{
@@ -36,6 +38,25 @@ pub(crate) struct Membership {
     pub(crate) lifecycle: Arc<Lifecycle>,
     /// The newest state. Putting one into effect can take long, and heartbeats must not wait.
     pub(crate) newest: watch::Sender<State>,
+}
+
+/// Why a server stops following its coordinator.
+enum Departure {
+    /// Other servers have all its slots.
+    Drained,
+    /// A signal is ending it, and every other server is dead or is ending too.
+    Last,
+}
+
+/// Whether the coordinator's process has ended. One that is only silent may have stalled.
+fn shows_end(error: &PeerError) -> bool {
+    match error {
+        PeerError::Stream(StreamError::Io(error)) => error.kind() == ConnectionRefused,
+        PeerError::Stream(_) => false,
+        PeerError::Refused(error) => {
+            matches!(error.kind, ErrorKind::InvalidInput | ErrorKind::Unauthorized)
+        }
+    }
 }
 
 async fn ask(peer: &mut Peer, call: Call) -> Result<Answer, PeerError> {
@@ -70,14 +91,15 @@ impl Membership {
         ));
         let start = Instant::now();
         let mut heard = start;
+        let mut found_ended = None;
         let mut has_warned = false;
         loop {
             let known = addresses.wait_for(Option::is_some).await.map(|address| address.clone());
             let Ok(Some(address)) = known else { return };
             let error = tokio::select! {
                 ended = self.follow(&address, &mut heard) => match ended {
-                    Ok(()) if self.hosts_coordinator => return tracing::info!("drained; it only coordinates now"),
-                    Ok(()) => return lifecycle.enter(Phase::Stopped),
+                    Ok(Departure::Drained) if self.hosts_coordinator => return self.only_coordinate(&address).await,
+                    Ok(_) => return self.stop(),
                     Err(error) => error,
                 },
                 Ok(()) = addresses.changed() => continue,
@@ -99,9 +121,13 @@ impl Membership {
             }
             let may_be_succeeded = self.newest.borrow().is_elected();
             let longest_wait = if may_be_succeeded { 4 * FAILURE_TIMEOUT } else { HEARTBEAT };
-            if *lifecycle.leaving.borrow() && heard.elapsed() > longest_wait {
+            if shows_end(&error) {
+                found_ended = Some(Instant::now());
+            }
+            let is_ended = found_ended.is_some_and(|found| found > heard);
+            if *lifecycle.ending.borrow() && is_ended && heard.elapsed() > longest_wait {
                 tracing::warn!("leaving without a handover, since there is no coordinator");
-                return lifecycle.enter(Phase::Stopped);
+                return self.stop();
             }
             sleep(RETRY_PAUSE).await;
             // A coordinator that stops with its cluster is no cause for a warning.
@@ -114,8 +140,39 @@ impl Membership {
         }
     }
 
+    fn stop(&self) {
+        self.shard.views.end();
+        self.lifecycle.enter(Phase::Stopped);
+    }
+
+    /// The other servers cannot do without their coordinator, so a signal ends it only after them.
+    async fn only_coordinate(&self, address: &str) {
+        tracing::info!("drained; it only coordinates now");
+        let _ = self.lifecycle.ending.subscribe().wait_for(|&ending| ending).await;
+        tracing::warn!("it coordinates until the other servers have left; SIGINT ends it at once");
+        while self.until_alone(address).await.is_err() {
+            sleep(RETRY_PAUSE).await;
+        }
+        self.stop();
+    }
+
+    async fn until_alone(&self, address: &str) -> Result<(), PeerError> {
+        let mut peer = self.peers.connector.dial(address).await?;
+        let mut known = 0;
+        loop {
+            let describe = Call::Describe(Describe { known, without_tables: true });
+            if let Answer::State(state) = ask(&mut peer, describe).await? {
+                if state.servers.iter().all(|server| server.health() == Health::Dead) {
+                    return Ok(());
+                }
+                known = state.version;
+            }
+            sleep(RETRY_PAUSE).await;
+        }
+    }
+
     /// Returns when this server is to leave. `heard` is when a heartbeat was last answered.
-    async fn follow(&self, address: &str, heard: &mut Instant) -> Result<(), PeerError> {
+    async fn follow(&self, address: &str, heard: &mut Instant) -> Result<Departure, PeerError> {
         let connector = &self.peers.connector;
         let mut peer = connector.dial(address).await?;
         let cluster_id = self.newest.borrow().cluster_id;
@@ -137,7 +194,7 @@ impl Membership {
             let error = tokio::select! {
                 Err(error) = self.send_heartbeats(&mut peer, heard) => error,
                 ended = self.send_reports(&mut reporter) => match ended {
-                    Ok(()) => return Ok(()),
+                    Ok(()) => return Ok(Departure::Last),
                     Err(error) => error,
                 },
             };
@@ -145,7 +202,7 @@ impl Membership {
                 return Err(error);
             }
             if *self.lifecycle.leaving.borrow() {
-                return Ok(());
+                return Ok(Departure::Drained);
             }
             tracing::warn!("this server was taken for dead, and joins again with no rows");
             peer = connector.dial(address).await?;
@@ -171,21 +228,17 @@ impl Membership {
         }
     }
 
-    /// Says at once what others wait for. Returns if this server is to leave and cannot hand over.
+    /// Says at once what others wait for. Returns if this server is ending and cannot hand over.
     async fn send_reports(&self, peer: &mut Peer) -> Result<(), PeerError> {
         let mut report_due = self.shard.report_due();
-        let mut leaving = self.lifecycle.leaving.subscribe();
+        let mut ending = self.lifecycle.ending.subscribe();
         loop {
             self.lifecycle.check()?;
             ask(peer, Call::Heartbeat(self.shard.heartbeat())).await?;
-            let is_leaving = *leaving.borrow_and_update();
-            if is_leaving && !self.hosts_coordinator {
-                match ask(
-                    peer,
-                    Call::Drain(Drain { node_id: self.member.node_id, must_fit: false }),
-                )
-                .await
-                {
+            let is_ending = *ending.borrow_and_update();
+            if is_ending {
+                let drain = Drain { node_id: self.member.node_id, is_ending, ..Drain::default() };
+                match ask(peer, Call::Drain(drain)).await {
                     Err(PeerError::Refused(error)) if error.kind == ErrorKind::InvalidInput => {
                         tracing::warn!("leaving without a handover: {error}");
                         return Ok(());
@@ -195,7 +248,7 @@ impl Membership {
             }
             tokio::select! {
                 _ = report_due.changed() => {}
-                _ = leaving.changed() => {}
+                _ = ending.changed() => {}
                 () = sleep(EXPIRY_INTERVAL) => self.abort_abandoned(peer).await?,
             }
         }
@@ -226,8 +279,11 @@ impl Membership {
         let Some(state) = state.filter(|state| state.version > self.newest.borrow().version) else {
             return;
         };
-        if state.member(self.member.node_id).is_some_and(|member| member.draining > 0) {
-            self.lifecycle.leaving.send_if_modified(|leaving| !std::mem::replace(leaving, true));
+        // A drain can be called off, but a signal cannot.
+        if let Some(member) = state.member(self.member.node_id) {
+            self.lifecycle.leaving.send_modify(|leaving| {
+                *leaving = member.draining > 0 || *self.lifecycle.ending.borrow();
+            });
         }
         self.newest.send_replace(state);
     }

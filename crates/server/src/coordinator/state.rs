@@ -9,7 +9,7 @@ use shardwell_model::limits::{CATCH_UP_TIMEOUT, HEARTBEAT, HEARTBEAT_INTERVAL};
 use shardwell_model::{Error, ErrorKind, SlotSet, wall_micros};
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{
-    Changed, Heartbeat, HeartbeatReply, Join, Lease, Open, State, Table,
+    Changed, Drain, Heartbeat, HeartbeatReply, Join, Lease, Open, State, Table,
 };
 use tokio::sync::watch::{Receiver, Sender};
 use tokio::time::timeout;
@@ -197,8 +197,8 @@ impl ClusterState {
         if has_dropped { self.settled(None).await } else { Ok(Answer::Changed(Changed::default())) }
     }
 
-    pub(crate) async fn drain(&self, node_id: u64) -> Result<Answer, Error> {
-        self.change(|machine, _| machine.handle_drain(node_id))?;
+    pub(crate) async fn drain(&self, drain: Drain) -> Result<Answer, Error> {
+        self.change(|machine, _| machine.handle_drain(drain))?;
         // A server that asks this for itself reports nothing meanwhile, so it is not waited for.
         let state_version = self.stored().await?.state.version;
         Ok(Answer::Changed(Changed { state_version, table: None, now_micros: wall_micros() }))
@@ -235,6 +235,11 @@ fn log_changes(old: &State, new: &State) {
     for server in &new.servers {
         let address = &server.address;
         let before = old.member(server.node_id);
+        match (before.is_some_and(|it| it.draining > 0), server.draining > 0) {
+            (false, true) => tracing::info!("server {address} is draining"),
+            (true, false) => tracing::info!("server {address} no longer drains"),
+            _ => {}
+        }
         match before.map(|it| it.health) {
             None => tracing::info!("server {address} joined ({} in all)", new.servers.len()),
             Some(health) if health == server.health => {}

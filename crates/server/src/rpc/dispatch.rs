@@ -82,7 +82,7 @@ impl Services {
                     capacity::check_drain(&self.peers, &cluster.published().state, drain.node_id)
                         .await?;
                 }
-                bare(cluster.drain(drain.node_id).await?)
+                bare(cluster.drain(drain).await?)
             }
             Call::Open(open) => {
                 let cluster = &coordinator()?.cluster;

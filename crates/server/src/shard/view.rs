@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use shardwell_control::cluster::quota_of_server;
 use shardwell_control::replication::{Roles, Tenure};
@@ -197,11 +198,15 @@ pub(crate) fn overtaken() -> Error {
 
 /// The view that is in effect.
 #[derive(Default)]
-pub(crate) struct Views(watch::Sender<Arc<View>>);
+pub(crate) struct Views {
+    current: watch::Sender<Arc<View>>,
+    /// No newer one will come.
+    is_last: AtomicBool,
+}
 
 impl Views {
     pub(crate) fn current(&self) -> Arc<View> {
-        self.0.borrow().clone()
+        self.current.borrow().clone()
     }
 
     /// Waits until the view is at least as new as the state that a client has seen.
@@ -210,15 +215,22 @@ impl Views {
         if current.state.version >= version {
             return Ok(current);
         }
-        let mut views = self.0.subscribe();
-        let caught_up = views.wait_for(|view| view.state.version >= version);
+        let mut views = self.current.subscribe();
+        let caught_up =
+            views.wait_for(|view| view.state.version >= version || self.is_last.load(SeqCst));
         match tokio::time::timeout(CATCH_UP_TIMEOUT, caught_up).await {
-            Ok(Ok(view)) => Ok(view.clone()),
+            Ok(Ok(view)) if view.state.version >= version => Ok(view.clone()),
             _ => Err(Error::moved("the server has lost touch with its coordinator")),
         }
     }
 
     pub(crate) fn publish(&self, view: Arc<View>) {
-        self.0.send_replace(view);
+        self.current.send_replace(view);
+    }
+
+    /// Refuses the requests that wait for a newer view, which would hold up a server that leaves.
+    pub(crate) fn end(&self) {
+        self.is_last.store(true, SeqCst);
+        self.current.send_modify(|_| {});
     }
 }

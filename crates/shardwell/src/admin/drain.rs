@@ -2,14 +2,15 @@
 
 use std::time::Instant;
 
-use shardwell_model::limits::MOVE_TIMEOUT;
-use shardwell_wire::messages::{Drain, request};
+use shardwell_model::limits::{DRAIN_PATIENCE, MOVE_TIMEOUT};
+use shardwell_wire::messages::{Drain, Member, request};
 
 use crate::transport::{Purpose, TICK};
 use crate::{Cluster, Error, ErrorKind, Result};
 
-/// Returns once the server with this number or address has handed over its slots and left.
-pub(crate) fn drain(cluster: &Cluster, server: &str) -> Result<()> {
+/// Returns once the server with this number or address has handed over its slots and left. With
+/// `force`, one that is down is given up, with the rows of which it has the only copy.
+pub(crate) fn drain(cluster: &Cluster, server: &str, force: bool) -> Result<()> {
     let client = cluster.client();
     let deadline = cluster.begin()?;
     let servers = client.state(&deadline)?.servers;
@@ -23,24 +24,27 @@ pub(crate) fn drain(cluster: &Cluster, server: &str) -> Result<()> {
         return Err(Error::new(ErrorKind::NotFound, why));
     };
     let node_id = member.node_id;
-    client.coordinate(
-        request::Call::Drain(Drain { node_id, must_fit: true }),
-        Purpose::Write,
-        &deadline,
-    )?;
+    let call = request::Call::Drain(Drain { node_id, must_fit: true, force, is_ending: false });
     let mut version = 0;
     let mut last_move = Instant::now();
+    let mut stuck_since = None;
     loop {
         let state = client.state(&deadline)?;
-        let Some(now) = state.member(node_id) else { return Ok(()) };
-        if member.is_up()
-            && !now.is_up()
-            && let Some(loss) = state.describe_loss(node_id)
-        {
-            return Err(Error::unavailable(format!(
-                "the server at {} went down as it drained; {loss}",
-                now.address
-            )));
+        let Some(member) = state.member(node_id) else { return Ok(()) };
+        let stays = |other: &Member| other.is_up() && other.draining == 0;
+        let is_under_way = member.draining > 0 && member.is_up() && state.servers.iter().any(stays);
+        // The coordinator begins the drain, or says what stands in its way.
+        let asked = if is_under_way {
+            Ok(())
+        } else {
+            client.coordinate(call.clone(), Purpose::Write, &deadline).map(drop)
+        };
+        match asked {
+            Ok(()) => stuck_since = None,
+            Err(error) if error.kind() != ErrorKind::Unavailable => return Err(error),
+            Err(_) if stuck_since.get_or_insert_with(Instant::now).elapsed() < DRAIN_PATIENCE => {}
+            Err(error) if member.draining == 0 => return Err(error),
+            Err(error) => return Err(error.and("the drain has begun, and goes on when it can")),
         }
         if state.map_version() != version {
             version = state.map_version();

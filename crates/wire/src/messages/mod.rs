@@ -202,8 +202,8 @@ impl State {
         (count > 0).then(|| {
             format!(
                 "it has the only copy of {count} of every table's {SLOTS} slots. If it is gone for \
-                 good they are lost: run `shardwell drain {index}`, and restore a checkpoint with \
-                 cluster.restore(url)"
+                 good they are lost: run `shardwell drain --force {index}`, and restore a checkpoint \
+                 with cluster.restore(url)"
             )
         })
     }

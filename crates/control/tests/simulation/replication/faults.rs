@@ -1,8 +1,7 @@
 //! Crashes, pauses, partitions, joins and drains: all but the end of a slot's last copy.
 
-use shardwell_control::cluster::Coordinator;
 use shardwell_model::limits::FAILURE_TIMEOUT;
-use shardwell_wire::messages::{Member, State};
+use shardwell_wire::messages::{Drain, State};
 
 use super::{COORDINATOR, Deposed, Host, World};
 
@@ -54,10 +53,8 @@ impl World {
                     .iter()
                     .all(|it| !self.hosts[it.node_id as usize - 1].has_ended) =>
             {
-                let is_up = |it: &Coordinator| it.state().member(victim).is_some_and(Member::is_up);
-                if let Some((coordinator, _)) = self.coordinator.as_mut().filter(|it| is_up(&it.0))
-                {
-                    let _ = coordinator.handle_drain(victim);
+                if let Some((coordinator, _)) = &mut self.coordinator {
+                    let _ = coordinator.handle_drain(Drain { node_id: victim, ..Drain::default() });
                 }
             }
             14 => (self.coordinator, self.vacant_until) = (None, until),

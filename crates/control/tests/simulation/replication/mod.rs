@@ -10,7 +10,7 @@ use std::time::Duration;
 use shardwell_control::cluster::Coordinator;
 use shardwell_control::replication::{Entry, ReadLease};
 use shardwell_model::SlotSet;
-use shardwell_wire::messages::{Heartbeat, Join, LeaseGrant, Member, Open, Slot, State};
+use shardwell_wire::messages::{Drain, Heartbeat, Join, LeaseGrant, Member, Open, Slot, State};
 use shardwell_wire::table::settings::SparseSettings;
 
 use self::server::{Record, Server};
@@ -385,7 +385,11 @@ impl World {
         };
         let grant = coordinator.grant_lease(Duration::ZERO);
         if self.hosts[from as usize - 1].leaving && asked.is_some() {
-            let _ = coordinator.handle_drain(from);
+            let _ = coordinator.handle_drain(Drain {
+                node_id: from,
+                is_ending: true,
+                ..Drain::default()
+            });
         }
         let lease = asked.filter(|_| is_member).map(|asked| self.lease(grant, asked));
         let state = self.stored.clone();
