@@ -174,7 +174,9 @@ impl Coordinator {
     /// Drops a table. Repeats are harmless.
     pub fn handle_drop(&mut self, table_id: u64) {
         if let Some(table) = self.state.tables.iter().find(|table| table.id == table_id) {
-            self.remove(&table.name.clone());
+            let table = table.clone();
+            self.note_drop(&table);
+            self.remove(&table.name);
         }
     }
 
@@ -184,6 +186,21 @@ impl Coordinator {
             self.claims.remove(&table.id);
             self.state.version += 1;
             self.needs_planning = true;
+        }
+    }
+
+    /// Lets `keep` delete the table's last checkpoint. A temporary table also goes when its client
+    /// crashes, and then that checkpoint is needed.
+    fn note_drop(&mut self, table: &Table) {
+        let may_be_saved = table.origin.is_some()
+            || table.since_micros <= self.state.saved_micros
+            || self.is_pinned;
+        if may_be_saved && !table.temporary {
+            let origin = self.state.origin_of(table);
+            let dropped = &mut self.state.dropped;
+            dropped.retain(|&id| id != origin.id);
+            dropped.push(origin.id);
+            dropped.drain(..dropped.len().saturating_sub(MAX_TABLES));
         }
     }
 
@@ -220,6 +237,7 @@ impl Coordinator {
             table.paused_micros = table.paused_micros.wrapping_add(filling_micros);
             table.since_micros = micros;
             table.fences = false;
+            self.state.dropped.retain(|&id| table.origin.is_none_or(|origin| origin.id != id));
             self.insert(table);
         }
         self.state.version += 1;

@@ -152,6 +152,11 @@ impl State {
         self.tables.iter().map(|table| &**table).chain(&self.staged)
     }
 
+    pub fn origin_of(&self, table: &Table) -> Origin {
+        let id = shardwell_model::mix(self.cluster_id ^ shardwell_model::mix(table.id));
+        table.origin.unwrap_or(Origin { id, created_micros: table.since_micros })
+    }
+
     /// Whether another server takes over if the coordinator fails.
     pub fn is_elected(&self) -> bool {
         self.term > 0

@@ -24,7 +24,11 @@ impl State {
             },
             None => map.clone(),
         });
+        let first = old.dropped.iter().position(|origin| Some(origin) == self.dropped.first());
+        let kept = first.map(|first| &old.dropped[first..]);
+        let kept = kept.filter(|kept| self.dropped.starts_with(kept)).unwrap_or_default();
         let state = State {
+            dropped: self.dropped[kept.len()..].into(),
             coordinator: self.coordinator.clone(),
             servers: if keeps_servers { Vec::new() } else { self.servers.clone() },
             staged: if keeps_staged { Vec::new() } else { self.staged.clone() },
@@ -39,6 +43,7 @@ impl State {
             keeps_staged,
             changed_slots: changed.map(SlotSet::to_bytes),
             dropped,
+            kept_origins: kept.len() as u32,
         }
     }
 
@@ -73,6 +78,8 @@ impl State {
     /// The caller must have checked that this state is the version `change.since`.
     pub fn apply(&mut self, change: StateChange) {
         let old = std::mem::replace(self, change.state.unwrap_or_default());
+        let first_kept = old.dropped.len().saturating_sub(change.kept_origins as usize);
+        self.dropped.splice(..0, old.dropped[first_kept..].iter().copied());
         if change.keeps_servers {
             self.servers = old.servers;
         }
