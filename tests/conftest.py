@@ -15,6 +15,7 @@ for name in list(os.environ):
         "WORLD_SIZE",
     ):
         del os.environ[name]
+os.environ["AWS_CONFIG_FILE"] = os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
 # Gloo would otherwise listen on the address of the machine's name.
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 # Servers keep their default token there, and nothing may touch the real home folder.
