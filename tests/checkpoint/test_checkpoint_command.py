@@ -1,5 +1,6 @@
 """`shardwell checkpoint list`, `verify` and `export`, and progress on a terminal."""
 
+import json
 import os
 import pty
 import signal
@@ -57,9 +58,11 @@ def test_exports_load_elsewhere(saved, tmp_path, name, kind):
 def test_damage_fails_verify_and_leaves_no_export(saved, tmp_path):
     folder = saved[0]
     assert shardwell("checkpoint", "verify", folder).stdout.count("is whole") == 2
-    path = max(folder.glob("*-00000001-*/*"), key=lambda it: it.stat().st_size)
-    whole = path.read_bytes()
-    path.write_bytes(whole[:100_000] + b"x" * 4 + whole[100_004:])
+    tables = json.loads((folder / "checkpoint-00000001.json").read_text())["checkpoint"]["tables"]
+    segment = next(it for it in tables if it["name"] == "wide")["data"]["files"][0]
+    [path] = folder.glob(f"*/{segment['id']}.rows")
+    whole, at = path.read_bytes(), segment["offset"] + segment["bytes"] // 2
+    path.write_bytes(whole[:at] + b"x" * 4 + whole[at + 4 :])
     try:
         verified = shardwell("checkpoint", "verify", folder, "--number", 2)
         out = tmp_path / "t.parquet"

@@ -3,6 +3,7 @@
 import contextlib
 import http.server
 import json
+import re
 import subprocess
 import threading
 import urllib.request
@@ -12,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import boto3
 import numpy as np
 import pytest
+from s3_proxy import S3Proxy
 from support import contents, counter, fill, free_address, kill, service, shardwell, wait_for
 
 import shardwell as sw
@@ -173,3 +175,163 @@ def test_trouble_in_mid_save(minio, url, fault):
     with sw.connect() as cluster:
         cluster.restore(url)
         assert contents(cluster.sparse_table("counter")) == states[number]
+
+
+@pytest.fixture
+def proxy(minio, url, monkeypatch):
+    with S3Proxy(minio.address) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        yield proxy
+
+
+def assert_comes_back(cluster, url, table):
+    saved = contents(table)
+    table.clear()
+    cluster.restore(url)
+    assert contents(table) == saved
+
+
+@pytest.mark.parametrize("fault", ["reset", "lost reply", "cut reply", "silence", 400, 409, 503])
+def test_any_request_may_fail_once(url, proxy, monkeypatch, fault):
+    if fault == "silence":
+        monkeypatch.setenv("AWS_TIMEOUT", "1s")
+    requests = [
+        "GET .*list-type",
+        r"POST .*\?uploads",
+        "PUT .*partNumber=2",
+        "POST .*uploadId",
+        "PUT .*/extra",
+        r"PUT .*\.json",
+        r"GET .*\.json",
+        r"GET .*\.rows",
+    ]
+    proxy.faults = [(re.compile(request), fault) for request in requests]
+    with sw.connect() as cluster:
+        # A little more than one part.
+        fill(table := counter(cluster, dim=1024), 1532)
+        assert cluster.save(url, extra=b"extra").number == 1
+        assert_comes_back(cluster, url, table)
+    assert proxy.faults == []
+
+
+def test_a_slow_link_is_no_stall(url, proxy, monkeypatch):
+    """Each way, the file takes longer than either timeout."""
+    monkeypatch.setenv("AWS_TIMEOUT", "2s")
+    proxy.rate = 4_000_000 // 8
+    with sw.connect() as cluster:
+        fill(table := counter(cluster, dim=1024), 400)
+        cluster.save(url)
+        saved = contents(table)
+    with sw.connect(timeout=2) as cluster:
+        cluster.restore(url)
+        assert contents(cluster.sparse_table("counter")) == saved
+    assert sum(bool(re.match(r"PUT .*\.rows", it)) for it in proxy.requests) == 1
+
+
+def test_requests_do_not_grow_with_the_number_of_tables(url, proxy):
+    with sw.local_cluster(2) as local, local.connect() as cluster:
+        tables, requests = [], []
+        for count in (2, 200):
+            tables += [counter(cluster, f"t{number}") for number in range(len(tables), count)]
+            proxy.requests.clear()
+            for start in (0, 20):
+                for number, table in enumerate(tables):
+                    fill(table, 20, start=start + number)
+                cluster.save(f"{url}/{count}", incremental=True)
+            saved = [contents(table) for table in tables]
+            cluster.restore(f"{url}/{count}")
+            assert [contents(table) for table in tables] == saved
+            requests.append(len(proxy.requests))
+    assert requests[1] == requests[0]
+
+
+def test_silent_rot_is_found_before_older_data_goes(url, proxy):
+    def rot(request, reply):
+        is_rotten = re.match(r"GET .*-00000002-.*\.rows", request)
+        return reply[:-1] + bytes([reply[-1] ^ 1]) if is_rotten else reply
+
+    with sw.connect() as cluster:
+        fill(table := counter(cluster), 100)
+        for incremental in (False, False, True):
+            cluster.save(url, incremental=incremental, keep=3)
+        assert not any(re.match(r"GET .*\.rows", it) for it in proxy.requests)
+        proxy.rewrite = rot
+        assert cluster.save(url, incremental=True, keep=1).parent is None
+        assert_comes_back(cluster, url, table)
+
+
+def test_leftovers_go_before_a_save_once_they_are_old(minio, url, proxy):
+    def is_deleted_first():
+        minio.put(f"{url.split('/', 3)[3]}/checkpoint-00000009-{1:016x}/{2:016x}.rows", b"rows")
+        proxy.requests.clear()
+        cluster.save(url)
+        first_write = next(it for it in proxy.requests if not it.startswith(("GET", "HEAD")))
+        return "delete" in first_write.lower()
+
+    with sw.connect() as cluster:
+        assert not is_deleted_first()
+        assert any("00000009" in key for key in minio.keys(url))
+        proxy.rewrite = lambda _, reply: re.sub(rb"(<LastModified>)\d{4}", rb"\g<1>2001", reply)
+        assert is_deleted_first()
+        assert not any("00000009" in key for key in minio.keys(url))
+
+
+@pytest.fixture
+def home(url, proxy, tmp_path, monkeypatch):
+    """A home folder, and no keys in the environment. The proxy plays the metadata service."""
+    names = "ENDPOINT_URL ACCESS_KEY_ID SECRET_ACCESS_KEY CONFIG_FILE SHARED_CREDENTIALS_FILE"
+    for name in names.split():
+        monkeypatch.delenv(f"AWS_{name}")
+    monkeypatch.setenv("AWS_METADATA_ENDPOINT", f"{proxy.endpoint}/metadata")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / ".aws").mkdir()
+    return tmp_path
+
+
+def test_profiles(url, proxy, home, monkeypatch):
+    keys = f"aws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}\n"
+    (home / "keys.json").write_text(
+        json.dumps({"Version": 1, "AccessKeyId": KEY, "SecretAccessKey": SECRET})
+    )
+    profiles = {
+        "default": "",
+        "profile in-config": f"{keys}s3 =\n  max_concurrent_requests = 4\n",
+        "profile process": f"credential_process = cat {home}/keys.json\n",
+        "profile wrong": "",
+        "profile broken": "credential_process = false\n",
+    }
+    (home / ".aws/config").write_text(
+        "".join(
+            f"[{name}]\nregion = eu-west-1\nendpoint_url = {proxy.endpoint}\n{more}"
+            for name, more in profiles.items()
+        )
+    )
+    (home / ".aws/credentials").write_text(f"[default]\n{keys}[wrong]\n{keys.replace(SECRET, 'x')}")
+    with sw.connect() as cluster:
+        assert cluster.save(url).number == 1
+    for profile, error in [
+        ("in-config", ""),
+        ("process", ""),
+        ("wrong", "403"),
+        ("broken", 'profile "broken" gives no credentials'),
+        ("absent", 'profile "absent" is missing'),
+    ]:
+        env = {"AWS_PROFILE": profile}
+        if profile == "absent":
+            env["AWS_ENDPOINT_URL"] = proxy.endpoint
+        listed = shardwell("checkpoint", "list", url, env=env)
+        assert (listed.returncode != 0, error in listed.stderr) == (bool(error), True), (
+            listed.stderr
+        )
+    env = {"AWS_PROFILE": "wrong", "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
+    assert shardwell("checkpoint", "list", url, env=env).returncode == 0
+    assert not any("/metadata" in request for request in proxy.requests)
+
+
+def test_the_metadata_service_is_asked_only_on_request(url, proxy, home, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+    with sw.connect() as cluster, pytest.raises(sw.UnauthorizedError, match="no credentials"):
+        cluster.save(url)
+    assert proxy.requests == []
+    shardwell("checkpoint", "list", url, env={"SHARDWELL_INSTANCE_IDENTITY": "1"})
+    assert proxy.requests[0] == "PUT /metadata/latest/api/token"

@@ -214,6 +214,20 @@ def test_keep_spares_what_is_needed_and_what_is_not_ours(cluster, make, tmp_path
     assert cluster.restore(tmp_path).rows == len(table) == 50
 
 
+def test_tables_of_all_sizes_share_files(tmp_path):
+    """Some are read in pieces, and the rest in more spans than a reader holds at once."""
+    with sw.connect() as cluster:
+        tables = [counter(cluster, f"t{number:02}", 256) for number in range(60)]
+        for number, table in enumerate(tables):
+            fill(table, [100, 100, 100, 100, 0, 3, 1500][number % 7], start=number)
+        saved = [table.pull(range(1600)) for table in tables]
+        cluster.save(tmp_path)
+        assert len(list(tmp_path.glob("*/*"))) < 15
+        cluster.restore(tmp_path)
+        for table, rows in zip(tables, saved, strict=True):
+            assert (table.pull(range(1600)) == rows).all()
+
+
 def test_a_relative_folder_is_the_callers(cluster, make, tmp_path, monkeypatch):
     fill(make(), 10)
     monkeypatch.chdir(tmp_path)
@@ -277,3 +291,26 @@ def test_the_golden_checkpoint_of_format_1(cluster, tmp_path):
     rich.push([1, 2], np.ones((2, 3)))
     assert rich.pull([1, 2]).tolist() == [[0] * 3, [0.5] * 3]
     assert (rich.shrink(min_score=1.19), rich.shrink(min_score=1.21)) == (1, 1)
+
+
+def test_the_golden_checkpoint_of_format_3(cluster, tmp_path):
+    shutil.copytree(ROOT / "tests/golden/checkpoint-3", tmp_path / "copy")
+    assert cluster.restore(tmp_path / "copy").tables == ["a", "b"]
+    assert cluster.sparse_table("a").pull(range(10)).ravel().tolist() == [0] + [1] * 9
+    assert cluster.sparse_table("b").pull(range(10)).ravel().tolist() == [2] * 9 + [3]
+    cluster.save(tmp_path / "copy", keep=1)
+    assert [it.number for it in sw.checkpoints(tmp_path / "copy")] == [3]
+
+
+def test_format_1_is_built_on_and_then_pruned(cluster, tmp_path):
+    shutil.copytree(ROOT / "tests/golden/checkpoint-1", folder := tmp_path / "copy")
+    cluster.restore(folder)
+    tables = [cluster.sparse_table(name) for name in ("plain", "rich")]
+    tables[0].push([9], [[1, 1]])
+    saved = cluster.save(folder, incremental=True, keep=1)
+    assert (saved.parent, saved.rows) == (2, 1)
+    expected = [contents(table) for table in tables]
+    cluster.restore(folder)
+    assert [contents(table) for table in tables] == expected
+    cluster.save(folder, keep=1)
+    assert [it.number for it in sw.checkpoints(folder)] == [4]

@@ -7,8 +7,8 @@ use shardwell_model::{Error, ErrorKind, SlotSet};
 use shardwell_store::{RecordBuffer, Records, Table};
 use shardwell_wire::messages::Edit;
 
-use crate::data::{Cursor, DataFile, Kind};
-use crate::manifest::FileEntry;
+use crate::data::{Cursor, Files, Kind, OpenSegment};
+use crate::manifest::Segment;
 use crate::{Manifest, Result, Stamp, Storage, TableEntry, names};
 
 /// The memory for file buffers in one call of [`Chain::read`], unless the files are very many.
@@ -35,13 +35,15 @@ impl<F: FnMut(Records<'_>) -> Result<()>> Sink for F {
     }
 }
 
-type Opened = Arc<OnceLock<Result<Arc<DataFile>>>>;
+type Opened = Arc<OnceLock<Result<Arc<OpenSegment>>>>;
 
 pub struct Chain {
     storage: Storage,
     /// Newest first.
     manifests: Vec<Manifest>,
-    files: Mutex<HashMap<(Stamp, u64), Opened>>,
+    files: Files,
+    /// By checkpoint, file and offset.
+    segments: Mutex<HashMap<(Stamp, u64, u64), Opened>>,
 }
 
 /// One checkpoint's part in a table.
@@ -55,8 +57,9 @@ struct Layer<'a> {
 }
 
 impl Layer<'_> {
-    fn files(&self) -> impl Iterator<Item = &FileEntry> {
-        self.entry.data.files.iter().filter(|file| !file.slots.intersection(&self.slots).is_empty())
+    fn segments(&self) -> impl Iterator<Item = &Segment> {
+        let segments = self.entry.data.segments.iter();
+        segments.filter(|segment| !segment.slots.intersection(&self.slots).is_empty())
     }
 }
 
@@ -67,7 +70,8 @@ impl Chain {
         while let Some(parent) = manifests[manifests.len() - 1].read_parent(storage)? {
             manifests.push(parent);
         }
-        Ok(Self { storage: storage.clone(), manifests, files: Mutex::default() })
+        let files = Files::new(storage, &manifests);
+        Ok(Self { storage: storage.clone(), manifests, files, segments: Mutex::default() })
     }
 
     pub fn head(&self) -> &Manifest {
@@ -93,9 +97,9 @@ impl Chain {
     pub fn bytes(&self, name: &str, slots: &SlotSet) -> Result<u64> {
         let mut bytes = 0.0;
         for layer in self.layers(name, slots)? {
-            for file in layer.files() {
-                let wanted = file.slots.intersection(&layer.slots).iter().count();
-                bytes += file.bytes as f64 * wanted as f64 / file.slots.iter().count() as f64;
+            for segment in layer.segments() {
+                let wanted = segment.slots.intersection(&layer.slots).iter().count();
+                bytes += segment.bytes as f64 * wanted as f64 / segment.slots.iter().count() as f64;
             }
         }
         Ok(bytes as u64)
@@ -104,11 +108,13 @@ impl Chain {
     /// Gives `sink` what these slots of a table hold, in ascending order of slot.
     pub fn read(&self, name: &str, slots: &SlotSet, sink: &mut impl Sink) -> Result<()> {
         let layers = self.layers(name, slots)?;
-        let open = |layer: &Layer<'_>| layer.files().map(|file| self.file(layer, file)).collect();
-        let files: Vec<Vec<_>> = layers.iter().map(open).collect::<Result<_>>()?;
-        let window = (READ_AHEAD_BYTES / files.iter().flatten().count().max(1)).max(128 << 10);
+        let open = |layer: &Layer<'_>| {
+            layer.segments().map(|segment| self.segment(layer, segment)).collect()
+        };
+        let segments: Vec<Vec<_>> = layers.iter().map(open).collect::<Result<_>>()?;
+        let window = (READ_AHEAD_BYTES / segments.iter().flatten().count().max(1)).max(128 << 10);
         let mut cursors: Vec<Vec<Cursor<'_>>> = Vec::new();
-        for (layer, files) in layers.iter().zip(&files) {
+        for (layer, segments) in layers.iter().zip(&segments) {
             // Within a checkpoint, a row overrules a count, and both overrule a removal.
             let kinds = [
                 (Kind::Waiting, layer.waiting_slots),
@@ -116,8 +122,9 @@ impl Chain {
                 (Kind::Removed, layer.slots),
                 (Kind::Edit, layer.slots),
             ];
-            let of_kind =
-                |(kind, slots)| files.iter().map(move |it| it.cursor(kind, &slots, window));
+            let of_kind = |(kind, slots)| {
+                segments.iter().map(move |segment| segment.cursor(kind, &slots, window))
+            };
             cursors.push(kinds.into_iter().flat_map(of_kind).collect());
         }
 
@@ -130,7 +137,7 @@ impl Chain {
             for (layer, cursors) in layers.iter().zip(&mut cursors) {
                 for cursor in cursors {
                     let kind = cursor.kind;
-                    while let Some(block) = cursor.next(&self.storage, slot)? {
+                    while let Some(block) = cursor.next(&self.files, slot)? {
                         let ids = block.records.ids;
                         let fresh = (0..ids.len()).filter(|&at| !settled.contains(&ids[at]));
                         match kind {
@@ -190,30 +197,28 @@ impl Chain {
         Ok(layers)
     }
 
-    /// Opens each file once, however many threads read from it.
-    fn file(&self, layer: &Layer<'_>, entry: &FileEntry) -> Result<Arc<DataFile>> {
-        let mut files = self.files.lock().unwrap_or_else(PoisonError::into_inner);
-        let opened = files.entry((layer.stamp, entry.id)).or_default().clone();
-        drop(files);
-        opened
-            .get_or_init(|| {
-                DataFile::open(&self.storage, layer.stamp, entry, layer.table).map(Arc::new)
-            })
-            .clone()
+    /// Opens each segment once, however many threads read from it.
+    fn segment(&self, layer: &Layer<'_>, entry: &Segment) -> Result<Arc<OpenSegment>> {
+        let mut segments = self.segments.lock().unwrap_or_else(PoisonError::into_inner);
+        let opened = segments.entry((layer.stamp, entry.file, entry.offset)).or_default().clone();
+        drop(segments);
+        let open = || OpenSegment::open(&self.files, layer.stamp, entry, layer.table).map(Arc::new);
+        opened.get_or_init(open).clone()
     }
 }
 
 /// Checks every byte of one checkpoint's own files.
 pub fn verify(storage: &Storage, manifest: &Manifest) -> Result<()> {
     manifest.read_extra(storage)?;
+    let files = Files::new(storage, std::slice::from_ref(manifest));
     for entry in &manifest.tables {
         let table = Table::new(&entry.name, &entry.settings).map_err(Error::invalid)?;
-        for file in &entry.data.files {
-            let opened = DataFile::open(storage, manifest.stamp, file, table)?;
+        for segment in &entry.data.segments {
+            let opened = OpenSegment::open(&files, manifest.stamp, segment, table)?;
             for kind in [Kind::Waiting, Kind::Rows, Kind::Removed, Kind::Edit] {
-                let mut cursor = opened.cursor(kind, &file.slots, READ_AHEAD_BYTES);
-                for slot in file.slots.iter() {
-                    while cursor.next(storage, slot)?.is_some() {}
+                let mut cursor = opened.cursor(kind, &segment.slots, READ_AHEAD_BYTES);
+                for slot in segment.slots.iter() {
+                    while cursor.next(&files, slot)?.is_some() {}
                 }
             }
         }

@@ -1,8 +1,8 @@
 //! A table's ids and float32 weights, for other programs.
 
-use std::fs::{File, Permissions};
+use std::fs::{File, Metadata, Permissions};
 use std::io::{BufWriter, Write};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -66,7 +66,13 @@ pub fn export(storage: &Storage, chain: &Chain, name: &str, out: &Path) -> Resul
         (None, false) => export.safetensors(draft.as_file()),
     }?;
     export.name_error(draft.as_file().sync_all())?;
-    export.name_error(draft.persist(out))?;
+    let written = export.name_error(draft.as_file().metadata())?;
+    let is_written = |found: Metadata| (found.dev(), found.ino()) == (written.dev(), written.ino());
+    match draft.persist(out) {
+        // Over NFS, a rename whose reply was lost is made again, and fails because it has succeeded.
+        Err(_) if out.metadata().is_ok_and(is_written) => {}
+        renamed => drop(export.name_error(renamed)?),
+    }
     Ok(rows)
 }
 

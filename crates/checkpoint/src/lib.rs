@@ -7,23 +7,29 @@ mod chain;
 mod data;
 mod draft;
 mod export;
+mod health;
+mod leftovers;
 mod location;
 mod manifest;
 mod meter;
 mod names;
 pub mod paddle;
+mod prune;
+mod retention;
 mod storage;
 
 pub use bar::Bar;
-pub use catalog::{find, list, numbers, prune};
+pub use catalog::{find, list, numbers};
 pub use chain::{Chain, Sink, verify};
-pub use data::{TableWriter, record_bytes};
+pub use data::{FileWriter, TableWriter, record_bytes};
 pub use draft::Draft;
 pub use export::export;
+pub use health::Inspection;
 pub use location::{Access, Location};
-pub use manifest::{Manifest, Share, TableEntry};
+pub use manifest::{Manifest, Origin, OriginId, Share, TableEntry};
 pub use meter::Meter;
 pub use names::Stamp;
+pub use prune::{Pruned, prune};
 pub use storage::Storage;
 
 /// Errors are of the type that servers send to clients, since most of them end up there.

@@ -1,6 +1,7 @@
 //! The file whose existence makes a checkpoint, and which says what it is made of.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -15,7 +16,7 @@ use crate::names::{self, Stamp, hex};
 use crate::{Result, Storage};
 
 /// Raised whenever an older Shardwell would misread what a newer one writes.
-pub(crate) const FORMAT: u32 = 2;
+pub(crate) const FORMAT: u32 = 3;
 const MOST_BYTES: u64 = 1 << 30;
 
 #[derive(Serialize, Deserialize)]
@@ -46,6 +47,20 @@ pub struct Manifest {
     pub steps: Vec<u64>,
     pub(crate) extra: Option<Blob>,
     pub tables: Vec<TableEntry>,
+    /// The tables of earlier checkpoints that are known to have been dropped, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) dropped: Vec<OriginId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct OriginId(#[serde(with = "hex")] pub u64);
+
+/// Tells a table from others that have had its name. A restore hands it on.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Origin {
+    pub id: OriginId,
+    /// When the table was made, in microseconds since 1970, or 0 if that is not known.
+    pub created: u64,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -76,6 +91,8 @@ pub struct TableEntry {
     pub settings: SparseSettings,
     /// The table's clock when it was saved.
     pub clock: u64,
+    /// Formats 1 and 2 have none.
+    origin: Option<Origin>,
     pub data: Share,
 }
 
@@ -86,33 +103,60 @@ pub struct Share {
     pub whole: SlotSet,
     /// The slots that need none of the parent's counts towards admission.
     pub whole_waiting: SlotSet,
-    pub(crate) files: Vec<FileEntry>,
+    /// The table's rows, or the graph's nodes and edges, including those that the parent holds.
+    #[serde(default)]
+    pub count: u64,
+    #[serde(rename = "files")]
+    pub(crate) segments: Vec<Segment>,
 }
 
+/// A stretch of a data file that holds blocks of one table.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct FileEntry {
-    #[serde(with = "hex")]
-    pub(crate) id: u64,
+pub(crate) struct Segment {
+    #[serde(rename = "id", with = "hex")]
+    pub(crate) file: u64,
+    /// In formats 1 and 2, a file has only one segment.
+    #[serde(default)]
+    pub(crate) offset: u64,
     pub(crate) bytes: u64,
     pub(crate) rows: u64,
     pub(crate) blocks: u32,
-    /// The checksum of the file's footer.
+    /// The checksum of its footer.
     #[serde(with = "hex")]
     pub(crate) checksum: u64,
     pub(crate) slots: SlotSet,
+}
+
+impl Segment {
+    pub(crate) fn end(&self) -> u64 {
+        self.offset.saturating_add(self.bytes)
+    }
 }
 
 impl Share {
     pub fn merge(&mut self, other: Self) {
         self.whole = self.whole.union(&other.whole);
         self.whole_waiting = self.whole_waiting.union(&other.whole_waiting);
-        self.files.extend(other.files);
+        self.count = self.count.saturating_add(other.count);
+        self.segments.extend(other.segments);
     }
 }
 
 impl TableEntry {
-    pub fn new(name: String, settings: SparseSettings, clock: u64, data: Share) -> Self {
-        Self { name, kind: Kind::Sparse, shape: None, schema: None, settings, clock, data }
+    pub fn new(
+        name: String,
+        origin: Origin,
+        settings: SparseSettings,
+        clock: u64,
+        data: Share,
+    ) -> Self {
+        let origin = Some(origin);
+        Self { name, kind: Kind::Sparse, shape: None, schema: None, settings, clock, origin, data }
+    }
+
+    /// In the formats without origins, all tables of one name count as one.
+    pub fn origin(&self) -> Origin {
+        self.origin.unwrap_or(Origin { id: OriginId(xxh3_64(self.name.as_bytes())), created: 0 })
     }
 
     /// Makes the entry a dense table's, given a shape, or a graph's, given a schema.
@@ -191,9 +235,15 @@ impl Manifest {
                 return Err("it contradicts itself".into());
             }
         }
-        let mut seen = HashSet::new();
-        if let Some((name, _)) = self.files().find(|(name, _)| !seen.insert(name.clone())) {
-            return Err(format!("it lists the file {name} twice"));
+        for (file, segments) in self.segments_by_file() {
+            let mut end = 0;
+            for segment in segments {
+                if segment.offset != end || segment.bytes == 0 {
+                    let name = names::data_file(file);
+                    return Err(format!("it lists a part of the file {name} twice, or not at all"));
+                }
+                end = segment.end();
+            }
         }
         let sound = self.tables.is_sorted_by(|left, right| left.name < right.name)
             && self.tables.len() <= MAX_TABLES
@@ -208,9 +258,8 @@ impl Manifest {
     pub(crate) fn to_bytes(&self) -> Vec<u8> {
         let checkpoint = &*serde_json::value::to_raw_value(self).expect("plain data");
         let checksum = xxh3_64(checkpoint.get().as_bytes());
-        // Format 2 adds only `init_key`, so an older Shardwell can read what has none.
-        let has_key = self.tables.iter().any(|table| table.settings.init_key.is_some());
-        let format = if has_key { FORMAT } else { 1 };
+        // Later formats add only to tables, so an older Shardwell can read what has none.
+        let format = if self.tables.is_empty() { 1 } else { FORMAT };
         serde_json::to_vec(&Envelope { format, checksum, checkpoint }).expect("plain data")
     }
 
@@ -219,6 +268,14 @@ impl Manifest {
             .binary_search_by(|it| it.name.as_str().cmp(name))
             .ok()
             .map(|at| &self.tables[at])
+    }
+
+    /// Adds to the tables that are known to be dropped, and takes out those that are back.
+    pub fn note_drops(&mut self, dropped: impl Iterator<Item = OriginId>, live: HashSet<OriginId>) {
+        let mut seen = live;
+        self.dropped.extend(dropped);
+        self.dropped.retain(|&id| seen.insert(id));
+        self.dropped.drain(..self.dropped.len().saturating_sub(MAX_TABLES));
     }
 
     pub fn read_extra(&self, storage: &Storage) -> Result<Vec<u8>> {
@@ -238,32 +295,48 @@ impl Manifest {
         self.extra.map_or(0, |extra| extra.bytes)
     }
 
-    /// The name and size of everything in its folder.
-    fn files(&self) -> impl Iterator<Item = (String, u64)> {
-        let files = self.tables.iter().flat_map(|table| &table.data.files);
-        let extra = self.extra.map(|extra| (names::EXTRA.into(), extra.bytes));
-        files.map(|file| (names::data_file(file.id), file.bytes)).chain(extra)
+    /// Each data file's segments, in ascending order of offset.
+    pub(crate) fn segments_by_file(&self) -> BTreeMap<u64, Vec<&Segment>> {
+        let mut files = BTreeMap::<_, Vec<_>>::new();
+        for segment in self.tables.iter().flat_map(|table| &table.data.segments) {
+            files.entry(segment.file).or_default().push(segment);
+        }
+        files.values_mut().for_each(|segments| segments.sort_by_key(|segment| segment.offset));
+        files
     }
 
-    /// Checks, in one listing, that its files are there at their sizes.
-    pub(crate) fn check_files(&self, storage: &Storage) -> Result<()> {
+    /// The name and size of everything in its folder.
+    fn files(&self) -> impl Iterator<Item = (String, u64)> {
+        let files = self.segments_by_file().into_iter().map(|(file, segments)| {
+            (names::data_file(file), segments.last().map_or(0, |last| last.end()))
+        });
+        files.chain(self.extra.map(|extra| (names::EXTRA.into(), extra.bytes)))
+    }
+
+    /// Checks, in one listing, that its files are there at their sizes. Returns a fingerprint, which
+    /// changes when any of them is written to.
+    pub(crate) fn check_files(&self, storage: &Storage) -> Result<u64> {
         let listed = storage.list(&self.stamp.folder())?.unwrap_or_default().files;
-        let listed: HashSet<_> = listed.into_iter().collect();
-        let mut doubtful = self.files().filter(|file| !listed.contains(file));
-        doubtful.try_for_each(|(name, bytes)| storage.check_size(&self.stamp.path(&name), bytes))
+        let listed: BTreeMap<_, _> = listed.iter().map(|file| (&file.name, file)).collect();
+        let mut fingerprint = DefaultHasher::new();
+        for (name, bytes) in self.files() {
+            let file = listed.get(&name);
+            if file.is_none_or(|file| file.bytes != bytes) {
+                storage.check_size(&self.stamp.path(&name), bytes)?;
+            }
+            file.hash(&mut fingerprint);
+        }
+        Ok(fingerprint.finish())
     }
 
     pub fn summary(&self) -> Checkpoint {
-        let files = self
-            .tables
-            .iter()
-            .filter(|table| table.kind == Kind::Sparse)
-            .flat_map(|table| &table.data.files);
+        let sparse = self.tables.iter().filter(|table| table.kind == Kind::Sparse);
+        let segments = sparse.flat_map(|table| &table.data.segments);
         Checkpoint {
             number: self.stamp.number,
             exact: self.exact,
             steps: self.steps.clone(),
-            rows: files.map(|file| file.rows).fold(0, u64::saturating_add),
+            rows: segments.map(|segment| segment.rows).fold(0, u64::saturating_add),
             bytes: self.files().map(|(_, bytes)| bytes).fold(0, u64::saturating_add),
             extra_bytes: self.extra_bytes(),
             tables: self.tables.iter().map(|table| table.name.clone()).collect(),

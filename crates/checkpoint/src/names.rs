@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 pub(crate) const EXTRA: &str = "extra";
-/// A manifest is written under this name, and then renamed.
+/// It marks a save as under way. In a folder, it is then filled and renamed to be the manifest.
 pub(crate) const DRAFT: &str = "manifest.draft";
 
 /// Which checkpoint. The id tells apart two that were given one number, here or elsewhere.

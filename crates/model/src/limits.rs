@@ -136,7 +136,7 @@ pub const LEASE_GRACE: Duration = Duration::from_secs(60);
 pub const LEASE_LIFETIME: Duration = Duration::from_secs(24 * 60 * 60);
 /// A save or restore is cancelled when its caller has not asked about it for this long.
 pub const TASK_LIFETIME: Duration = Duration::from_secs(120);
-/// How long a request to an object store is tried again: longer than the 30 s that one may stall.
+/// How long a request to an object store is tried again after it first fails.
 pub const STORAGE_RETRY_TIMEOUT: Duration = Duration::from_secs(45);
 /// The longest that a federation keeps a driver or a client waiting for one answer.
 pub const FEDERATION_POLL: Duration = Duration::from_secs(10);

@@ -1,13 +1,16 @@
-//! Data files: a header, blocks that each belong to one slot, and a footer that lists them.
+//! Data files. Each is a run of segments, and a segment is of one table: a header, blocks that each
+//! belong to one slot, and a footer that lists them.
 
+mod files;
 mod read;
 mod write;
 
 use bytemuck::{Pod, Zeroable};
 use shardwell_store::{Table, Tally};
 
-pub(crate) use self::read::{Cursor, DataFile};
-pub use self::write::TableWriter;
+pub(crate) use self::files::Files;
+pub(crate) use self::read::{Cursor, OpenSegment};
+pub use self::write::{FileWriter, TableWriter};
 
 /// The magic, and then the format version.
 const HEADER: [u8; 16] = *b"SHWLROWS\x01\0\0\0\0\0\0\0";

@@ -1,4 +1,4 @@
-//! Writes one writer's share of a table.
+//! Writes one writer's share of the tables.
 
 use bytemuck::cast_slice;
 use prost::Message;
@@ -7,7 +7,7 @@ use shardwell_wire::messages::Edit;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 use super::{Block, HEADER, Kind};
-use crate::manifest::FileEntry;
+use crate::manifest::Segment;
 use crate::storage::NewFile;
 use crate::{Result, Share, Stamp, Storage, names};
 
@@ -15,20 +15,53 @@ use crate::{Result, Share, Stamp, Storage, names};
 const FILE_BYTES: u64 = 1 << 30;
 const MOST_IDS_IN_BLOCK: usize = 1 << 16;
 
-/// Blocks of each kind must come in ascending order of slot. No blocks make no file.
-pub struct TableWriter<'a> {
+/// Puts table after table into one file, so that the number of files grows with bytes alone.
+pub struct FileWriter<'a> {
     storage: &'a Storage,
     stamp: Stamp,
-    open: Option<(NewFile, FileEntry, Vec<Block>)>,
-    /// The caller says which slots are whole.
+    open: Option<OpenFile>,
+}
+
+struct OpenFile {
+    file: NewFile,
+    id: u64,
+    /// The end of its last whole segment.
+    bytes: u64,
+}
+
+impl<'a> FileWriter<'a> {
+    pub fn new(storage: &'a Storage, stamp: Stamp) -> Self {
+        Self { storage, stamp, open: None }
+    }
+
+    pub fn table(&mut self) -> TableWriter<'_, 'a> {
+        TableWriter { files: self, open: None, share: Share::default() }
+    }
+
+    /// Returns once all that was written is durable.
+    pub fn finish(&mut self) -> Result<()> {
+        self.open.take().map_or(Ok(()), |open| open.file.finish())
+    }
+
+    fn file(&mut self) -> Result<&mut OpenFile> {
+        if self.open.is_none() {
+            let id = shardwell_model::random_u64();
+            let file = self.storage.create(self.stamp.path(&names::data_file(id)))?;
+            self.open = Some(OpenFile { file, id, bytes: 0 });
+        }
+        Ok(self.open.as_mut().expect("opened above"))
+    }
+}
+
+/// Blocks of each kind must come in ascending order of slot. No blocks make no segment.
+pub struct TableWriter<'a, 'storage> {
+    files: &'a mut FileWriter<'storage>,
+    open: Option<(Segment, Vec<Block>)>,
+    /// The caller says which slots are whole, and counts the rows.
     pub share: Share,
 }
 
-impl<'a> TableWriter<'a> {
-    pub fn new(storage: &'a Storage, stamp: Stamp) -> Self {
-        Self { storage, stamp, open: None, share: Share::default() }
-    }
-
+impl TableWriter<'_, '_> {
     /// Makes one block, so `records` should be about a megabyte.
     pub fn rows(&mut self, slot: usize, records: Records<'_>) -> Result<()> {
         let Records { ids, micros, scores, words } = records;
@@ -54,23 +87,23 @@ impl<'a> TableWriter<'a> {
         self.block(Kind::Edit, slot, head.len() + payload.len(), &[&head, payload])
     }
 
-    /// Returns once the files are durable.
+    /// The share is durable only after [`FileWriter::finish`].
     pub fn finish(mut self) -> Result<Share> {
-        self.end_file().map(|()| self.share)
+        self.end_segment().map(|()| self.share)
     }
 
     fn block(&mut self, kind: Kind, slot: usize, count: usize, columns: &[&[u8]]) -> Result<()> {
         if count == 0 {
             return Ok(());
         }
+        let OpenFile { file, id, bytes: start } = self.files.file()?;
         if self.open.is_none() {
-            let id = shardwell_model::random_u64();
-            let mut file = self.storage.create(self.stamp.path(&names::data_file(id)))?;
             file.write(&HEADER)?;
-            let entry = FileEntry { id, bytes: HEADER.len() as u64, ..FileEntry::default() };
-            self.open = Some((file, entry, Vec::new()));
+            let bytes = HEADER.len() as u64;
+            let segment = Segment { file: *id, offset: *start, bytes, ..Segment::default() };
+            self.open = Some((segment, Vec::new()));
         }
-        let (file, entry, blocks) = self.open.as_mut().expect("opened above");
+        let (segment, blocks) = self.open.as_mut().expect("opened above");
         let bytes: usize = columns.iter().map(|column| column.len()).sum();
         let padding = &[0; 8][..bytes.wrapping_neg() % 8];
         let mut hasher = Xxh3Default::new();
@@ -78,7 +111,7 @@ impl<'a> TableWriter<'a> {
             hasher.update(column);
             file.write(column)?;
         }
-        let offset = entry.bytes;
+        let offset = segment.bytes;
         let checksum = hasher.digest();
         blocks.push(Block {
             offset,
@@ -87,21 +120,22 @@ impl<'a> TableWriter<'a> {
             slot: slot as u16,
             kind: kind as u16,
         });
-        entry.bytes += (bytes + padding.len()) as u64;
-        entry.rows += if kind == Kind::Rows { count as u64 } else { 0 };
-        entry.slots.insert(slot);
-        if entry.bytes >= FILE_BYTES { self.end_file() } else { Ok(()) }
+        segment.bytes += (bytes + padding.len()) as u64;
+        segment.rows += if kind == Kind::Rows { count as u64 } else { 0 };
+        segment.slots.insert(slot);
+        if segment.end() >= FILE_BYTES { self.end_segment() } else { Ok(()) }
     }
 
-    fn end_file(&mut self) -> Result<()> {
-        let Some((mut file, mut entry, blocks)) = self.open.take() else { return Ok(()) };
+    fn end_segment(&mut self) -> Result<()> {
+        let Some((mut segment, blocks)) = self.open.take() else { return Ok(()) };
         let footer = cast_slice(&blocks);
-        file.write(footer)?;
-        file.finish()?;
-        entry.bytes += footer.len() as u64;
-        entry.blocks = blocks.len() as u32;
-        entry.checksum = xxh3_64(footer);
-        self.share.files.push(entry);
-        Ok(())
+        segment.bytes += footer.len() as u64;
+        segment.blocks = blocks.len() as u32;
+        segment.checksum = xxh3_64(footer);
+        let open = self.files.file()?;
+        open.file.write(footer)?;
+        open.bytes = segment.end();
+        self.share.segments.push(segment);
+        if open.bytes >= FILE_BYTES { self.files.finish() } else { Ok(()) }
     }
 }

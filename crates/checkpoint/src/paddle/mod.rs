@@ -7,14 +7,16 @@ mod spill;
 use std::collections::HashMap;
 use std::path::Path;
 
-use shardwell_model::{Error, ErrorKind, SLOTS, SlotSet};
+use shardwell_model::{Error, SLOTS, SlotSet, random_u64, wall_micros};
 use shardwell_store::{RecordBuffer, Records, Table};
 use shardwell_wire::table::settings;
 
 use self::parts::Parts;
 pub use self::row::{Layout, Rule};
 use self::spill::Spill;
-use crate::{Draft, Location, Manifest, Result, Share, Storage, TableEntry, TableWriter};
+use crate::{
+    Draft, FileWriter, Location, Manifest, Origin, OriginId, Result, Share, Storage, TableEntry,
+};
 
 /// Adds a checkpoint with the table, and with all else that the latest one holds, so that several
 /// tables can be imported one after another.
@@ -22,7 +24,7 @@ pub fn import(folder: &Path, layout: &Layout, name: &str, storage: &Storage) -> 
     settings::check_name(name).map_err(Error::invalid)?;
     let table = Table::new(name, &layout.settings()).map_err(Error::invalid)?;
     let parts = Parts::find(folder)?;
-    let draft = Draft::begin(storage, true)?;
+    let draft = Draft::begin(storage, |_| true)?;
     let work = || {
         if draft.parent.is_none() && draft.stamp.number > 1 {
             let why = format!(
@@ -32,10 +34,12 @@ pub fn import(folder: &Path, layout: &Layout, name: &str, storage: &Storage) -> 
             return Err(Error::invalid(why));
         }
         let share = convert(&parts, layout, &table, storage, &draft)?;
-        let mut tables = vec![TableEntry::new(name.into(), table.settings, 0, share)];
+        let origin = Origin { id: OriginId(random_u64()), created: wall_micros() };
+        let mut tables = vec![TableEntry::new(name.into(), origin, table.settings, 0, share)];
         let others = draft.parent.iter().flat_map(|it| &it.tables).filter(|it| it.name != name);
         tables.extend(others.map(|it| {
-            TableEntry::new(it.name.clone(), it.settings, it.clock, Share::default())
+            let unchanged = Share { count: it.data.count, ..Share::default() };
+            TableEntry::new(it.name.clone(), it.origin(), it.settings, it.clock, unchanged)
                 .with_form(it.shape.clone(), it.schema.clone())
         }));
         let extra = draft.parent.as_ref().map(|it| it.read_extra(storage)).transpose()?;
@@ -44,11 +48,7 @@ pub fn import(folder: &Path, layout: &Layout, name: &str, storage: &Storage) -> 
         manifest.steps = draft.parent.as_ref().map_or(Vec::new(), |it| it.steps.clone());
         draft.commit(&manifest).map(|()| manifest)
     };
-    work().inspect_err(|error| {
-        if error.kind != ErrorKind::OutcomeUnknown {
-            draft.abandon();
-        }
-    })
+    work().inspect_err(|error| draft.abandon(error))
 }
 
 fn convert(
@@ -76,7 +76,8 @@ fn convert(
         return Err(Error::invalid("every part file is empty, so there is nothing to import"));
     }
     storage.meter().expect(spill.bytes());
-    let mut writer = TableWriter::new(storage, draft.stamp);
+    let mut files = FileWriter::new(storage, draft.stamp);
+    let mut writer = files.table();
     let mut origins = HashMap::new();
     let mut buffer = RecordBuffer::default();
     for slot in 0..SLOTS {
@@ -88,10 +89,12 @@ fn convert(
                     return Err(Error::corrupt(parts.describe(origin), why));
                 }
             }
+            writer.share.count += buffer.ids.len() as u64;
             writer.rows(slot, Records { micros: &[], ..buffer.records() })?;
         }
     }
     writer.share.whole = SlotSet::all();
     writer.share.whole_waiting = SlotSet::all();
-    writer.finish()
+    let share = writer.finish()?;
+    files.finish().map(|()| share)
 }

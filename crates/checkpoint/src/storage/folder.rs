@@ -1,14 +1,14 @@
 //! A folder, on a local or a shared file system.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use shardwell_model::ErrorKind;
 use tempfile::TempPath;
 
-use super::{Attempt, Backend, Fault, Listing, Upload};
+use super::{Attempt, Backend, Claim, Fault, Listed, Listing, Upload};
 use crate::{Access, Location};
 
 /// After each stretch of this size, the disk is told to start on it.
@@ -31,6 +31,7 @@ impl From<io::Error> for Fault {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Folder {
     pub(super) path: PathBuf,
     pub(super) access: Access,
@@ -67,19 +68,54 @@ impl Backend for Folder {
             else {
                 continue;
             };
-            match metadata.is_dir() {
-                true => listing.folders.push(name),
-                false => listing.files.push((name, metadata.len())),
+            if metadata.is_dir() {
+                listing.folders.push(name);
+                continue;
             }
+            // Unlike the time of modification, no program can set this one back.
+            let changed_micros = (metadata.ctime() as u64)
+                .wrapping_mul(1_000_000)
+                .wrapping_add(metadata.ctime_nsec() as u64 / 1000);
+            listing.files.push(Listed {
+                name,
+                bytes: metadata.len(),
+                changed_micros,
+                version: None,
+            });
         }
         Ok(listing)
     }
 
-    fn make_folder(&self, folder: &str) -> Attempt<()> {
-        let path = self.path(folder)?;
-        let new: Vec<_> = path.ancestors().take_while(|it| !it.exists()).collect();
-        fs::create_dir_all(&path)?;
-        Ok(new.into_iter().try_for_each(sync_parent)?)
+    fn claim(&self, draft: &str) -> Attempt<Option<Box<dyn Claim>>> {
+        let path = self.path(draft)?;
+        let folder = path.parent().expect("a draft is in a folder");
+        let new: Vec<_> = folder.ancestors().take_while(|ancestor| !ancestor.exists()).collect();
+        fs::create_dir_all(folder)?;
+        let file = match File::create_new(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            file => file?,
+        };
+        // Where the file system has no locks, nobody else gets one either, and so the folder stays.
+        if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) || !path.try_exists()? {
+            return Ok(None);
+        }
+        new.into_iter().try_for_each(sync_parent)?;
+        let path = TempPath::try_from_path(&path)?;
+        Ok(Some(Box::new(LockedDraft { folder: self.clone(), file, path })))
+    }
+
+    /// Without its draft a save cannot commit, so a lock that other machines do not see can fail a
+    /// save, but not damage a checkpoint.
+    fn break_dead_claim(&self, draft: &str, _: &Listing) -> Attempt<bool> {
+        // NFS locks only a file that is open for writing.
+        let file = match File::options().read(true).write(true).open(self.path(draft)?) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(true),
+            file => file?,
+        };
+        if file.try_lock().is_err() {
+            return Ok(false);
+        }
+        self.delete(draft).map(|()| true)
     }
 
     fn has_folder(&self, folder: &str) -> Attempt<()> {
@@ -108,22 +144,48 @@ impl Backend for Folder {
         Ok(Box::new(Writing { path, file, written: 0 }))
     }
 
-    fn commit(&self, draft: &str, file: &str, bytes: &[u8]) -> Attempt<()> {
-        let mut upload = self.create(draft)?;
-        upload.write(bytes).and_then(|()| upload.finish())?;
-        let path = self.path(file)?;
-        let draft = TempPath::try_from_path(self.path(draft)?)?;
-        draft.persist_noclobber(&path).map_err(|failed| failed.error)?;
-        sync_parent(&path)
-            .map_err(|error| Fault::Other(ErrorKind::OutcomeUnknown, error.to_string()))
-    }
-
     fn delete(&self, file: &str) -> Attempt<()> {
         let path = self.path(file)?;
-        fs::remove_file(&path)?;
+        match fs::remove_file(&path) {
+            // NFS says so too when it has sent the request twice.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            removed => removed?,
+        }
         // A manifest must be gone for good before its data goes.
         Ok(if file.contains('/') { Ok(()) } else { sync_parent(&path) }?)
     }
+}
+
+/// The file that becomes the manifest. Its lock ends with its process.
+struct LockedDraft {
+    folder: Folder,
+    file: File,
+    path: TempPath,
+}
+
+impl Claim for LockedDraft {
+    fn commit(mut self: Box<Self>, name: &str, bytes: &[u8]) -> Attempt<()> {
+        self.file.write_all(bytes)?;
+        self.file.sync_all()?;
+        let path = self.folder.path(name)?;
+        let doubt = |error: io::Error| Fault::Other(ErrorKind::OutcomeUnknown, error.to_string());
+        // Over NFS, a link whose reply was lost is made again, and fails because it has succeeded.
+        if let Err(failed) = self.path.persist_noclobber(&path) {
+            match holds(&path, bytes) {
+                Ok(true) => {}
+                Ok(false) => return Err(Fault::Exists),
+                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(doubt(error)),
+                Err(_) => {
+                    return Err(Fault::Other(ErrorKind::Unavailable, failed.error.to_string()));
+                }
+            }
+        }
+        sync_parent(&path).map_err(doubt)
+    }
+}
+
+fn holds(path: &Path, bytes: &[u8]) -> io::Result<bool> {
+    Ok(fs::metadata(path)?.len() == bytes.len() as u64 && fs::read(path)? == bytes)
 }
 
 struct Writing {

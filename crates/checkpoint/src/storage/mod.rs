@@ -22,27 +22,43 @@ enum Fault {
 
 type Attempt<T> = std::result::Result<T, Fault>;
 
+#[derive(Hash)]
+pub(crate) struct Listed {
+    pub(crate) name: String,
+    pub(crate) bytes: u64,
+    /// When it last changed, by the storage's clock.
+    changed_micros: u64,
+    /// An object's entity tag.
+    version: Option<String>,
+}
+
 #[derive(Default)]
 pub(crate) struct Listing {
-    /// Each file's name and size.
-    pub(crate) files: Vec<(String, u64)>,
+    pub(crate) files: Vec<Listed>,
     pub(crate) folders: Vec<String>,
 }
 
 /// Paths are relative to the location, with "" for itself.
 trait Backend: Send + Sync {
     fn list(&self, folder: &str) -> Attempt<Listing>;
-    fn make_folder(&self, folder: &str) -> Attempt<()>;
+    /// Makes a folder with the file `draft`, which shows others that a save is under way there.
+    /// Returns `None` if another save took the new folder for a leftover first.
+    fn claim(&self, draft: &str) -> Attempt<Option<Box<dyn Claim>>>;
+    /// Returns whether the save that claimed `draft` is dead, and cannot commit from now on.
+    /// `listing` is an earlier one of its folder.
+    fn break_dead_claim(&self, draft: &str, listing: &Listing) -> Attempt<bool>;
     fn has_folder(&self, folder: &str) -> Attempt<()>;
     /// Leaves the folder alone unless it is empty.
     fn remove_folder(&self, folder: &str);
     fn size(&self, file: &str) -> Attempt<u64>;
     fn read(&self, file: &str, offset: u64, out: &mut [u8]) -> Attempt<()>;
     fn create(&self, file: &str) -> Attempt<Box<dyn Upload>>;
-    /// Gives a file all its bytes at once and durably, unless the name is taken. `draft` is a
-    /// free name that it may use on the way.
-    fn commit(&self, draft: &str, file: &str, bytes: &[u8]) -> Attempt<()>;
     fn delete(&self, file: &str) -> Attempt<()>;
+}
+
+trait Claim: Send {
+    /// Gives a file all its bytes at once and durably, unless the name is taken.
+    fn commit(self: Box<Self>, file: &str, bytes: &[u8]) -> Attempt<()>;
 }
 
 trait Upload: Send {
@@ -69,7 +85,7 @@ impl Storage {
                 Arc::new(Folder { path: path.clone(), access: access.clone() })
             }
             Location::Bucket { cloud, name, prefix } => {
-                let bucket = Bucket::new(*cloud, name, prefix.clone());
+                let bucket = Bucket::new(*cloud, name, prefix.clone(), meter.clone());
                 Arc::new(
                     bucket
                         .map_err(|why| Error::invalid(format!("cannot use {location}: {why}")))?,
@@ -104,8 +120,15 @@ impl Storage {
         }
     }
 
-    pub(crate) fn make_folder(&self, folder: &str) -> Result<()> {
-        self.told("create", folder, self.backend.make_folder(folder))
+    /// See [`Backend::claim`].
+    pub(crate) fn claim(&self, draft: &str) -> Result<Option<ClaimedFolder>> {
+        let claim = self.told("create", draft, self.backend.claim(draft))?;
+        Ok(claim.map(|claim| ClaimedFolder { storage: self.clone(), claim }))
+    }
+
+    /// See [`Backend::break_dead_claim`].
+    pub(crate) fn break_dead_claim(&self, draft: &str, listing: &Listing) -> Result<bool> {
+        self.told("delete", draft, self.backend.break_dead_claim(draft, listing))
     }
 
     /// Checks that this machine sees a folder that another has made.
@@ -126,6 +149,13 @@ impl Storage {
 
     pub(crate) fn size(&self, file: &str) -> Result<u64> {
         self.told("read", file, self.backend.size(file))
+    }
+
+    pub(crate) fn exists(&self, file: &str) -> Result<bool> {
+        match self.backend.size(file) {
+            Err(Fault::Missing) => Ok(false),
+            size => self.told("read", file, size).map(|_| true),
+        }
     }
 
     pub(crate) fn check_size(&self, file: &str, expected: u64) -> Result<()> {
@@ -150,14 +180,6 @@ impl Storage {
         Ok(NewFile { storage: self.clone(), file, upload })
     }
 
-    /// Says whether the name was free.
-    pub(crate) fn commit(&self, draft: &str, file: &str, bytes: &[u8]) -> Result<bool> {
-        match self.backend.commit(draft, file, bytes) {
-            Err(Fault::Exists) => Ok(false),
-            done => self.told("write", file, done).map(|()| true),
-        }
-    }
-
     pub(crate) fn delete(&self, file: &str) -> Result<()> {
         match self.backend.delete(file) {
             Err(Fault::Missing) => Ok(()),
@@ -178,6 +200,22 @@ impl Storage {
         })?;
         self.meter.beat();
         Ok(value)
+    }
+}
+
+/// While it lives, no other save takes the folder for a leftover.
+pub(crate) struct ClaimedFolder {
+    storage: Storage,
+    claim: Box<dyn Claim>,
+}
+
+impl ClaimedFolder {
+    /// Writes the file that makes the folder a checkpoint. Returns whether its name was free.
+    pub(crate) fn commit(self, file: &str, bytes: &[u8]) -> Result<bool> {
+        match self.claim.commit(file, bytes) {
+            Err(Fault::Exists) => Ok(false),
+            done => self.storage.told("write", file, done).map(|()| true),
+        }
     }
 }
 

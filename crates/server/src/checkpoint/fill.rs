@@ -3,15 +3,15 @@
 
 use std::collections::HashSet;
 
-use shardwell_checkpoint::Chain;
+use shardwell_checkpoint::{Chain, Inspection};
 use shardwell_model::limits::MAX_TABLES;
 use shardwell_model::{Error, ErrorKind, SlotSet, random_u64, wall_micros};
 use shardwell_wire::messages::copy_tables::Copy;
 use shardwell_wire::messages::progress::End;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::{
-    Checkpoint, CopyShare, CopyTables, Filling, LoadShare, Restore, Shape, State, Table, TableKind,
-    Target,
+    Checkpoint, CopyShare, CopyTables, Filling, LoadShare, Origin, Restore, Shape, State, Table,
+    TableKind, Target,
 };
 use shardwell_wire::table::settings::{self, SparseSettings};
 
@@ -45,12 +45,13 @@ impl Lead {
             let targeted = call.targets.iter().map(|target| plan_target(&state, &chain, target));
             let plans = as_saved.chain(targeted).collect::<Result<Vec<_>, _>>()?;
             task.offer(chain.head().read_extra(&storage)?);
-            Ok(Some((chain.head().clone(), plans)))
+            let inspection = (!plans.is_empty()).then(|| Inspection::begin(&storage, &chain));
+            Ok(Some((chain.head().clone(), plans, inspection)))
         });
-        let Some((manifest, plans)) = found.await? else {
+        let Some((manifest, plans, inspection)) = found.await? else {
             return Ok(End::Checkpoint(Checkpoint::default()));
         };
-        if !plans.is_empty() {
+        if let Some(inspection) = inspection {
             let number = manifest.stamp.number;
             let checkpoint_id = manifest.stamp.id;
             let share = |task, fillings| {
@@ -62,7 +63,15 @@ impl Lead {
                     fillings,
                 })
             };
-            self.fill(&mut turn, &plans, share).await?;
+            let filled = self.fill(&mut turn, &plans, share).await;
+            let sources = plans.iter().filter_map(|(filling, _)| filling.source.as_ref());
+            let read: HashSet<_> = sources.map(|source| &source.name).collect();
+            match &filled {
+                Ok(()) if read.len() == manifest.tables.len() => inspection.pass(),
+                Err(error) if error.kind == ErrorKind::Corrupt => inspection.fail(),
+                _ => {}
+            }
+            filled?;
             tracing::info!("restored checkpoint {number}");
         }
         Ok(End::Checkpoint(manifest.summary()))
@@ -154,11 +163,13 @@ fn settings_as(name: &str, source: &Table) -> Result<SparseSettings, Error> {
 fn plan_as_saved(state: &State, chain: &Chain, name: &str) -> Result<Plan, Error> {
     chain.bytes(name, &SlotSet::all())?;
     let entry = chain.entry(name)?;
+    let origin = entry.origin();
     let table = Table {
         name: name.into(),
         settings: Some(entry.settings),
         shape: entry.shape.clone().map(|sizes| Shape { sizes }),
         schema: entry.schema.clone(),
+        origin: Some(Origin { id: origin.id.0, created_micros: origin.created }),
         temporary: state.table(name).is_some_and(|live| live.temporary),
         ..Table::default()
     };
@@ -190,6 +201,7 @@ fn plan_target(state: &State, chain: &Chain, target: &Target) -> Result<Plan, Er
         name: name.clone(),
         settings: Some(settings),
         temporary: live.temporary,
+        origin: source.origin,
         ..Table::default()
     };
     let state_from = if *warm { live.id } else { 0 };
@@ -225,6 +237,7 @@ fn plan_copy(state: &State, copy: &Copy) -> Result<Option<Plan>, Error> {
         settings: Some(settings),
         temporary: source.temporary || !replaces_source,
         fences: replaces_source,
+        origin: replaces_source.then(|| state.origin_of(source)),
         ..Table::default()
     };
     let filling = Filling {

@@ -1,8 +1,11 @@
 //! The coordinator's side of a save.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
-use shardwell_checkpoint::{Draft, Location, Manifest, Share, Storage, TableEntry};
+use shardwell_checkpoint::{
+    Draft, Location, Manifest, Origin, OriginId, Pruned, Share, Stamp, Storage, TableEntry,
+};
 use shardwell_model::limits::{MAX_EXTRA_BYTES, REFUSED_GRACE};
 use shardwell_model::{Error, ErrorKind, random_u64, wall_micros};
 use shardwell_wire::messages::progress::End;
@@ -22,26 +25,41 @@ impl Lead {
         let storage = self.open(&call.url).await?;
         let extra = Arc::new(self.task.receive(call.extra_bytes).await?);
         let mut turn = Turn::take(&self.coordinator).await;
-        let manifest = loop {
+        loop {
+            let saved = self.save_once(&mut turn, &storage, &mut call, &extra).await;
+            let manifest = saved.inspect_err(|error| tracing::info!("a save failed: {error}"))?;
+            let number = manifest.stamp.number;
+            self.coordinator.cluster.change(|machine, _| machine.handle_saved(wall_micros()));
+            tracing::info!("saved checkpoint {number} in {}", storage.location());
+            if !prune(&storage, manifest.stamp, call.keep).await.saved_is_damaged {
+                return Ok(End::Checkpoint(manifest.summary()));
+            }
+            if !call.incremental {
+                let why = format!("checkpoint {number} was damaged as soon as it was written");
+                return Err(Error::corrupt(storage.location(), why));
+            }
+            tracing::warn!("checkpoint {number} builds on a damaged one, so a full one follows");
+            call.incremental = false;
+        }
+    }
+
+    async fn save_once(
+        &self,
+        turn: &mut Turn<'_>,
+        storage: &Storage,
+        call: &mut Save,
+        extra: &Arc<Vec<u8>>,
+    ) -> Result<Manifest, Error> {
+        loop {
             let state = turn.steady().await;
-            match self.try_to_save(&state, &storage, &call, &extra).await {
+            match self.try_to_save(&state, storage, call, extra).await {
                 Err(error) if error.kind == ErrorKind::Overtaken && call.incremental => {
                     call.incremental = false
                 }
                 Err(error) if turn.retries(&state, &error).await => {}
-                saved => break saved,
+                saved => return saved,
             }
-        };
-        let summary =
-            manifest.inspect_err(|error| tracing::info!("a save failed: {error}"))?.summary();
-        self.coordinator.cluster.change(|machine, _| machine.handle_saved(wall_micros()));
-        tracing::info!("saved checkpoint {} in {}", summary.number, storage.location());
-        // The checkpoint is safe whatever happens here, and the next save tries again.
-        if let Err(error) = blocking(move || shardwell_checkpoint::prune(&storage, call.keep)).await
-        {
-            tracing::warn!("old checkpoints were not deleted: {error}");
         }
-        Ok(End::Checkpoint(summary))
     }
 
     /// Leaves nothing behind if it fails.
@@ -60,9 +78,15 @@ impl Lead {
         let begin = {
             let storage = storage.clone();
             let incremental = call.incremental;
-            move || Draft::begin(&storage, incremental)
+            let origins: HashSet<_> = tables.iter().map(|table| origin(state, table).id).collect();
+            // Checking a parent can mean reading it, which is wasted if it has none of these tables.
+            let builds_on = move |latest: &Manifest| {
+                incremental
+                    && latest.tables.iter().any(|entry| origins.contains(&entry.origin().id))
+            };
+            move || Draft::begin(&storage, builds_on)
         };
-        let draft = blocking(begin).await?;
+        let draft = Arc::new(blocking(begin).await?);
         let saved = async {
             if call.needs_witness
                 && let Location::Folder(path) = storage.location()
@@ -74,17 +98,21 @@ impl Lead {
             let task = self.task.clone();
             let extra = extra.clone();
             let Save { exact, steps, .. } = call.clone();
+            let dropped = state.dropped.clone();
+            let live = state.tables.iter().map(|table| origin(state, table).id).collect();
             blocking(move || {
                 let mut manifest = draft.complete(entries, &extra, exact)?;
                 manifest.steps = steps;
+                manifest.note_drops(dropped.into_iter().map(OriginId), live);
                 task.commit().and_then(|()| draft.commit(&manifest)).map(|()| manifest)
             })
             .await
         };
         let saved = saved.await;
-        if saved.as_ref().is_err_and(|error| error.kind != ErrorKind::OutcomeUnknown) {
+        if let Err(error) = &saved {
+            let error = error.clone();
             // A store that is down would keep the caller waiting for the error a second time.
-            let abandoned = tokio::task::spawn_blocking(move || draft.abandon());
+            let abandoned = tokio::task::spawn_blocking(move || draft.abandon(&error));
             let _ = tokio::time::timeout(REFUSED_GRACE, abandoned).await;
         }
         saved
@@ -118,8 +146,26 @@ impl Lead {
             tables: tables.clone(),
         });
         let reports = self.on_servers(state, id, share, pause).await?;
-        entries(tables, reports)
+        entries(state, tables, reports)
     }
+}
+
+/// A failure here does not fail the save, and the next save tries again.
+async fn prune(storage: &Storage, saved: Stamp, keep: Option<u64>) -> Pruned {
+    let storage = storage.clone();
+    let pruned = blocking(move || shardwell_checkpoint::prune(&storage, saved, keep)).await;
+    let pruned = pruned
+        .inspect_err(|error| tracing::warn!("old checkpoints were not deleted: {error}"))
+        .unwrap_or_default();
+    for (number, table) in &pruned.spared {
+        tracing::info!("checkpoint {number} stays, since no later one can restore its {table:?}");
+    }
+    pruned
+}
+
+fn origin(state: &State, table: &Table) -> Origin {
+    let origin = state.origin_of(table);
+    Origin { id: OriginId(origin.id), created: origin.created_micros }
 }
 
 fn chosen(state: &State, call: &Save) -> Result<Vec<Table>, Error> {
@@ -132,10 +178,16 @@ fn chosen(state: &State, call: &Save) -> Result<Vec<Table>, Error> {
 }
 
 /// Joins what the servers say of each table.
-fn entries(tables: Vec<Table>, reports: Vec<Vec<u8>>) -> Result<Vec<TableEntry>, Error> {
+fn entries(
+    state: &State,
+    tables: Vec<Table>,
+    reports: Vec<Vec<u8>>,
+) -> Result<Vec<TableEntry>, Error> {
     let entry = |table: Table| {
         let clock = wall_micros().wrapping_sub(table.paused_micros as u64);
-        TableEntry::new(table.name, table.settings.unwrap_or_default(), clock, Share::default())
+        let origin = origin(state, &table);
+        let settings = table.settings.unwrap_or_default();
+        TableEntry::new(table.name, origin, settings, clock, Share::default())
             .with_form(table.shape.map(|shape| shape.sizes), table.schema)
     };
     let mut entries: Vec<_> = tables.into_iter().map(entry).collect();

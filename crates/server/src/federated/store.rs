@@ -74,15 +74,14 @@ fn save(
     let head =
         [&MAGIC[..], &FORMAT.to_le_bytes(), &header.encode_length_delimited_to_vec()].concat();
     let extra = Buffer::concat(&[&head, arrays]).map_err(no_buffer)?;
-    let draft = Draft::begin(storage, false)?;
+    let draft = Draft::begin(storage, |_| false)?;
     let saved = draft.complete(Vec::new(), &extra, true).and_then(|it| draft.commit(&it));
     match &saved {
         Ok(()) => {
-            _ = shardwell_checkpoint::prune(storage, keep)
+            _ = shardwell_checkpoint::prune(storage, draft.stamp, keep)
                 .inspect_err(|error| tracing::warn!("old checkpoints were not deleted: {error}"))
         }
-        Err(error) if error.kind == ErrorKind::OutcomeUnknown => {}
-        Err(_) => draft.abandon(),
+        Err(error) => draft.abandon(error),
     }
     saved
 }

@@ -67,7 +67,8 @@ impl Loader<'_> {
         // A store's requests mostly wait.
         let remote = matches!(storage.location(), Location::Bucket { .. });
         let threads = self.cores * if remote { 2 } else { 1 };
-        side_pool(threads)?.install(|| targets.into_par_iter().with_max_len(1).try_for_each(load))
+        // In order, so that the threads share what is fetched of small tables.
+        side_pool(threads)?.install(|| targets.into_iter().par_bridge().try_for_each(load))
     }
 
     /// Every holder of a slot copies its own rows, so none crosses the network.

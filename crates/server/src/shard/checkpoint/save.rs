@@ -1,7 +1,10 @@
 //! Writes this server's rows to a checkpoint, holding each lock for one block at a time.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
 use rayon::prelude::*;
-use shardwell_checkpoint::{Share, Stamp, Storage, TableWriter, record_bytes};
+use shardwell_checkpoint::{FileWriter, Share, Stamp, Storage, TableWriter, record_bytes};
 use shardwell_model::{Error, ErrorKind, SLOTS, SlotSet, slot_of};
 use shardwell_store::{Cut, RecordBuffer, Rows, Table};
 use shardwell_wire::messages::{self, SaveShare};
@@ -15,6 +18,8 @@ use crate::shard::view::View;
 const BLOCK_BYTES: usize = 256 << 10;
 /// A table gets a further writer for each this much of it.
 const WRITER_BYTES: usize = 64 << 20;
+/// A save gets a further writer, and so a further file, for each this much of all its tables.
+const LEAST_FILE_BYTES: usize = 4 << 20;
 /// The ids that a writer lists at once. A larger stripe takes several passes over its index.
 const MOST_LISTED: usize = 4 << 20;
 
@@ -49,11 +54,12 @@ impl Saver<'_> {
         storage.check_shared(&stamp.folder())?;
         // The other half of the cores go on with training.
         let writers = self.cores.div_ceil(2);
+        let mut files = vec![FileWriter::new(storage, stamp)];
         let mut sources = Vec::new();
         let mut shares = vec![Share::default(); call.tables.len()];
         for (metadata, share) in call.tables.iter().zip(&mut shares) {
             if metadata.is_graph() {
-                *share = self.save_graph(view, storage, call, metadata)?;
+                *share = self.save_graph(view, storage, call, metadata, files[0].table())?;
                 sources.push(Vec::new());
                 continue;
             }
@@ -70,17 +76,29 @@ impl Saver<'_> {
             let each = sources.len().div_ceil(bytes.div_ceil(WRITER_BYTES).clamp(1, writers));
             runs.extend(sources.chunks(each.max(1)).map(|run| (position, run)));
         }
-        let write = |(position, run): (usize, &[Source<'_>])| {
-            let mut writer = TableWriter::new(storage, stamp);
-            run.iter().try_for_each(|source| source.write(storage, &mut writer))?;
-            Ok((position, writer.finish()?))
+        let all = sources.iter().flatten();
+        let bytes: usize = all.map(|source| source.count * record_bytes(&source.table)).sum();
+        let writers = bytes.div_ceil(LEAST_FILE_BYTES).clamp(1, writers);
+        files.resize_with(writers, || FileWriter::new(storage, stamp));
+        // Runs are taken in order, so each file has its tables in the order of a restore.
+        let next = AtomicUsize::new(0);
+        let write = |mut file: FileWriter<'_>| {
+            let mut written = Vec::new();
+            while let Some(&(position, run)) = runs.get(next.fetch_add(1, Relaxed)) {
+                let mut writer = file.table();
+                run.iter().try_for_each(|source| source.write(storage, &mut writer))?;
+                written.push((position, writer.finish()?));
+            }
+            file.finish().map(|()| written)
         };
-        let written =
-            || runs.into_par_iter().with_max_len(1).map(write).collect::<Result<Vec<_>, Error>>();
-        side_pool(writers)?
-            .install(written)?
-            .into_iter()
-            .for_each(|(at, share)| shares[at].merge(share));
+        let call_off = |_: &Error| next.store(runs.len(), Relaxed);
+        let written: Result<Vec<_>, Error> = side_pool(writers)?.install(|| {
+            let files = files.into_par_iter().with_max_len(1);
+            files.map(|file| write(file).inspect_err(call_off)).collect()
+        });
+        for (position, share) in written?.into_iter().flatten() {
+            shares[position].merge(share);
+        }
         Ok(shares)
     }
 
@@ -91,6 +109,7 @@ impl Saver<'_> {
         storage: &Storage,
         call: &SaveShare,
         metadata: &messages::Table,
+        mut writer: TableWriter<'_, '_>,
     ) -> Result<Share, Error> {
         let graph = self.graphs.get(metadata.id).ok_or_else(|| dropped(metadata))?;
         let slots = graph
@@ -101,12 +120,12 @@ impl Saver<'_> {
             (graph.read().bytes() * 3 / 2 * slots.iter().count()
                 / view.roles.owned.iter().count().max(1)) as u64,
         );
-        let mut writer =
-            TableWriter::new(storage, Stamp { number: call.number, id: call.checkpoint_id });
         for slot in slots.iter() {
             let edits = graph.read().export(slot);
             edits.iter().try_for_each(|(edit, payload)| writer.edit(slot, edit, payload))?;
         }
+        let (nodes, edges) = graph.read().counts(&view.roles.owned);
+        writer.share.count = (nodes + edges) as u64;
         writer.share.whole = slots;
         writer.share.whole_waiting = slots;
         writer.finish()
@@ -151,7 +170,8 @@ impl Source<'_> {
             .ok_or_else(|| dropped(self.metadata))
     }
 
-    fn write(&self, storage: &Storage, writer: &mut TableWriter<'_>) -> Result<(), Error> {
+    fn write(&self, storage: &Storage, writer: &mut TableWriter<'_, '_>) -> Result<(), Error> {
+        writer.share.count += self.count as u64;
         let slots: Vec<_> = self.slots.iter().collect();
         // Counts go before rows and removals after them, so that an id which is admitted or
         // removed meanwhile is in the checkpoint in one of the states that it has had.

@@ -1,29 +1,38 @@
-//! A prefix in S3, Google Cloud Storage or Azure. Credentials come from this process's environment.
+//! A prefix in S3, Google Cloud Storage or Azure.
+
+mod claim;
+mod http;
+mod identity;
+mod upload;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::azure::MicrosoftAzureBuilder;
 use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::path::Path as Key;
-use object_store::{
-    BackoffConfig, Error, ObjectStore, ObjectStoreExt, PutMode, RetryConfig, WriteMultipart,
-};
+use object_store::{BackoffConfig, Error, ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig};
 use shardwell_model::ErrorKind;
 use shardwell_model::limits::STORAGE_RETRY_TIMEOUT;
 use tokio::runtime::Runtime;
 
-use super::{Attempt, Backend, Fault, Listing, Upload};
+use self::claim::Renewed;
+use self::http::{Connector, MOST_BACKOFF};
+use self::identity::NoCredentials;
+use self::upload::Writing;
+use super::{Attempt, Backend, Claim, Fault, Listed, Listing, Upload};
+use crate::Meter;
 use crate::location::Cloud;
 
-/// Just above the smallest part that S3 takes in a multipart upload.
-const PART_BYTES: usize = 6 << 20;
-const PARTS_IN_FLIGHT: usize = 3;
 const NO_BUCKET: [&str; 2] = ["NoSuchBucket", "ContainerNotFound"];
 
 impl From<Error> for Fault {
     fn from(error: Error) -> Self {
+        let outermost: &dyn std::error::Error = &error;
+        let mut causes = std::iter::successors(Some(outermost), |&cause| cause.source());
+        if let Some(refusal) = causes.find_map(|cause| cause.downcast_ref::<NoCredentials>()) {
+            return Self::Other(ErrorKind::Unauthorized, refusal.to_string());
+        }
         let reason = match error {
             Error::NotFound { .. } => return Self::Missing,
             Error::AlreadyExists { .. } | Error::Precondition { .. } => return Self::Exists,
@@ -43,8 +52,12 @@ impl From<Error> for Fault {
 struct Threads(Option<Runtime>);
 
 impl Threads {
+    fn runtime(&self) -> &Runtime {
+        self.0.as_ref().expect("taken only when dropped")
+    }
+
     fn run<T>(&self, work: impl Future<Output = T>) -> T {
-        self.0.as_ref().expect("taken only when dropped").block_on(work)
+        self.runtime().block_on(work)
     }
 }
 
@@ -66,37 +79,41 @@ impl Bucket {
         cloud: Cloud,
         name: &str,
         prefix: Key,
+        meter: Arc<Meter>,
     ) -> Result<Self, Box<dyn std::error::Error>> {
         // This fails only if a TLS provider is installed already.
         #[allow(deprecated, reason = "ring builds in a fraction of the time of aws-lc")]
         let _ = rustls::crypto::ring::default_provider().install_default();
-        let backoff = BackoffConfig { max_backoff: Duration::from_secs(2), ..Default::default() };
+        let mut runtime = tokio::runtime::Builder::new_multi_thread();
+        runtime.worker_threads(2).thread_name("shardwell-cloud").enable_all();
+        let threads = Arc::new(Threads(Some(runtime.build()?)));
+        let connector = Connector(meter);
+        // These retries are left with one case: an error in the body of a 200.
+        let backoff = BackoffConfig { max_backoff: MOST_BACKOFF, ..Default::default() };
         let retry =
             RetryConfig { backoff, max_retries: 1000, retry_timeout: STORAGE_RETRY_TIMEOUT };
         let store: Arc<dyn ObjectStore> = match cloud {
             Cloud::S3 => {
-                let mut builder = AmazonS3Builder::from_env().with_bucket_name(name);
+                let builder = AmazonS3Builder::from_env().with_bucket_name(name);
+                let mut builder = threads.run(identity::with_profile(builder))?;
                 // As with AWS's own tools, an endpoint that says http means it.
                 let keys = [AmazonS3ConfigKey::S3Endpoint, AmazonS3ConfigKey::Endpoint];
                 let endpoint = keys.iter().find_map(|key| builder.get_config_value(key));
                 if endpoint.is_some_and(|it| it.starts_with("http://")) {
                     builder = builder.with_allow_http(true);
                 }
-                Arc::new(builder.with_retry(retry).build()?)
+                Arc::new(builder.with_retry(retry).with_http_connector(connector).build()?)
             }
             Cloud::Google => {
                 let builder = GoogleCloudStorageBuilder::from_env().with_bucket_name(name);
-                Arc::new(builder.with_retry(retry).build()?)
+                Arc::new(builder.with_retry(retry).with_http_connector(connector).build()?)
             }
             Cloud::Azure => {
                 let builder = MicrosoftAzureBuilder::from_env().with_container_name(name);
-                Arc::new(builder.with_retry(retry).build()?)
+                Arc::new(builder.with_retry(retry).with_http_connector(connector).build()?)
             }
         };
-        let mut runtime = tokio::runtime::Builder::new_multi_thread();
-        let runtime =
-            runtime.worker_threads(2).thread_name("shardwell-cloud").enable_all().build()?;
-        Ok(Self { store, prefix, threads: Arc::new(Threads(Some(runtime))) })
+        Ok(Self { store, prefix, threads })
     }
 
     fn key(&self, path: &str) -> Key {
@@ -108,17 +125,27 @@ impl Backend for Bucket {
     fn list(&self, folder: &str) -> Attempt<Listing> {
         let found = self.threads.run(self.store.list_with_delimiter(Some(&self.key(folder))))?;
         let name = |key: &Key| key.filename().unwrap_or_default().to_owned();
+        let listed = |object: &ObjectMeta| Listed {
+            name: name(&object.location),
+            bytes: object.size,
+            changed_micros: object.last_modified.timestamp_micros() as u64,
+            version: object.e_tag.clone(),
+        };
         Ok(Listing {
-            files: found.objects.iter().map(|it| (name(&it.location), it.size)).collect(),
+            files: found.objects.iter().map(listed).collect(),
             folders: found.common_prefixes.iter().map(name).collect(),
         })
     }
 
-    // A store has no folders: a prefix exists while an object has it.
-
-    fn make_folder(&self, _: &str) -> Attempt<()> {
-        Ok(())
+    fn claim(&self, draft: &str) -> Attempt<Option<Box<dyn Claim>>> {
+        Ok(Some(Box::new(Renewed::new(self.clone(), self.key(draft)))))
     }
+
+    fn break_dead_claim(&self, _: &str, listing: &Listing) -> Attempt<bool> {
+        Ok(claim::has_expired(listing))
+    }
+
+    // A store has no folders: a prefix exists while an object has it.
 
     fn has_folder(&self, _: &str) -> Attempt<()> {
         Ok(())
@@ -141,81 +168,10 @@ impl Backend for Bucket {
     }
 
     fn create(&self, file: &str) -> Attempt<Box<dyn Upload>> {
-        Ok(Box::new(Writing {
-            bucket: self.clone(),
-            key: self.key(file),
-            start: Vec::new(),
-            parts: None,
-        }))
-    }
-
-    fn commit(&self, _: &str, file: &str, bytes: &[u8]) -> Attempt<()> {
-        let key = self.key(file);
-        let put = self.store.put_opts(&key, bytes.to_vec().into(), PutMode::Create.into());
-        let doubt = |why: String| Fault::Other(ErrorKind::OutcomeUnknown, why);
-        match self.threads.run(put).map_err(Fault::from) {
-            // If the request was retried, the file that exists may be this very one.
-            Err(Fault::Exists) => {
-                match self.threads.run(async { self.store.get(&key).await?.bytes().await }) {
-                    Ok(theirs) if theirs == bytes => Ok(()),
-                    Ok(_) => Err(Fault::Exists),
-                    Err(error) => Err(doubt(error.to_string())),
-                }
-            }
-            Err(Fault::Other(_, why)) => Err(doubt(why)),
-            put => put.map(drop),
-        }
+        Ok(Box::new(Writing::new(self.clone(), self.key(file))))
     }
 
     fn delete(&self, file: &str) -> Attempt<()> {
         Ok(self.threads.run(self.store.delete(&self.key(file)))?)
-    }
-}
-
-/// One request for a small file, and parts in parallel for a large one.
-struct Writing {
-    bucket: Bucket,
-    key: Key,
-    /// All that was written, until there are parts.
-    start: Vec<u8>,
-    parts: Option<WriteMultipart>,
-}
-
-impl Upload for Writing {
-    fn write(&mut self, bytes: &[u8]) -> Attempt<()> {
-        self.bucket.threads.run(async {
-            if self.parts.is_none() && self.start.len() + bytes.len() > PART_BYTES {
-                let upload = self.bucket.store.put_multipart(&self.key).await?;
-                let parts =
-                    self.parts.insert(WriteMultipart::new_with_chunk_size(upload, PART_BYTES));
-                parts.put(std::mem::take(&mut self.start).into());
-            }
-            match &mut self.parts {
-                Some(parts) => {
-                    parts.wait_for_capacity(PARTS_IN_FLIGHT).await.map(|()| parts.write(bytes))?
-                }
-                None => self.start.extend_from_slice(bytes),
-            }
-            Ok(())
-        })
-    }
-
-    fn finish(&mut self) -> Attempt<()> {
-        let Bucket { store, threads, .. } = &self.bucket;
-        match self.parts.take() {
-            Some(parts) => threads.run(parts.finish())?,
-            None => threads.run(store.put(&self.key, std::mem::take(&mut self.start).into()))?,
-        };
-        Ok(())
-    }
-}
-
-impl Drop for Writing {
-    /// A store charges for the parts of an upload that was never ended.
-    fn drop(&mut self) {
-        if let Some(parts) = self.parts.take() {
-            let abort = async { tokio::time::timeout(Duration::from_secs(2), parts.abort()).await };
-            let _ = self.bucket.threads.run(abort);
-        }
     }
 }
