@@ -27,6 +27,7 @@ def connect(
     tls_key: File | None = None,
     timeout: float = 60.0,
     wire_dtype: Dtype | None = None,
+    data: File | None = None,
 ) -> Cluster:
     """Connects to a cluster, or starts a private server inside this process.
 
@@ -42,6 +43,8 @@ def connect(
 
     With `wire_dtype` `"bfloat16"` or `"float16"`, gradients and the rows that are pulled from
     sparse tables are rounded to 16 bits, which halves their traffic.
+
+    A private server keeps its tables in the folder `data`, and has them again in the next script.
     """
     wire_dtype = "float32" if wire_dtype is None else wire_dtype
     _checks.choice("wire_dtype", wire_dtype, Dtype)
@@ -50,6 +53,11 @@ def connect(
         raise InvalidInputError(f"token must be text, not {type(token).__name__}")
     if address is None:
         address = os.environ.get("SHARDWELL_ADDRESS") or None
+    if address is not None and data is not None:
+        raise InvalidInputError(
+            f"data is for a private server, but the cluster is at {address}; give --data to the "
+            "command that starts that one"
+        )
     if address is not None:
         token = _native.find_token() or "" if token is None else token
         tls = _tls.files(tls_ca, tls_cert, tls_key)
@@ -63,8 +71,16 @@ def connect(
             "train a model of its own. Start the script with `shardwell run --workers N`, where N "
             "is the number of ranks, or start `shardwell serve` and set SHARDWELL_ADDRESS"
         )
-    server = _native.PrivateServer(token or None)
+    server = _native.PrivateServer(token or None, data_folder(data))
     return Cluster(server.address, server.token, timeout, (None,) * 3, None, wire_dtype, server)
+
+
+def data_folder(data: object) -> str | None:
+    if data is None:
+        return None
+    if not isinstance(data, (str, os.PathLike)) or not (path := os.fsdecode(data)) or "://" in path:
+        raise InvalidInputError(f"data must be the path of a folder, not {data!r}")
+    return os.path.abspath(path)
 
 
 def _sign_of_other_ranks() -> str | None:

@@ -8,8 +8,9 @@ from typing import Any
 from . import _checks, _native
 from ._cluster import Cluster
 from ._command import PROGRAM
-from ._connect import connect
+from ._connect import connect, data_folder
 from ._errors import InvalidInputError
+from ._tls import File
 
 _NO_TLS = {"tls_ca": "", "tls_cert": "", "tls_key": ""}
 
@@ -65,7 +66,7 @@ class LocalCluster:
             cluster._native.drain(str(_checks.integer("index", index, 0)), force)
 
     def close(self) -> None:
-        """Ends the servers, which discards their tables."""
+        """Ends the servers, which discards their tables unless they have a `data` folder."""
         if self._native is not None:
             self._native.stop()
 
@@ -83,16 +84,19 @@ class LocalCluster:
 
 
 def local_cluster(
-    servers: int = 1, *, replicas: int = 1, max_memory: int | str | None = None
+    servers: int = 1, *, replicas: int = 1, max_memory: int | str | None = None, data: File | None = None
 ) -> LocalCluster:
     """Starts `servers` server processes on loopback, with a random token.
 
     With 2 or 3 `replicas`, every row has that many copies, and calls outlive a server.
     `max_memory` is each server's, in bytes or as text such as `"8GiB"`. By default they share nine
     tenths of the machine's memory, or of the cgroup's limit.
+
+    The servers keep their tables in the folder `data`. Given it again, a cluster has them all, and
+    at least as many servers as it had.
     """
     count = _checks.integer("servers", servers, 1, _native.MAX_SERVERS)
     copies = _checks.integer("replicas", replicas, 1, _native.MAX_REPLICAS)
     if max_memory is not None and not isinstance(max_memory, str):
         max_memory = str(_checks.integer("max_memory", max_memory, 1))
-    return LocalCluster(_native.LocalCluster(PROGRAM, count, copies, max_memory))
+    return LocalCluster(_native.LocalCluster(PROGRAM, count, copies, max_memory, data_folder(data)))

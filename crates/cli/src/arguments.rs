@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::BoolishValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use shardwell_model::limits::{MAX_REPLICAS, MAX_SERVERS};
 use shardwell_server::parse_max_memory;
@@ -249,6 +250,9 @@ pub(crate) struct Run {
     /// The copies of every row. With 2 or 3, training outlives a server [default: 1]
     #[arg(long, value_name = "R", value_parser = replica_count())]
     pub(crate) replicas: Option<u32>,
+    /// A folder that keeps the servers' data for the next run [default: it ends with the run]
+    #[arg(long, value_name = "DIR")]
+    pub(crate) data: Option<PathBuf>,
     /// How many times to start each worker again after it fails
     #[arg(long, value_name = "K", default_value_t = 0)]
     pub(crate) restarts: u32,
@@ -318,6 +322,15 @@ pub(crate) struct Serve {
     /// Where others reach this server, if not where it listens
     #[arg(long, value_name = "HOST[:PORT]", env = "SHARDWELL_ADVERTISE")]
     pub(crate) advertise: Option<String>,
+    /// The folder that keeps the server's data [default: $XDG_STATE_HOME/shardwell/PORT]
+    #[arg(long, value_name = "DIR", env = "SHARDWELL_DATA")]
+    pub(crate) data: Option<PathBuf>,
+    /// When writes are synced to the disk: within a second, or before each returns [default: second]
+    #[arg(long, value_name = "WHEN", env = "SHARDWELL_SYNC", value_parser = ["second", "always"])]
+    pub(crate) sync: Option<String>,
+    /// Keep nothing on disk, so that the server's data ends with its process
+    #[arg(long, env = "SHARDWELL_IN_MEMORY", value_parser = BoolishValueParser::new())]
+    pub(crate) in_memory: bool,
     /// The folder or prefix under which clients may save and restore [default: nowhere]
     #[arg(long, value_name = "URL", env = "SHARDWELL_STORAGE")]
     pub(crate) storage: Option<String>,

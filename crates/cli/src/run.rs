@@ -39,6 +39,7 @@ fn plan(run: Run) -> Result<Plan, Failure> {
     let reach = run.interface.map(Reach::Interface).or(run.advertise.map(Reach::Advertised));
     Ok(Plan {
         http,
+        data: run.data,
         servers: run.servers.map(u32::from),
         workers: run.workers.map(u32::from),
         replicas: run.replicas,

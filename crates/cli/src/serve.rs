@@ -7,8 +7,10 @@ use std::time::Duration;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use shardwell_checkpoint::{Access, Location};
 use shardwell_model::limits::IDLE_TIMEOUT;
-use shardwell_server::{Config, EtcdConfig, HttpConfig, Phase, Role, Server, TlsConfig};
-use shardwell_wire::transport::{DefaultToken, find_token, variable};
+use shardwell_server::{
+    Config, DataConfig, EtcdConfig, HttpConfig, Phase, Role, Server, TlsConfig,
+};
+use shardwell_wire::transport::{DefaultToken, find_token, state_folder, variable};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tracing::level_filters::LevelFilter;
 
@@ -34,18 +36,23 @@ pub(crate) fn serve(serve: Serve) -> Result<(), Failure> {
     allow_open_files();
     let server = Server::start(config(serve)?)?;
 
+    // It may have to wait for servers that are started only once this one listens.
+    if server.is_returning() {
+        announce(&server)?;
+    }
+
     let mut known = Phase::Joining;
     let mut is_leaving = false;
+    let is_durable = server.data_folder().is_some();
     let must_stop = |is_leaving| {
-        is_leaving && interrupted.load(Ordering::Relaxed)
+        (is_leaving || is_durable) && interrupted.load(Ordering::Relaxed)
             || parent.is_some_and(shardwell_launch::is_orphaned)
     };
     let is_signalled =
-        || interrupted.swap(false, Ordering::Relaxed) || terminated.load(Ordering::Relaxed);
+        || !is_durable && interrupted.swap(false, Ordering::Relaxed) || terminated.load(Ordering::Relaxed);
     while !must_stop(is_leaving) {
         if !stay && !is_leaving && is_signalled() {
             is_leaving = true;
-            tracing::info!("leaving, once others have its rows; SIGINT ends it at once");
             server.leave();
         }
         match server.wait(&known, TICK) {
@@ -53,9 +60,9 @@ pub(crate) fn serve(serve: Serve) -> Result<(), Failure> {
             Phase::Failed(why) => return Err(Failure::new(why)),
             Phase::Stopped => break,
             phase => {
-                let page =
-                    server.page().map_or(String::new(), |url| format!("\nstatus page at {url}"));
-                crate::print(&format!("listening on {}{page}", server.address()))?;
+                if !server.is_returning() {
+                    announce(&server)?;
+                }
                 known = phase;
             }
         }
@@ -83,6 +90,7 @@ pub(crate) fn allow_open_files() {
 
 fn config(serve: Serve) -> Result<Config, Failure> {
     let role = role(&serve)?;
+    let data = data(&serve)?;
     let token = Some(token(&serve)?);
     let storage = match serve.storage {
         Some(root) => Access::Under(Location::parse(&root)?),
@@ -113,6 +121,7 @@ fn config(serve: Serve) -> Result<Config, Failure> {
         advertise,
         token,
         storage,
+        data,
         max_memory,
         replicas,
         machine,
@@ -121,6 +130,26 @@ fn config(serve: Serve) -> Result<Config, Failure> {
         http,
         idle_timeout,
     })
+}
+
+fn data(serve: &Serve) -> Result<Option<DataConfig>, Failure> {
+    if serve.in_memory {
+        if serve.data.is_some() || serve.sync.is_some() {
+            return Err(Failure::wrong_call("--in-memory goes with neither --data nor --sync"));
+        }
+        return Ok(None);
+    }
+    let folder = serve.data.clone().map_or_else(state_folder, Ok).map_err(Failure::wrong_call)?;
+    let syncs_always = serve.sync.as_deref() == Some("always");
+    Ok(Some(DataConfig { folder, is_by_port: serve.data.is_none(), syncs_always }))
+}
+
+/// The first line is how scripts learn the address.
+fn announce(server: &Server) -> Result<(), Failure> {
+    let mut lines = vec![format!("listening on {}", server.address())];
+    lines.extend(server.page().map(|url| format!("status page at {url}")));
+    lines.extend(server.data_folder().map(|folder| format!("keeping its data in {folder:?}")));
+    crate::print(&lines.join("\n"))
 }
 
 /// The token that was given, or else the user's default one.

@@ -3,6 +3,7 @@
 //! A *launcher* is `srun`, `mpirun` or Paddle's, and a *task* is one of the processes that it starts.
 
 mod agent;
+mod data;
 mod error;
 mod events;
 mod local;

@@ -1,14 +1,18 @@
 //! Server processes on this machine, with their coordinator in this process.
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
-use shardwell_model::limits::{JOIN_TIMEOUT, MOVE_TIMEOUT};
-use shardwell_server::{Config, HttpConfig, Role, Server, default_max_memory};
+use rustix::process::{Pid, Signal, kill_process};
+use shardwell_model::limits::{CLOSE_TIMEOUT, JOIN_TIMEOUT, MOVE_TIMEOUT};
+use shardwell_server::{Config, DataFolder, HttpConfig, Role, Server, default_max_memory};
 use shardwell_wire::messages::{Slot, State};
 
+use crate::data;
 use crate::error::{LaunchError, cannot};
 use crate::plan::Program;
 use crate::reach::BindAddress;
@@ -25,6 +29,9 @@ pub struct LocalOptions {
     pub stay: bool,
     /// Each server's memory budget. By default they split one server's default among them.
     pub max_memory: Option<u64>,
+    /// Where the servers keep their data. All that did so before are started again, even beyond
+    /// `servers`.
+    pub data: Option<PathBuf>,
     /// With `Reach::Automatic`, the cluster listens only on loopback.
     pub reach: Reach,
     /// Whether the nodes insist on TLS with other machines.
@@ -44,13 +51,25 @@ pub struct LocalCluster {
     max_memory: Option<u64>,
     stay: bool,
     encrypts: bool,
+    data: Option<PathBuf>,
+    /// The servers' data folders, by process id.
+    folders: HashMap<u32, PathBuf>,
 }
 
 impl LocalCluster {
     /// Returns once every server has joined, or `interrupted` says so.
     pub fn start(
         program: &Program,
-        &LocalOptions { servers, replicas, stay, max_memory, ref reach, encrypts, ref http }: &LocalOptions,
+        &LocalOptions {
+            servers,
+            replicas,
+            stay,
+            max_memory,
+            ref reach,
+            encrypts,
+            ref http,
+            ref data,
+        }: &LocalOptions,
         interrupted: impl FnMut() -> bool,
     ) -> Result<Self, LaunchError> {
         let token = shardwell_model::random_token();
@@ -59,10 +78,13 @@ impl LocalCluster {
         let coordinator = Server::start(Config {
             replicas: Some(replicas),
             http: http.clone(),
+            data: data.as_deref().map(data::of_coordinator).transpose()?,
             encrypts,
             ..config
         })?;
         crate::output::announce(&coordinator);
+        let returning = data.as_deref().map(data::in_use).unwrap_or_default();
+        let servers = servers.max(returning.len());
         let inherited = std::env::var_os("SHARDWELL_MAX_MEMORY").is_some_and(|it| !it.is_empty());
         let max_memory = match max_memory {
             None if !inherited => Some(default_max_memory() / servers as u64),
@@ -80,9 +102,28 @@ impl LocalCluster {
             max_memory,
             stay,
             encrypts,
+            data: data.clone(),
+            folders: HashMap::new(),
         };
-        (0..servers).try_for_each(|_| cluster.spawn().map(drop))?;
-        cluster.wait(0, JOIN_TIMEOUT, interrupted, |state| state.map.is_some())?;
+        let mut interrupted = interrupted;
+        let stored = cluster.wait(0, JOIN_TIMEOUT, &mut interrupted, |state| state.version > 0)?;
+        if stored.replicas != replicas {
+            let why = format!(
+                "the cluster in that folder has {} replicas, not {replicas}",
+                stored.replicas
+            );
+            return Err(LaunchError::Invalid(why));
+        }
+        // A replay changes nothing in the state for as long as it takes.
+        let timeout = if returning.is_empty() { JOIN_TIMEOUT } else { MOVE_TIMEOUT };
+        let mut returning = returning.into_iter();
+        let pids = (0..servers).map(|_| cluster.spawn(returning.next()));
+        let pids = pids.collect::<Result<Vec<_>, _>>()?;
+        let has_joined =
+            |state: &State, pid| state.servers.iter().any(|it| it.pid == pid && it.is_up());
+        let is_formed =
+            |state: &State| state.map.is_some() && pids.iter().all(|&pid| has_joined(state, pid));
+        cluster.wait(0, timeout, interrupted, is_formed)?;
         Ok(cluster)
     }
 
@@ -93,7 +134,7 @@ impl LocalCluster {
     ) -> Result<usize, LaunchError> {
         self.reap();
         let first = self.servers.len();
-        let pid = self.spawn()?;
+        let pid = self.spawn(None)?;
         let number = |state: &State| state.servers.iter().position(|it| it.pid == pid);
         self.wait(first, JOIN_TIMEOUT, &mut interrupted, |state| number(state).is_some())?;
         let has_share = |state: &State| {
@@ -168,7 +209,16 @@ impl LocalCluster {
         self.coordinator.state().servers.iter().map(|server| server.pid).collect()
     }
 
-    fn spawn(&mut self) -> Result<u32, LaunchError> {
+    /// A folder that holds no data, and that no running server has.
+    fn free_folder(&self) -> Option<PathBuf> {
+        let root = self.data.as_deref()?;
+        let taken = Vec::from_iter(self.servers.iter().filter_map(|it| self.folders.get(&it.id())));
+        let mut folders = (0..).map(|number| data::of_server(root, number));
+        folders.find(|folder| !DataFolder::is_in_use(folder) && !taken.contains(&folder))
+    }
+
+    fn spawn(&mut self, folder: Option<PathBuf>) -> Result<u32, LaunchError> {
+        let folder = folder.or_else(|| self.free_folder());
         let mut command = self.program.command();
         for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
             if name.starts_with("SHARDWELL_") && !SHARED_VARIABLES.contains(&&name[..]) {
@@ -179,6 +229,10 @@ impl LocalCluster {
         command.args(["serve", "--listen", &listen, "--join", &self.address()]);
         command.args(["--advertise", &self.bind.advertised.to_string()]);
         command.args(["--parent", &self.pid.to_string()]).env("SHARDWELL_TOKEN", &self.token);
+        match &folder {
+            Some(folder) => command.env("SHARDWELL_DATA", folder),
+            None => command.arg("--in-memory"),
+        };
         command.args(self.stay.then_some("--stay"));
         command.args(self.encrypts.then_some("--encrypt"));
         command.envs(self.max_memory.map(|bytes| ("SHARDWELL_MAX_MEMORY", bytes.to_string())));
@@ -187,7 +241,20 @@ impl LocalCluster {
         let server = server.map_err(cannot("start a server"))?;
         let pid = server.id();
         self.servers.push(server);
+        self.folders.extend(folder.map(|folder| (pid, folder)));
         Ok(pid)
+    }
+}
+
+impl LocalCluster {
+    fn let_servers_sync(&mut self) {
+        self.reap();
+        self.servers.iter().for_each(|it| _ = kill_process(Pid::from_child(it), Signal::INT));
+        let start = Instant::now();
+        while !self.servers.is_empty() && start.elapsed() < CLOSE_TIMEOUT {
+            std::thread::sleep(Duration::from_millis(2));
+            self.reap();
+        }
     }
 }
 
@@ -195,6 +262,9 @@ impl Drop for LocalCluster {
     fn drop(&mut self) {
         if self.pid != std::process::id() {
             return;
+        }
+        if self.data.is_some() {
+            self.let_servers_sync();
         }
         // A server that other code has reaped must not be killed: its pid may be in use again.
         self.servers

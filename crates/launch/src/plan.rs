@@ -12,6 +12,8 @@ pub struct Plan {
     pub servers: Option<u32>,
     pub workers: Option<u32>,
     pub replicas: Option<u32>,
+    /// Where the servers keep their data for a later run.
+    pub data: Option<PathBuf>,
     /// How often each worker may be restarted.
     pub restarts: u32,
     pub host_pmix: bool,

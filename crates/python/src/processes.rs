@@ -1,12 +1,14 @@
 //! Servers that Python starts, and the command line.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use pyo3::prelude::*;
 use shardwell::internal::exit::hand_over;
 use shardwell_launch::{LaunchError, LocalOptions, Program, Reach};
-use shardwell_server::{Config, Role, Server, parse_max_memory};
+use shardwell_server::{Config, DataConfig, Phase, Role, Server, parse_max_memory};
 use shardwell_wire::transport::local::InProcess;
 
 use crate::errors::{interrupted, interruption, invalid, unavailable};
@@ -18,6 +20,20 @@ fn release<T>(servers: &Mutex<Option<T>>, token: &str) {
         hand_over(token);
         drop(servers);
     }
+}
+
+/// With a data folder, it returns once that has been read, however long that takes.
+fn start(config: Config) -> PyResult<Server> {
+    let server = Server::start(config).map_err(unavailable)?;
+    while server.data_folder().is_some() {
+        match server.wait(&Phase::Joining, Duration::from_millis(50)) {
+            Phase::Failed(why) => return Err(unavailable(why)),
+            Phase::Joining if interrupted() => return Err(interruption()),
+            Phase::Joining => {}
+            Phase::Serving | Phase::Stopped => break,
+        }
+    }
+    Ok(server)
 }
 
 /// A server on threads of this process.
@@ -34,10 +50,10 @@ pub(crate) struct PrivateServer {
 #[pymethods]
 impl PrivateServer {
     #[new]
-    fn new(token: Option<String>) -> PyResult<Self> {
+    fn new(py: Python<'_>, token: Option<String>, data: Option<PathBuf>) -> PyResult<Self> {
         let token = token.unwrap_or_else(shardwell_model::random_token);
-        let server = Server::start(Config::local(Role::First { servers: 1 }, &token))
-            .map_err(unavailable)?;
+        let config = Config::local(Role::First { servers: 1 }, &token);
+        let server = py.detach(|| start(Config { data: data.map(DataConfig::at), ..config }))?;
         Ok(Self {
             address: server.address().to_string(),
             token,
@@ -76,6 +92,7 @@ impl LocalCluster {
         servers: usize,
         replicas: u32,
         max_memory: Option<&str>,
+        data: Option<PathBuf>,
     ) -> PyResult<Self> {
         let max_memory = max_memory.map(parse_max_memory).transpose().map_err(invalid)?;
         let program = program(shardwell);
@@ -86,6 +103,7 @@ impl LocalCluster {
                 stay: false,
                 http: None,
                 max_memory,
+                data,
                 reach: Reach::Automatic,
                 encrypts: false,
             };

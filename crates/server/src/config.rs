@@ -29,6 +29,8 @@ pub struct Config {
     pub advertise: Option<String>,
     pub token: Option<String>,
     pub storage: Access,
+    /// Without it, all that the node holds ends with its process.
+    pub data: Option<DataConfig>,
     /// In bytes.
     pub max_memory: Option<u64>,
     /// By default 1, or what the cluster that it joins has.
@@ -52,6 +54,7 @@ impl Config {
             advertise: None,
             token: Some(token.into()),
             storage: Access::Anywhere,
+            data: None,
             max_memory: None,
             replicas: None,
             machine: None,
@@ -69,8 +72,25 @@ pub enum StartError {
     Invalid(String),
     #[error("cannot listen on {address}: {source}")]
     Listen { address: String, source: io::Error },
+    #[error("{0}")]
+    Data(String),
     #[error("cannot start the server's threads: {0}")]
     Threads(String),
+}
+
+#[derive(Clone)]
+pub struct DataConfig {
+    pub folder: PathBuf,
+    /// The node's folder is in that one, and is named after its port.
+    pub is_by_port: bool,
+    /// Whether every write waits until the disk has it.
+    pub syncs_always: bool,
+}
+
+impl DataConfig {
+    pub fn at(folder: PathBuf) -> Self {
+        Self { folder, is_by_port: false, syncs_always: false }
+    }
 }
 
 #[derive(Clone, Default)]

@@ -7,6 +7,7 @@ mod clock;
 mod cluster;
 mod config;
 mod coordinator;
+mod data;
 mod federated;
 mod http;
 mod lifecycle;
@@ -18,8 +19,9 @@ mod shard;
 mod sync;
 mod transport;
 
-pub use config::{Config, EtcdConfig, HttpConfig, Role, StartError, TlsConfig};
+pub use config::{Config, DataConfig, EtcdConfig, HttpConfig, Role, StartError, TlsConfig};
 pub use lifecycle::Phase;
 pub use memory::{default_max_memory, parse_max_memory};
 pub use node::Server;
+pub use shardwell_wal::DataFolder;
 pub use transport::address::{bind, check_loopback, of_self};

@@ -1,12 +1,14 @@
 //! Puts a node together from its parts, starts it on threads of its own, and stops it.
 
 use std::net::{SocketAddr, TcpListener};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use shardwell_model::limits::{MOVE_TIMEOUT, STALL_TIMEOUT};
 use shardwell_model::random_u64;
+use shardwell_wal::DataFolder;
 use shardwell_wire::messages::{Member, State};
 use shardwell_wire::transport::local::{InProcess, this_machine};
 use tokio::runtime::Runtime;
@@ -14,10 +16,12 @@ use tokio::runtime::Runtime;
 use crate::checkpoint::task::Tasks;
 use crate::cluster::member::Membership;
 use crate::cluster::peers::Peers;
+use crate::cluster::restart::Restart;
 use crate::config::{Config, HttpConfig, Role, StartError};
 use crate::coordinator::Leadership;
 use crate::coordinator::election::Candidate;
-use crate::coordinator::meta_store::{Etcd, InMemory, MetaStore};
+use crate::coordinator::meta_store::{Etcd, InFile, InMemory, MetaStore};
+use crate::data;
 use crate::federated::{Federations, Host};
 use crate::http::Http;
 use crate::http::survey::Surveyor;
@@ -50,6 +54,9 @@ struct Node {
     member: Member,
     /// The cluster depends on this process.
     hosts_coordinator: bool,
+    folder: Option<Arc<DataFolder>>,
+    /// The folder had data when the node started.
+    is_returning: bool,
     lifecycle: Arc<Lifecycle>,
     counters: Arc<Counters>,
     budgets: Budgets,
@@ -63,8 +70,12 @@ struct Node {
 impl Node {
     fn new(config: &Config, address: SocketAddr, tls: Option<&Tls>) -> Result<Self, StartError> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let folder = data::open(config, address)?;
+        let hosts_coordinator =
+            matches!(config.role, Role::First { .. } | Role::Coordinator { .. });
         let member = Member {
-            node_id: random_u64().max(1),
+            node_id: folder.as_ref().map_or_else(|| random_u64().max(1), |it| it.node_id()),
+            incarnation: folder.as_ref().and_then(|it| it.incarnations().pop()).unwrap_or(0),
             address: address::advertised(address, config.advertise.as_deref())?,
             pid: std::process::id(),
             machine: config.machine.clone().unwrap_or_else(this_machine),
@@ -91,7 +102,13 @@ impl Node {
             tls: tls.map(|tls| tls.connector.clone()),
         };
         let (store, coordinator): (Box<dyn MetaStore>, _) = match &config.role {
-            Role::First { .. } | Role::Coordinator { .. } => (Box::new(InMemory), None),
+            Role::First { .. } | Role::Coordinator { .. } => match &folder {
+                Some(folder) => (
+                    Box::new(InFile::open(data::state_file(folder)).map_err(StartError::Data)?),
+                    None,
+                ),
+                None => (Box::new(InMemory), None),
+            },
             Role::Join { coordinator } => (Box::new(InMemory), Some(coordinator.clone())),
             Role::Elected { etcd, .. } => {
                 (Box::new(Etcd::new(etcd).map_err(StartError::Invalid)?), None)
@@ -103,13 +120,17 @@ impl Node {
             lifecycle: lifecycle.clone(),
             budget: budgets.tables.clone(),
             access: config.storage.clone(),
+            // An elected coordinator's successor is on another machine.
+            folder: folder.as_deref().filter(|_| hosts_coordinator).map(data::federations),
             token: config.token.clone(),
             idle_timeout: config.idle_timeout,
             in_flight: counters.in_flight.clone(),
         });
         Ok(Self {
             member,
-            hosts_coordinator: matches!(config.role, Role::First { .. } | Role::Coordinator { .. }),
+            hosts_coordinator,
+            is_returning: folder.as_ref().is_some_and(|folder| folder.cluster_id() != 0),
+            folder,
             lifecycle,
             counters,
             budgets,
@@ -130,6 +151,7 @@ impl Node {
             federations: self.federations.clone(),
             profiler: Profiler::default(),
             access: config.storage.clone(),
+            is_durable: self.folder.is_some(),
         };
         let acceptor = Arc::new(Acceptor {
             node_id: self.member.node_id,
@@ -150,6 +172,7 @@ impl Node {
             if hosts_coordinator {
                 // A server that came sooner would be told that this is not the coordinator.
                 acceptor.shared.services.leadership.until_leading().await;
+                acceptor.shared.services.federations.resume().await;
             }
             acceptor.run(listener).await;
         });
@@ -190,6 +213,7 @@ impl Node {
                 member: self.member.clone(),
                 servers: servers as u32,
                 replicas: config.replicas.unwrap_or(1),
+                cluster_id: self.folder.as_ref().map_or(0, |folder| folder.cluster_id()),
                 leadership: self.leadership.clone(),
                 peers: self.peers.clone(),
                 lifecycle: self.lifecycle.clone(),
@@ -198,7 +222,14 @@ impl Node {
         }
         let Some(shard) = &self.shard else { return self.lifecycle.enter(Phase::Serving) };
         shard.start(self.peers.connector.clone());
+        let restart = self.folder.clone().zip(config.data.as_ref()).map(|(folder, data)| Restart {
+            folder,
+            syncs_always: data.syncs_always,
+            shard: shard.clone(),
+            found: Default::default(),
+        });
         let membership = Membership {
+            restart: restart.map(Arc::new),
             member: self.member.clone(),
             replicas: config.replicas,
             hosts_coordinator: self.hosts_coordinator,
@@ -215,7 +246,7 @@ impl Server {
     /// Returns once the node listens. It joins its cluster in the background.
     pub fn start(config: Config) -> Result<Self, StartError> {
         config.check().map_err(StartError::Invalid)?;
-        let (listener, address) = address::bind(&config.listen, config.token.is_some())?;
+        let (listener, address) = data::bind(&config)?;
         let entrances = match &config.role {
             Role::Join { coordinator } => std::slice::from_ref(coordinator),
             _ => &[],
@@ -249,19 +280,31 @@ impl Server {
         self.address
     }
 
+    pub fn data_folder(&self) -> Option<&Path> {
+        self.running().1.folder.as_deref().map(DataFolder::path)
+    }
+
+    /// Whether it was started with the data of an earlier run.
+    pub fn is_returning(&self) -> bool {
+        self.running().1.is_returning
+    }
+
     /// Lets a client in this process call the node without a socket.
     pub fn in_process(&self) -> Arc<dyn InProcess> {
         self.direct.clone()
     }
 
     /// Hands this server's slots to others if it can, and then stops. A fixed coordinator first
-    /// waits for the other servers to leave.
+    /// waits for the other servers to leave, unless it has a data folder: then they wait for it.
     pub fn leave(&self) {
         let node = &self.running().1;
-        node.lifecycle.ending.send_replace(true);
-        node.lifecycle.leaving.send_replace(true);
-        if node.shard.is_none() || node.lifecycle.is_joining() {
+        let will_return = node.hosts_coordinator && node.folder.is_some();
+        if node.shard.is_none() || will_return || node.lifecycle.is_joining() {
             node.lifecycle.enter(Phase::Stopped);
+        } else {
+            tracing::info!("leaving, once others have its rows; SIGINT ends it at once");
+            node.lifecycle.ending.send_replace(true);
+            node.lifecycle.leaving.send_replace(true);
         }
     }
 
@@ -314,7 +357,10 @@ impl Drop for Server {
             Some((runtime, node)) if self.pid == std::process::id() => {
                 self.direct.close();
                 node.tasks.cancel_all();
+                node.lifecycle.closing.store(true, Relaxed);
                 runtime.shutdown_timeout(Duration::from_secs(5));
+                node.shard.iter().for_each(|shard| shard.wal().close());
+                node.folder.iter().for_each(|folder| folder.unlock());
             }
             // A fork has the runtime's memory but none of its threads.
             inherited => std::mem::forget(inherited),

@@ -7,6 +7,6 @@ mod work;
 
 pub use graph::{Addition, Doomed, Graph, Nodes, Page};
 pub use table::{
-    Absent, Batch, Change, Cut, Losses, Overtaken, RecordBuffer, Records, RowImages, Rows, Table,
-    Tally, evict, refit, stretch_of, tick,
+    Absent, Batch, Change, Cut, Losses, Overtaken, POSITIONS, RecordBuffer, Records, RowImages,
+    Rows, Table, Tally, evict, refit, slots_at, stretch_of, tick,
 };

@@ -102,6 +102,7 @@ impl Class {
                 is_from_node: true,
                 ..plain
             },
+            Call::Compare(_) => Self { is_from_node: true, ..inert },
             Call::JobSnapshot(_) => Self { pool: Pool::JobSnapshot, ..plain },
             Call::Heartbeat(_) => Self { is_from_node: true, ..plain },
             Call::Extra(extra) => Self { reply_bytes: extra.bytes as usize, ..plain },

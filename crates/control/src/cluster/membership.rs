@@ -4,7 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use shardwell_model::limits::{
-    FAILOVER_DELAY, FAILURE_TIMEOUT, FOLLOWER_BAN, MAX_NAME_BYTES, MAX_SERVERS, READ_LEASE,
+    FAILOVER_DELAY, FAILURE_TIMEOUT, FOLLOWER_BAN, HEARTBEAT_INTERVAL, MAX_NAME_BYTES, MAX_SERVERS,
+    READ_LEASE,
 };
 use shardwell_model::{Error, ErrorKind, SLOTS, SlotSet};
 use shardwell_wire::messages::member::Health;
@@ -14,6 +15,11 @@ use shardwell_wire::messages::{
 
 use super::Coordinator;
 use super::placement::Planner;
+use super::restarts::Returning;
+
+/// Only a server that was heard from within this takes another's place. Of servers that die together,
+/// none is so when the first is found dead, so no good copy on a disk is given up for a dead one.
+const LIVELY: Duration = HEARTBEAT_INTERVAL.saturating_mul(2);
 
 /// What is known of a server beside the state.
 #[derive(Default)]
@@ -24,6 +30,10 @@ pub(super) struct Report {
     pub(super) row_counts: HashMap<u64, u64>,
     /// When its last heartbeat came.
     heard: Duration,
+    /// Whether any has come to this coordinator.
+    is_heard: bool,
+    /// It has been started again, and waits to be let in.
+    pub(super) returning: Option<Returning>,
     /// Until then it is given no new copies.
     banned_until: Duration,
     /// Slots that it no longer holds, and whose rows it is still removing.
@@ -32,10 +42,20 @@ pub(super) struct Report {
     discarded_at: u64,
 }
 
+impl Report {
+    pub(super) fn new(now: Duration) -> Self {
+        Self { heard: now, is_heard: true, ..Self::default() }
+    }
+
+    fn is_lively(&self, now: Duration) -> bool {
+        self.is_heard && now - self.heard <= LIVELY
+    }
+}
+
 impl Coordinator {
     /// Admits a server, and deals the slots once the expected ones have come. Repeats are harmless.
     pub fn handle_join(&mut self, join: Join, now: Duration) -> Result<(), Error> {
-        let member = Member { health: 0, draining: 0, ..join.member.unwrap_or_default() };
+        let member = Member { health: 0, draining: 0, ..join.member.clone().unwrap_or_default() };
         shardwell_wire::transport::check_address(&member.address).map_err(Error::invalid)?;
         if member.address.len().max(member.machine.len()) > MAX_NAME_BYTES {
             let why = format!("a server's address and machine have at most {MAX_NAME_BYTES} bytes");
@@ -46,17 +66,22 @@ impl Coordinator {
             let why = format!("the cluster has --replicas {}, not {replicas}", state.replicas);
             return Err(Error::invalid(why));
         }
-        if state.member(member.node_id).is_some() {
-            return Ok(());
+        match state.member(member.node_id) {
+            Some(known) if known.incarnation == member.incarnation => return Ok(()),
+            Some(_) => return self.handle_return(member, &join, now),
+            None => {}
         }
         if state.servers.len() == MAX_SERVERS || member.node_id == 0 {
             return Err(Error::invalid(format!("a cluster has at most {MAX_SERVERS} servers")));
         }
-        self.reports.insert(member.node_id, Report { heard: now, ..Report::default() });
+        self.check_patience(member.node_id, &join)?;
+        self.reports.insert(member.node_id, Report::new(now));
         self.revise(|it| {
             // Until there is a map nobody holds a row, so a restarted server can take its old place.
             it.state.servers.retain(|old| it.state.map.is_some() || old.address != member.address);
+            let node_id = member.node_id;
             it.state.servers.push(member);
+            it.take_back(node_id, &join);
             if it.state.map.is_none()
                 && it.state.servers.len() >= it.state.expected_servers as usize
             {
@@ -73,10 +98,13 @@ impl Coordinator {
         let at =
             at.ok_or_else(|| Error::new(ErrorKind::NotFound, "this server is not in the cluster"))?;
         let report = self.reports.entry(heartbeat.node_id).or_default();
+        if report.returning.is_some() {
+            return Err(Error::moved("this server has been started again since"));
+        }
         // Others wait for a server that is late, and for the last word of one that drains.
-        self.needs_planning |=
-            now - report.heard > FAILOVER_DELAY || self.state.servers[at].draining > 0;
+        self.needs_planning |= !report.is_lively(now) || self.state.servers[at].draining > 0;
         report.heard = now;
+        report.is_heard = true;
         if heartbeat.version > report.version {
             report.version = heartbeat.version;
             report.row_counts =
@@ -134,7 +162,11 @@ impl Coordinator {
                 }
                 if has_transferred(slot) {
                     slot.backups.retain(|it| it.node_id != slot.transferee);
-                    slot.backups.push(Follower { node_id: slot.primary, since: 0 });
+                    slot.backups.push(Follower {
+                        node_id: slot.primary,
+                        since: 0,
+                        catches_up: false,
+                    });
                     slot.primary = std::mem::take(&mut slot.transferee);
                     slot.transfer_since = 0;
                 }
@@ -159,9 +191,11 @@ impl Coordinator {
         }
     }
 
-    /// Gives up the slots whose holders are all dead, so that a restore can fill them.
-    pub fn handle_give_up(&mut self) {
-        self.revise(|it| it.give_up(&it.stranded()));
+    /// Gives up the slots whose holders are all dead, so that a restore can fill the tables that it
+    /// `replaces`. Those in a data folder are given up only if no other table would lose by it.
+    pub fn handle_give_up(&mut self, replaces: impl Fn(&str) -> bool) {
+        let is_free = self.state.tables.iter().all(|table| table.lost > 0 || replaces(&table.name));
+        self.revise(|it| it.give_up(&it.stranded(is_free)));
     }
 
     /// While the slots are pinned, no copy and no leader transfer begins.
@@ -197,7 +231,7 @@ impl Coordinator {
             }
             it.fail_over(now);
             if it.state.tables.is_empty() {
-                it.give_up(&it.stranded());
+                it.give_up(&it.stranded(true));
             }
             if !it.is_pinned {
                 let mut slots = it.state.slots().to_vec();
@@ -227,11 +261,11 @@ impl Coordinator {
             .all(|report| report.version >= version || now - report.heard > 2 * FAILOVER_DELAY)
     }
 
-    fn silence(&self, node_id: u64, now: Duration) -> Duration {
+    pub(super) fn silence(&self, node_id: u64, now: Duration) -> Duration {
         now - self.reports[&node_id].heard
     }
 
-    fn slots(&mut self) -> &mut [Slot] {
+    pub(super) fn slots(&mut self) -> &mut [Slot] {
         self.state.map.as_mut().map_or(&mut [], |map| &mut map.slots)
     }
 
@@ -239,8 +273,9 @@ impl Coordinator {
         self.state.servers.iter().filter(|it| test(it)).map(|it| it.node_id).collect()
     }
 
-    fn stranded(&self) -> SlotSet {
-        let dead = self.servers_where(|it| it.health() == Health::Dead);
+    fn stranded(&self, even_on_disk: bool) -> SlotSet {
+        let dead = self
+            .servers_where(|it| it.health() == Health::Dead && (even_on_disk || !it.is_durable()));
         self.state.slots_where(|slot| slot.holders().all(|it| dead.contains(&it)))
     }
 
@@ -249,7 +284,7 @@ impl Coordinator {
     fn fail_over(&mut self, now: Duration) {
         let down = self.servers_where(|it| !it.is_up());
         let lively =
-            self.servers_where(|it| it.is_up() && self.silence(it.node_id, now) <= FAILOVER_DELAY);
+            self.servers_where(|it| it.is_up() && self.reports[&it.node_id].is_lively(now));
         let lapsed = self.servers_where(|it| self.silence(it.node_id, now) > FAILOVER_DELAY);
         let mut is_waiting = false;
         for slot in self.slots() {
@@ -356,7 +391,7 @@ mod tests {
         let address = format!("h:{node_id}");
         let machine = machine.to_string();
         let member = Some(Member { node_id, address, machine, ..Member::default() });
-        coordinator.handle_join(Join { member, replicas: None }, Duration::ZERO).unwrap();
+        coordinator.handle_join(Join { member, ..Join::default() }, Duration::ZERO).unwrap();
     }
 
     fn formed(servers: u64, replicas: u32, machines: u64) -> Coordinator {

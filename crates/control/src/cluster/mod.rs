@@ -6,6 +6,7 @@ mod leases;
 mod membership;
 mod placement;
 mod quotas;
+mod restarts;
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -78,6 +79,14 @@ impl Coordinator {
             quotas_changed_at: 0,
             state,
         }
+    }
+
+    /// A cluster that has not formed yet can be started again with another size.
+    pub fn expecting(mut self, servers: u32) -> Self {
+        if self.state.map.is_none() {
+            self.state.expected_servers = servers;
+        }
+        self
     }
 
     pub fn state(&self) -> &State {

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use shardwell_model::SLOTS;
+use shardwell_model::{SLOTS, SlotSet};
 use shardwell_wire::messages::{Follower, Member, Slot, State};
 
 /// The servers' shares, as they will be once what is under way is done.
@@ -53,7 +53,7 @@ impl<'a> Planner<'a> {
             while slot.backups.len() + 1 < self.wanted
                 && let Some(node_id) = self.best_taker(&slot, 0, number)
             {
-                slot.backups.push(Follower { node_id, since: 0 });
+                slot.backups.push(Follower { node_id, since: 0, catches_up: false });
                 count(&mut self.copies, node_id, 1);
             }
             slot
@@ -70,6 +70,33 @@ impl<'a> Planner<'a> {
         // Who leads is cheap to change, but only the final holders tell what is even.
         if slots.iter().all(|slot| slot.learner.is_none() && slot.leaving == 0) {
             self.each_idle(slots, Self::share_leads);
+        }
+    }
+
+    /// Has a server that is back catch up on the slots that it has `kept`, where another copy is
+    /// wanted or a holder has more than its share. That is quicker than any copy under way.
+    pub(super) fn take_back(&mut self, slots: &mut [Slot], node_id: u64, kept: &SlotSet) {
+        for (_, slot) in slots.iter_mut().enumerate().filter(|(number, _)| kept.contains(*number)) {
+            let is_other_and_up = |it| it != node_id && self.members[&it].is_up();
+            let is_busy = slot.transfer_since > 0
+                || slot.learner.is_some_and(|it| it.catches_up && it.node_id != node_id);
+            if is_busy || !slot.holders().all(is_other_and_up) {
+                continue;
+            }
+            if let Some(learner) = slot.learner.take() {
+                count(&mut self.copies, learner.node_id, -1);
+            }
+            self.set_leaving(slot, 0);
+            let mut leaving = 0;
+            if slot.holders().count() >= self.wanted {
+                let load = |it: &u64| (self.members[it].draining > 0, self.copies[it]);
+                leaving = slot.holders().max_by_key(load).expect("a slot has a primary");
+                if load(&leaving) <= (false, self.copies[&node_id] + 1) {
+                    continue;
+                }
+            }
+            self.begin_copy(slot, node_id, leaving);
+            slot.learner.iter_mut().for_each(|learner| learner.catches_up = true);
         }
     }
 
@@ -159,7 +186,7 @@ impl<'a> Planner<'a> {
     }
 
     fn begin_copy(&mut self, slot: &mut Slot, node_id: u64, leaving: u64) {
-        slot.learner = Some(Follower { node_id, since: self.version });
+        slot.learner = Some(Follower { node_id, since: self.version, catches_up: false });
         count(&mut self.copies, node_id, 1);
         self.set_leaving(slot, leaving);
     }

@@ -18,6 +18,8 @@ pub struct SlotCopy {
     /// The version at which it became their learner.
     since: u64,
     pub slots: SlotSet,
+    /// The learner has old rows of them.
+    pub catches_up: bool,
 }
 
 impl SlotCopy {
@@ -97,11 +99,12 @@ impl<R: Clone> Primary<R> {
         let mut wanted = BTreeMap::<_, SlotSet>::new();
         for (slot, learner, since) in self.roles.learners() {
             if self.copied.get(&slot) != Some(&(learner, since)) {
-                wanted.entry((since, learner)).or_default().insert(slot);
+                let catches_up = self.roles.slots[slot].learner.is_some_and(|it| it.catches_up);
+                wanted.entry((since, learner, catches_up)).or_default().insert(slot);
             }
         }
-        let ((since, learner), slots) = wanted.pop_first()?;
-        Some(SlotCopy { learner, since, slots })
+        let ((since, learner, catches_up), slots) = wanted.pop_first()?;
+        Some(SlotCopy { learner, since, slots, catches_up })
     }
 
     /// The learner has reached a barrier behind the copy's last part.

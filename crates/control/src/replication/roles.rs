@@ -18,6 +18,8 @@ pub struct Roles {
     pub held: SlotSet,
     /// The slots of which it is being given a copy.
     pub learning: SlotSet,
+    /// Of those, the ones whose old rows it keeps.
+    pub catching_up: SlotSet,
     /// Each list of followers, in the order in which changes reach them, with its owned slots.
     pub chains: Vec<(Vec<u64>, SlotSet)>,
 }
@@ -41,11 +43,14 @@ impl Roles {
             held: owned.union(&followed),
             learning: state
                 .slots_where(|slot| slot.learner.is_some_and(|it| it.node_id == node_id)),
+            catching_up: state.slots_where(|slot| {
+                slot.learner.is_some_and(|it| it.node_id == node_id && it.catches_up)
+            }),
             chains: chains.into_iter().collect(),
         }
     }
 
-    /// The slots whose rows must go: it no longer holds them, or begins a new copy of them.
+    /// The slots whose history ends here: it no longer holds them, or begins a new copy of them.
     pub fn discarded_since(&self, old: &Self) -> SlotSet {
         let is_copied_anew =
             |&slot: &usize| self.slots[slot].learner.is_some_and(|it| it.since > old.version);

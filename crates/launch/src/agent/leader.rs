@@ -1,6 +1,7 @@
 //! Task 0 waits for the other tasks, gives each its role, holds the coordinator, and ends the run.
 
 use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
@@ -42,6 +43,7 @@ pub(super) struct Leader {
     pub(super) grace: Duration,
     pub(super) http: Option<HttpConfig>,
     pub(super) encrypts: bool,
+    pub(super) data: Option<PathBuf>,
 }
 
 fn instruct<'a>(tasks: impl IntoIterator<Item = &'a RegisteredTask>, instruction: Instruction) {
@@ -182,6 +184,7 @@ impl Leader {
             replicas: Some(assignments[0].replicas),
             http: self.http.clone(),
             encrypts: self.encrypts,
+            data: self.data.as_deref().map(crate::data::of_coordinator).transpose()?,
             ..config
         };
         let coordinator = if self.coordinates_in_server {

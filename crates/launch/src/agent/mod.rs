@@ -15,11 +15,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
-use shardwell_server::{Phase, Role, Server, default_max_memory, parse_max_memory};
+use shardwell_server::{DataConfig, Phase, Role, Server, default_max_memory, parse_max_memory};
 
 use self::connection::ControlConnection;
 pub(crate) use self::launcher::Launcher;
 use self::rendezvous::Rendezvous;
+use crate::data;
 use crate::error::{Ending, LaunchError, cannot};
 use crate::events::{Event, Events};
 use crate::plan::{Plan, Program};
@@ -196,6 +197,8 @@ impl Agent<'_> {
             bind.config(role, rendezvous.serve_at.map_or(0, |it| it.port()), self.token.as_deref());
         config.replicas = Some(assignment.replicas);
         config.encrypts = self.plan.encrypts;
+        let folder = |root| data::of_server(root, rendezvous.rank as usize);
+        config.data = self.plan.data.as_deref().map(folder).map(DataConfig::at);
         if matches!(config.role, Role::First { .. }) {
             config.http = self.plan.http.clone();
         }

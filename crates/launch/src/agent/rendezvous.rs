@@ -106,6 +106,7 @@ impl Rendezvous {
             grace: plan.grace,
             http: plan.http.clone(),
             encrypts: plan.encrypts,
+            data: plan.data.clone(),
         };
         Ok((leader, RendezvousStore::Fixed(contact)))
     }

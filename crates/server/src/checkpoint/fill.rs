@@ -106,7 +106,7 @@ impl Lead {
         }
         let filled = loop {
             let has_room = cluster.change(|machine, now| {
-                machine.handle_give_up();
+                machine.handle_give_up(|name| names.iter().any(|it| *it == name));
                 machine.handle_tick(now);
                 machine.handle_stage(tables.clone(), wall_micros())
             });

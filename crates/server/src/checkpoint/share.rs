@@ -1,11 +1,14 @@
 //! Starts a server's share of a save, a restore or a copy.
 
+use std::sync::Arc;
+
 use shardwell_checkpoint::{Chain, Manifest, Stamp};
 use shardwell_model::Error;
 use shardwell_wire::messages::progress::End;
 use shardwell_wire::messages::{CopyShare, Empty, LoadShare, SaveShare};
 
 use super::{Assist, open};
+use crate::shard::View;
 use crate::sync::blocking;
 
 impl Assist {
@@ -26,7 +29,7 @@ impl Assist {
     pub(crate) async fn load(self, call: LoadShare) -> Result<End, Error> {
         let storage = open(&self.access, &self.task, &call.url).await?;
         let view = self.shard.views.at(self.version).await?;
-        blocking(move || {
+        self.fill(view, move |assist, view| {
             let manifest = Manifest::read(&storage, call.number)?;
             if manifest.stamp != (Stamp { number: call.number, id: call.checkpoint_id }) {
                 return Err(Error::invalid(format!(
@@ -35,18 +38,26 @@ impl Assist {
                 )));
             }
             let chain = Chain::open(&storage, manifest)?;
-            self.shard.loader().load(&view, &storage, &chain, &call.fillings)?;
-            Ok(End::Share(Empty {}))
+            assist.shard.loader().load(view, &storage, &chain, &call.fillings)
         })
         .await
     }
 
     pub(crate) async fn copy(self, call: CopyShare) -> Result<End, Error> {
         let view = self.shard.views.at(self.version).await?;
-        blocking(move || {
-            self.shard.loader().copy_tables(&view, &self.task.meter, &call.fillings)?;
-            Ok(End::Share(Empty {}))
+        self.fill(view, move |assist, view| {
+            assist.shard.loader().copy_tables(view, &assist.task.meter, &call.fillings)
         })
         .await
+    }
+
+    async fn fill(
+        self,
+        view: Arc<View>,
+        fill: impl FnOnce(&Self, &View) -> Result<(), Error> + Send + 'static,
+    ) -> Result<End, Error> {
+        let (assist, view) = blocking(move || fill(&self, &view).map(|()| (self, view))).await?;
+        assist.shard.log_staged(&view, &assist.task.meter).await?;
+        Ok(End::Share(Empty {}))
     }
 }

@@ -18,6 +18,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::peers::Peers;
+use super::restart::Restart;
 use crate::lifecycle::{Lifecycle, Phase};
 use crate::shard::Shard;
 use crate::transport::framed::StreamError;
@@ -34,6 +35,8 @@ pub(crate) struct Membership {
     /// The cluster depends on this process, so it goes on running when it has been drained.
     pub(crate) hosts_coordinator: bool,
     pub(crate) shard: Arc<Shard>,
+    /// Present if the server has a data folder.
+    pub(crate) restart: Option<Arc<Restart>>,
     pub(crate) peers: Arc<Peers>,
     pub(crate) lifecycle: Arc<Lifecycle>,
     /// The newest state. Putting one into effect can take long, and heartbeats must not wait.
@@ -55,6 +58,16 @@ fn shows_end(error: &PeerError) -> bool {
         PeerError::Stream(_) => false,
         PeerError::Refused(error) => {
             matches!(error.kind, ErrorKind::InvalidInput | ErrorKind::Unauthorized)
+        }
+    }
+}
+
+/// Whether asking again may help.
+fn is_absent(error: &PeerError) -> bool {
+    match error {
+        PeerError::Stream(error) => matches!(error, StreamError::Io(_)),
+        PeerError::Refused(error) => {
+            matches!(error.kind, ErrorKind::Moved | ErrorKind::OutcomeUnknown)
         }
     }
 }
@@ -89,6 +102,13 @@ impl Membership {
             self.peers.clone(),
             lifecycle.clone(),
         ));
+        // A server with data waits for its cluster, in whatever order the others are started.
+        let is_returning = self.restart.as_ref().is_some_and(|restart| restart.has_data());
+        if let Some(restart) = &self.restart
+            && let Err(error) = self.replay(restart, &mut addresses).await
+        {
+            return lifecycle.fail(error.message);
+        }
         let start = Instant::now();
         let mut heard = start;
         let mut found_ended = None;
@@ -99,7 +119,7 @@ impl Membership {
             let error = tokio::select! {
                 ended = self.follow(&address, &mut heard) => match ended {
                     Ok(Departure::Drained) if self.hosts_coordinator => return self.only_coordinate(&address).await,
-                    Ok(_) => return self.stop(),
+                    Ok(departure) => return self.depart(departure).await,
                     Err(error) => error,
                 },
                 Ok(()) = addresses.changed() => continue,
@@ -109,13 +129,9 @@ impl Membership {
             }
             let has_joined = self.newest.borrow().version > 0;
             // Servers may start before their coordinator, so only an answer is final at once.
-            let is_absent = match &error {
-                PeerError::Stream(error) => matches!(error, StreamError::Io(_)),
-                PeerError::Refused(error) => {
-                    matches!(error.kind, ErrorKind::Moved | ErrorKind::OutcomeUnknown)
-                }
-            };
-            if !(has_joined || is_absent && start.elapsed() < JOIN_TIMEOUT) {
+            if !(has_joined
+                || is_absent(&error) && (is_returning || start.elapsed() < JOIN_TIMEOUT))
+            {
                 return lifecycle
                     .fail(format!("cannot join the coordinator at {address}: {error}"));
             }
@@ -138,6 +154,13 @@ impl Membership {
                 tracing::warn!("no coordinator at {address} ({error}); {meanwhile}");
             }
         }
+    }
+
+    async fn depart(&self, departure: Departure) {
+        if let (Departure::Drained, Some(restart)) = (departure, &self.restart) {
+            restart.forget().await;
+        }
+        self.stop();
     }
 
     fn stop(&self) {
@@ -175,7 +198,9 @@ impl Membership {
     async fn follow(&self, address: &str, heard: &mut Instant) -> Result<Departure, PeerError> {
         let connector = &self.peers.connector;
         let mut peer = connector.dial(address).await?;
-        let cluster_id = self.newest.borrow().cluster_id;
+        let mut is_member = self.newest.borrow().version > 0;
+        let of_folder = self.restart.as_ref().map(|restart| restart.folder.cluster_id());
+        let cluster_id = of_folder.unwrap_or_else(|| self.newest.borrow().cluster_id);
         // This server's rows belong to its own cluster's map and tables.
         let describe = Describe { known: 0, without_tables: true };
         if let Answer::State(state) = ask(&mut peer, Call::Describe(describe)).await?
@@ -184,12 +209,10 @@ impl Membership {
         {
             return Err(Error::invalid("another cluster's coordinator is there now").into());
         }
-        let mut is_member = cluster_id != 0;
         loop {
             let mut reporter = connector.dial(address).await?;
             if !is_member {
-                let join = Join { member: Some(self.member.clone()), replicas: self.replicas };
-                self.take_reply(ask(&mut peer, Call::Join(join)).await?, Instant::now());
+                self.take_reply(self.join(&mut peer).await?, Instant::now());
             }
             let error = tokio::select! {
                 Err(error) = self.send_heartbeats(&mut peer, heard) => error,
@@ -204,10 +227,75 @@ impl Membership {
             if *self.lifecycle.leaving.borrow() {
                 return Ok(Departure::Drained);
             }
-            tracing::warn!("this server was taken for dead, and joins again with no rows");
+            tracing::warn!("this server was taken for dead, and joins again");
             peer = connector.dial(address).await?;
             is_member = false;
         }
+    }
+
+    /// Only the coordinator knows which tables are left, so a replay waits for it.
+    async fn replay(
+        &self,
+        restart: &Restart,
+        addresses: &mut watch::Receiver<Option<String>>,
+    ) -> Result<(), Error> {
+        let start = Instant::now();
+        let mut has_warned = false;
+        while restart.has_data() {
+            let known = addresses.wait_for(Option::is_some).await.map(|address| address.clone());
+            let Ok(Some(address)) = known else { return Err(Error::cancelled()) };
+            match self.newest_state(&address).await {
+                Ok(state) => return restart.replay(state).await,
+                Err(error) if !is_absent(&error) => {
+                    let why = format!("cannot join the coordinator at {address}: {error}");
+                    return Err(Error::unavailable(why));
+                }
+                Err(error) if !has_warned && start.elapsed() > HEARTBEAT => {
+                    has_warned = true;
+                    tracing::warn!("no coordinator at {address} ({error}); waiting for it");
+                }
+                Err(_) => sleep(RETRY_PAUSE).await,
+            }
+        }
+        restart.replay(State::default()).await
+    }
+
+    async fn newest_state(&self, address: &str) -> Result<State, PeerError> {
+        let mut peer = self.peers.connector.dial(address).await?;
+        let node_id = peer.node_id;
+        match ask(&mut peer, Call::Describe(Describe::default())).await? {
+            Answer::State(state) if state.coordinator.iter().any(|it| it.node_id == node_id) => {
+                Ok(state)
+            }
+            _ => Err(Error::moved("the server there does not coordinate").into()),
+        }
+    }
+
+    async fn join(&self, peer: &mut Peer) -> Result<Answer, PeerError> {
+        let join =
+            Join { member: Some(self.member.clone()), replicas: self.replicas, ..Join::default() };
+        let Some(restart) = &self.restart else { return ask(peer, Call::Join(join)).await };
+        let start = Instant::now();
+        let mut has_warned = false;
+        let answer = loop {
+            let join = Join { is_patient: start.elapsed() < JOIN_TIMEOUT, ..join.clone() };
+            match ask(peer, Call::Join(restart.describe(join).await)).await {
+                Err(PeerError::Refused(error)) if error.kind == ErrorKind::Moved => {
+                    if start.elapsed() > FAILURE_TIMEOUT
+                        && !std::mem::replace(&mut has_warned, true)
+                    {
+                        tracing::warn!("this server cannot join yet: {error}");
+                    }
+                    sleep(RETRY_PAUSE).await;
+                }
+                Err(PeerError::Refused(error)) => return Err(restart.explain(error).await.into()),
+                answered => break answered?,
+            }
+        };
+        if let Answer::HeartbeatReply(HeartbeatReply { state: Some(state), .. }) = &answer {
+            restart.note_admitted(state.cluster_id).await?;
+        }
+        Ok(answer)
     }
 
     /// The coordinator holds each for a while, so that it can answer at once with a new state.

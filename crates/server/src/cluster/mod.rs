@@ -2,3 +2,4 @@
 
 pub(crate) mod member;
 pub(crate) mod peers;
+pub(crate) mod restart;

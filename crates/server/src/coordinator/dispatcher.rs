@@ -96,14 +96,14 @@ impl Dispatcher {
     }
 }
 
-/// `None` if the server's slots may yet answer, there or elsewhere.
+/// `None` if the server's slots may yet answer: there, elsewhere, or after a restart.
 fn as_failure(state: &State, index: usize, error: PeerError) -> Option<Undelivered> {
     let server = &state.servers[index];
     let name = format!("server {index} at {}", server.address);
     match error {
         PeerError::Refused(error) if error.kind == ErrorKind::Moved => None,
         PeerError::Refused(error) => Some(Undelivered::Refused(error.within(name))),
-        PeerError::Stream(error) if server.health() == Health::Dead => {
+        PeerError::Stream(error) if server.health() == Health::Dead && !server.is_durable() => {
             let loss = state.describe_loss(server.node_id)?;
             let why = format!("{name}: it cannot be reached ({error}); {loss}");
             Some(Undelivered::Stranded(Error::unavailable(why)))

@@ -27,6 +27,8 @@ pub(crate) struct Candidate {
     /// How many servers and replicas the cluster has, if this node founds it.
     pub(crate) servers: u32,
     pub(crate) replicas: u32,
+    /// That of the data in this node's folder, or 0.
+    pub(crate) cluster_id: u64,
     pub(crate) leadership: Arc<Leadership>,
     pub(crate) peers: Arc<Peers>,
     pub(crate) lifecycle: Arc<Lifecycle>,
@@ -74,6 +76,12 @@ impl Candidate {
         let machine = self.machine_after(lease.state.take());
         let known = self.leadership.state();
         let state = machine.state();
+        if self.cluster_id != 0 && state.cluster_id != self.cluster_id && known.version == 0 {
+            store.revoke(lease.id).await;
+            let why = "the data folder is of a cluster whose state is not stored there; give the \
+                       server another --data, or delete its folder";
+            return Err(StoreError::Refused(why.into()));
+        }
         if known.version > 0
             && (state.cluster_id != known.cluster_id || state.version <= known.version)
         {
@@ -91,10 +99,11 @@ impl Candidate {
         let store = &self.leadership.store;
         let mut machine =
             Machine::new(random_u64().max(1), self.member.clone(), self.servers, self.replicas);
-        // Only an elected coordinator has a term, which tells clients to look for a successor.
-        if store.is_shared() {
+        // A term tells clients to wait for a successor, which may be this node after a restart.
+        if store.is_shared() || self.member.is_durable() {
             let state = stored.unwrap_or_else(|| machine.state().clone());
-            machine = Machine::succeed(state, self.member.clone(), wall_micros());
+            machine =
+                Machine::succeed(state, self.member.clone(), wall_micros()).expecting(self.servers);
         }
         machine
     }
@@ -114,7 +123,7 @@ impl Candidate {
             sequencer: sequencer.clone(),
             turn: Default::default(),
         };
-        if cluster.published().state.is_elected() {
+        if self.leadership.store.is_shared() {
             tracing::info!("this server coordinates");
         }
         self.leadership.current.send_replace(Some(Arc::new(coordinator)));

@@ -3,10 +3,12 @@
 mod federation;
 mod opening;
 mod participant;
+mod register;
 mod spool;
 mod store;
 
 use std::collections::{HashMap, VecDeque};
+use std::path::PathBuf;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -29,6 +31,7 @@ use shardwell_wire::transport::participant::tag_of;
 use self::federation::Federation;
 use self::opening::FirstModel;
 pub(crate) use self::participant::Participant;
+use self::register::Register;
 use crate::coordinator::{Coordinator, Leadership};
 use crate::lifecycle::Lifecycle;
 use crate::sync::{blocking, lock};
@@ -41,6 +44,8 @@ pub(crate) struct Host {
     /// The memory budget, shared by tables and federations.
     pub(crate) budget: Budget,
     pub(crate) access: Access,
+    /// Where open federations are kept through a restart.
+    pub(crate) folder: Option<PathBuf>,
     /// The cluster's, from which the participants' are derived.
     pub(crate) token: Option<String>,
     pub(crate) idle_timeout: Duration,
@@ -66,6 +71,10 @@ impl Federations {
             closed: Mutex::default(),
             first_models: Mutex::default(),
         }
+    }
+
+    fn register(&self) -> Option<Register<'_>> {
+        self.host.folder.as_deref().map(Register)
     }
 
     fn find(&self, name: &str) -> Option<Arc<Federation>> {
@@ -161,7 +170,14 @@ impl Federations {
                     let closed = federation.wait(drive.wait_millis, |live, now| {
                         live.machine.handle_close(now).then_some(())
                     });
-                    closed.await.map(|()| {
+                    let closed = closed.await;
+                    if closed.is_some() {
+                        let all = self.clone();
+                        let name = name.clone();
+                        let remove = move || all.register().map_or(Ok(()), |it| it.remove(&name));
+                        blocking(remove).await.map_err(within)?;
+                    }
+                    closed.map(|()| {
                         let mut closed = lock(&self.closed);
                         closed.push_front(tag_of(&name));
                         closed.truncate(16 * MAX_FEDERATIONS);

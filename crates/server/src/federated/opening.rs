@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use shardwell_federated::{begin_state, check_model};
 use shardwell_memory::{Budget, Buffer, Charge};
-use shardwell_model::limits::{HEARTBEAT, MAX_FEDERATIONS, STALL_TIMEOUT};
+use shardwell_model::limits::{FAILURE_TIMEOUT, HEARTBEAT, MAX_FEDERATIONS, STALL_TIMEOUT};
 use shardwell_model::{Error, ErrorKind};
 use shardwell_wire::federated::{Ledger, Open, Settings};
 use shardwell_wire::transport::participant::tag_of;
@@ -16,7 +16,7 @@ use super::spool::Spools;
 use super::store::FederationStore;
 use crate::coordinator::state::ClusterState;
 use crate::memory::no_buffer;
-use crate::sync::lock;
+use crate::sync::{blocking, lock};
 
 pub(super) struct FirstModel {
     state: Buffer<f32>,
@@ -26,6 +26,27 @@ pub(super) struct FirstModel {
 }
 
 impl Federations {
+    /// Opens those that were open when this coordinator last ran. It does not wait long for their
+    /// checkpoints' storage, since no connection is accepted meanwhile.
+    pub(crate) async fn resume(self: &Arc<Self>) {
+        let all = self.clone();
+        let resumed = blocking(move || {
+            for settings in all.register().map(|register| register.list()).unwrap_or_default() {
+                let opened = settings.and_then(|settings| {
+                    let name = format!("federation {:?}", settings.name);
+                    let open = Open { settings: Some(settings), ..Open::default() };
+                    all.open(all.coordinator()?.cluster.clone(), open, &[])
+                        .map_err(|it| it.within(name))
+                });
+                if let Err(error) = opened {
+                    tracing::error!("a federation cannot be resumed: {error}");
+                }
+            }
+            Ok(())
+        });
+        let _ = tokio::time::timeout(FAILURE_TIMEOUT, resumed).await;
+    }
+
     /// Frees the first models whose drivers have stopped sending them.
     pub(crate) async fn forget_abandoned(self: Arc<Self>) {
         loop {
@@ -67,17 +88,22 @@ impl Federations {
             return Ok(true);
         }
         if let Some(federation) = self.find(&settings.name) {
-            return change(&federation, settings).map(|()| true).map_err(Error::invalid);
+            return self.change(&federation, settings).map(|()| true);
         }
         if lock(&self.open).len() >= MAX_FEDERATIONS {
             return Err(Error::invalid(format!("{MAX_FEDERATIONS} are open already; close one")));
         }
-        let store = || {
-            settings
-                .checkpoint
-                .as_ref()
-                .map(|url| FederationStore::open(url, &self.host.access))
-                .transpose()
+        let register = self.register();
+        if let Some(register) = register.as_ref().filter(|it| !it.has(&settings.name)) {
+            // What a close, or an opening, left behind when it was cut short.
+            register.remove(&settings.name)?;
+        }
+        let store = || match (&settings.checkpoint, &register) {
+            (Some(url), _) => FederationStore::open(url, &self.host.access).map(Some),
+            (None, Some(register)) => {
+                FederationStore::in_data_folder(&register.folder_of(&settings.name)).map(Some)
+            }
+            (None, None) => Ok(None),
         };
         let (store, ledger, state, charge) = if open.id == 0 {
             let Some(store) = store()? else { return Ok(true) };
@@ -98,6 +124,7 @@ impl Federations {
             store.iter().try_for_each(|store| store.save_round(&settings, &ledger, &new.state))?;
             (store, ledger, new.state, new.charge)
         };
+        register.iter().try_for_each(|register| register.put(&settings))?;
         tracing::info!(
             "federation {:?} is open, after round {}",
             settings.name,
@@ -118,16 +145,18 @@ impl Federations {
         });
         Ok(true)
     }
-}
 
-fn change(federation: &Federation, settings: Settings) -> Result<(), String> {
-    let old = federation.settings();
-    settings.check_change(&old)?;
-    if (old.upload, &old.checkpoint) != (settings.upload, &settings.checkpoint) {
-        return Err("it is open with another upload or checkpoint; close it first".into());
+    fn change(&self, federation: &Federation, settings: Settings) -> Result<(), Error> {
+        let old = federation.settings();
+        settings.check_change(&old).map_err(Error::invalid)?;
+        if (old.upload, &old.checkpoint) != (settings.upload, &settings.checkpoint) {
+            let why = "it is open with another upload or checkpoint; close it first";
+            return Err(Error::invalid(why));
+        }
+        self.register().iter().try_for_each(|register| register.put(&settings))?;
+        federation.with(|live, now| live.machine.handle_settings(settings.into(), now));
+        Ok(())
     }
-    federation.with(|live, now| live.machine.handle_settings(settings.into(), now));
-    Ok(())
 }
 
 impl FirstModel {

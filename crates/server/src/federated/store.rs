@@ -1,6 +1,7 @@
 //! A federation's checkpoints. Rounds and enrolments each have a series, so that a revocation is
 //! saved at once without the model. Every call blocks.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use prost::Message;
@@ -18,6 +19,8 @@ const FORMAT: u32 = 1;
 pub(super) struct FederationStore {
     rounds: Storage,
     clients: Storage,
+    /// It is in a data folder, where nobody could use earlier rounds.
+    is_own: bool,
 }
 
 impl FederationStore {
@@ -25,7 +28,13 @@ impl FederationStore {
         let open = |part| {
             Storage::open(&format!("{}/{part}", url.trim_end_matches('/')), access, Arc::default())
         };
-        Ok(Self { rounds: open("rounds")?, clients: open("clients")? })
+        Ok(Self { rounds: open("rounds")?, clients: open("clients")?, is_own: false })
+    }
+
+    pub(super) fn in_data_folder(folder: &Path) -> Result<Self, Error> {
+        let not_text = || Error::invalid(format!("{folder:?} is not a name in UTF-8"));
+        let store = Self::open(folder.to_str().ok_or_else(not_text)?, &Access::Anywhere)?;
+        Ok(Self { is_own: true, ..store })
     }
 
     pub(super) fn save_round(
@@ -36,7 +45,12 @@ impl FederationStore {
     ) -> Result<(), Error> {
         let stored = Settings { checkpoint: None, ..settings.clone() };
         let saved = Saved { settings: Some(stored), ledger: Some(ledger.clone()) };
-        save(&self.rounds, &saved, bytemuck::cast_slice(state), settings.keep)
+        save(
+            &self.rounds,
+            &saved,
+            bytemuck::cast_slice(state),
+            if self.is_own { Some(1) } else { settings.keep },
+        )
     }
 
     pub(super) fn save_clients(&self, enrolments: &Enrolments) -> Result<(), Error> {

@@ -20,6 +20,7 @@ use hyper::http::uri::Authority;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use shardwell_model::limits::{HANDSHAKE_TIMEOUT, MAX_HTTP_CONNECTIONS};
+use shardwell_wire::messages::Member;
 use shardwell_wire::transport::handshake::is_token;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::JoinHandle;
@@ -170,6 +171,9 @@ impl Http {
     fn why_not_ready(&self) -> Option<&'static str> {
         let Surveyor { leadership, member, holds_rows, .. } = &self.surveyor;
         let state = leadership.state();
+        let is_elected = leadership.store.is_shared();
+        let is_missed =
+            |server: &Member| !server.is_up() && !state.only_on(server.node_id).is_empty();
         Some(
             if *self.lifecycle.leaving.borrow() || *self.lifecycle.phase.borrow() == Phase::Stopped
             {
@@ -178,6 +182,12 @@ impl Http {
                 "the cluster waits for its servers\n"
             } else if *holds_rows && state.member(member.node_id).is_none() {
                 "it is not in the cluster\n"
+            } else if *holds_rows && self.lifecycle.is_joining() {
+                "it is not in the cluster again yet\n"
+            } else if *holds_rows && !*self.lifecycle.in_touch.borrow() && !is_elected {
+                "its coordinator does not answer\n"
+            } else if state.servers.iter().any(is_missed) {
+                "a server with the only copy of some slots is down\n"
             } else {
                 return None;
             },

@@ -30,6 +30,8 @@ pub(crate) struct Services {
     pub(crate) profiler: Profiler,
     /// The storage that checkpoints may use.
     pub(crate) access: Access,
+    /// The node has a data folder, so its cluster's state must outlast a `stop`.
+    pub(crate) is_durable: bool,
 }
 
 /// A reply's arrays.
@@ -72,6 +74,7 @@ impl Services {
             | Call::GraphRead(_)
             | Call::GraphWrite(_)
             | Call::Replicate(_)
+            | Call::Compare(_)
             | Call::JobSnapshot(_) => self.shard()?.answer(call, version, payload).await,
 
             Call::Join(join) => bare(coordinator()?.cluster.join(join).await?),
@@ -137,6 +140,7 @@ impl Services {
                 bare(state.map_or(DONE, Answer::State))
             }
             Call::Profile(profile) => self.profiler.answer(profile),
+            Call::Stop(_) if self.is_durable => bare(DONE),
             Call::Stop(_) => {
                 if let Err(error) = self.leadership.store.forget().await {
                     tracing::warn!("the cluster's stored state stays behind: {error}");

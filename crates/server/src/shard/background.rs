@@ -1,12 +1,11 @@
-//! What a server does without being asked: new states, copies for learners, and expiry.
+//! What a server does without being asked: new states, expiry, and returning memory.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use shardwell_control::replication::SlotCopy;
 use shardwell_model::Error;
-use shardwell_wire::messages::{State, TableKind};
-use tokio::time::{sleep, timeout};
+use shardwell_wire::messages::State;
+use tokio::time::sleep;
 
 use super::Shard;
 use super::replication::sender;
@@ -18,16 +17,13 @@ const EXPIRY_INTERVAL: Duration = Duration::from_millis(100);
 const SESSION_EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
 /// Trimmed pages must be faulted in again, which a graph that is growing would keep paying for.
 const TRIM_INTERVAL: Duration = Duration::from_secs(1);
-const COPY_RETRY_PAUSE: Duration = Duration::from_millis(100);
-/// The slots of a graph that are copied under one hold of a stripe's lock.
-const COPIED_GRAPH_SLOTS: usize = 4;
 
 impl Shard {
     pub(crate) fn start(self: &Arc<Self>, connector: Arc<Connector>) {
         self.lifecycle.supervise(self.clone().expire_rows());
         self.lifecycle.supervise(self.clone().expire_sessions());
         self.lifecycle.supervise(self.clone().trim_heap());
-        self.lifecycle.supervise(self.clone().copy_to_learners());
+        self.lifecycle.supervise(self.clone().copy_to_learners(connector.clone()));
         self.lifecycle.supervise(sender::run(self.clone(), connector));
     }
 
@@ -96,58 +92,5 @@ impl Shard {
                 let _ = tokio::task::spawn_blocking(move || budget.trim_heap()).await;
             }
         }
-    }
-
-    async fn copy_to_learners(self: Arc<Self>) {
-        let mut adopted = self.replication.adopted.subscribe();
-        loop {
-            adopted.mark_unchanged();
-            let Some(copy) = self.copier().next() else {
-                let _ = adopted.changed().await;
-                continue;
-            };
-            if self.copy(copy).await.is_ok() {
-                self.replication.primary().handle_copied(copy);
-                self.replication.report_due.send_replace(());
-            } else {
-                let _ = timeout(COPY_RETRY_PAUSE, adopted.changed()).await;
-            }
-        }
-    }
-
-    /// Prepared writes go first, since the decisions that reach the learner meanwhile need them.
-    async fn copy(self: &Arc<Self>, copy: SlotCopy) -> Result<(), Error> {
-        let view = self.views.current();
-        self.copy_part(move |shard| shard.copier().sessions_and_txns(copy)).await?;
-        for table in &view.state.tables {
-            let id = table.id;
-            match table.kind() {
-                TableKind::Graph(_) => {
-                    for slots in copy.slots.chunks(COPIED_GRAPH_SLOTS) {
-                        self.copy_part(move |shard| shard.copier().graph(copy, id, &slots)).await?;
-                    }
-                }
-                TableKind::Sparse | TableKind::Dense(_) => {
-                    let mut next = Some(0);
-                    while let Some(from) = next {
-                        let rows = move |shard: &Self| {
-                            shard.copier().rows(copy, &shard.views.current(), id, from)
-                        };
-                        next = self.copy_part(rows).await?;
-                    }
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Waits until the learner has what `send` has put in the log.
-    async fn copy_part<T: Send + 'static>(
-        self: &Arc<Self>,
-        send: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
-    ) -> Result<T, Error> {
-        let tenure = self.views.current().tenure;
-        let sent = self.run(Effort::Long, send).await?;
-        self.replication.flush(tenure, &self.views).await.map(|()| sent)
     }
 }

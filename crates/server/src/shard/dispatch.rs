@@ -10,7 +10,8 @@ use shardwell_model::{Error, ErrorKind, SlotSet};
 use shardwell_wire::class::Class;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{Part, Pull, Table, TableUsage, Usage};
+use shardwell_wire::messages::write::Action;
+use shardwell_wire::messages::{Part, Pull, Table, TableUsage, Usage, edit};
 
 use super::graph::read as graph_read;
 use super::replication::follower;
@@ -23,6 +24,11 @@ use crate::transport::reply::{DONE, Outcome, bare};
 
 /// Among more connections, a heartbeat could wait behind too many blocks if they ran on its thread.
 const QUIET_CONNECTIONS: usize = 16;
+
+/// What a coordinator has decided cannot be refused, so it is to ask again until the disk has it.
+fn to_be_repeated(error: Error) -> Error {
+    if error.kind == ErrorKind::OutcomeUnknown { Error::moved(error.message) } else { error }
+}
 
 impl Shard {
     /// The reply is made in `room`, if there is any.
@@ -52,6 +58,8 @@ impl Shard {
         self.lifecycle.check()?;
         let view = self.views.at(state_version).await?;
         let bytes = payload.len().saturating_add(Class::of(&call, payload.len()).reply_bytes);
+        // A power cut could otherwise keep a transaction on one server and undo it on another.
+        let is_spread = view.state.servers.len() > 1;
         match call {
             Call::Contains(contains) => {
                 self.read(view, Effort::of(bytes), move |shard, view| {
@@ -84,47 +92,64 @@ impl Shard {
                 .await
             }
             Call::Write(write) if write.txn.is_some() => {
-                self.write(view, self.effort_of_rows(bytes), move |shard, view| {
+                self.replication.wal.check_room(payload.len())?;
+                self.write(view, is_spread, self.effort_of_rows(bytes), move |shard, view| {
                     let (write, payload) = widen(write, payload)?;
                     shard.txns().prepare_push(view, &write, payload)
                 })
                 .await
             }
             Call::Write(write) => {
+                if matches!(write.action(), Action::Push | Action::Assign | Action::Add) {
+                    self.replication.wal.check_room(payload.len())?;
+                } else {
+                    self.replication.wal.check_copy_room(payload.len())?;
+                }
                 let effort = if write.action().is_whole_table() {
                     Effort::Long
                 } else {
                     self.effort_of_rows(bytes)
                 };
-                self.write(view, effort, move |shard, view| {
+                self.write(view, false, effort, move |shard, view| {
                     let (write, payload) = widen(write, payload)?;
                     shard.tables().write(view, &write, &payload)
                 })
                 .await
             }
             Call::GraphWrite(write) => {
-                self.write(view, Effort::of(bytes), move |shard, _| {
+                if write.edit.as_ref().is_some_and(|edit| edit.action() == edit::Action::Add) {
+                    self.replication.wal.check_room(payload.len())?;
+                }
+                self.write(view, is_spread, Effort::of(bytes), move |shard, _| {
                     shard.txns().prepare_edit(&shard.views.current(), &write, payload)
                 })
                 .await
             }
             Call::Decision(decision) => {
                 let turn = self.prepared.turn_of(&decision).await;
-                self.write(view, self.txns().effort_of(&decision), move |shard, view| {
+                self.write(view, is_spread, self.txns().effort_of(&decision), move |shard, view| {
                     let _turn = turn;
                     shard.txns().decide(view, &decision)
                 })
                 .await
+                .map_err(to_be_repeated)
             }
             Call::JobSnapshot(snapshot) => {
-                self.write(view, Effort::of(bytes), move |shard, _| {
+                // Ranks on other machines remember what they were told, so a power cut must not undo it.
+                self.write(view, true, Effort::of(bytes), move |shard, _| {
                     job::keep_snapshot(&shard.stripes, &shard.replication, snapshot, &payload)
                 })
                 .await
+                .map_err(to_be_repeated)
             }
             Call::Replicate(batch) => {
                 let effort = if follower::is_long(&batch) { Effort::Long } else { Effort::Bounded };
-                self.run(effort, move |shard| shard.follower().follow(&view, batch, payload)).await
+                let must_sync = follower::must_sync(&batch, &view);
+                let follow = move |shard: &Self| shard.follower().follow(&view, batch, payload);
+                self.replication.wal.logged(must_sync, self.run(effort, follow)).await?
+            }
+            Call::Compare(compare) => {
+                self.run(Effort::Long, move |shard| shard.copier().compare(&view, &compare)).await
             }
             Call::EndSession(end) => {
                 self.run(Effort::Bounded, move |shard| {
@@ -154,15 +179,17 @@ impl Shard {
         outcome
     }
 
-    /// Answers only when the followers have the write.
+    /// Answers only when the log on disk and the followers have the write.
     async fn write(
         self: &Arc<Self>,
         view: Arc<View>,
+        must_sync: bool,
         effort: Effort,
         write: impl FnOnce(&Self, &View) -> Outcome + Send + 'static,
     ) -> Outcome {
         let tenure = view.tenure;
-        let outcome = self.run(effort, move |shard| write(shard, &view)).await;
+        let running = self.run(effort, move |shard| write(shard, &view));
+        let outcome = self.replication.wal.logged(must_sync, running).await?;
         self.replication.flush(tenure, &self.views).await?;
         outcome
     }

@@ -5,15 +5,18 @@
 
 mod background;
 mod checkpoint;
+mod compaction;
 mod dispatch;
 mod graph;
 mod job;
+mod learners;
 mod maintenance;
 mod replication;
 mod stripes;
 mod table;
 mod txn;
 mod view;
+mod wal;
 mod workers;
 
 use std::sync::Arc;
@@ -29,6 +32,7 @@ pub(crate) use self::graph::read::found;
 use self::maintenance::adopt::Adopter;
 use self::maintenance::sweep::{Sweep, Sweeper};
 use self::replication::Replication;
+use self::replication::apply::Applier;
 use self::replication::copy::Copier;
 use self::replication::follower::Follower;
 use self::stripes::Stripes;
@@ -36,7 +40,11 @@ pub(crate) use self::stripes::moved;
 use self::table::{Tables, WriteClock};
 use self::txn::Txns;
 use self::txn::prepared::SharedPrepared;
+pub(crate) use self::view::View;
 use self::view::Views;
+use self::wal::Wal;
+use self::wal::compact::Compactor;
+use self::wal::replay::Replayer;
 use self::workers::Workers;
 use crate::config::StartError;
 use crate::lifecycle::Lifecycle;
@@ -129,8 +137,26 @@ impl Shard {
     }
 
     fn follower(&self) -> Follower<'_> {
-        let Self { stripes, graphs, prepared, replication, budgets, .. } = self;
-        Follower { stripes, graphs, prepared, replication, budgets, sweep: self.sweep() }
+        let Self { stripes, replication, .. } = self;
+        Follower { stripes, replication, applier: self.applier(), sweep: self.sweep() }
+    }
+
+    fn applier(&self) -> Applier<'_> {
+        Applier { graphs: &self.graphs, prepared: &self.prepared, budgets: &self.budgets }
+    }
+
+    fn compactor(&self) -> Compactor<'_> {
+        let Self { views, stripes, graphs, prepared, replication, .. } = self;
+        Compactor { views, stripes, graphs, prepared, wal: &replication.wal }
+    }
+
+    pub(crate) fn replayer(&self) -> Replayer<'_> {
+        let Self { stripes, workers, lifecycle, .. } = self;
+        Replayer { stripes, workers, lifecycle, applier: self.applier() }
+    }
+
+    pub(crate) fn wal(&self) -> &Wal {
+        &self.replication.wal
     }
 
     fn copier(&self) -> Copier<'_> {

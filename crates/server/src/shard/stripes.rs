@@ -49,6 +49,14 @@ impl Stripe {
     pub(crate) fn check_leads(&self, slots: &SlotSet) -> Result<(), Error> {
         if slots.is_subset(&self.roles.led) { Ok(()) } else { Err(moved()) }
     }
+
+    /// Forgets the sessions and the job snapshot of slots whose history ends here.
+    pub(crate) fn forget(&mut self, slots: &SlotSet) {
+        self.sessions.handle_discarded(slots);
+        if slots.contains(0) {
+            self.job_snapshot = Default::default();
+        }
+    }
 }
 
 pub(crate) struct Stripes(Vec<RwLock<Stripe>>);

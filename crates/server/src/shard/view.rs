@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use shardwell_control::cluster::quota_of_server;
 use shardwell_control::replication::{Roles, Tenure};
+use shardwell_memory::Budget;
 use shardwell_model::limits::CATCH_UP_TIMEOUT;
-use shardwell_model::{Error, ErrorKind, SlotSet};
-use shardwell_store::Table;
+use shardwell_model::{Error, ErrorKind, SlotSet, mix};
+use shardwell_store::{RowImages, Rows, Table};
 use shardwell_wire::messages::{self, Part, RowCount, Schema, SharedTable, State, TableKind};
 use tokio::sync::watch;
 
@@ -32,6 +33,11 @@ impl HeldTable {
     /// The table's clock at this time of day.
     pub(crate) fn clock(&self, micros: u64) -> u64 {
         micros.saturating_add_signed(self.paused_micros.saturating_neg())
+    }
+
+    /// The size of so many rows in a log.
+    pub(crate) fn image_bytes(&self, rows: usize) -> u64 {
+        RowImages::new(&self.table, rows).bytes() as u64
     }
 
     /// The table, with the optimizer's settings that a push asks for.
@@ -156,6 +162,15 @@ impl View {
 
     pub(crate) fn with_id(&self, id: u64) -> Option<&HeldTable> {
         self.tables.get(&id).map(|held| &**held)
+    }
+
+    pub(crate) fn new_rows(&self, held: &HeldTable, budget: &Budget) -> Rows {
+        // The same seed on every server, and after a restart, lets a scan or a copy go on there.
+        Rows::new(&held.table, mix(self.state.cluster_id ^ held.id), budget)
+    }
+
+    pub(crate) fn live_or_staged(&self, id: u64) -> Option<&HeldTable> {
+        self.with_id(id).or_else(|| self.staged.iter().find(|held| held.id == id))
     }
 
     /// The table that a part of a request means, if it is still as the client thinks.

@@ -82,6 +82,11 @@ impl Workers {
         })
     }
 
+    /// Runs work that spreads over the cores, and blocks until it is done.
+    pub(crate) fn install<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        self.long.install(work)
+    }
+
     /// Returns `None` if the work panics.
     pub(crate) async fn run<T: Send + 'static>(
         &self,

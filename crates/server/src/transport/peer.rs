@@ -90,7 +90,7 @@ impl Connector {
 
 pub(crate) struct Peer {
     stream: Framed,
-    node_id: u64,
+    pub(crate) node_id: u64,
 }
 
 impl Peer {

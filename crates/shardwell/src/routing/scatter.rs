@@ -206,12 +206,15 @@ impl Client {
                 || newer.state.term != topology.state.term;
             let role = reroute.and_then(Reroute::role);
             let has_passed = role.is_some_and(|role| topology.has_passed(role, &newer));
+            let may_return =
+                matches!(reroute, Some(Reroute::Absent(role)) if newer.may_return(role));
             let is_irreplaceable =
                 !has_passed && suspect.is_some_and(|role| !newer.has_successor(role));
+            let is_hopeless = !may_return && (!may_recover || is_irreplaceable);
             let is_late = !has_passed && stalled >= deadline.timeout;
             // The servers may have forgotten the session, and would apply a resend again.
             let is_too_old = is_in_doubt && began.elapsed() > RESEND_WINDOW;
-            if !may_recover || is_irreplaceable || is_late || is_too_old {
+            if is_hopeless || is_late || is_too_old {
                 if let Some(Role::Server { node_id }) = suspect
                     && let Some(loss) = newer.state.describe_loss(node_id)
                 {

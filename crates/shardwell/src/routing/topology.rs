@@ -92,6 +92,15 @@ impl Topology {
         newer.led_by(node_id).is_none_or(|led| !led_before.is_subset(&led))
     }
 
+    /// Whether a node that is away can be started again from its data folder.
+    pub(super) fn may_return(&self, role: Role) -> bool {
+        let member = match role {
+            Role::Coordinator => self.state.coordinator.as_ref(),
+            Role::Server { node_id } => self.state.member(node_id),
+        };
+        member.is_some_and(Member::is_durable)
+    }
+
     /// Whether other nodes could take over all of a node's role.
     pub(super) fn has_successor(&self, role: Role) -> bool {
         let Role::Server { node_id } = role else { return self.is_elected() };

@@ -5,6 +5,7 @@
 
 use std::hint::select_unpredictable;
 use std::num::NonZero;
+use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use shardwell_memory::{Budget, Column, OutOfMemory, prefetch};
@@ -82,7 +83,7 @@ pub(crate) struct Index {
 
 /// The 32 bits that the directory goes by. They rise with the hash, but twice as steeply at one
 /// end as at the other. Segments therefore fill at different rates and split one by one, not all
-/// at once, and the memory per row is the same at every size.
+/// at once, and the memory per row is the same at every size. Logs on disk hold these as positions.
 #[inline(always)]
 fn key(hash: u64) -> u64 {
     let top = hash >> 32;
@@ -356,6 +357,19 @@ impl Index {
             position += run.len();
         }
         (position < self.directory.len()).then_some((position as u64) << (32 - self.depth))
+    }
+
+    /// Names the ids whose keys are in a stretch of `0..POSITIONS`.
+    pub(crate) fn visit_between(&self, keys: Range<u64>, mut visit: impl FnMut(i64)) {
+        let (segments, _) = self.buckets.as_chunks::<SEGMENT_BUCKETS>();
+        let shift = 32 - self.depth;
+        let places = (keys.start >> shift) as usize..keys.end.div_ceil(1 << shift) as usize;
+        let runs = self.directory[places].chunk_by(|left, right| left == right);
+        let numbers = runs.map(|run| run[0] as usize);
+        for number in numbers.filter(|&it| self.segments.get(it).is_some_and(|it| it.len > 0)) {
+            let ids = segments[number].iter().flat_map(Bucket::entries).map(|(id, _)| id);
+            ids.filter(|&id| keys.contains(&key(self.hash(id)))).for_each(&mut visit);
+        }
     }
 
     /// At most `limit` ids whose hashes are `from` or more, and where to go on if there are

@@ -20,7 +20,9 @@ mod waiting;
 pub use self::changes::{Cut, Overtaken};
 pub use self::layout::Table;
 pub use self::records::{RecordBuffer, Records, Tally};
-pub use self::rows::{Absent, Batch, Change, Losses, RowImages, Rows, evict, refit, stretch_of};
+pub use self::rows::{
+    Absent, Batch, Change, Losses, POSITIONS, RowImages, Rows, evict, refit, slots_at, stretch_of,
+};
 pub use self::stamps::tick;
 
 /// The settings' enums are open so that the public API can grow. This crate knows every variant.

@@ -113,6 +113,11 @@ impl Member {
         (1..=shardwell_model::limits::FEW_CORES).contains(&self.cores)
     }
 
+    /// Whether it has a data folder, and so may come back with all that it held.
+    pub fn is_durable(&self) -> bool {
+        self.incarnation != 0
+    }
+
     pub fn is_up(&self) -> bool {
         self.health() == member::Health::Up
     }
@@ -204,9 +209,13 @@ impl State {
     pub fn describe_loss(&self, node_id: u64) -> Option<String> {
         let index = self.position(node_id)?;
         let count = self.only_on(node_id).len();
+        let advice = match self.servers[index].is_durable() {
+            true => ", in its data folder, so start it again",
+            false => "",
+        };
         (count > 0).then(|| {
             format!(
-                "it has the only copy of {count} of every table's {SLOTS} slots. If it is gone for \
+                "it has the only copy of {count} of every table's {SLOTS} slots{advice}. If it is gone for \
                  good they are lost: run `shardwell drain --force {index}`, and restore a checkpoint \
                  with cluster.restore(url)"
             )

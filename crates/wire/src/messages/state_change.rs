@@ -128,6 +128,7 @@ mod tests {
             map: (below(4, 4) > 0).then_some(SlotMap { version: seed, slots }),
             tables: named.map(|name| table(name, below(name + 10, 2)).into()).collect(),
             staged: vec![table(0, 9); below(5, 2) as usize],
+            dropped: (30..34).filter(|&origin| below(origin, 3) > 0).collect(),
             ..State::default()
         }
     }

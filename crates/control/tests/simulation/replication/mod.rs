@@ -128,7 +128,11 @@ pub(crate) struct World {
 fn join(node_id: u64) -> Join {
     let address = format!("h:{node_id}");
     let machine = (node_id % 3).to_string();
-    Join { member: Some(Member { node_id, address, machine, ..Member::default() }), replicas: None }
+    Join {
+        member: Some(Member { node_id, address, machine, ..Member::default() }),
+        replicas: None,
+        ..Join::default()
+    }
 }
 
 impl World {

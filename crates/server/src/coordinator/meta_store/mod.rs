@@ -1,7 +1,6 @@
 //! Where the cluster's state is kept, and who may change it.
 
 mod etcd;
-#[allow(dead_code, reason = "no node has a data folder yet")]
 mod file;
 mod journal;
 mod memory;
@@ -10,7 +9,6 @@ use async_trait::async_trait;
 use shardwell_wire::messages::{Member, State};
 
 pub(crate) use self::etcd::Etcd;
-#[allow(unused_imports, reason = "no node has a data folder yet")]
 pub(crate) use self::file::InFile;
 pub(crate) use self::memory::InMemory;
 

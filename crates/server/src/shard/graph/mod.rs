@@ -39,6 +39,10 @@ impl Graphs {
         read_lock(&self.0).values().cloned().collect()
     }
 
+    pub(crate) fn ids(&self) -> Vec<u64> {
+        read_lock(&self.0).keys().copied().collect()
+    }
+
     pub(crate) fn create_if_missing(&self, id: u64, budget: &Budget) {
         let new = || Arc::new(SharedGraph(Graph::new(budget).into()));
         write_lock(&self.0).entry(id).or_insert_with(new);

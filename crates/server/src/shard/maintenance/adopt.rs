@@ -1,17 +1,20 @@
 //! Puts a newer state into effect: its tables, and this server's roles.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Instant;
 
 use shardwell_control::replication::Roles;
-use shardwell_model::{SlotSet, mix};
+use shardwell_model::SlotSet;
 use shardwell_store::Rows;
+use shardwell_wire::messages::change::{Discard, Event};
 
 use super::sweep::Sweep;
 use crate::lifecycle::Lifecycle;
 use crate::memory::Budgets;
 use crate::shard::graph::Graphs;
 use crate::shard::replication::Replication;
+use crate::shard::replication::record::{Record, event};
 use crate::shard::stripes::{Stripe, Stripes};
 use crate::shard::table::Tables;
 use crate::shard::txn::prepared::SharedPrepared;
@@ -34,6 +37,9 @@ impl Adopter<'_> {
     pub(crate) fn adopt(&self, mut view: View) {
         let old = self.views.current().roles.clone();
         assert!(view.state.version > old.version, "states are put into effect in order");
+        if old.version == 0 {
+            view.dropped = self.replayed_and_gone(&view);
+        }
         let gained = view.roles.owned.difference(&old.owned);
         if self.sweep.sweeper.unswept().meets(&gained) {
             self.sweep.run();
@@ -71,6 +77,16 @@ impl Adopter<'_> {
         self.replication.handle_adopted(view.roles.clone(), row_counts);
     }
 
+    /// The tables and graphs that were dropped while the log was being replayed.
+    fn replayed_and_gone(&self, view: &View) -> HashSet<u64> {
+        let mut ids = HashSet::from_iter(self.graphs.ids());
+        ids.extend(self.stripes.read(0).tables.keys());
+        for table in view.state.tables.iter().map(|table| &**table).chain(&view.state.staged) {
+            ids.remove(&table.id);
+        }
+        ids
+    }
+
     /// Puts copied rows in order of age, holding a lock for one slot at a time.
     fn sort_learnt(&self, old: &Roles, view: &View) {
         for (index, slots) in self.stripes.split(&old.learning.difference(&view.roles.learning)) {
@@ -87,12 +103,7 @@ impl Adopter<'_> {
         let overdrawn = self.budgets.overdrawn();
         let live = view.changed_tables().map(|held| (held, &self.budgets.tables));
         for (held, budget) in live.chain(view.staged.iter().map(|held| (held, &overdrawn))) {
-            // The same seed on every server lets a scan go on at another.
-            let seed = mix(view.state.cluster_id ^ held.id);
-            let rows = stripe
-                .tables
-                .entry(held.id)
-                .or_insert_with(|| Rows::new(&held.table, seed, budget));
+            let rows = stripe.tables.entry(held.id).or_insert_with(|| view.new_rows(held, budget));
             if rows.configure(&held.table, held.clock(self.tables.clock.tick())).is_err() {
                 // The budget was checked, so the system itself is out of memory. To go on would
                 // ignore the table's limits.
@@ -106,7 +117,18 @@ impl Adopter<'_> {
     }
 
     fn update_roles(&self, stripe: &mut Stripe, index: usize, old: &Roles, new: &Arc<Roles>) {
-        let discarded = self.stripes.within(index, &new.discarded_since(old));
+        let wal = &self.replication.wal;
+        let discarded = if old.version == 0 && wal.has_replayed() {
+            // A log does not say which slots were held.
+            SlotSet::all().difference(&new.held.difference(&new.learning))
+        } else {
+            new.discarded_since(old)
+        };
+        let discarded = self.stripes.within(index, &discarded);
+        let emptied = discarded.difference(&new.catching_up);
+        for (slots, keeps_rows) in [(emptied, false), (discarded.difference(&emptied), true)] {
+            wal.append(&slots, || Record::of(event(Event::Discard(Discard { keeps_rows })), &[]));
+        }
         let has_gained = !new.owned.is_subset(&old.owned);
         self.replication.primary().log.handle_roles(
             old,
@@ -114,12 +136,9 @@ impl Adopter<'_> {
             &SlotSet::range(self.stripes.slots_of(index)),
         );
         self.prepared.lock().handle_roles(&discarded, has_gained, Instant::now());
-        stripe.sessions.handle_discarded(&discarded);
-        if discarded.contains(0) {
-            stripe.job_snapshot = Default::default();
-        }
+        stripe.forget(&discarded);
         stripe.roles = new.clone();
-        let unswept = stripe.unswept.union(&discarded);
+        let unswept = stripe.unswept.union(&emptied);
         self.sweep.sweeper.set_unswept(stripe, unswept);
     }
 }

@@ -12,11 +12,11 @@ use shardwell_wire::messages::edit::Action;
 use shardwell_wire::messages::{Change, Edit, GraphWrite};
 
 use super::Replication;
-use super::record::{Record, Touched, event};
+use super::record::{Record, Recorded, Touched, event};
 use crate::shard::graph::Graphs;
 use crate::shard::stripes::{Stripe, Stripes, moved};
 use crate::shard::txn::prepared::SharedPrepared;
-use crate::shard::view::View;
+use crate::shard::view::{HeldTable, View};
 
 /// Writes wait behind no more of a copy than about this.
 const PART_BYTES: usize = 1 << 20;
@@ -39,7 +39,7 @@ impl Copier<'_> {
     }
 
     /// Locks the copy's stripe, unless the copy has been called off.
-    fn lock(&self, copy: SlotCopy) -> Result<RwLockReadGuard<'_, Stripe>, Error> {
+    pub(super) fn lock(&self, copy: SlotCopy) -> Result<RwLockReadGuard<'_, Stripe>, Error> {
         let [(index, _)] = self.stripes.split(&copy.slots)[..] else {
             panic!("a copy lies in one stripe")
         };
@@ -47,26 +47,16 @@ impl Copier<'_> {
         if copy.is_wanted(&stripe.roles) { Ok(stripe) } else { Err(moved()) }
     }
 
+    fn send(&self, stripe: &Stripe, copy: SlotCopy, records: Records) {
+        for (slots, record) in records {
+            self.replication.append(stripe, &[copy.learner], slots, record);
+        }
+    }
+
     /// Sends all that the slots hold beside their rows.
     pub(crate) fn sessions_and_txns(&self, copy: SlotCopy) -> Result<(), Error> {
         let stripe = self.lock(copy)?;
-        let send = |slots, record| self.replication.append(&stripe, &[copy.learner], slots, record);
-        for part in stripe.sessions.export(&copy.slots).chunks(PART_SESSIONS) {
-            let sessions = part
-                .iter()
-                .map(|(session, applied)| Session { session: *session, applied: applied.concat() });
-            send(
-                copy.slots,
-                Record::of(Change { sessions: sessions.collect(), ..Change::default() }, &[]),
-            );
-        }
-        let waiting = self.prepared.lock().waiting_in(None, &copy.slots);
-        for prepared in waiting {
-            send(prepared.slots, prepared.write.record(Change::default(), &prepared.slots));
-        }
-        if copy.slots.contains(0) {
-            send(SlotSet::from_iter([0]), Record::of_job_snapshot(&stripe));
-        }
+        self.send(&stripe, copy, sessions_and_txns(&stripe, self.prepared, &copy.slots));
         Ok(())
     }
 
@@ -78,19 +68,7 @@ impl Copier<'_> {
         slots: &SlotSet,
     ) -> Result<(), Error> {
         let stripe = self.lock(copy)?;
-        let Some(graph) = self.graphs.get(graph_id) else { return Ok(()) };
-        let send = |slots, edit, payload: &[u8]| {
-            let write = GraphWrite { graph_id, edit: Some(edit), ..GraphWrite::default() };
-            let record = Record::of(event(Event::GraphWrite(write)), &[payload]);
-            self.replication.append(&stripe, &[copy.learner], slots, record);
-        };
-        send(*slots, Edit { action: Action::Clear.into(), ..Edit::default() }, &[]);
-        for slot in slots.iter() {
-            let edits = graph.read().export(slot);
-            for (edit, payload) in edits {
-                send(SlotSet::from_iter([slot]), edit, &payload);
-            }
-        }
+        self.send(&stripe, copy, graph(self.graphs, graph_id, slots));
         Ok(())
     }
 
@@ -115,12 +93,65 @@ impl Copier<'_> {
         }
         let (scanned, next) = rows.scan(from, most.min(PART_ROWS));
         ids.extend(scanned.into_iter().filter(|&id| slots.contains(slot_of(id))));
-        for ids in ids.chunks_mut(most) {
-            ids.sort_unstable_by_key(|&id| slot_of(id));
-            let record =
-                stripe.record(Change::default(), &[Touched { entry, ids, removed: false }], &slots);
-            self.replication.append(&stripe, &[copy.learner], slots, record);
-        }
+        self.send_images(&stripe, copy, entry, ids);
         Ok(if rows.count_in(&slots) > 0 { next } else { None })
     }
+
+    pub(super) fn send_images(
+        &self,
+        stripe: &Stripe,
+        copy: SlotCopy,
+        entry: &HeldTable,
+        mut ids: Vec<i64>,
+    ) {
+        for ids in ids.chunks_mut(PART_BYTES.div_ceil(4 * entry.table.width())) {
+            ids.sort_unstable_by_key(|&id| slot_of(id));
+            let touched = [Touched { entry, ids, removed: false }];
+            let record = stripe.record(Change::default(), &touched, &copy.slots);
+            self.replication.append(stripe, &[copy.learner], copy.slots, record);
+        }
+    }
+}
+
+/// Each with its slots.
+pub(crate) type Records = Vec<(SlotSet, Recorded)>;
+
+/// All that some slots of a locked stripe hold beside their rows.
+pub(crate) fn sessions_and_txns(
+    stripe: &Stripe,
+    prepared: &SharedPrepared,
+    slots: &SlotSet,
+) -> Records {
+    let mut records = Records::new();
+    for part in stripe.sessions.export(slots).chunks(PART_SESSIONS) {
+        let sessions = part
+            .iter()
+            .map(|(session, applied)| Session { session: *session, applied: applied.concat() });
+        let change = Change { sessions: sessions.collect(), ..Change::default() };
+        records.push((*slots, Record::of(change, &[])));
+    }
+    let waiting = prepared.lock().waiting_in(None, slots);
+    records
+        .extend(waiting.iter().map(|it| (it.slots, it.write.record(Change::default(), &it.slots))));
+    if slots.contains(0) {
+        records.push((SlotSet::from_iter([0]), Record::of_job_snapshot(stripe)));
+    }
+    records
+}
+
+/// Some slots of a locked stripe in one graph: a clear, and then additions.
+pub(crate) fn graph(graphs: &Graphs, graph_id: u64, slots: &SlotSet) -> Records {
+    let Some(graph) = graphs.get(graph_id) else { return Records::new() };
+    let record = |edit, payload: &[u8]| {
+        let write = GraphWrite { graph_id, edit: Some(edit), ..GraphWrite::default() };
+        Record::of(event(Event::GraphWrite(write)), &[payload])
+    };
+    let clear = Edit { action: Action::Clear.into(), ..Edit::default() };
+    let mut records = vec![(*slots, record(clear, &[]))];
+    for slot in slots.iter() {
+        let edits = graph.read().export(slot);
+        let of_slot = SlotSet::from_iter([slot]);
+        records.extend(edits.into_iter().map(|(edit, payload)| (of_slot, record(edit, &payload))));
+    }
+    records
 }

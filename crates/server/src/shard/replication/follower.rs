@@ -1,41 +1,25 @@
 //! A follower's side of replication: applies a primary's changes, in order.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use shardwell_control::replication::Entry;
 use shardwell_control::txn::Prepared;
-use shardwell_memory::{Buffer, OutOfMemory};
-use shardwell_model::{Error, SLOTS, SlotSet, wall_micros};
-use shardwell_store::{Addition, RowImages};
-use shardwell_wire::messages::change::{self, Event, Mark};
-use shardwell_wire::messages::edit::Action as EditAction;
+use shardwell_memory::Buffer;
+use shardwell_model::{Error, SlotSet};
+use shardwell_wire::messages::change::Event;
 use shardwell_wire::messages::reply::Answer;
-use shardwell_wire::messages::write::Action;
-use shardwell_wire::messages::{GraphWrite, Replicate, Replicated, Write, replicate};
+use shardwell_wire::messages::{Replicate, Replicated, replicate};
 use shardwell_wire::transport::frame;
 
 use super::Replication;
+use super::apply::{Applier, malformed};
 use super::record::Record;
-use crate::memory::Budgets;
-use crate::shard::graph::Graphs;
 use crate::shard::maintenance::sweep::Sweep;
-use crate::shard::stripes::{Stripe, Stripes, WriteEffect, moved};
-use crate::shard::table::write::shrink;
-use crate::shard::txn::edits::with_edits;
-use crate::shard::txn::prepared::{Checked, PreparedWrite, SharedPrepared};
+use crate::shard::stripes::{Stripes, moved};
+use crate::shard::txn::prepared::PreparedWrite;
 use crate::shard::view::View;
 use crate::shard::workers::spread;
-use crate::transport::reply::{Outcome, bare, copy};
-
-fn images(rows: &change::Rows) -> RowImages {
-    RowImages {
-        count: rows.count as usize,
-        width: rows.width as usize,
-        timed: rows.timed,
-        scored: rows.scored,
-    }
-}
+use crate::transport::reply::{Outcome, bare};
 
 /// Whether it may apply a graph's edits, a clear or a shrink.
 pub(crate) fn is_long(batch: &Replicate) -> bool {
@@ -46,16 +30,23 @@ pub(crate) fn is_long(batch: &Replicate) -> bool {
     })
 }
 
-fn malformed() -> Error {
-    Error::invalid("the batch of changes is malformed")
+/// Whether a power cut must not undo it: it is part of a transaction, which other servers may keep,
+/// or of a copy, for which another will be given up.
+pub(crate) fn must_sync(batch: &Replicate, view: &View) -> bool {
+    batch.entries.iter().any(|entry| {
+        let is_of_txn = match entry.change.as_ref().and_then(|change| change.event.as_ref()) {
+            Some(Event::Write(write)) => write.txn.is_some(),
+            Some(Event::GraphWrite(_) | Event::Decision(_) | Event::JobSnapshot(_)) => true,
+            Some(Event::Discard(_)) | None => false,
+        };
+        is_of_txn || SlotSet::from_bytes(&entry.slots).meets(&view.roles.learning)
+    })
 }
 
 pub(crate) struct Follower<'a> {
     pub(crate) stripes: &'a Stripes,
-    pub(crate) graphs: &'a Graphs,
-    pub(crate) prepared: &'a SharedPrepared,
+    pub(crate) applier: Applier<'a>,
     pub(crate) replication: &'a Replication,
-    pub(crate) budgets: &'a Budgets,
     pub(crate) sweep: Sweep<'a>,
 }
 
@@ -64,7 +55,9 @@ type Received = (Entry<Record>, Option<Prepared<PreparedWrite>>);
 
 impl Follower<'_> {
     pub(crate) fn follow(&self, view: &View, batch: Replicate, payload: Buffer<u8>) -> Outcome {
-        if self.budgets.is_exceeded() && !payload.is_empty() {
+        let is_full = self.applier.budgets.is_exceeded()
+            || self.replication.wal.check_copy_room(payload.len()).is_err();
+        if is_full && !payload.is_empty() {
             // The primary then has the coordinator drop this copy.
             return bare(Answer::Replicated(Replicated { full: true }));
         }
@@ -92,10 +85,11 @@ impl Follower<'_> {
                     entry,
                     &slots,
                 )?;
-                if !fresh.is_empty()
-                    && self.apply(view, &mut stripe, &entry.record, prepared, &fresh).is_err()
-                {
-                    self.replication.fail_for_memory();
+                if !fresh.is_empty() {
+                    match self.applier.apply(view, &mut stripe, &entry.record, prepared, &fresh) {
+                        Ok(()) => self.replication.wal.append(&fresh, || Ok(entry.record.clone())),
+                        Err(_) => self.replication.fail_for_memory(),
+                    }
                 }
                 self.replication.lifecycle.check()?;
             }
@@ -119,129 +113,11 @@ impl Follower<'_> {
             start = range.end + frame::padding(arrays.len()).len();
             let change = Arc::new(header.change.unwrap_or_default());
             let record = Record { change, payload: payload.clone(), range };
-            let prepared = self.check(&record)?;
+            let prepared = self.applier.check(&record)?;
             let stamp = (header.version, header.number);
             let slots = SlotSet::from_bytes(&header.slots);
             entries.push((Entry { index: header.index, stamp, slots, record }, prepared));
         }
         Ok(entries)
-    }
-
-    /// Checks a record's arrays, and returns the write that it prepares, if any.
-    fn check(&self, record: &Record) -> Result<Option<Prepared<PreparedWrite>>, Error> {
-        let arrays = record.arrays();
-        let image_bytes = record.change.rows.iter().map(|rows| images(rows).bytes());
-        if image_bytes.fold(0, usize::saturating_add) > arrays.len() {
-            return Err(malformed());
-        }
-        let checked = match &record.change.event {
-            Some(Event::Write(write @ Write { txn: Some(_), .. })) => {
-                Checked::push(write, copy(arrays)?)?
-            }
-            Some(Event::GraphWrite(write @ GraphWrite { txn: Some(_), .. })) => {
-                Checked::edit(write, copy(arrays)?)?
-            }
-            Some(Event::GraphWrite(GraphWrite { edit, .. })) => {
-                edit.clone().unwrap_or_default().bounds(arrays).map_err(Error::invalid)?;
-                return Ok(None);
-            }
-            _ => return Ok(None),
-        };
-        let mut charge = self.budgets.tables.charge();
-        charge.force(arrays.len());
-        Ok(Some(checked.charged(vec![charge])))
-    }
-
-    /// Does to `slots` what the primary has done to them.
-    fn apply(
-        &self,
-        view: &View,
-        stripe: &mut Stripe,
-        record: &Record,
-        prepared: &Option<Prepared<PreparedWrite>>,
-        slots: &SlotSet,
-    ) -> Result<(), OutOfMemory> {
-        let change = &*record.change;
-        let now = Instant::now();
-        for session in &change.sessions {
-            for &[slot, sequence] in session.applied.as_chunks().0 {
-                if slot < SLOTS as u64 && slots.contains(slot as usize) {
-                    let slot = SlotSet::from_iter([slot as usize]);
-                    stripe.sessions.handle_write(session.session, sequence, &slot, now);
-                }
-            }
-        }
-        let mut arrays = record.arrays();
-        let mut effect = WriteEffect::default();
-        let mut positions = change.mark.iter().flat_map(|mark| &mark.parts);
-        for header in &change.rows {
-            let bytes = arrays.split_off(..images(header).bytes()).expect("checked");
-            // A table that was dropped meanwhile took its rows with it.
-            let table = view.with_id(header.table_id).zip(stripe.tables.get_mut(&header.table_id));
-            let Some((entry, rows)) = table else { continue };
-            let absent = rows.unpack_images(
-                &entry.table,
-                images(header),
-                bytes,
-                slots,
-                entry.clock(wall_micros()),
-            )?;
-            if let Some(&position) = positions.next()
-                && !entry.table.settings.drop_when_full
-            {
-                effect.refused.push((position as usize, absent));
-            }
-        }
-        match (&change.event, prepared) {
-            (_, Some(prepared)) => self
-                .prepared
-                .lock()
-                .handle_prepare(Prepared { slots: *slots, ..prepared.clone() }, now),
-            (Some(Event::Write(write)), _) => {
-                for part in &write.parts {
-                    match (stripe.tables.get_mut(&part.table_id), write.action()) {
-                        (Some(rows), Action::Clear) => rows.clear_slots(slots),
-                        (Some(rows), Action::Shrink) => {
-                            effect.removed.extend(shrink(rows, slots, write))
-                        }
-                        _ => {}
-                    }
-                }
-            }
-            (Some(Event::GraphWrite(write)), _) => self.copy_into_graph(write, arrays, slots),
-            (Some(Event::Decision(decision)), _) => {
-                let (writes, _) = self.prepared.lock().handle_decision(decision, slots, now);
-                let added = with_edits(self.graphs, &writes, |apply| apply());
-                self.prepared.note_added(decision, added);
-            }
-            (Some(Event::JobSnapshot(header)), _) if slots.contains(0) => {
-                stripe.job_snapshot = (*header, arrays.into())
-            }
-            _ => {}
-        }
-        if let Some(&Mark { session, sequence, first_unanswered, .. }) = change.mark.as_ref() {
-            stripe.sessions.handle_write(session, sequence, slots, now);
-            drop(stripe.sessions.handle_outcome(
-                session,
-                sequence,
-                first_unanswered,
-                effect.into_option(),
-            ));
-        }
-        Ok(())
-    }
-
-    /// A learner's copy of a slot begins with a clear, and goes on with additions.
-    fn copy_into_graph(&self, write: &GraphWrite, arrays: &[u8], slots: &SlotSet) {
-        let Some((graph, edit)) = self.graphs.get(write.graph_id).zip(write.edit.as_ref()) else {
-            return;
-        };
-        match (&edit.list, edit.records(arrays), slots.iter().next()) {
-            (Some(key), Some(records), Some(slot)) if edit.action() == EditAction::Add => {
-                let sorted = Addition::new(key.kind(), &[records]);
-                graph.write().add(key, slot, sorted);
-            }
-            _ => slots.iter().for_each(|slot| graph.write().clear(None, slot)),
-        }
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! The decisions are those of `shardwell_control::replication`. This gives them a lock and a clock.
 
+pub(crate) mod apply;
+pub(crate) mod catch_up;
 pub(crate) mod copy;
 pub(crate) mod follower;
 pub(crate) mod record;
@@ -20,11 +22,14 @@ use tokio::time::timeout;
 use self::record::{Record, Recorded};
 use super::stripes::{Stripe, Stripes, moved};
 use super::view::{View, Views};
+use super::wal::Wal;
 use crate::lifecycle::Lifecycle;
 use crate::sync::lock;
 
 pub(crate) struct Replication {
     pub(crate) node_id: u64,
+    /// It gets every change too.
+    pub(crate) wal: Wal,
     primary: Mutex<Primary<Record>>,
     lease: Mutex<ReadLease>,
     /// What the times in `primary` and `lease` are counted from.
@@ -44,6 +49,7 @@ impl Replication {
     pub(crate) fn new(node_id: u64, lifecycle: Arc<Lifecycle>) -> Self {
         Self {
             node_id,
+            wal: Wal::new(lifecycle.clone()),
             primary: Mutex::default(),
             lease: Mutex::default(),
             start: Instant::now(),
@@ -67,8 +73,24 @@ impl Replication {
         self.start.elapsed()
     }
 
-    /// Passes a change of about `bytes` in some of a locked stripe's slots on to their followers.
+    /// Whether a follower or the disk takes this stripe's changes.
+    pub(crate) fn has_consumers(&self, stripe: &Stripe) -> bool {
+        !stripe.roles.chains.is_empty() || self.wal.is_on()
+    }
+
+    /// Passes a change of about `bytes` in some of a locked stripe's slots on to all consumers.
     pub(crate) fn emit(
+        &self,
+        stripe: &Stripe,
+        slots: &SlotSet,
+        bytes: usize,
+        record: impl Fn(&SlotSet) -> Recorded,
+    ) {
+        self.wal.append(slots, || record(slots));
+        self.emit_to_followers(stripe, slots, bytes, record);
+    }
+
+    pub(crate) fn emit_to_followers(
         &self,
         stripe: &Stripe,
         slots: &SlotSet,
@@ -138,7 +160,9 @@ impl Replication {
                 for (index, slots) in stripes.split(&began.roles.led) {
                     let stripe = stripes.read(index);
                     stripe.check_leads(&slots)?;
-                    self.emit(&stripe, &slots, 0, |_| Record::of(Change::default(), &[]));
+                    self.emit_to_followers(&stripe, &slots, 0, |_| {
+                        Record::of(Change::default(), &[])
+                    });
                 }
                 self.flush(began.tenure, views).await
             }

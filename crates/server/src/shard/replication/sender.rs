@@ -32,14 +32,19 @@ const SLOWEST_BYTES: usize = 10 << 20;
 pub(crate) async fn run(shard: Arc<Shard>, connector: Arc<Connector>) {
     let mut adopted = shard.replication.adopted.subscribe();
     let mut tasks = JoinSet::new();
-    let mut senders = HashMap::<u64, AbortHandle>::new();
+    let mut senders = HashMap::<(u64, u64), AbortHandle>::new();
     loop {
         let view = shard.views.current();
         let follows =
             |node_id: u64| view.roles.chains.iter().any(|(chain, _)| chain.contains(&node_id));
-        senders.extract_if(|&node_id, _| !follows(node_id)).for_each(|(_, sender)| sender.abort());
+        // A server that was started again may have another address.
+        let is_current = |(node_id, incarnation)| {
+            follows(node_id)
+                && view.state.member(node_id).is_some_and(|it| it.incarnation == incarnation)
+        };
+        senders.extract_if(|&key, _| !is_current(key)).for_each(|(_, sender)| sender.abort());
         for server in view.state.servers.iter().filter(|server| follows(server.node_id)) {
-            senders.entry(server.node_id).or_insert_with(|| {
+            senders.entry((server.node_id, server.incarnation)).or_insert_with(|| {
                 let shard = shard.clone();
                 let sender =
                     Sender { connector: connector.clone(), follower: server.clone(), peer: None };
@@ -92,7 +97,7 @@ impl Sender {
                 Ok(Replicated { full: true }) => replication
                     .primary()
                     .handle_full(node_id)
-                    .then(|| "it is over its memory budget".to_owned()),
+                    .then(|| "it is over its memory budget, or its disk is full".to_owned()),
                 Err(why) => replication
                     .primary()
                     .handle_no_ack(node_id, sent, replication.now())

@@ -42,15 +42,14 @@ impl Tables<'_> {
         let count: usize = rows.iter().map(|rows| rows.count_in(owned)).sum();
         let kept = most.max(count.saturating_sub(EVICTED_ROWS));
         let evicted = shardwell_store::evict(&mut rows, owned, kept);
-        for (stripe, mut ids) in
-            stripes.iter().zip(evicted).filter(|(it, _)| !it.roles.chains.is_empty())
-        {
-            ids.sort_unstable_by_key(|&id| slot_of(id));
-            let slots = ids.iter().map(|&id| slot_of(id)).collect();
-            let touched = [Touched { entry, ids: &ids, removed: true }];
-            self.replication.emit(stripe, &slots, Touched::bytes(&touched), |slots| {
-                stripe.record(Default::default(), &touched, slots)
-            });
+        for (stripe, ids) in stripes.iter().zip(evicted) {
+            if self.replication.has_consumers(stripe) {
+                let (ids, slots) = by_slot(ids);
+                let touched = [Touched { entry, ids: &ids, removed: true }];
+                self.replication.emit(stripe, &slots, Touched::bytes(&touched), |slots| {
+                    stripe.record(Default::default(), &touched, slots)
+                });
+            }
         }
     }
 
@@ -61,10 +60,24 @@ impl Tables<'_> {
         for index in 0..self.stripes.count() {
             let oldest = || self.stripes.read(index).tables.get(&entry.id)?.oldest_micros();
             while oldest().is_some_and(|oldest| oldest < before) {
-                if let Some(rows) = self.stripes.write(index).tables.get_mut(&entry.id) {
-                    rows.expire(before, SWEEP_ROWS, own);
+                let mut stripe = self.stripes.write(index);
+                let Some(rows) = stripe.tables.get_mut(&entry.id) else { break };
+                let expired = rows.expire(before, SWEEP_ROWS, own);
+                if self.replication.wal.is_on() {
+                    // They must not come back if the table loses its `ttl` before a restart.
+                    let (ids, slots) = by_slot(expired);
+                    let touched = [Touched { entry, ids: &ids, removed: true }];
+                    let record = || stripe.record(Default::default(), &touched, &slots);
+                    self.replication.wal.append(&slots, record);
                 }
             }
         }
     }
+}
+
+/// The ids in ascending order of slot, and their slots.
+fn by_slot(mut ids: Vec<i64>) -> (Vec<i64>, SlotSet) {
+    ids.sort_unstable_by_key(|&id| slot_of(id));
+    let slots = ids.iter().map(|&id| slot_of(id)).collect();
+    (ids, slots)
 }

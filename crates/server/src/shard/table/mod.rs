@@ -4,6 +4,7 @@ pub(crate) mod batch;
 mod limits;
 mod pull;
 mod read;
+pub(crate) mod redo;
 pub(crate) mod write;
 
 use std::sync::atomic::AtomicU64;

@@ -11,8 +11,8 @@ use shardwell_wire::messages::write::Action;
 use shardwell_wire::messages::{self, Part, Write, Written};
 use shardwell_wire::table::settings::{check_rate, check_shrink, needs_tallies};
 
-use super::Tables;
 use super::batch::{Piece, StripeBatch, arrays};
+use super::{Tables, redo};
 use crate::memory::no_buffer;
 use crate::shard::replication::record::Touched;
 use crate::shard::stripes::{Stripe, WriteEffect};
@@ -20,7 +20,7 @@ use crate::shard::view::View;
 use crate::shard::workers::{spread, spread_light};
 use crate::transport::reply::Outcome;
 
-type WritePiece<'a> = Piece<'a, Batch<'a>>;
+pub(super) type WritePiece<'a> = Piece<'a, Batch<'a>>;
 
 fn tallies_per_id(part: &Part) -> usize {
     2 * usize::from(part.tallied)
@@ -134,7 +134,7 @@ impl Tables<'_> {
             };
             effect.refused.extend((!refused.is_empty()).then_some((piece.position, refused)));
         }
-        if !stripe.roles.chains.is_empty() {
+        if self.replication.has_consumers(&stripe) {
             self.replicate(&stripe, write, in_stripe, &fresh, &effect);
         }
         let mut effects: Vec<_> = stripe
@@ -176,9 +176,14 @@ impl Tables<'_> {
             .iter()
             .map(|it| Touched { entry: it.entry, ids: it.ids, removed })
             .collect();
-        self.replication.emit(stripe, fresh, Touched::bytes(&touched), |slots| {
-            stripe.record(change.clone(), &touched, slots)
-        });
+        let images = |slots: &SlotSet| stripe.record(change.clone(), &touched, slots);
+        self.replication.emit_to_followers(stripe, fresh, Touched::bytes(&touched), images);
+        let is_whole = *fresh == in_stripe.slots && effect.refused.is_empty();
+        if is_whole && redo::suits(write, &in_stripe.pieces) {
+            self.replication.wal.append(fresh, || redo::record(change.clone(), &in_stripe.pieces));
+        } else {
+            self.replication.wal.append(fresh, || images(fresh));
+        }
     }
 }
 

@@ -127,7 +127,7 @@ impl Txns<'_> {
                 rows.push_mean(tuned, *lr, batches, decision.ranks);
             }
         }
-        if !stripe.roles.chains.is_empty() {
+        if self.replication.has_consumers(stripe) {
             let distinct = |batches: &Vec<Batch<'_>>| {
                 let mut ids: Vec<_> =
                     batches.iter().flat_map(|it| it.ids).map(|&id| (slot_of(id), id)).collect();

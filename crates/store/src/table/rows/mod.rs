@@ -6,6 +6,7 @@ mod pack;
 mod read;
 mod removal;
 mod state;
+mod stretch;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -20,6 +21,7 @@ use self::pack::Packing;
 pub use self::read::Absent;
 pub use self::removal::evict;
 pub use self::state::refit;
+pub use self::stretch::{POSITIONS, slots_at};
 pub use self::write::{Batch, Change};
 use crate::table::arena::Arena;
 use crate::table::by_slot::BySlot;
@@ -121,6 +123,11 @@ impl Rows {
     pub fn count_in(&self, slots: &SlotSet) -> usize {
         let counts = self.counts.iter().filter(|&(slot, _)| slots.contains(slot));
         counts.map(|(_, &count)| count as usize).sum()
+    }
+
+    /// The slots that have rows.
+    pub fn slots(&self) -> SlotSet {
+        self.counts.iter().filter(|&(_, &count)| count > 0).map(|(slot, _)| slot).collect()
     }
 
     /// The ids in these slots that have been seen but not admitted.

@@ -96,9 +96,9 @@ impl Rows {
     }
 
     /// Removes at most `limit` rows that were last written before `micros`. Those in the slots
-    /// `own` count as losses.
-    pub fn expire(&mut self, micros: u64, limit: usize, own: &SlotSet) {
-        let Some(recency) = &self.recency else { return };
+    /// `own` count as losses. Returns their ids.
+    pub fn expire(&mut self, micros: u64, limit: usize, own: &SlotSet) -> Vec<i64> {
+        let Some(recency) = &self.recency else { return Vec::new() };
         let mut ids = Vec::new();
         for (_, time, row) in recency.oldest() {
             let mut next = Some((time, row));
@@ -112,6 +112,7 @@ impl Rows {
         }
         self.losses.expired += ids.iter().filter(|&&id| own.contains(slot_of(id))).count() as u64;
         self.remove(&ids);
+        ids
     }
 
     pub(super) fn remove_one(&mut self, id: i64) {

@@ -1,0 +1,149 @@
+//! What a server with a data folder does before it joins, as it is let in, and once it has left.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use shardwell_model::{Error, ErrorKind, SlotSet};
+use shardwell_wal::DataFolder;
+use shardwell_wire::messages::{Join, State};
+use shardwell_wire::transport::local::this_machine;
+use tokio::sync::Mutex;
+
+use crate::shard::Shard;
+use crate::sync::{blocking, bug};
+
+pub(crate) struct Restart {
+    pub(crate) folder: Arc<DataFolder>,
+    pub(crate) syncs_always: bool,
+    pub(crate) shard: Arc<Shard>,
+    /// Held while the server is being let in. After that there is none.
+    pub(crate) found: Mutex<Option<Found>>,
+}
+
+/// What the replay came to.
+#[derive(Default)]
+pub(crate) struct Found {
+    kept: SlotSet,
+    may_be_behind: bool,
+    /// The log stays as it is until other servers are known to have all that it held.
+    damage: Option<String>,
+}
+
+impl Restart {
+    pub(crate) fn has_data(&self) -> bool {
+        self.folder.cluster_id() != 0
+    }
+
+    /// `state` must be the cluster's newest, unless the folder has no data.
+    pub(crate) async fn replay(&self, state: State) -> Result<(), Error> {
+        let path = self.folder.path();
+        if state.cluster_id != self.folder.cluster_id() {
+            return Err(Error::invalid(format!(
+                "{path:?} holds the data of another cluster than the one that this server is to \
+                 join; give it another --data, or delete that folder"
+            )));
+        }
+        let start = Instant::now();
+        let found = match self.start_log(state).await {
+            Err(error) if error.kind == ErrorKind::Corrupt => {
+                tracing::error!("{error}; it must get its rows from other servers");
+                Found { damage: Some(error.message), ..Found::default() }
+            }
+            found => {
+                found.map_err(|error| error.within(format_args!("cannot start from {path:?}")))?
+            }
+        };
+        if let Some(log) = self.shard.wal().log().filter(|_| self.has_data()) {
+            tracing::info!("replayed {} bytes of log in {:.1?}", log.bytes(), start.elapsed());
+        }
+        *self.found.lock().await = Some(found);
+        Ok(())
+    }
+
+    async fn start_log(&self, state: State) -> Result<Found, Error> {
+        let place = self.folder.log(&this_machine());
+        let missing = format!("the log in {:?} is missing", place.folder);
+        let has_data = state.cluster_id != 0;
+        let shard = self.shard.clone();
+        let (recovered, kept) = blocking(move || {
+            Ok((shard.replayer().replay(place, state)?, shard.replayer().slots_with_rows()))
+        })
+        .await?;
+        if has_data && recovered.is_empty() {
+            return Err(Error::new(ErrorKind::Corrupt, missing));
+        }
+        if recovered.torn_bytes > 0 {
+            tracing::warn!("dropped the log's torn tail of {} bytes", recovered.torn_bytes);
+        }
+        let may_be_behind = recovered.may_be_behind;
+        self.shard.wal().start(recovered, self.syncs_always).await?;
+        self.shard.start_compacting();
+        Ok(Found { kept, may_be_behind, damage: None })
+    }
+
+    /// Adds what the coordinator must know of the server's old rows.
+    pub(crate) async fn describe(&self, join: Join) -> Join {
+        let join = Join { incarnations: self.folder.incarnations(), ..join };
+        let Some(found) = &*self.found.lock().await else {
+            // It has been running, and was taken for dead.
+            return Join { kept: self.shard.views.current().roles.held.to_bytes(), ..join };
+        };
+        Join {
+            kept: found.kept.to_bytes(),
+            may_be_behind: found.may_be_behind,
+            is_damaged: found.damage.is_some(),
+            ..join
+        }
+    }
+
+    /// Says why the coordinator has not let the server in, and what can be done.
+    pub(crate) async fn explain(&self, error: Error) -> Error {
+        if error.kind != ErrorKind::Corrupt {
+            return error;
+        }
+        let damage = self.found.lock().await.as_ref().and_then(|found| found.damage.clone());
+        let old_copy =
+            || format!("{:?} is an old copy of this server's folder", self.folder.path());
+        let why = format!(
+            "{}, and {error}. Put a sound folder back, or start with an empty one and restore a \
+             checkpoint",
+            damage.unwrap_or_else(old_copy)
+        );
+        Error::new(ErrorKind::Corrupt, why)
+    }
+
+    /// Must come before the first state is put into effect. It goes on if its caller gives up.
+    pub(crate) async fn note_admitted(self: &Arc<Self>, cluster_id: u64) -> Result<(), Error> {
+        let restart = self.clone();
+        let noted = tokio::spawn(async move {
+            let mut found = restart.found.lock().await;
+            if found.as_ref().is_some_and(|found| found.damage.is_some()) {
+                restart.in_folder(DataFolder::remove_log).await?;
+                restart.start_log(State::default()).await?;
+            }
+            *found = None;
+            restart.in_folder(move |folder| folder.note_admitted(cluster_id)).await
+        });
+        noted.await.unwrap_or_else(|_| Err(bug()))
+    }
+
+    /// Other servers have all its slots, so the folder is free for any cluster.
+    pub(crate) async fn forget(&self) {
+        let shard = self.shard.clone();
+        let forget = move |folder: &DataFolder| {
+            shard.wal().close();
+            folder.note_admitted(0).and_then(|()| folder.remove_log())
+        };
+        if let Err(error) = self.in_folder(forget).await {
+            tracing::warn!("its old data stays behind: {error}");
+        }
+    }
+
+    async fn in_folder(
+        &self,
+        work: impl FnOnce(&DataFolder) -> Result<(), String> + Send + 'static,
+    ) -> Result<(), Error> {
+        let folder = self.folder.clone();
+        blocking(move || work(&folder).map_err(Error::unavailable)).await
+    }
+}

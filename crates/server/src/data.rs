@@ -1,0 +1,58 @@
+//! Finds and opens a node's data folder, and names what is in it beside the log.
+
+use std::net::{SocketAddr, TcpListener};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use shardwell_wal::DataFolder;
+
+use crate::config::{Config, DataConfig, Role, StartError};
+use crate::transport::address;
+
+const MOST_PORTS_TRIED: usize = 64;
+
+fn path(data: &DataConfig, address: SocketAddr) -> PathBuf {
+    if data.is_by_port { data.folder.join(address.port().to_string()) } else { data.folder.clone() }
+}
+
+/// The file in which a fixed coordinator keeps the cluster's state.
+pub(crate) fn state_file(folder: &DataFolder) -> PathBuf {
+    folder.path().join("state")
+}
+
+pub(crate) fn federations(folder: &DataFolder) -> PathBuf {
+    folder.path().join("federations")
+}
+
+/// A port that the system picks is never one that some earlier server's folder is named after.
+pub(crate) fn bind(config: &Config) -> Result<(TcpListener, SocketAddr), StartError> {
+    let is_picked = config.listen.rsplit(':').next().is_some_and(|port| port.parse() == Ok(0u16));
+    let by_port = config.data.as_ref().filter(|data| data.is_by_port && is_picked);
+    let mut passed_over = Vec::new();
+    while passed_over.len() < MOST_PORTS_TRIED {
+        let (listener, address) = address::bind(&config.listen, config.token.is_some())?;
+        if by_port.is_none_or(|data| !path(data, address).exists()) {
+            return Ok((listener, address));
+        }
+        passed_over.push(listener);
+    }
+    let folder = &by_port.expect("it passed ports over").folder;
+    Err(StartError::Invalid(format!("most free ports have a folder in {folder:?}; give --data")))
+}
+
+pub(crate) fn open(
+    config: &Config,
+    address: SocketAddr,
+) -> Result<Option<Arc<DataFolder>>, StartError> {
+    let Some(data) = &config.data else { return Ok(None) };
+    let folder = DataFolder::open(&path(data, address)).map_err(StartError::Data)?;
+    let is_fixed = matches!(config.role, Role::First { .. } | Role::Coordinator { .. });
+    if is_fixed && folder.cluster_id() != 0 && !state_file(&folder).exists() {
+        return Err(StartError::Data(format!(
+            "{:?} holds a server's rows and not its cluster's state; start the server with the \
+             --join or --etcd that it had, or with another --data",
+            folder.path()
+        )));
+    }
+    Ok(Some(folder.into()))
+}

@@ -1,0 +1,127 @@
+//! What the log's users, its writer and its syncer share.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use tokio::sync::Notify;
+
+use crate::frame::{Copied, Cursor, Entry};
+use crate::recovery::Recovered;
+use crate::segment::{Place, Segment};
+
+pub(crate) const LEAST_SEGMENT_BYTES: u64 = 2 << 20;
+/// How long what nobody waits for may stay unwritten, and what is written unsynced.
+pub(crate) const INTERVAL: Duration = Duration::from_millis(100);
+
+pub(crate) struct Queued {
+    /// Without one, it only makes a frame be written.
+    pub(crate) entry: Option<Entry>,
+    pub(crate) copied: Copied,
+}
+
+/// A place in the log, with what was so when the log ended there.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Point {
+    /// Counts what this process has queued.
+    pub(crate) ticket: u64,
+    pub(crate) position: u64,
+    pub(crate) copied: Copied,
+    /// The start that the first frame of the last segment names. A replay finds only that one.
+    pub(crate) start: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub(crate) queue: VecDeque<Queued>,
+    /// Of all that is not yet written.
+    pub(crate) queued_bytes: u64,
+    pub(crate) last_ticket: u64,
+    pub(crate) copied: Copied,
+    /// Tickets up to these are to be written, and synced, at once.
+    pub(crate) write_due: u64,
+    pub(crate) sync_due: u64,
+    /// Requests that may have queued only some of their entries.
+    pub(crate) open_requests: usize,
+
+    pub(crate) written: Point,
+    pub(crate) synced: Point,
+    /// When the oldest frame was written that no sync has begun with, and that none has ended with.
+    pub(crate) dirty_since: Option<Instant>,
+    pub(crate) unsynced_since: Option<Instant>,
+    /// The files that no sync has begun with, and whether any of them is new.
+    pub(crate) dirty: Vec<Arc<File>>,
+    pub(crate) has_new_file: bool,
+
+    pub(crate) segments: VecDeque<Segment>,
+    pub(crate) segment_bytes: u64,
+    pub(crate) must_roll: bool,
+    /// The bytes of all changes, and those of them that the copying has made up for.
+    pub(crate) changed_bytes: u64,
+    pub(crate) paid_bytes: u64,
+
+    /// Why the last frame found no room. It is tried again.
+    pub(crate) full: Option<String>,
+    /// After this, nothing more is written.
+    pub(crate) failure: Option<String>,
+    pub(crate) is_closing: bool,
+}
+
+impl State {
+    pub(crate) fn push(&mut self, entry: Option<Entry>) -> u64 {
+        let bytes = entry.as_ref().map_or(0, Entry::bytes);
+        self.queued_bytes += bytes;
+        self.last_ticket += 1;
+        self.queue.push_back(Queued { entry, copied: self.copied });
+        bytes
+    }
+
+    /// The last position from which a replay has everything, once the copying has `done` so much.
+    pub(crate) fn start(&self, done: Cursor) -> u64 {
+        let passed = self.segments.partition_point(|it| it.mark.a_round_later() <= done);
+        passed.checked_sub(1).map_or(0, |last| self.segments[last].base).max(self.written.start)
+    }
+}
+
+pub(crate) struct Shared {
+    pub(crate) place: Place,
+    state: Mutex<State>,
+    pub(crate) wake_writer: Condvar,
+    pub(crate) wake_syncer: Condvar,
+    /// Signalled whenever something that a ticket waits for may have happened.
+    pub(crate) progress: Notify,
+}
+
+impl Shared {
+    pub(crate) fn new(recovered: Recovered) -> Self {
+        let Recovered { place, end, segments, .. } = recovered;
+        let state = State {
+            copied: end.copied,
+            written: end,
+            synced: end,
+            segments: segments.into(),
+            segment_bytes: LEAST_SEGMENT_BYTES,
+            ..State::default()
+        };
+        Self {
+            place,
+            state: state.into(),
+            wake_writer: Condvar::new(),
+            wake_syncer: Condvar::new(),
+            progress: Notify::new(),
+        }
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("nothing panics under it")
+    }
+
+    /// A failed sync may have dropped pages that a later one would not report, so it is final.
+    pub(crate) fn fail(&self, error: io::Error) {
+        let why = format!("cannot write the log in {:?}: {error}", self.place.folder);
+        self.lock().failure.get_or_insert(why);
+        self.progress.notify_waiters();
+    }
+}

@@ -1,0 +1,60 @@
+//! Syncs what was written, so that it outlives the machine, and deletes what no replay needs.
+
+use std::io;
+
+use crate::folder::sync_folder;
+use crate::segment::shed_pages;
+use crate::state::{INTERVAL, Shared, State};
+
+/// This much is synced without waiting for the interval.
+pub(crate) const SYNC_BYTES: u64 = 4 << 20;
+
+pub(crate) fn run(shared: &Shared) {
+    loop {
+        let is_idle = |state: &mut State| {
+            let is_wanted = state.sync_due > state.synced.ticket
+                || state.written.position - state.synced.position >= SYNC_BYTES;
+            !state.is_closing && (state.dirty.is_empty() || !is_wanted)
+        };
+        let (state, _) = shared
+            .wake_syncer
+            .wait_timeout_while(shared.lock(), INTERVAL, is_idle)
+            .expect("nothing panics under it");
+        if state.is_closing || state.failure.is_some() {
+            return;
+        }
+        drop(state);
+        if let Err(error) = sync(shared).and_then(|()| delete(shared)) {
+            return shared.fail(error);
+        }
+    }
+}
+
+pub(crate) fn sync(shared: &Shared) -> io::Result<()> {
+    let mut state = shared.lock();
+    let written = state.written;
+    let files = std::mem::take(&mut state.dirty);
+    let has_new_file = std::mem::take(&mut state.has_new_file);
+    state.dirty_since = None;
+    drop(state);
+    files.iter().try_for_each(|file| file.sync_data())?;
+    if has_new_file {
+        sync_folder(&shared.place.folder)?;
+    }
+    let mut state = shared.lock();
+    state.synced = written;
+    state.unsynced_since = state.dirty_since;
+    drop(state);
+    shared.progress.notify_waiters();
+    // The last page of the last file would have to be read back for the next frame.
+    files.iter().rev().skip(1).for_each(|file| shed_pages(file));
+    Ok(())
+}
+
+pub(crate) fn delete(shared: &Shared) -> io::Result<()> {
+    let mut state = shared.lock();
+    let count = state.segments.partition_point(|it| it.base < state.synced.start);
+    let unneeded: Vec<_> = state.segments.drain(..count).collect();
+    drop(state);
+    unneeded.iter().try_for_each(|segment| std::fs::remove_file(shared.place.path(segment.base)))
+}
