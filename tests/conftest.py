@@ -16,6 +16,7 @@ for name in list(os.environ):
     ):
         del os.environ[name]
 os.environ["AWS_CONFIG_FILE"] = os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Gloo would otherwise listen on the address of the machine's name.
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 # Servers keep their default token there, and nothing may touch the real home folder.

@@ -328,10 +328,10 @@ def test_profiles(url, proxy, home, monkeypatch):
     assert not any("/metadata" in request for request in proxy.requests)
 
 
-def test_the_metadata_service_is_asked_only_on_request(url, proxy, home, monkeypatch):
+def test_the_metadata_service_is_asked_last_unless_it_is_turned_off(url, proxy, home, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
     with sw.connect() as cluster, pytest.raises(sw.UnauthorizedError, match="no credentials"):
         cluster.save(url)
     assert proxy.requests == []
-    shardwell("checkpoint", "list", url, env={"SHARDWELL_INSTANCE_IDENTITY": "1"})
+    shardwell("checkpoint", "list", url, env={"AWS_EC2_METADATA_DISABLED": ""})
     assert proxy.requests[0] == "PUT /metadata/latest/api/token"

@@ -17,8 +17,8 @@ use shardwell_model::limits::STORAGE_RETRY_TIMEOUT;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
-/// Set to 1, it lets this process ask the cloud's metadata service for the machine's credentials.
-const INSTANCE_IDENTITY: &str = "SHARDWELL_INSTANCE_IDENTITY";
+/// Set to `true`, it keeps this process from asking any cloud's metadata service for credentials.
+const METADATA_DISABLED: &str = "AWS_EC2_METADATA_DISABLED";
 /// The metadata services of AWS, Google and Azure each demand one of these headers.
 const METADATA_HEADERS: [&str; 3] =
     ["x-aws-ec2-metadata-token-ttl-seconds", "metadata-flavor", "metadata"];
@@ -30,13 +30,14 @@ const CREDENTIAL_SETTINGS: [&str; 5] =
 #[error("{0}")]
 pub(super) struct NoCredentials(String);
 
-/// Refuses a request to a metadata service, unless the user has asked for the machine's identity.
+/// Refuses a request to a metadata service if the user has turned those off, as AWS's own tools do.
 pub(super) fn check_allowed(headers: &HeaderMap) -> Result<(), NoCredentials> {
     let is_for_metadata = METADATA_HEADERS.iter().any(|&name| headers.contains_key(name));
-    if is_for_metadata && !std::env::var(INSTANCE_IDENTITY).is_ok_and(|value| value == "1") {
+    let is_disabled = || std::env::var(METADATA_DISABLED).is_ok_and(|it| it.eq_ignore_ascii_case("true"));
+    if is_for_metadata && is_disabled() {
         return Err(NoCredentials(format!(
-            "there are no credentials; give the servers keys or a profile, or set \
-             {INSTANCE_IDENTITY}=1 to use their machines' cloud identity"
+            "there are no credentials; give the servers keys or a profile, or unset \
+             {METADATA_DISABLED} to use their machines' cloud identity"
         )));
     }
     Ok(())
