@@ -84,7 +84,11 @@ class LocalCluster:
 
 
 def local_cluster(
-    servers: int = 1, *, replicas: int = 1, max_memory: int | str | None = None, data: File | None = None
+    servers: int = 1,
+    *,
+    replicas: int = 1,
+    max_memory: int | str | None = None,
+    data: File | None = None,
 ) -> LocalCluster:
     """Starts `servers` server processes on loopback, with a random token.
 

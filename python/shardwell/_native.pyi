@@ -258,7 +258,12 @@ class LocalCluster:
     address: str
     token: str
     def __new__(
-        cls, shardwell: Sequence[str], servers: int, replicas: int, max_memory: str | None, data: str | None
+        cls,
+        shardwell: Sequence[str],
+        servers: int,
+        replicas: int,
+        max_memory: str | None,
+        data: str | None,
     ) -> LocalCluster: ...
     def pids(self) -> list[int] | None: ...
     def add_server(self) -> int | None: ...

@@ -48,8 +48,10 @@ pub(crate) fn serve(serve: Serve) -> Result<(), Failure> {
         (is_leaving || is_durable) && interrupted.load(Ordering::Relaxed)
             || parent.is_some_and(shardwell_launch::is_orphaned)
     };
-    let is_signalled =
-        || !is_durable && interrupted.swap(false, Ordering::Relaxed) || terminated.load(Ordering::Relaxed);
+    let is_signalled = || {
+        !is_durable && interrupted.swap(false, Ordering::Relaxed)
+            || terminated.load(Ordering::Relaxed)
+    };
     while !must_stop(is_leaving) {
         if !stay && !is_leaving && is_signalled() {
             is_leaving = true;
@@ -141,7 +143,12 @@ fn data(serve: &Serve) -> Result<Option<DataConfig>, Failure> {
     }
     let folder = serve.data.clone().map_or_else(state_folder, Ok).map_err(Failure::wrong_call)?;
     let syncs_always = serve.sync.as_deref() == Some("always");
-    Ok(Some(DataConfig { folder, is_by_port: serve.data.is_none(), syncs_always }))
+    Ok(Some(DataConfig {
+        folder,
+        is_by_port: serve.data.is_none(),
+        syncs_always,
+        is_launched: false,
+    }))
 }
 
 /// The first line is how scripts learn the address.

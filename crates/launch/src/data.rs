@@ -12,7 +12,7 @@ pub(crate) fn of_coordinator(root: &Path) -> Result<DataConfig, LaunchError> {
             format!("{root:?} is the data folder of a single server, not of a launched cluster");
         return Err(LaunchError::Invalid(why));
     }
-    Ok(DataConfig::at(root.join("coordinator")))
+    Ok(DataConfig::launched(root.join("coordinator")))
 }
 
 pub(crate) fn of_server(root: &Path, number: usize) -> PathBuf {

@@ -53,7 +53,8 @@ impl PrivateServer {
     fn new(py: Python<'_>, token: Option<String>, data: Option<PathBuf>) -> PyResult<Self> {
         let token = token.unwrap_or_else(shardwell_model::random_token);
         let config = Config::local(Role::First { servers: 1 }, &token);
-        let server = py.detach(|| start(Config { data: data.map(DataConfig::at), ..config }))?;
+        let server =
+            py.detach(|| start(Config { data: data.map(DataConfig::launched), ..config }))?;
         Ok(Self {
             address: server.address().to_string(),
             token,

@@ -85,11 +85,14 @@ pub struct DataConfig {
     pub is_by_port: bool,
     /// Whether every write waits until the disk has it.
     pub syncs_always: bool,
+    /// Its clients end with it, so no rank of an earlier run is waited for.
+    pub is_launched: bool,
 }
 
 impl DataConfig {
-    pub fn at(folder: PathBuf) -> Self {
-        Self { folder, is_by_port: false, syncs_always: false }
+    /// For a node that a script or a run has started for itself.
+    pub fn launched(folder: PathBuf) -> Self {
+        Self { folder, is_by_port: false, syncs_always: false, is_launched: true }
     }
 }
 

@@ -45,12 +45,14 @@ pub(crate) fn open(
     address: SocketAddr,
 ) -> Result<Option<Arc<DataFolder>>, StartError> {
     let Some(data) = &config.data else { return Ok(None) };
-    let folder = DataFolder::open(&path(data, address)).map_err(StartError::Data)?;
+    let advice = if data.is_by_port { "; give another folder with --data" } else { "" };
+    let folder = DataFolder::open(&path(data, address))
+        .map_err(|why| StartError::Data(format!("{why}{advice}")))?;
     let is_fixed = matches!(config.role, Role::First { .. } | Role::Coordinator { .. });
     if is_fixed && folder.cluster_id() != 0 && !state_file(&folder).exists() {
         return Err(StartError::Data(format!(
-            "{:?} holds a server's rows and not its cluster's state; start the server with the \
-             --join or --etcd that it had, or with another --data",
+            "{:?} holds a server's rows and no file `state`. If it was the coordinator, put that back. \
+             Otherwise start it with the --join or --etcd that it had, or with another --data",
             folder.path()
         )));
     }

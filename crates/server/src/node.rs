@@ -213,6 +213,7 @@ impl Node {
                 member: self.member.clone(),
                 servers: servers as u32,
                 replicas: config.replicas.unwrap_or(1),
+                is_launched: config.data.as_ref().is_some_and(|data| data.is_launched),
                 cluster_id: self.folder.as_ref().map_or(0, |folder| folder.cluster_id()),
                 leadership: self.leadership.clone(),
                 peers: self.peers.clone(),

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use rustix::fs::{FlockOperation, fcntl_lock};
+use rustix::fs::{FallocateFlags, FlockOperation, fallocate, fcntl_lock};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use shardwell_model::random_u64;
@@ -20,6 +20,9 @@ const FORMAT: u32 = 1;
 const IDENTITY: &str = "shardwell.json";
 const LOCK: &str = "lock";
 const MOST_INCARNATIONS: usize = 1024;
+/// Holds room that is given back at each start, which must write a little even on a full disk.
+const RESERVE: &str = "reserve";
+const RESERVE_BYTES: u64 = 2 << 20;
 const DRAFT_PREFIX: &str = ".draft";
 /// A server that was killed holds its lock until the system has taken back its memory.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
@@ -33,7 +36,7 @@ struct Versioned {
     format: u32,
 }
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 struct Identity {
     format: u32,
     node_id: u64,
@@ -42,14 +45,16 @@ struct Identity {
     /// The last that the cluster has let in, and those that have asked since. If the cluster knows
     /// the node by another, this folder is an old copy.
     incarnations: Vec<u64>,
+    /// The last start of its fixed coordinator that it has seen: the start's number, and its stamp.
+    coordinator_start: [u64; 2],
     checksum: u64,
 }
 
 impl Identity {
-    fn new(node_id: u64, cluster_id: u64, incarnations: Vec<u64>) -> Self {
-        let numbers = [&[node_id, cluster_id], &incarnations[..]].concat();
-        let checksum = xxh3_64(bytemuck::cast_slice(&numbers));
-        Self { format: FORMAT, node_id, cluster_id, incarnations, checksum }
+    fn own_checksum(&self) -> u64 {
+        let numbers =
+            [&[self.node_id, self.cluster_id], &self.coordinator_start, &self.incarnations[..]];
+        xxh3_64(bytemuck::cast_slice(&numbers.concat()))
     }
 
     fn read(folder: &Path) -> io::Result<Option<Self>> {
@@ -63,14 +68,17 @@ impl Identity {
             return Err(io::Error::other(format!("it has format {format}; upgrade Shardwell")));
         }
         let found: Self = serde_json::from_slice(&bytes).map_err(|_| damaged())?;
-        if found != Self::new(found.node_id, found.cluster_id, found.incarnations.clone()) {
+        if found.checksum != found.own_checksum() {
             return Err(damaged());
         }
         Ok(Some(found))
     }
 
     fn write(&self, folder: &Path) -> io::Result<()> {
-        replace_file(&folder.join(IDENTITY), &serde_json::to_vec(self)?)
+        replace_file(
+            &folder.join(IDENTITY),
+            &serde_json::to_vec(&Self { checksum: self.own_checksum(), ..self.clone() })?,
+        )
     }
 }
 
@@ -95,14 +103,15 @@ impl DataFolder {
         }
         fs::set_permissions(&path, Permissions::from_mode(0o700))?;
         let lock = Lock::take(&path)?;
-        let found = Identity::read(&path)?;
-        let Identity { node_id, cluster_id, mut incarnations, .. } =
-            found.unwrap_or_else(|| Identity::new(random_u64().max(1), 0, Vec::new()));
+        let _ = fs::remove_file(path.join(RESERVE));
+        let new =
+            || Identity { format: FORMAT, node_id: random_u64().max(1), ..Identity::default() };
+        let mut identity = Identity::read(&path)?.unwrap_or_else(new);
+        let Identity { cluster_id, ref mut incarnations, .. } = identity;
         if incarnations.len() == MOST_INCARNATIONS {
             incarnations.remove(1);
         }
         incarnations.push(random_u64().max(1));
-        let identity = Identity::new(node_id, cluster_id, incarnations);
         identity.write(&path)?;
         let folder = Self { path, identity: identity.into(), lock: Some(lock).into() };
         if cluster_id == 0 {
@@ -146,9 +155,36 @@ impl DataFolder {
 
     /// Says that a cluster knows this process's incarnation, or with 0 that the node has left.
     pub fn note_admitted(&self, cluster_id: u64) -> Result<(), String> {
+        self.change(|identity| {
+            identity.cluster_id = cluster_id;
+            identity.incarnations.drain(..identity.incarnations.len() - 1);
+        })?;
+        self.reserve_room();
+        Ok(())
+    }
+
+    /// On a disk that is nearly full it takes less, and leaves as much again.
+    fn reserve_room(&self) {
+        let file =
+            File::options().append(true).create(true).mode(0o600).open(self.path.join(RESERVE));
+        let free = rustix::fs::statvfs(&self.path).map_or(0, |disk| disk.f_bavail * disk.f_frsize);
+        if let Ok(file) = file {
+            let _ = fallocate(file, FallocateFlags::KEEP_SIZE, 0, RESERVE_BYTES.min(free / 2));
+        }
+    }
+
+    pub fn coordinator_start(&self) -> [u64; 2] {
+        self.identity().coordinator_start
+    }
+
+    pub fn note_coordinator_start(&self, start: [u64; 2]) -> Result<(), String> {
+        self.change(|identity| identity.coordinator_start = start)
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Identity)) -> Result<(), String> {
         let mut identity = self.identity();
-        let own = Vec::from_iter(identity.incarnations.last().copied());
-        let new = Identity::new(identity.node_id, cluster_id, own);
+        let mut new = identity.clone();
+        change(&mut new);
         if new != *identity {
             new.write(&self.path).map_err(|error| self.cannot_write(error))?;
             *identity = new;

@@ -6,6 +6,7 @@
 
 mod folder;
 mod frame;
+mod horizon;
 mod log;
 mod recovery;
 mod segment;

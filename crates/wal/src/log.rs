@@ -18,9 +18,9 @@ use crate::writer::Writer;
 /// Replies are held while the disk is this far behind, so a power cut loses under a second.
 const MOST_UNSYNCED: Duration = Duration::from_millis(500);
 /// Or this far, so that a slow disk makes many short waits and not a few long ones.
-const MOST_UNSYNCED_BYTES: u64 = 32 << 20;
+const MOST_UNSYNCED_BYTES: u64 = 64 << 20;
 /// Or while the copying is this far behind the changes, so that the log stays short.
-const MOST_OWED_BYTES: u64 = 16 << 20;
+const MOST_OWED_BYTES: u64 = 32 << 20;
 const MOST_SEGMENT_BYTES: u64 = 256 << 20;
 /// While the disk has this much room, it is asked only now and then, which over NFS is a call.
 const AMPLE_BYTES: u64 = 4 << 30;
@@ -147,7 +147,7 @@ impl Log {
     /// Refuses a change unless the disk has room for it, and for the copying that frees segments.
     pub fn check_room(&self, bytes: u64) -> Result<(), Error> {
         let segment_bytes = self.shared.lock().segment_bytes;
-        self.check_spare_room(bytes + 4 * segment_bytes)
+        self.check_spare_room(bytes + 3 * segment_bytes)
     }
 
     /// The same for what may use that reserve, since it will free more.
@@ -244,7 +244,7 @@ impl Log {
 
     /// Chooses a size of segments that suits so much data.
     pub fn fit_segments(&self, data_bytes: u64) {
-        let bytes = (data_bytes / 32).clamp(LEAST_SEGMENT_BYTES, MOST_SEGMENT_BYTES);
+        let bytes = (data_bytes / 16).clamp(LEAST_SEGMENT_BYTES, MOST_SEGMENT_BYTES);
         self.shared.lock().segment_bytes = bytes;
     }
 

@@ -10,8 +10,8 @@ use shardwell_model::{Error, ErrorKind};
 
 use crate::folder::{make_folder, sync_folder};
 use crate::frame::{ALIGNMENT, Entry, HEADER_BYTES, Header};
-use crate::segment::{Place, Segment, shed_pages};
-use crate::state::Point;
+use crate::horizon;
+use crate::segment::{Place, Point, Segment, shed_pages};
 
 /// Entries are handed over about this much at a time, while the next are being read.
 const BATCH_BYTES: u64 = 8 << 20;
@@ -54,7 +54,7 @@ pub fn recover(
         applied.and_then(|()| read.map_err(failed))
     })?;
     let end = read.end.position;
-    if reader.is_damaged_at(end).map_err(failed)? {
+    if end < horizon::read(&place) || reader.is_damaged_at(end).map_err(failed)? {
         let why = match reader.files.iter().rfind(|file| (file.base..file.end).contains(&end)) {
             Some(file) => {
                 format!("{:?} is damaged at byte {}", place.path(file.base), end - file.base)

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
-use crate::frame::Cursor;
+use crate::frame::{Copied, Cursor};
 
 /// Where a log is, and what its frames are stamped with.
 #[derive(Clone, Debug)]
@@ -42,6 +42,19 @@ pub(crate) struct Segment {
     pub(crate) base: u64,
     /// Once the copying is a round past this, nothing before the segment is needed.
     pub(crate) mark: Cursor,
+}
+
+/// A place in the log, with what was so when the log ended there.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Point {
+    /// Counts what this process has queued.
+    pub(crate) ticket: u64,
+    pub(crate) position: u64,
+    /// The end of the last frame with entries that this process has written.
+    pub(crate) entries_end: u64,
+    pub(crate) copied: Copied,
+    /// The start that the first frame of the last segment names. A replay finds only that one.
+    pub(crate) start: u64,
 }
 
 /// Starts writing what is dirty and frees what is clean, so that the log does not fill the page

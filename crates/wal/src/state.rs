@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 
 use crate::frame::{Copied, Cursor, Entry};
 use crate::recovery::Recovered;
-use crate::segment::{Place, Segment};
+use crate::segment::{Place, Point, Segment};
 
 pub(crate) const LEAST_SEGMENT_BYTES: u64 = 2 << 20;
 /// How long what nobody waits for may stay unwritten, and what is written unsynced.
@@ -20,17 +20,6 @@ pub(crate) struct Queued {
     /// Without one, it only makes a frame be written.
     pub(crate) entry: Option<Entry>,
     pub(crate) copied: Copied,
-}
-
-/// A place in the log, with what was so when the log ended there.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Point {
-    /// Counts what this process has queued.
-    pub(crate) ticket: u64,
-    pub(crate) position: u64,
-    pub(crate) copied: Copied,
-    /// The start that the first frame of the last segment names. A replay finds only that one.
-    pub(crate) start: u64,
 }
 
 #[derive(Default)]

@@ -3,11 +3,12 @@
 use std::io;
 
 use crate::folder::sync_folder;
+use crate::horizon;
 use crate::segment::shed_pages;
 use crate::state::{INTERVAL, Shared, State};
 
 /// This much is synced without waiting for the interval.
-pub(crate) const SYNC_BYTES: u64 = 4 << 20;
+pub(crate) const SYNC_BYTES: u64 = 16 << 20;
 
 pub(crate) fn run(shared: &Shared) {
     loop {
@@ -33,6 +34,7 @@ pub(crate) fn run(shared: &Shared) {
 pub(crate) fn sync(shared: &Shared) -> io::Result<()> {
     let mut state = shared.lock();
     let written = state.written;
+    let has_entries = written.entries_end > state.synced.entries_end;
     let files = std::mem::take(&mut state.dirty);
     let has_new_file = std::mem::take(&mut state.has_new_file);
     state.dirty_since = None;
@@ -40,6 +42,9 @@ pub(crate) fn sync(shared: &Shared) -> io::Result<()> {
     files.iter().try_for_each(|file| file.sync_data())?;
     if has_new_file {
         sync_folder(&shared.place.folder)?;
+    }
+    if has_entries {
+        horizon::write(&shared.place, written.entries_end);
     }
     let mut state = shared.lock();
     state.synced = written;

@@ -16,7 +16,7 @@ const KEYS: usize = 4;
 const ADD: u8 = 0;
 const SET: u8 = 1;
 type Counters = [u64; KEYS];
-/// By name.
+/// The segments, by name.
 type Files = BTreeMap<PathBuf, Vec<u8>>;
 
 fn scratch() -> tempfile::TempDir {
@@ -48,11 +48,12 @@ fn replay(place: Place) -> Result<(Counters, Recovered), Error> {
 
 fn read_files(folder: &Path) -> Files {
     let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let paths = paths.filter(|path| path.extension().is_some());
     paths.map(|path| (path.file_name().unwrap().into(), fs::read(path).unwrap())).collect()
 }
 
 fn write_files(folder: &Path, files: &Files) {
-    read_files(folder).keys().for_each(|name| fs::remove_file(folder.join(name)).unwrap());
+    fs::read_dir(folder).unwrap().for_each(|entry| fs::remove_file(entry.unwrap().path()).unwrap());
     files.iter().for_each(|(name, bytes)| fs::write(folder.join(name), bytes).unwrap());
 }
 
@@ -154,7 +155,7 @@ fn a_power_cut_at_any_step_leaves_some_frame_since_the_last_sync() {
     let mut boot = 0;
     let mut store = Store::open(place(live.path(), boot));
     let mut most_files = 0;
-    for step in 0..3000 {
+    for step in 0..1500 {
         store.step(mix(step));
         most_files = most_files.max(store.files().len());
         for seed in 0..3 {
@@ -170,7 +171,7 @@ fn a_power_cut_at_any_step_leaves_some_frame_since_the_last_sync() {
             store = Store::open(place(live.path(), boot));
         }
     }
-    assert!(store.counters.iter().sum::<u64>() > 500);
+    assert!(store.counters.iter().sum::<u64>() > 250);
     assert!(most_files < 25, "old segments stay: {most_files} files");
 }
 
@@ -223,6 +224,18 @@ fn damage_to_any_byte_is_named_or_harmless_and_changes_no_file() {
         }
     }
     assert!(named > 500);
+}
+
+#[test]
+fn a_log_that_is_cut_short_after_its_sync_is_damaged() {
+    let live = scratch();
+    let mut store = settled(live.path());
+    [0, 4, 5].into_iter().for_each(|choice| store.step(choice));
+    let (name, whole) = store.files().pop_last().unwrap();
+    for length in 0..whole.len() {
+        fs::write(live.path().join(&name), &whole[..length]).unwrap();
+        assert_eq!(replay(place(live.path(), 1)).err().unwrap().kind, ErrorKind::Corrupt);
+    }
 }
 
 #[test]

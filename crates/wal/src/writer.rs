@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::frame::{Entry, Header};
-use crate::segment::{Segment, shed_pages};
-use crate::state::{INTERVAL, LEAST_SEGMENT_BYTES, Point, Queued, Shared, State};
+use crate::segment::{Point, Segment, shed_pages};
+use crate::state::{INTERVAL, LEAST_SEGMENT_BYTES, Queued, Shared, State};
 use crate::syncer::SYNC_BYTES;
 
 /// The disk is set to work after this much, so that a sync finds little left to do.
@@ -140,7 +140,10 @@ impl Writer {
             state.dirty.push(file.clone());
         }
         let ticket = state.written.ticket + count as u64;
-        state.written = Point { ticket, position: header.end(), copied: header.copied, start };
+        let entries_end =
+            if header.body_bytes > 0 { header.end() } else { state.written.entries_end };
+        state.written =
+            Point { ticket, entries_end, position: header.end(), copied: header.copied, start };
         state.queued_bytes -= header.body_bytes;
         state.full = None;
         self.unvouched.take_if(|end| *end <= header.synced);

@@ -19,6 +19,8 @@ use self::leases::Leases;
 use self::membership::Report;
 pub use self::quotas::quota_of_server;
 
+const KEPT_STARTS: usize = 8;
+
 /// Its time is a duration since any start, which must stand still while its process does.
 pub struct Coordinator {
     state: State,
@@ -79,6 +81,14 @@ impl Coordinator {
             quotas_changed_at: 0,
             state,
         }
+    }
+
+    /// For a fixed coordinator that is started from its data folder.
+    pub fn note_start(&mut self, micros: u64) {
+        let State { starts, start_micros, .. } = &mut self.state;
+        *starts += 1;
+        start_micros.push(micros);
+        start_micros.drain(..start_micros.len().saturating_sub(KEPT_STARTS));
     }
 
     /// A cluster that has not formed yet can be started again with another size.

@@ -133,3 +133,91 @@ impl Coordinator {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use shardwell_model::SLOTS;
+    use shardwell_wire::messages::Heartbeat;
+
+    use super::*;
+
+    const LATE: Duration = FAILOVER_DELAY.saturating_mul(2);
+
+    fn join(node_id: u64, incarnation: u64) -> Join {
+        let address = format!("h:{node_id}");
+        Join {
+            member: Some(Member { node_id, address, incarnation, ..Member::default() }),
+            incarnations: (1..=incarnation).collect(),
+            kept: SlotSet::all().to_bytes(),
+            ..Join::default()
+        }
+    }
+
+    /// Two servers held every slot, and their coordinator has just been started again.
+    fn restarted() -> Coordinator {
+        let mut old = Coordinator::new(1, Member::default(), 2, 2);
+        for node_id in [1, 2] {
+            let first = Join { kept: Vec::new(), ..join(node_id, 1) };
+            old.handle_join(first, Duration::ZERO).unwrap();
+        }
+        Coordinator::succeed(old.state, Member::default(), 0)
+    }
+
+    /// Each asks in turn until nothing more can change. Gives the servers that were let in.
+    fn ask(coordinator: &mut Coordinator, joins: &[Join]) -> Vec<bool> {
+        let mut round = |now| {
+            let mut ask = |join: &Join| coordinator.handle_join(join.clone(), now).is_ok();
+            Vec::from_iter(joins.iter().map(&mut ask))
+        };
+        [Duration::ZERO, LATE, LATE, LATE].map(&mut round)[3].clone()
+    }
+
+    fn assert_catches_up(coordinator: &Coordinator, learner: u64, primary: u64) {
+        let slots = coordinator.state.slots_where(|slot| {
+            slot.holders().eq([primary])
+                && slot.learner.is_some_and(|it| it.node_id == learner && it.catches_up)
+        });
+        assert_eq!(slots.len(), SLOTS);
+    }
+
+    #[test]
+    fn the_soundest_copy_wins_whichever_asks_first() {
+        let flawed = [
+            Join { may_be_behind: true, ..join(1, 2) },
+            Join { is_damaged: true, ..join(1, 2) },
+            Join { incarnations: vec![2], ..join(1, 2) },
+        ];
+        for flawed in flawed {
+            for joins in [[flawed.clone(), join(2, 2)], [join(2, 2), flawed.clone()]] {
+                let mut coordinator = restarted();
+                assert_eq!(ask(&mut coordinator, &joins), [true, true]);
+                assert_catches_up(&coordinator, 1, 2);
+            }
+        }
+    }
+
+    #[test]
+    fn a_server_that_kept_running_wins_and_one_never_heard_from_takes_nothing() {
+        let mut coordinator = restarted();
+        let map = coordinator.state.map.clone();
+        assert_eq!(ask(&mut coordinator, &[join(1, 2)]), [false]);
+        coordinator.handle_tick(LATE);
+        assert_eq!(coordinator.state.map, map);
+        let heartbeat = Heartbeat { node_id: 2, ..Heartbeat::default() };
+        coordinator.handle_heartbeat(&heartbeat, LATE).unwrap();
+        coordinator.handle_tick(LATE);
+        coordinator.handle_join(join(1, 2), LATE).unwrap();
+        assert_catches_up(&coordinator, 1, 2);
+    }
+
+    #[test]
+    fn a_damaged_server_waits_for_a_dead_one_and_two_are_refused() {
+        let mut coordinator = restarted();
+        let damaged = |node_id| Join { is_damaged: true, ..join(node_id, 2) };
+        let map = coordinator.state.map.clone();
+        coordinator.handle_dead(2, LATE);
+        let mut refusal = |join| coordinator.handle_join(join, LATE).unwrap_err().kind;
+        assert_eq!([1, 2].map(damaged).map(&mut refusal), [ErrorKind::Moved, ErrorKind::Corrupt]);
+        assert_eq!(coordinator.state.map, map);
+    }
+}

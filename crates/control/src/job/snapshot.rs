@@ -59,6 +59,14 @@ impl Jobs {
         postcard::to_stdvec(&snapshot).expect("plain data")
     }
 
+    /// For ranks that are known to have ended. The next tick finds them lost.
+    pub fn disconnect_all(&mut self, now: Duration) {
+        for rank in self.jobs.values_mut().flat_map(|job| &mut job.ranks) {
+            rank.deadline = now;
+            rank.disconnected = true;
+        }
+    }
+
     /// The jobs, the decisions and their time. Each rank has a whole timeout to find this coordinator.
     pub fn from_snapshot(bytes: &[u8]) -> Option<(Self, Decisions, Duration)> {
         let (_, now, last_id, jobs, decisions) =

@@ -198,7 +198,7 @@ impl Agent<'_> {
         config.replicas = Some(assignment.replicas);
         config.encrypts = self.plan.encrypts;
         let folder = |root| data::of_server(root, rendezvous.rank as usize);
-        config.data = self.plan.data.as_deref().map(folder).map(DataConfig::at);
+        config.data = self.plan.data.as_deref().map(folder).map(DataConfig::launched);
         if matches!(config.role, Role::First { .. }) {
             config.http = self.plan.http.clone();
         }

@@ -130,7 +130,7 @@ impl Lead {
                         cluster.change(|machine, _| machine.handle_restored(wall_micros()))
                     });
                 }
-                Err(error) if turn.retries(&state, &error).await => {}
+                Err(error) if turn.retries(&state, &error, &self.task.meter).await => {}
                 Err(error) => break Err(error),
             }
         };

@@ -56,7 +56,7 @@ impl Lead {
                 Err(error) if error.kind == ErrorKind::Overtaken && call.incremental => {
                     call.incremental = false
                 }
-                Err(error) if turn.retries(&state, &error).await => {}
+                Err(error) if turn.retries(&state, &error, &self.task.meter).await => {}
                 saved => return saved,
             }
         }

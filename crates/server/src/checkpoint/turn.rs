@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use shardwell_checkpoint::Meter;
 use shardwell_model::limits::{CATCH_UP_TIMEOUT, FAILURE_TIMEOUT, HEARTBEAT};
 use shardwell_model::{Error, ErrorKind};
-use shardwell_wire::messages::{Slot, State};
+use shardwell_wire::messages::{Member, Slot, State};
 use tokio::sync::MutexGuard;
 use tokio::time::timeout;
 
+use crate::clock::TICK;
 use crate::coordinator::Coordinator;
 use crate::coordinator::state::Published;
 
@@ -52,16 +54,36 @@ impl<'a> Turn<'a> {
     }
 
     /// Whether a failure came from a change since `state`, so that another try is worth it.
-    pub(super) async fn retries(&mut self, state: &State, error: &Error) -> bool {
+    pub(super) async fn retries(&mut self, state: &State, error: &Error, meter: &Meter) -> bool {
         self.tries += 1;
-        let mut published = self.coordinator.cluster.subscribe();
-        let changed = published.wait_for(|it| !same_holders(&it.state, state));
-        let failover_time =
+        let cluster = &self.coordinator.cluster;
+        if self.tries >= MOST_TRIES
+            || !matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Moved)
+        {
+            return false;
+        }
+        let has_restarted = |newer: &State, server: &Member| {
+            newer.member(server.node_id).is_some_and(|it| it.incarnation != server.incarnation)
+        };
+        let has_changed = |it: &Arc<Published>| {
+            !same_holders(&it.state, state)
+                || state.servers.iter().any(|server| has_restarted(&it.state, server))
+        };
+        let mut published = cluster.subscribe();
+        let mut wait =
             if state.replicas > 1 { FAILURE_TIMEOUT + HEARTBEAT } else { Default::default() };
-        self.tries < MOST_TRIES
-            && !self.coordinator.cluster.is_deposed()
-            && matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Moved)
-            && timeout(failover_time, changed).await.is_ok()
+        while !cluster.is_deposed() {
+            if timeout(wait, published.wait_for(has_changed)).await.is_ok() {
+                return true;
+            }
+            // A server with a data folder is waited for until the caller's timeout calls the task off.
+            let is_awaited = |server: &Member| server.is_durable() && !server.is_up();
+            if meter.is_cancelled() || !cluster.published().state.servers.iter().any(is_awaited) {
+                break;
+            }
+            wait = TICK;
+        }
+        false
     }
 }
 

@@ -123,6 +123,7 @@ impl Membership {
                     Err(error) => error,
                 },
                 Ok(()) = addresses.changed() => continue,
+                () = self.until_ending_alone(), if self.restart.is_some() => return self.stop(),
             };
             if lifecycle.in_touch.send_replace(false) {
                 has_warned = false;
@@ -135,13 +136,13 @@ impl Membership {
                 return lifecycle
                     .fail(format!("cannot join the coordinator at {address}: {error}"));
             }
-            let may_be_succeeded = self.newest.borrow().is_elected();
-            let longest_wait = if may_be_succeeded { 4 * FAILURE_TIMEOUT } else { HEARTBEAT };
             if shows_end(&error) {
                 found_ended = Some(Instant::now());
             }
             let is_ended = found_ended.is_some_and(|found| found > heard);
-            if *lifecycle.ending.borrow() && is_ended && heard.elapsed() > longest_wait {
+            // A server with a data folder loses nothing by going.
+            let may_go = is_ended || self.restart.is_some();
+            if *lifecycle.ending.borrow() && may_go && heard.elapsed() > self.longest_wait() {
                 tracing::warn!("leaving without a handover, since there is no coordinator");
                 return self.stop();
             }
@@ -153,6 +154,21 @@ impl Membership {
                     if has_joined { "serving with the last map" } else { "waiting for it" };
                 tracing::warn!("no coordinator at {address} ({error}); {meanwhile}");
             }
+        }
+    }
+
+    /// How long a server that is ending waits for a coordinator, which an election may bring.
+    fn longest_wait(&self) -> Duration {
+        let state = self.newest.borrow();
+        if state.has_succession() && state.starts == 0 { 4 * FAILURE_TIMEOUT } else { HEARTBEAT }
+    }
+
+    /// Returns once the server is ending, and its coordinator has been silent for that long.
+    async fn until_ending_alone(&self) {
+        let _ = self.lifecycle.ending.subscribe().wait_for(|&ending| ending).await;
+        let mut in_touch = self.lifecycle.in_touch.subscribe();
+        while timeout(self.longest_wait(), in_touch.wait_for(|&it| it)).await.is_ok() {
+            let _ = in_touch.wait_for(|&it| !it).await;
         }
     }
 
@@ -198,21 +214,24 @@ impl Membership {
     async fn follow(&self, address: &str, heard: &mut Instant) -> Result<Departure, PeerError> {
         let connector = &self.peers.connector;
         let mut peer = connector.dial(address).await?;
-        let mut is_member = self.newest.borrow().version > 0;
-        let of_folder = self.restart.as_ref().map(|restart| restart.folder.cluster_id());
-        let cluster_id = of_folder.unwrap_or_else(|| self.newest.borrow().cluster_id);
-        // This server's rows belong to its own cluster's map and tables.
+        let cluster_id = self.newest.borrow().cluster_id;
         let describe = Describe { known: 0, without_tables: true };
-        if let Answer::State(state) = ask(&mut peer, Call::Describe(describe)).await?
-            && cluster_id != 0
-            && state.cluster_id != cluster_id
-        {
-            return Err(Error::invalid("another cluster's coordinator is there now").into());
+        if let Answer::State(state) = ask(&mut peer, Call::Describe(describe)).await? {
+            // This server's rows belong to its own cluster's map and tables.
+            if cluster_id != 0 && state.cluster_id != cluster_id {
+                return Err(Error::invalid("another cluster's coordinator is there now").into());
+            }
+            // An elected server has no state until it leads.
+            if let Some(restart) = self.restart.as_ref().filter(|_| state.version > 0) {
+                restart.meet(&state).await?;
+            }
         }
+        let mut is_member = cluster_id != 0;
         loop {
             let mut reporter = connector.dial(address).await?;
             if !is_member {
                 self.take_reply(self.join(&mut peer).await?, Instant::now());
+                self.lifecycle.in_touch.send_replace(true);
             }
             let error = tokio::select! {
                 Err(error) = self.send_heartbeats(&mut peer, heard) => error,
@@ -324,6 +343,9 @@ impl Membership {
             self.lifecycle.check()?;
             ask(peer, Call::Heartbeat(self.shard.heartbeat())).await?;
             let is_ending = *ending.borrow_and_update();
+            if is_ending && self.restart.is_some() && !self.has_taker() {
+                return Ok(());
+            }
             if is_ending {
                 let drain = Drain { node_id: self.member.node_id, is_ending, ..Drain::default() };
                 match ask(peer, Call::Drain(drain)).await {
@@ -340,6 +362,12 @@ impl Membership {
                 () = sleep(EXPIRY_INTERVAL) => self.abort_abandoned(peer).await?,
             }
         }
+    }
+
+    fn has_taker(&self) -> bool {
+        let is_taker =
+            |it: &Member| it.node_id != self.member.node_id && it.is_up() && it.draining == 0;
+        self.newest.borrow().servers.iter().any(is_taker)
     }
 
     /// Only the coordinator knows whether such a transaction has been committed after all.

@@ -34,14 +34,39 @@ impl Restart {
         self.folder.cluster_id() != 0
     }
 
-    /// `state` must be the cluster's newest, unless the folder has no data.
-    pub(crate) async fn replay(&self, state: State) -> Result<(), Error> {
+    /// Refuses a coordinator under which this server would give up rows that it alone may have.
+    fn check_coordinator(&self, state: &State) -> Result<(), Error> {
         let path = self.folder.path();
         if state.cluster_id != self.folder.cluster_id() {
             return Err(Error::invalid(format!(
-                "{path:?} holds the data of another cluster than the one that this server is to \
-                 join; give it another --data, or delete that folder"
+                "{path:?} holds the data of another cluster than the coordinator's. If the \
+                 coordinator has lost its folder, or etcd its keys, put those back. To join this \
+                 cluster instead, give the server another --data"
             )));
+        }
+        if !state.descends_from(self.folder.coordinator_start()) {
+            return Err(Error::invalid(format!(
+                "the coordinator was started with an old copy of its folder, and {path:?} is newer; \
+                 start the coordinator with the folder that it last had"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Must come before the server follows a coordinator.
+    pub(crate) async fn meet(&self, state: &State) -> Result<(), Error> {
+        if self.has_data() {
+            self.check_coordinator(state)?;
+        }
+        let start = state.last_start();
+        self.in_folder(move |folder| folder.note_coordinator_start(start)).await
+    }
+
+    /// `state` must be the cluster's newest, unless the folder has no data.
+    pub(crate) async fn replay(&self, state: State) -> Result<(), Error> {
+        let path = self.folder.path();
+        if self.has_data() {
+            self.check_coordinator(&state)?;
         }
         let start = Instant::now();
         let found = match self.start_log(state).await {

@@ -29,6 +29,8 @@ pub(crate) struct Candidate {
     pub(crate) replicas: u32,
     /// That of the data in this node's folder, or 0.
     pub(crate) cluster_id: u64,
+    /// The ranks that an earlier coordinator had have ended with it.
+    pub(crate) is_launched: bool,
     pub(crate) leadership: Arc<Leadership>,
     pub(crate) peers: Arc<Peers>,
     pub(crate) lifecycle: Arc<Lifecycle>,
@@ -78,8 +80,8 @@ impl Candidate {
         let state = machine.state();
         if self.cluster_id != 0 && state.cluster_id != self.cluster_id && known.version == 0 {
             store.revoke(lease.id).await;
-            let why = "the data folder is of a cluster whose state is not stored there; give the \
-                       server another --data, or delete its folder";
+            let why = "the data folder is of a cluster whose state is not stored there; put that \
+                       state back, or give the server another --data";
             return Err(StoreError::Refused(why.into()));
         }
         if known.version > 0
@@ -104,6 +106,9 @@ impl Candidate {
             let state = stored.unwrap_or_else(|| machine.state().clone());
             machine =
                 Machine::succeed(state, self.member.clone(), wall_micros()).expecting(self.servers);
+        }
+        if !store.is_shared() && self.member.is_durable() {
+            machine.note_start(wall_micros());
         }
         machine
     }
@@ -131,7 +136,7 @@ impl Candidate {
         let why = tokio::select! {
             () = self.renew(lease.id, &cluster) => "its lease has ended".into(),
             () = self.store_changes(lease, &cluster) => "another has taken its place".into(),
-            error = sequencer.keep_snapshots() => error.message,
+            error = sequencer.keep_snapshots(self.is_launched) => error.message,
             never = self.keep_time(&cluster, &sequencer) => match never {},
         };
         self.leadership.current.send_replace(None);

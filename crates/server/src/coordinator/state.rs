@@ -190,11 +190,18 @@ impl ClusterState {
     }
 
     pub(crate) async fn lease(&self, lease: Lease) -> Result<Answer, Error> {
+        let has_released = !lease.released.is_empty();
         let has_dropped = self.change(|machine, now| {
             let version = machine.state().version;
             machine.handle_lease(lease, now).map(|()| machine.state().version != version)
         })?;
-        if has_dropped { self.settled(None).await } else { Ok(Answer::Changed(Changed::default())) }
+        // An earlier copy of this release may have dropped a table that is still in the stored state.
+        let is_unstored = || self.decided_version() > self.published().state.version;
+        if has_dropped || has_released && is_unstored() {
+            self.settled(None).await
+        } else {
+            Ok(Answer::Changed(Changed::default()))
+        }
     }
 
     pub(crate) async fn drain(&self, drain: Drain) -> Result<Answer, Error> {

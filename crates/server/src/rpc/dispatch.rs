@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use shardwell_checkpoint::Access;
 use shardwell_memory::Buffer;
-use shardwell_model::Error;
+use shardwell_model::{Error, ErrorKind};
 use shardwell_wire::messages::JobList;
 use shardwell_wire::messages::progress::End;
 use shardwell_wire::messages::reply::Answer;
@@ -121,8 +121,12 @@ impl Services {
             Call::SaveShare(share) => self.assist(share.task, version, |assist| assist.save(share)),
             Call::LoadShare(share) => self.assist(share.task, version, |assist| assist.load(share)),
             Call::CopyShare(share) => self.assist(share.task, version, |assist| assist.copy(share)),
-            Call::Poll(poll) => self.tasks.poll(poll).await,
-            Call::Extra(extra) => self.tasks.extra(extra, &payload),
+            Call::Poll(poll) => {
+                self.tasks.poll(poll).await.map_err(|error| self.of_lost_task(error))
+            }
+            Call::Extra(extra) => {
+                self.tasks.extra(extra, &payload).map_err(|error| self.of_lost_task(error))
+            }
 
             Call::Command(command) => self.federations.answer(command, payload).await,
             Call::ParticipantCall(_) => {
@@ -149,6 +153,12 @@ impl Services {
             }
         }?;
         Ok((answer, Payload::Own(arrays)))
+    }
+
+    /// A node that was started again has lost its tasks, and their callers are to begin them anew.
+    fn of_lost_task(&self, error: Error) -> Error {
+        let is_lost = self.is_durable && error.kind == ErrorKind::Unavailable;
+        if is_lost { Error::moved(error.message) } else { error }
     }
 
     fn shard(&self) -> Result<&Arc<Shard>, Error> {

@@ -44,7 +44,9 @@ impl Shard {
     async fn compact(self: Arc<Self>) {
         let log = self.wal().log().expect("it has been started");
         // Before its first view a server holds no slots, and a round would copy nothing.
-        while self.views.at(1).await.is_err() {}
+        while self.views.at(1).await.is_err() {
+            sleep(INTERVAL).await;
+        }
         let mut data_bytes = 0;
         let mut weighed: Option<Instant> = None;
         let mut hurry = Hurry::default();

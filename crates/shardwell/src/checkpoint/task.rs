@@ -125,7 +125,7 @@ impl Task<'_> {
                 let what = self.what;
                 let timeout = self.deadline.timeout;
                 return Err(Error::unavailable(format!(
-                    "the {what} was called off after {timeout:?} without progress: a server or its storage is stuck"
+                    "the {what} was called off after {timeout:?} without progress: a server is down, which `status` shows, or its storage is stuck"
                 )));
             }
             if let Some(report) = report {

@@ -35,6 +35,11 @@ pub(super) struct Attempt<'a> {
 }
 
 impl Channel {
+    /// Whether the coordinator keeps its federations through a restart.
+    pub(super) fn has_data_folder(&self) -> bool {
+        self.cluster.client().router.known().is_some_and(|topology| topology.state.starts > 0)
+    }
+
     pub(super) fn new(cluster: Cluster) -> Self {
         Self { cluster, reached: Arc::new(PerProcess::new(Mutex::default())) }
     }
@@ -97,7 +102,7 @@ fn candidates(client: &Client) -> Vec<String> {
     let mut addresses = client.router.bootstrap.addresses.clone();
     if let Some(topology) = client.router.known() {
         addresses.insert(0, topology.coordinator.addresses[0].clone());
-        if topology.is_elected() {
+        if topology.has_succession() {
             addresses.extend(topology.servers.iter().map(|server| server.addresses[0].clone()));
         }
     }

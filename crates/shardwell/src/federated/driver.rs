@@ -122,7 +122,7 @@ impl Federation {
     ) -> Result<Self> {
         let channel = Channel::new(cluster.clone());
         let (settings, completed) =
-            channel.retry(cluster.client().topology()?.is_elected(), open)?;
+            channel.retry(cluster.client().topology()?.has_succession(), open)?;
         if settings.name != name {
             return Err(Error::unexpected("that federation"));
         }
@@ -224,16 +224,18 @@ impl Federation {
     /// Has a coordinator that was started again resume from the checkpoint.
     fn retry<T>(&self, mut work: impl FnMut(&mut Attempt<'_>) -> Result<T>) -> Result<T> {
         let can_resume = self.settings.checkpoint.is_some();
-        self.channel.retry(can_resume, |attempt| match work(attempt) {
-            Err(error) if can_resume && error.kind() == ErrorKind::NotFound => {
-                let settings = Some((*self.settings).clone());
-                self.action(
-                    attempt,
-                    Action::Open(Open { settings, only_resumes: true, ..Open::default() }),
-                )?;
-                work(attempt)
+        self.channel.retry(can_resume || self.channel.has_data_folder(), |attempt| {
+            match work(attempt) {
+                Err(error) if can_resume && error.kind() == ErrorKind::NotFound => {
+                    let settings = Some((*self.settings).clone());
+                    self.action(
+                        attempt,
+                        Action::Open(Open { settings, only_resumes: true, ..Open::default() }),
+                    )?;
+                    work(attempt)
+                }
+                result => result,
             }
-            result => result,
         })
     }
 }

@@ -265,7 +265,7 @@ impl Job {
         let mut payload = payload;
         let mut applying = None;
         // A successor may not know of an act that was pending.
-        let repeats = client.topology()?.is_elected();
+        let repeats = client.topology()?.has_succession();
         let error = loop {
             let (verdict, bytes) = match self.ask(*acts, op.clone(), payload, &deadline) {
                 Ok(answered) => answered,

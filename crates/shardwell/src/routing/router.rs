@@ -138,7 +138,7 @@ impl Router {
             nodes.push(&topology.coordinator);
         }
         // Only after an election can a server know more than the coordinator that we know.
-        if topology.is_elected() {
+        if topology.has_succession() {
             prober.turn += 1;
             let (before, after) = topology.servers.split_at(prober.turn % topology.servers.len());
             let servers = after.iter().chain(before);
@@ -153,7 +153,7 @@ impl Router {
             }
         }
         // Every server may have been replaced while this client was idle.
-        if thorough && !answered && topology.is_elected() {
+        if thorough && !answered && topology.has_succession() {
             answered = self.probe_node(&mut prober.session, &self.bootstrap, 0);
         }
         prober.last_probe = Instant::now();
@@ -183,7 +183,7 @@ impl FailoverDetector for Detector {
     fn is_replaced(&self, role: Role, has_failed: bool) -> bool {
         let has_passed =
             || self.router.known().is_some_and(|newer| self.topology.has_passed(role, &newer));
-        let can_fail_over = self.topology.state.replicas > 1 || self.topology.is_elected();
+        let can_fail_over = self.topology.state.replicas > 1 || self.topology.has_succession();
         let is_due = || {
             let prober = self.router.prober.try_lock();
             prober.is_ok_and(|prober| has_failed || prober.last_probe.elapsed() > PROBE_INTERVAL)

@@ -74,9 +74,8 @@ impl Topology {
         })
     }
 
-    /// Whether the coordinator was elected, so that another can take its place.
-    pub(crate) fn is_elected(&self) -> bool {
-        self.state.term > 0
+    pub(crate) fn has_succession(&self) -> bool {
+        self.state.has_succession()
     }
 
     /// The servers that lead any of `slots`, each with the ones that it leads.
@@ -103,12 +102,12 @@ impl Topology {
 
     /// Whether other nodes could take over all of a node's role.
     pub(super) fn has_successor(&self, role: Role) -> bool {
-        let Role::Server { node_id } = role else { return self.is_elected() };
+        let Role::Server { node_id } = role else { return self.has_succession() };
         let is_alive = |backup: &Follower| {
             self.state.member(backup.node_id).is_some_and(|member| member.health() != Health::Dead)
         };
         let is_covered = |slot: &Slot| slot.primary != node_id || slot.backups.iter().any(is_alive);
-        let keeps_coordinator = self.is_elected() || self.coordinator.node_id != Some(node_id);
+        let keeps_coordinator = self.has_succession() || self.coordinator.node_id != Some(node_id);
         keeps_coordinator && self.state.slots().iter().all(is_covered)
     }
 

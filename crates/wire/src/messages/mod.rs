@@ -162,9 +162,20 @@ impl State {
         table.origin.unwrap_or(Origin { id, created_micros: table.since_micros })
     }
 
-    /// Whether another server takes over if the coordinator fails.
-    pub fn is_elected(&self) -> bool {
+    /// Whether a coordinator that fails can have a successor: another server, or itself after a restart.
+    pub fn has_succession(&self) -> bool {
         self.term > 0
+    }
+
+    /// The number and the time of the fixed coordinator's last start, or zeros.
+    pub fn last_start(&self) -> [u64; 2] {
+        [self.starts, self.start_micros.last().copied().unwrap_or(0)]
+    }
+
+    /// Whether this state comes from one with that last start, as far as it can tell.
+    pub fn descends_from(&self, [number, micros]: [u64; 2]) -> bool {
+        let known = |age| self.start_micros.iter().rev().nth(age as usize);
+        self.starts.checked_sub(number).is_some_and(|age| known(age).is_none_or(|&it| it == micros))
     }
 
     pub fn position(&self, node_id: u64) -> Option<usize> {
@@ -210,7 +221,7 @@ impl State {
         let index = self.position(node_id)?;
         let count = self.only_on(node_id).len();
         let advice = match self.servers[index].is_durable() {
-            true => ", in its data folder, so start it again",
+            true => ", in its data folder, so start it again with that",
             false => "",
         };
         (count > 0).then(|| {

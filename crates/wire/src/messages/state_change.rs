@@ -28,6 +28,7 @@ impl State {
         let kept = first.map(|first| &old.dropped[first..]);
         let kept = kept.filter(|kept| self.dropped.starts_with(kept)).unwrap_or_default();
         let state = State {
+            start_micros: self.start_micros.clone(),
             dropped: self.dropped[kept.len()..].into(),
             coordinator: self.coordinator.clone(),
             servers: if keeps_servers { Vec::new() } else { self.servers.clone() },

@@ -33,7 +33,8 @@ pub(super) struct NoCredentials(String);
 /// Refuses a request to a metadata service if the user has turned those off, as AWS's own tools do.
 pub(super) fn check_allowed(headers: &HeaderMap) -> Result<(), NoCredentials> {
     let is_for_metadata = METADATA_HEADERS.iter().any(|&name| headers.contains_key(name));
-    let is_disabled = || std::env::var(METADATA_DISABLED).is_ok_and(|it| it.eq_ignore_ascii_case("true"));
+    let is_disabled =
+        || std::env::var(METADATA_DISABLED).is_ok_and(|it| it.eq_ignore_ascii_case("true"));
     if is_for_metadata && is_disabled() {
         return Err(NoCredentials(format!(
             "there are no credentials; give the servers keys or a profile, or unset \

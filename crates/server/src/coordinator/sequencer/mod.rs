@@ -59,11 +59,11 @@ impl Machines {
 
 impl Sequencer {
     pub(super) fn new(cluster: Arc<ClusterState>, peers: Arc<Peers>) -> Self {
-        let is_elected = cluster.published().state.is_elected();
+        let has_succession = cluster.published().state.has_succession();
         let empty = || Machines::new(Jobs::default(), Commits::default(), Duration::ZERO);
         Self {
-            machines: Mutex::new((!is_elected).then(empty)),
-            serials: is_elected.then(Serials::default),
+            machines: Mutex::new((!has_succession).then(empty)),
+            serials: has_succession.then(Serials::default),
             dispatcher: Dispatcher { cluster, peers },
         }
     }

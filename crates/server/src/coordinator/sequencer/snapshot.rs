@@ -1,4 +1,4 @@
-//! Jobs and commits change too often for etcd, so an elected coordinator keeps a snapshot of them in
+//! Jobs and commits change too often for etcd, so an elected or durable coordinator keeps a snapshot of them in
 //! slot 0, which is replicated like a row.
 
 use std::sync::Arc;
@@ -39,7 +39,10 @@ impl Sequencer {
     }
 
     /// Takes up the predecessor's snapshot, and then writes its own until a successor forbids it.
-    pub(in crate::coordinator) async fn keep_snapshots(self: &Arc<Self>) -> Error {
+    pub(in crate::coordinator) async fn keep_snapshots(
+        self: &Arc<Self>,
+        are_ranks_gone: bool,
+    ) -> Error {
         let Some(serials) = &self.serials else { return std::future::pending().await };
         let cluster = &self.dispatcher.cluster;
         let term = cluster.published().state.term;
@@ -58,7 +61,7 @@ impl Sequencer {
                 // Jobs must go on, since they are how a script restores what was lost.
                 Ok(()) | Err(Undelivered::Stranded(_)) => {}
             }
-            lock(&self.machines).get_or_insert_with(|| read(&found));
+            lock(&self.machines).get_or_insert_with(|| read(&found, are_ranks_gone));
             serials.safe.send_replace(serial);
             let _ = latest.wait_for(|&newer| newer > serial).await;
             let machines = lock(&self.machines);
@@ -69,14 +72,17 @@ impl Sequencer {
     }
 }
 
-fn read(snapshot: &[u8]) -> Machines {
+fn read(snapshot: &[u8], are_ranks_gone: bool) -> Machines {
     let found = Jobs::from_snapshot(snapshot);
     if let (None, Some(format)) = (&found, snapshot.first()) {
         tracing::error!(
             "the running jobs are lost: this release cannot read format {format} of their snapshot"
         );
     }
-    let (jobs, decisions, now) = found.unwrap_or_default();
+    let (mut jobs, decisions, now) = found.unwrap_or_default();
+    if are_ranks_gone {
+        jobs.disconnect_all(now);
+    }
     let mut commits = Commits::default();
     commits.import(decisions);
     Machines::new(jobs, commits, now)

@@ -59,6 +59,10 @@ impl Adopter<'_> {
         }
         view.tenure = self.replication.primary().log.tenure();
         let owned = view.roles.owned;
+        if old.version == 0 {
+            // Rows that expired while the server was down must not be read, or revived by a push.
+            view.tables().for_each(|held| self.tables.expire(held, &owned));
+        }
         let row_counts =
             view.set_quotas(self.replication.node_id, |id| self.tables.count(id, &owned) as u64);
         let view = Arc::new(view);

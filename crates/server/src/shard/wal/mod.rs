@@ -97,9 +97,8 @@ impl Wal {
         };
         let request = log.open_request();
         let done = work.await;
-        let ticket = log.flush(must_sync || *syncs_always);
         drop(request);
-        self.wait(log, ticket).await?;
+        self.wait(log, log.flush(must_sync || *syncs_always)).await?;
         self.lifecycle.check().map(|()| done)
     }
 

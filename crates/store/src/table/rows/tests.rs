@@ -47,7 +47,7 @@ fn small_removals_share_the_packing() {
     let table = timed_table();
     let ways: [fn(&mut Rows, i64); 3] = [
         |rows, end| rows.remove(&Vec::from_iter(end - 20..end)),
-        |rows, end| rows.expire(end as u64, usize::MAX, &SlotSet::all()),
+        |rows, end| drop(rows.expire(end as u64, usize::MAX, &SlotSet::all())),
         |rows, end| drop(evict(&mut [rows], &SlotSet::all(), (ROWS - end) as usize)),
     ];
     for remove_up_to in ways {
