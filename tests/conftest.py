@@ -79,6 +79,12 @@ def hub():
 
 
 @pytest.fixture
+def in_memory(monkeypatch):
+    """Has `shardwell serve` keep nothing on disk. It must come before a fixture that starts one."""
+    monkeypatch.setenv("SHARDWELL_IN_MEMORY", "1")
+
+
+@pytest.fixture
 def serve(tmp_path):
     """Starts `shardwell serve` processes, and ends them after the test."""
     started = []

@@ -49,7 +49,24 @@ def etcd_outage(fleet, server, chance):
     fleet.restart_etcd()
 
 
+def restart(fleet, server, chance):
+    server.kill()
+    time.sleep(chance.random() * 2)
+    fleet.start(listen=server.address)
+
+
+def restart_all(fleet, server, chance):
+    servers = fleet.living()
+    for each in servers:
+        each.process.kill()
+    for each in chance.sample(servers, len(servers)):
+        each.kill()
+        fleet.start(listen=each.address)
+        time.sleep(chance.random())
+
+
 FAULTS = [crash, crash, crash_while_slots_move, pause, terminate, drain, etcd_outage]
+FAULTS += [restart, restart_all]
 
 
 def main():

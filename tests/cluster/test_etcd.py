@@ -201,14 +201,23 @@ def test_a_partition_between_machines(serve, tmp_path, victim):
         addresses, env = [f"{net.address(it)}:7470" for it in (1, 2, 3)], {"SHARDWELL_TOKEN": "t"}
         for machine, address in enumerate(addresses, 1):
             flags = ["--etcd", store.url, "--servers", 3, "--replicas", 2]
-            serve(*flags, listen=address, env=env, under=net.on(machine))
+            serve(
+                *flags,
+                "--data",
+                tmp_path / f"data-{machine}",
+                listen=address,
+                env=env,
+                under=net.on(machine),
+            )
         plug = ["ip", "-n", f"{net.name}-hub", "link", "set", f"port{victim}"]
         env["SHARDWELL_ADDRESS"] = ",".join(addresses)
         done = run(*net.on(0), sys.executable, script(tmp_path, code), *plug, env=env)
     assert done.stdout == "True\n", done.stderr
 
 
-def test_servers_that_all_died_come_back_with_an_error_and_not_with_fresh_rows(fleet, tmp_path):
+def test_servers_that_all_died_come_back_with_an_error_and_not_with_fresh_rows(
+    in_memory, fleet, tmp_path
+):
     table = count_to_100(fleet.cluster, lambda: None)
     fleet.cluster.save(tmp_path / "saved")
     for server in fleet.living():
@@ -240,7 +249,7 @@ def stored_bytes(url):
     return json.loads(etcdctl(url, "endpoint", "status", "-w", "json"))[0]["Status"]["dbSize"]
 
 
-def test_stop_ends_the_servers_and_frees_the_keys(fleet):
+def test_stop_ends_the_servers_and_frees_the_keys(in_memory, fleet):
     etcdctl(fleet.etcd.url, "put", "/shardwell/state/another", "kept")
     assert keys(fleet.etcd.url)[:2] == ["/shardwell/coordinator", "/shardwell/state"]
     servers = fleet.living()

@@ -23,6 +23,11 @@ def without_nohup():
     signal.signal(signal.SIGHUP, before)
 
 
+@pytest.fixture(autouse=True)
+def without_folders(in_memory):
+    """A server with a data folder keeps its rows instead of waiting."""
+
+
 def start(serve, count, **options):
     """Servers that each have the only copy of some rows."""
     first = serve("--servers", count)

@@ -7,7 +7,20 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import ROOT, background, etcd, free_address, run, service, shardwell, wait_for
+from support import (
+    ROOT,
+    background,
+    counter,
+    etcd,
+    fetch,
+    free_address,
+    run,
+    service,
+    shardwell,
+    wait_for,
+)
+
+import shardwell as sw
 
 VARIANTS = sorted(it.name for it in (ROOT / "deploy/kubernetes").iterdir())
 
@@ -90,3 +103,40 @@ def test_the_replicated_servers_have_a_budget_and_a_command_that_runs(
         flags = (word.replace("$(SERVERS)", "3") for word in command[2:])
         server = serve(*flags, env={"SHARDWELL_ETCD": store.url})
         assert "replicas: 2" in shardwell("status", "--address", server.address).stdout
+
+
+def test_the_base_servers_form_again_after_pod_0_and_their_probes_say_so(
+    manifests, kubectl, serve, tmp_path
+):
+    done = kubectl("apply", "--dry-run=server", "-k", manifests / "base", "-o", "json")
+    found = {it["kind"]: it["spec"] for it in json.loads(done.stdout)["items"] if "spec" in it}
+    [container] = found["StatefulSet"]["template"]["spec"]["containers"]
+    [mount], [claim] = container["volumeMounts"], found["StatefulSet"]["volumeClaimTemplates"]
+    data = next(it["value"] for it in container["env"] if it["name"] == "SHARDWELL_DATA")
+    assert (mount["name"], mount["mountPath"]) == (
+        claim["metadata"]["name"],
+        str(Path(data).parent),
+    )
+    addresses = [free_address() for _ in range(2)]
+
+    def pod(index):
+        # The pod's script, made to print the server's flags.
+        script = container["command"][2].replace("exec shardwell serve", "exec echo")
+        flags = run("sh", "-c", script, env={"INDEX": str(index), "SERVERS": "2"}).stdout
+        flags = flags.replace("shardwell-0.shardwell:7470", addresses[0]).split()
+        env = {"SHARDWELL_DATA": f"{tmp_path}/{index}{data}"}
+        return serve(*flags, "--http", "127.0.0.1:0", listen=addresses[index], env=env)
+
+    def probe(server, kind):
+        return fetch(server.page + container[kind]["httpGet"]["path"])[0]
+
+    pods = [pod(0), pod(1)]
+    with sw.connect(addresses[0]) as cluster:
+        counter(cluster).assign(range(100), [[1]] * 100)
+        for gone, other in (0, 1), (1, 0):
+            pods[gone].kill()
+            wait_for(lambda: probe(pods[other], "readinessProbe") == 503)  # noqa: B023
+            assert probe(pods[other], "livenessProbe") == 200
+            pods[gone] = pod(gone)
+            wait_for(lambda: all(probe(it, "readinessProbe") == 200 for it in pods))
+        assert counter(cluster).pull(range(100)).sum() == 100

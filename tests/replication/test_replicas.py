@@ -233,7 +233,7 @@ def test_graph_writes_and_samples_go_on_through_faults(local, cluster):
     assert graph.num_edges() == rounds * len(IDS)
 
 
-def test_a_slot_without_a_copy_is_an_error_until_it_is_restored(serve, tmp_path):
+def test_a_slot_without_a_copy_is_an_error_until_it_is_restored(in_memory, serve, tmp_path):
     first = serve("--servers", 2, "--storage", tmp_path)
     join = ["--join", first.address, "--storage", tmp_path]
     second, cluster = serve(*join), sw.connect(first.address)

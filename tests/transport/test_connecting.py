@@ -160,7 +160,7 @@ def test_only_its_maker_stops_a_server():
     assert all(map(is_gone, pids))
 
 
-def test_a_pickled_table_knows_its_cluster(serve):
+def test_a_pickled_table_knows_its_cluster(in_memory, serve):
     server = serve()
     pickled = pickle.dumps(counter(sw.connect(server.address)))
     assert pickle.loads(pickled).pull([1]) == 0

@@ -95,7 +95,7 @@ def test_a_dead_server_is_named_and_no_write_is_half_applied():
         ]
 
 
-def test_a_restarted_server_is_not_taken_for_the_old_one(serve):
+def test_a_restarted_server_is_not_taken_for_the_old_one(in_memory, serve):
     server = serve()
     with sw.connect(server.address) as cluster:
         table = counter(cluster)

@@ -1,5 +1,6 @@
 """Servers with data folders, which a test can end and start again."""
 
+import contextlib
 import shutil
 
 from support import Standing, contents, edges_of, free_address, wait_for
@@ -37,15 +38,13 @@ class Node:
 
     @property
     def segments(self):
-        return sorted((self.data / "log").iterdir())
+        return sorted(self.data.glob("log/*.log"))
 
     def size(self):
         sizes = 0
         for path in self.segments:
-            try:
+            with contextlib.suppress(FileNotFoundError):
                 sizes += path.stat().st_size
-            except FileNotFoundError:
-                pass
         return sizes
 
     def copy_data(self):

@@ -5,10 +5,23 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from durable import connect, everything
 from fleet import IDS
-from support import ROOT, counter, edges_of, fill, own_disk, run, script, shardwell, wait_for
+from support import (
+    ROOT,
+    counter,
+    edges_of,
+    fill,
+    free_address,
+    kill,
+    own_disk,
+    run,
+    script,
+    shardwell,
+    wait_for,
+)
 
 import shardwell as sw
 
@@ -79,14 +92,14 @@ def test_a_full_disk_refuses_writes_and_reads_go_on(serve, tmp_path):
         table.push(IDS, ones)
         with pytest.raises(OSError, match="No space"):
             (inside / "other").write_bytes(bytes(48 << 20))
-        with pytest.raises(sw.MemoryFullError, match="disk of .* is full"):
+        with pytest.raises(sw.MemoryFullError, match=r"disk of .* is full"):
             table.push(IDS, ones)
         assert (table.pull(IDS) == -1).all()
         (inside / "other").unlink()
         table.push(IDS, ones)
 
         large = cluster.sparse_table("large", 256, optimizer=sw.SGD())
-        with pytest.raises(sw.MemoryFullError, match="disk of .* is full"):  # noqa: PT012
+        with pytest.raises(sw.MemoryFullError, match=r"disk of .* is full"):  # noqa: PT012
             for start in range(0, 100_000, 500):
                 fill(large, 500, start)
         assert len(large) == start
@@ -94,6 +107,23 @@ def test_a_full_disk_refuses_writes_and_reads_go_on(serve, tmp_path):
         wait_for(lambda: shutil.disk_usage(inside).used < 8 << 20)
         table.push(IDS, ones)
         assert (table.pull(IDS) == -3).all()
+
+
+def test_a_server_starts_on_a_full_disk(serve, tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    # The shell keeps the disk, and starts the server again when that has been killed.
+    twice = [*own_disk(disk, "48m"), "sh", "-c", '"$@"; exec "$@"', "sh"]
+    server = serve("--data", disk / "data", under=twice, listen=free_address())
+    try:
+        with sw.connect(server.address) as cluster:
+            counter(cluster).assign([1], [[7]])
+            with pytest.raises(OSError, match="No space"):
+                Path(f"/proc/{server.pid}/root{disk}/other").write_bytes(bytes(48 << 20))
+    finally:
+        kill(psutil.Process(server.pid).children()[0].pid)
+    with sw.connect(server.address) as cluster:
+        assert cluster.sparse_table("counter").pull([1]) == 7
+        cluster.drop("counter")
 
 
 def test_a_private_server_has_its_data_in_the_next_script(tmp_path):
@@ -110,6 +140,26 @@ def test_a_private_server_has_its_data_in_the_next_script(tmp_path):
     for bad in "", 3, "s3://bucket/data":
         with pytest.raises(sw.InvalidInputError, match="path of a folder"):
             sw.connect(data=bad)
+
+
+def test_a_script_does_not_wait_for_the_ranks_of_the_last(tmp_path):
+    path = script(
+        tmp_path,
+        """
+        import os
+        import shardwell as sw
+        cluster = sw.connect(data="data")
+        table = cluster.sparse_table("t", 1, optimizer=sw.SGD(lr=1), init=sw.Constant(0))
+        with cluster.job(heartbeat_timeout=600).step() as step:
+            step.push(table, [7], [[1]])
+        print(table.pull([7]).item(), flush=True)
+        os.kill(os.getpid(), 9)
+        """,
+    )
+    assert [run(sys.executable, path, cwd=tmp_path).stdout for _ in range(2)] == [
+        "-1.0\n",
+        "-2.0\n",
+    ]
 
 
 def test_a_local_cluster_has_its_data_and_its_size_again(tmp_path):
@@ -137,17 +187,13 @@ def test_a_run_has_the_data_of_the_last(tmp_path):
         print(table.pull(range(100)).sum())
         """,
     )
-    for expected in "-100.0\n", "-200.0\n":
+    for expected in "[0] -100.0\n", "[0] -200.0\n":
         done = shardwell("run", "--servers", 2, "--data", tmp_path / "data", path)
         assert (done.returncode, done.stdout) == (0, expected), done.stderr
     assert run(sys.executable, path).stdout == "-100.0\n"
 
 
 def make_golden(cluster):
-    plain = cluster.sparse_table("plain", 2, optimizer=sw.Adagrad(lr=0.1), init=sw.Constant(1))
-    plain.push([7, 8, -(2**63)], [[3, 3]] * 3)
-    plain.remove([8])
-    plain.push([7], [[4, 4]])
     settings = {"dtype": "float16", "admit_after": 2, "max_rows": 9, "track_scores": True}
     rich = cluster.sparse_table("rich", 3, optimizer=sw.Adam(0.5), init=sw.Constant(1), **settings)
     rich.push([1, 1, 2], [[0.5] * 3] * 3)
@@ -158,6 +204,10 @@ def make_golden(cluster):
     graph.add_edges([1, 1], [-7, 8], [0.5, 2])
     graph.set_features("x", [1], np.ones((1, 2), np.float32))
     cluster.federation("f", {"w": [2.0]}, rounds=1, clients_per_round=1)
+    plain = cluster.sparse_table("plain", 2, optimizer=sw.Adagrad(lr=0.1), init=sw.Constant(1))
+    plain.push([7, 8, -(2**63)], [[3, 3]] * 3)
+    plain.remove([8])
+    plain.push([7], [[4, 4]])
 
 
 def test_the_golden_folder_opens(tmp_path):
@@ -167,7 +217,7 @@ def test_the_golden_folder_opens(tmp_path):
         assert everything(cluster) == everything(twin)
         assert cluster.sparse_table("plain").pull([7]) == pytest.approx(0.82)
         assert edges_of(cluster.graph("g", in_edges=True)) == [(1, -7, 0.5), (1, 8, 2)]
-        assert [it["name"] for it in cluster.status()["federations"]] == ["f"]
+        assert wait_for(lambda: cluster.status()["federations"])[0]["name"] == "f"
         for it in cluster, twin:
             it.sparse_table("rich").push([1, 2], [[1] * 3] * 2)
         assert everything(cluster) == everything(twin)

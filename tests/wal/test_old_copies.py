@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from durable import connect, everything, flip_a_bit, kill_all
 from fleet import IDS, settled
-from support import counter, fill, shardwell, stopped, wait_for
+from support import PATIENCE, counter, fill, shardwell, stopped, wait_for
 
 import shardwell as sw
 
@@ -31,7 +31,7 @@ def test_a_server_that_was_away_is_sent_only_what_changed(nodes, absence):
             fill(table, 200, 49_900)
             table.remove(range(100))
             fill(waiting, 10, 5)
-            settled(cluster, 1)
+            wait_for(lambda: len(cluster.status()["servers"]) == 1)
 
         if absence == "paused":
             with stopped(second.process.pid):
@@ -41,7 +41,8 @@ def test_a_server_that_was_away_is_sent_only_what_changed(nodes, absence):
             change()
             second.start()
         settled(cluster, 2)
-        assert sum(rows_sent(first)) == 310
+        # A paused server finds the first write in its socket.
+        assert sum(rows_sent(first)) in (110, 310)
         expected = everything(cluster)
         assert shardwell("drain", "--address", first.address, "0").returncode == 0
         second.restart()
@@ -67,7 +68,7 @@ def test_the_last_survivor_is_waited_for(nodes):
         settled(cluster, 2)
 
 
-@pytest.mark.parametrize("harm", ["a flipped bit", "no log", "an old copy"])
+@pytest.mark.parametrize("harm", ["a flipped bit", "a cut", "no log", "an old copy"])
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_harm_is_named_and_mended_from_a_replica(nodes, harm, replicas):
     first, second = servers = nodes(2, replicas)
@@ -80,10 +81,14 @@ def test_harm_is_named_and_mended_from_a_replica(nodes, harm, replicas):
         settled(cluster, 2)
         for _ in range(9):
             table.push(IDS, ONES)
-        kill_all(servers)
+        assert shardwell("stop", "--address", first.address).returncode == 0
+        assert [it.process.wait(PATIENCE) for it in servers] == [0, 0]
         if harm == "a flipped bit":
             flip_a_bit(damaged := second.segments[-1])
             named = f'{damaged}" is damaged at byte'
+        elif harm == "a cut":
+            (cut := second.segments[-1]).write_bytes(cut.read_bytes()[:1000])
+            named = f'{cut}" is damaged at byte'
         elif harm == "no log":
             shutil.rmtree(second.data / "log")
             named = "is missing"
@@ -125,11 +130,34 @@ def test_a_torn_tail_is_dropped_with_whole_pushes(node):
         for _ in range(10):
             table.push(IDS, ONES)
         server.kill()
+        # As if the power had failed before the last sync.
+        (server.data / "log/horizon").unlink(missing_ok=True)
         segment = server.segments[-1]
         segment.write_bytes(segment.read_bytes()[: -6 * len(IDS)])
         server.start()
         assert (table.pull(IDS) == -9).all()
         wait_for(lambda: "torn tail" in server.log)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_an_old_copy_of_the_coordinator_overwrites_nothing(nodes, replicas):
+    first, second = servers = nodes(2, replicas)
+    with connect([first]) as cluster:
+        table = counter(cluster)
+        first.kill()
+        old = first.copy_data()
+        first.start()
+        settled(cluster, 2)
+        table.push(IDS, ONES)
+        kill_all(servers)
+        newer = first.data.rename(first.data.with_name("newer"))
+        old.rename(first.data)
+        first.start(), second.start()
+        assert "the coordinator was started with an old copy" in second.failure()
+        first.kill()
+        first.put_back(newer)
+        first.start(), second.start()
+        assert (table.pull(IDS) == -1).all()
 
 
 def test_a_folder_serves_only_its_own_cluster(nodes, node):

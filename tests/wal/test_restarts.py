@@ -2,13 +2,14 @@
 
 import itertools
 import signal
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 from durable import connect, everything, kill_all
 from fleet import IDS, count_to_100, load, settled
-from support import PATIENCE, contents, counter, edges_of, etcd, fill, shardwell, wait_for
+from support import PATIENCE, contents, counter, edges_of, etcd, fill, shardwell, stopped, wait_for
 
 import shardwell as sw
 from shardwell import federated as fl
@@ -62,6 +63,7 @@ def test_kills_and_compaction_change_no_bit(nodes, servers, replicas):
         assert everything(cluster) == everything(twin)
         assert int(cluster_nodes[0].segments[0].stem) > 0, "the log was never compacted"
         if replicas > 1:
+            settled(cluster, servers)
             cluster_nodes[1].kill()
             assert everything(cluster) == everything(twin)
 
@@ -123,6 +125,19 @@ def test_sigterm_drains_and_leaves_an_empty_folder(nodes):
         kill_all([first, second])
         first.start(), second.start()
         assert (table.pull(IDS) == -100).all()
+
+
+def test_sigterm_does_not_wait_for_a_stalled_cluster(nodes):
+    first, second = nodes(2)
+
+    def restart():
+        with stopped(first.process.pid):
+            second.process.terminate()
+            assert second.process.wait(PATIENCE) == 0
+        second.start()
+
+    with connect([first]) as cluster:
+        count_to_100(cluster, restart)
 
 
 def test_a_server_may_come_back_at_another_address(nodes):
@@ -209,6 +224,32 @@ def test_what_was_restored_dropped_or_expired_stays_so(node, tmp_path):
         assert sorted(contents(small)) == list(range(450, 550))
 
 
+def test_rows_that_expired_while_it_was_down_are_never_read(node):
+    server = node()
+    with connect([server]) as cluster:
+        table = cluster.sparse_table("t", 1, ttl=1)
+        table.assign(IDS, np.ones((len(IDS), 1)))
+        expired = time.time() + 1
+        server.kill()
+        wait_for(lambda: time.time() > expired)
+        server.start()
+        assert not table.contains(IDS).any()
+
+
+@pytest.mark.parametrize("absent", [0, 1])
+def test_a_save_and_a_federation_wait_for_a_server(nodes, tmp_path, absent):
+    servers = nodes(2)
+    with connect(servers[:1]) as cluster, ThreadPoolExecutor(2) as pool:
+        fill(counter(cluster), 100)
+        federation = cluster.federation("f", {"w": [3.0]}, rounds=1, clients_per_round=1)
+        servers[absent].kill()
+        calls = pool.submit(cluster.save, tmp_path / "run"), pool.submit(federation.model)
+        # Longer than a call waits for a server without a folder.
+        assert wait(calls[:1], timeout=3).not_done
+        servers[absent].start()
+        assert (calls[0].result().rows, calls[1].result()["w"]) == (100, 3)
+
+
 def test_a_restore_does_not_give_up_a_folder_that_other_tables_need(nodes, tmp_path):
     first, second = nodes(2)
     with connect([first], timeout=3) as cluster:
@@ -219,7 +260,7 @@ def test_a_restore_does_not_give_up_a_folder_that_other_tables_need(nodes, tmp_p
         second.kill()
         with pytest.raises(sw.UnavailableError, match="start it again"):
             other.pull(IDS)
-        with pytest.raises(sw.UnavailableError, match="start it again"):
+        with pytest.raises(sw.UnavailableError, match="a server is down"):
             cluster.restore(tmp_path / "run")
         second.start()
         assert (other.pull(IDS) == 1).all()
@@ -239,7 +280,7 @@ def test_a_federation_goes_on_with_its_model_strategy_and_clients(node):
         attending = pool.submit(attend)
         for _ in federation.rounds():
             server.restart()
-            assert [it["name"] for it in cluster.status()["federations"]] == ["f"]
+            assert wait_for(lambda: cluster.status()["federations"])[0]["name"] == "f"
         assert federation.model()["w"] == 5
         federation.close()
         attending.result()

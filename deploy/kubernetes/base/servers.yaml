@@ -25,7 +25,9 @@ spec:
       # They would be variables that start with SHARDWELL_.
       enableServiceLinks: false
       automountServiceAccountToken: false
-      securityContext: {runAsNonRoot: true}
+      securityContext: {runAsNonRoot: true, fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
+      # SIGTERM hands a server's slots over. What is left after this time stays on its volume.
+      terminationGracePeriodSeconds: 900
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
@@ -47,6 +49,8 @@ spec:
               valueFrom:
                 fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
             - {name: SHARDWELL_LISTEN, value: "0.0.0.0:7470"}
+            # The volume itself belongs to root, so the server makes a folder of its own in it.
+            - {name: SHARDWELL_DATA, value: /data/server}
             - {name: SHARDWELL_HTTP, value: "0.0.0.0:7471"}
             - name: SHARDWELL_ADVERTISE
               valueFrom:
@@ -57,6 +61,8 @@ spec:
           ports:
             - {name: tables, containerPort: 7470}
             - {name: http, containerPort: 7471}
+          volumeMounts:
+            - {name: data, mountPath: /data}
           # A server takes its budget from this limit.
           resources:
             requests: {cpu: "4", memory: 16Gi}
@@ -64,7 +70,13 @@ spec:
           # With TLS, both probes need `scheme: HTTPS`.
           readinessProbe:
             httpGet: {path: /readyz, port: http}
-          # A restart discards rows, so it is the last resort.
+          # It passes while the server reads its data or waits for others, which a restart would not help.
           livenessProbe:
             httpGet: {path: /healthz, port: http}
             failureThreshold: 12
+  volumeClaimTemplates:
+    - metadata: {name: data}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 48Gi}

@@ -4,8 +4,6 @@ metadata: {name: shardwell}
 spec:
   template:
     spec:
-      # SIGTERM hands a server's slots over, which must end within this time.
-      terminationGracePeriodSeconds: 900
       containers:
         - name: server
           command: [shardwell, serve, --servers, $(SERVERS), --replicas, "2"]
