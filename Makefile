@@ -48,7 +48,7 @@ fuzz: .venv/dev
 			-timeout=10 -entropic_scale_per_exec_time=1 || exit; \
 	done
 
-bench: build .venv/dev $(foreach peer,torch paddle dgl deepgnn flower,.venvs/$(peer)/done)
+bench: build .venv/dev $(foreach peer,torch paddle dgl deepgnn flower redis,.venvs/$(peer)/done)
 	$(BIN)/python -m bench $(ONLY)
 
 chart: .venv/chart

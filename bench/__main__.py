@@ -14,6 +14,8 @@ BENCHMARKS = {
     "costs": "cluster.costs",
     "growth": "table.growth",
     "checkpoints": "checkpoint.save_restore",
+    "durable": "wal.training",
+    "restart": "wal.restart",
     "jobs": "job.steps",
     "graph": "graph.sampling",
     "launch": "launch.startup",

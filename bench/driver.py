@@ -75,7 +75,8 @@ class Server(NamedTuple):
 
 @contextlib.contextmanager
 def serving(*flags: object) -> Iterator[Server]:
-    """A `shardwell serve` process."""
+    """A `shardwell serve` process, in memory unless it is given a data folder."""
+    flags += () if "--data" in flags else ("--in-memory",)
     command = [sys.executable, "-m", "shardwell", "serve", "--listen", "127.0.0.1:0", *flags]
     options = {"stdout": subprocess.PIPE, "env": {**os.environ, "SHARDWELL_LOG": "error"}}
     with subprocess.Popen(list(map(str, command)), text=True, **options) as process:

@@ -49,6 +49,8 @@ class Layer:
     variant: str
     dim: int
     batches: Ids
+    # Called whenever the clock starts or stops.
+    on_clock: Callable[[], None] = lambda: None
 
     @staticmethod
     def from_arguments() -> "Layer":
@@ -83,6 +85,7 @@ class Layer:
         processes = [psutil.Process(), *map(psutil.Process, server_pids)]
 
         def clocks() -> np.ndarray:
+            self.on_clock()
             return np.array([time.perf_counter(), sum(sum(it.cpu_times()[:2]) for it in processes)])
 
         for batches in inputs[:WARMUP], inputs[WARMUP:]:

@@ -36,6 +36,7 @@ def server(number: int, *flags: str) -> Iterator[None]:
         "-m",
         "shardwell",
         "serve",
+        "--in-memory",
         "--listen",
         f"10.0.0.{number}:7470",
         *flags,
