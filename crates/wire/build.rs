@@ -23,6 +23,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     config.field_attribute(".settings.SparseSettings.dtype", r#"#[serde(with = "super::dtype")]"#);
     let if_set = r#"#[serde(skip_serializing_if = "Option::is_none")]"#;
     config.field_attribute(".settings.SparseSettings.init_key", if_set);
+    config.field_attribute(".settings.SparseSettings.resident", if_set);
     let of_jobs =
         ["Act", "Decision", "TxnId", "JobSettings", "JobUsage", "Pace", "Rate", "Verdict"];
     for message in ["Schema", "EdgeSet", "EdgeType", "Feature"].into_iter().chain(of_jobs) {

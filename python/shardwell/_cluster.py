@@ -77,6 +77,7 @@ class Cluster:
         max_rows: int | None = UNNAMED,
         track_scores: bool = UNNAMED,
         on_full: OnFull = UNNAMED,
+        resident: bool = UNNAMED,
         replace: bool = False,
     ) -> SparseTable:
         """Creates a table, or opens it if it exists, so every worker can make the same call.
@@ -89,7 +90,9 @@ class Cluster:
         row once its id has occurred `admit_after` times, and at most `max_waiting` ids (7 million)
         are counted meanwhile. Rows go when they have not been written for `ttl` seconds, or are
         the least recently written beyond `max_rows`. `track_scores` allows `shrink`. With
-        `on_full="drop"`, a row that memory has no room for is counted and raises nothing.
+        `on_full="drop"`, a row that memory has no room for is counted and raises nothing. A server
+        with a data folder keeps the rows that are used least on its disk, unless they are
+        `resident`.
         """
         name = _checks.text("a table's name", name)
         settings = _table_settings.to_wire(
@@ -102,6 +105,7 @@ class Cluster:
             max_rows=max_rows,
             track_scores=track_scores,
             on_full=on_full,
+            resident=resident,
         )
         if dim is None:
             if replace:

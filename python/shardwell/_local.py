@@ -89,6 +89,7 @@ def local_cluster(
     replicas: int = 1,
     max_memory: int | str | None = None,
     data: File | None = None,
+    max_disk: int | str | None = None,
 ) -> LocalCluster:
     """Starts `servers` server processes on loopback, with a random token.
 
@@ -97,10 +98,17 @@ def local_cluster(
     tenths of the machine's memory, or of the cgroup's limit.
 
     The servers keep their tables in the folder `data`. Given it again, a cluster has them all, and
-    at least as many servers as it had.
+    at least as many servers as it had. Rows that memory has no room for are only there, and
+    `max_disk` limits each server's part of it. By default they leave a tenth of the disk free.
     """
     count = _checks.integer("servers", servers, 1, _native.MAX_SERVERS)
     copies = _checks.integer("replicas", replicas, 1, _native.MAX_REPLICAS)
-    if max_memory is not None and not isinstance(max_memory, str):
-        max_memory = str(_checks.integer("max_memory", max_memory, 1))
-    return LocalCluster(_native.LocalCluster(PROGRAM, count, copies, max_memory, data_folder(data)))
+    if max_disk is not None and data is None:
+        raise InvalidInputError("max_disk limits a data folder, so it needs data=")
+    memory, disk = _size("max_memory", max_memory), _size("max_disk", max_disk)
+    folder = data_folder(data)
+    return LocalCluster(_native.LocalCluster(PROGRAM, count, copies, memory, disk, folder))
+
+
+def _size(name: str, size: int | str | None) -> str | None:
+    return size if size is None or isinstance(size, str) else str(_checks.integer(name, size, 1))

@@ -263,6 +263,7 @@ class LocalCluster:
         servers: int,
         replicas: int,
         max_memory: str | None,
+        max_disk: str | None,
         data: str | None,
     ) -> LocalCluster: ...
     def pids(self) -> list[int] | None: ...

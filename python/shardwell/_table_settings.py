@@ -10,7 +10,7 @@ Dtype = Literal["float32", "float16", "bfloat16"]
 OnFull = Literal["raise", "drop"]
 
 # The settings that bound a table's size. A script's own outlast a restore.
-LIMITS = ("admit_after", "max_waiting", "ttl", "max_rows", "drop_when_full")
+LIMITS = ("admit_after", "max_waiting", "ttl", "max_rows", "drop_when_full", "resident")
 
 
 class _Unnamed:
@@ -60,6 +60,8 @@ def _one_to_wire(name: str, value: Any) -> tuple[str, Any]:
             return name, None if value is None else _checks.integer(name, value, 1)
         case "track_scores":
             return name, bool(value)
+        case "resident":
+            return name, True if value else None
         case "on_full":
             _checks.choice(name, value, OnFull)
             return "drop_when_full", value == "drop"
@@ -75,4 +77,5 @@ def from_wire(settings: dict[str, Any]) -> dict[str, Any]:
         "init": _settings.from_wire(settings["init"]),
         **{name: settings[name] for name in plain},
         "on_full": "drop" if settings["drop_when_full"] else "raise",
+        "resident": bool(settings.get("resident")),
     }

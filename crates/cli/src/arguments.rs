@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::builder::BoolishValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use shardwell_model::limits::{MAX_REPLICAS, MAX_SERVERS};
-use shardwell_server::parse_max_memory;
+use shardwell_server::{parse_max_disk, parse_max_memory};
 use shardwell_wire::transport::DEFAULT_ADDRESS;
 
 /// A parameter server for PyTorch.
@@ -337,6 +337,9 @@ pub(crate) struct Serve {
     /// Such as 8GiB [default: 90% of the cgroup's limit, or of the machine's memory]
     #[arg(long, value_name = "SIZE", env = "SHARDWELL_MAX_MEMORY", value_parser = parse_max_memory)]
     pub(crate) max_memory: Option<u64>,
+    /// The most that the data folder may take [default: all but a tenth of its disk]
+    #[arg(long, value_name = "SIZE", env = "SHARDWELL_MAX_DISK", value_parser = parse_max_disk)]
+    pub(crate) max_disk: Option<u64>,
     /// A file with the token [default: SHARDWELL_TOKEN, the file in SHARDWELL_TOKEN_FILE, or $XDG_STATE_HOME/shardwell/token]
     #[arg(long, value_name = "FILE")]
     pub(crate) token_file: Option<PathBuf>,

@@ -139,6 +139,9 @@ fn data(serve: &Serve) -> Result<Option<DataConfig>, Failure> {
         if serve.data.is_some() || serve.sync.is_some() {
             return Err(Failure::wrong_call("--in-memory goes with neither --data nor --sync"));
         }
+        if serve.max_disk.is_some() {
+            return Err(Failure::wrong_call("--in-memory has no use for --max-disk"));
+        }
         return Ok(None);
     }
     let folder = serve.data.clone().map_or_else(state_folder, Ok).map_err(Failure::wrong_call)?;
@@ -147,6 +150,7 @@ fn data(serve: &Serve) -> Result<Option<DataConfig>, Failure> {
         folder,
         is_by_port: serve.data.is_none(),
         syncs_always,
+        max_disk: serve.max_disk,
         is_launched: false,
     }))
 }

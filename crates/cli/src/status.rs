@@ -66,6 +66,25 @@ fn describe(status: &Status) -> String {
         ],
         servers,
     ));
+    let disks = status.servers.iter().enumerate().filter_map(|(index, server)| {
+        let disk = server.disk.as_ref()?;
+        let lookups = disk.hits + disk.misses;
+        let hits = if lookups > 0 { disk.hits as f64 / lookups as f64 } else { 1.0 };
+        Some([
+            index.to_string(),
+            size(disk.bytes),
+            size(disk.max_bytes),
+            disk.cold_rows.to_string(),
+            format!("{:.1}%", 100.0 * hits),
+            format!("{:.1} s", disk.waited_seconds),
+            disk.damaged_rows.to_string(),
+            disk.mended_rows.to_string(),
+        ])
+    });
+    if disks.clone().next().is_some() {
+        let header = ["SERVER", "DISK", "BUDGET", "COLD", "HITS", "WAITED", "DAMAGED", "MENDED"];
+        paragraphs.push(columns(header, disks));
+    }
     if !status.tables.is_empty() {
         let tables = status.tables.iter().map(|it| {
             let optimizer = it.optimizer.as_deref().unwrap_or("none").into();

@@ -19,8 +19,8 @@ use crate::reach::BindAddress;
 use crate::reach::Reach;
 
 /// All other variables of Shardwell's are for a standing server, and must not reach one of these.
-const SHARED_VARIABLES: [&str; 3] =
-    ["SHARDWELL_LOG", "SHARDWELL_LOG_FORMAT", "SHARDWELL_MAX_MEMORY"];
+const SHARED_VARIABLES: [&str; 5] =
+    ["SHARDWELL_LOG", "SHARDWELL_LOG_FORMAT", "SHARDWELL_MAX_MEMORY", "SHARDWELL_MAX_DISK", shardwell_server::SPILL_ALL];
 
 pub struct LocalOptions {
     pub servers: usize,
@@ -29,6 +29,8 @@ pub struct LocalOptions {
     pub stay: bool,
     /// Each server's memory budget. By default they split one server's default among them.
     pub max_memory: Option<u64>,
+    /// The most that each server's folder may take.
+    pub max_disk: Option<u64>,
     /// Where the servers keep their data. All that did so before are started again, even beyond
     /// `servers`.
     pub data: Option<PathBuf>,
@@ -49,6 +51,7 @@ pub struct LocalCluster {
     pid: u32,
     program: Program,
     max_memory: Option<u64>,
+    max_disk: Option<u64>,
     stay: bool,
     encrypts: bool,
     data: Option<PathBuf>,
@@ -65,6 +68,7 @@ impl LocalCluster {
             replicas,
             stay,
             max_memory,
+            max_disk,
             ref reach,
             encrypts,
             ref http,
@@ -100,6 +104,7 @@ impl LocalCluster {
             pid,
             program,
             max_memory,
+            max_disk,
             stay,
             encrypts,
             data: data.clone(),
@@ -231,11 +236,12 @@ impl LocalCluster {
         command.args(["--parent", &self.pid.to_string()]).env("SHARDWELL_TOKEN", &self.token);
         match &folder {
             Some(folder) => command.env("SHARDWELL_DATA", folder),
-            None => command.arg("--in-memory"),
+            None => command.arg("--in-memory").env_remove("SHARDWELL_MAX_DISK"),
         };
         command.args(self.stay.then_some("--stay"));
         command.args(self.encrypts.then_some("--encrypt"));
         command.envs(self.max_memory.map(|bytes| ("SHARDWELL_MAX_MEMORY", bytes.to_string())));
+        command.envs(self.max_disk.map(|bytes| ("SHARDWELL_MAX_DISK", bytes.to_string())));
         // In a group of its own, a server is still there for the script that handles Ctrl-C.
         let server = command.stdin(Stdio::null()).stdout(Stdio::null()).process_group(0).spawn();
         let server = server.map_err(cannot("start a server"))?;

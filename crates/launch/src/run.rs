@@ -57,6 +57,7 @@ fn run_here(program: &Program, plan: &Plan, events: &Events) -> Result<Ending, L
         stay: true,
         http: plan.http.clone(),
         max_memory: None,
+        max_disk: None,
         data: plan.data.clone(),
         reach: plan.reach.clone(),
         encrypts: plan.encrypts,

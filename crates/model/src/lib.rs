@@ -10,4 +10,4 @@ mod slot;
 pub use clock::wall_micros;
 pub use error::{Error, ErrorKind};
 pub use random::{Random, random_bytes, random_token, random_u64};
-pub use slot::{SLOTS, SlotSet, mix, slot_of};
+pub use slot::{SLOTS, SlotSet, mix, slot_of, unmix};

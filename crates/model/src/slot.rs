@@ -11,6 +11,14 @@ pub fn mix(mut bits: u64) -> u64 {
     bits ^ (bits >> 31)
 }
 
+/// Undoes [`mix`].
+#[inline(always)]
+pub fn unmix(mut bits: u64) -> u64 {
+    bits = (bits ^ (bits >> 31) ^ (bits >> 62)).wrapping_mul(0x3196_42b2_d24d_8ec3);
+    bits = (bits ^ (bits >> 27) ^ (bits >> 54)).wrapping_mul(0x96de_1b17_3f11_9089);
+    bits ^ (bits >> 30) ^ (bits >> 60)
+}
+
 /// The slot of an id, below [`SLOTS`].
 #[inline(always)]
 pub fn slot_of(id: i64) -> usize {

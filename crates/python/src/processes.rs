@@ -8,7 +8,7 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use shardwell::internal::exit::hand_over;
 use shardwell_launch::{LaunchError, LocalOptions, Program, Reach};
-use shardwell_server::{Config, DataConfig, Phase, Role, Server, parse_max_memory};
+use shardwell_server::{Config, DataConfig, Phase, Role, Server, parse_max_disk, parse_max_memory};
 use shardwell_wire::transport::local::InProcess;
 
 use crate::errors::{interrupted, interruption, invalid, unavailable};
@@ -53,8 +53,9 @@ impl PrivateServer {
     fn new(py: Python<'_>, token: Option<String>, data: Option<PathBuf>) -> PyResult<Self> {
         let token = token.unwrap_or_else(shardwell_model::random_token);
         let config = Config::local(Role::First { servers: 1 }, &token);
-        let server =
-            py.detach(|| start(Config { data: data.map(DataConfig::launched), ..config }))?;
+        let config = Config { data: data.map(DataConfig::launched), ..config };
+        let config = config.with_budgets_of_environment().map_err(invalid)?;
+        let server = py.detach(|| start(config))?;
         Ok(Self {
             address: server.address().to_string(),
             token,
@@ -93,9 +94,11 @@ impl LocalCluster {
         servers: usize,
         replicas: u32,
         max_memory: Option<&str>,
+        max_disk: Option<&str>,
         data: Option<PathBuf>,
     ) -> PyResult<Self> {
         let max_memory = max_memory.map(parse_max_memory).transpose().map_err(invalid)?;
+        let max_disk = max_disk.map(parse_max_disk).transpose().map_err(invalid)?;
         let program = program(shardwell);
         let started = py.detach(|| {
             let options = LocalOptions {
@@ -104,6 +107,7 @@ impl LocalCluster {
                 stay: false,
                 http: None,
                 max_memory,
+                max_disk,
                 data,
                 reach: Reach::Automatic,
                 encrypts: false,

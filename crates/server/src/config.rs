@@ -7,6 +7,8 @@ use std::time::Duration;
 use shardwell_checkpoint::Access;
 use shardwell_model::limits::{IDLE_TIMEOUT, MAX_REPLICAS, MAX_SERVERS};
 
+use crate::memory::{parse_max_disk, parse_max_memory};
+
 /// What a node does.
 #[derive(Clone)]
 pub enum Role {
@@ -85,6 +87,8 @@ pub struct DataConfig {
     pub is_by_port: bool,
     /// Whether every write waits until the disk has it.
     pub syncs_always: bool,
+    /// The most that the folder may take. By default it leaves a tenth of its disk free.
+    pub max_disk: Option<u64>,
     /// Its clients end with it, so no rank of an earlier run is waited for.
     pub is_launched: bool,
 }
@@ -92,7 +96,7 @@ pub struct DataConfig {
 impl DataConfig {
     /// For a node that a script or a run has started for itself.
     pub fn launched(folder: PathBuf) -> Self {
-        Self { folder, is_by_port: false, syncs_always: false, is_launched: true }
+        Self { folder, is_by_port: false, syncs_always: false, max_disk: None, is_launched: true }
     }
 }
 
@@ -126,6 +130,19 @@ pub struct TlsConfig {
 }
 
 impl Config {
+    /// Takes the budgets that the environment sets, for a server that has no command line.
+    pub fn with_budgets_of_environment(mut self) -> Result<Self, String> {
+        let size = |name: &str, parse: fn(&str) -> Result<u64, String>| {
+            let text = shardwell_wire::transport::variable(name)?;
+            text.map(|text| parse(&text).map_err(|why| format!("{name}: {why}"))).transpose()
+        };
+        self.max_memory = size("SHARDWELL_MAX_MEMORY", parse_max_memory)?.or(self.max_memory);
+        if let Some(data) = &mut self.data {
+            data.max_disk = size("SHARDWELL_MAX_DISK", parse_max_disk)?;
+        }
+        Ok(self)
+    }
+
     pub(crate) fn check(&self) -> Result<(), String> {
         match &self.role {
             Role::First { servers }

@@ -20,6 +20,10 @@ pub(crate) fn state_file(folder: &DataFolder) -> PathBuf {
     folder.path().join("state")
 }
 
+pub(crate) fn cold_file(folder: &DataFolder) -> PathBuf {
+    folder.path().join("cold")
+}
+
 pub(crate) fn federations(folder: &DataFolder) -> PathBuf {
     folder.path().join("federations")
 }

@@ -96,6 +96,12 @@ pub fn parse_max_memory(text: &str) -> Result<u64, String> {
     bytes.ok_or_else(|| format!("a size is above zero and looks like 8GiB or 500MB, not {text:?}"))
 }
 
+/// The same for a data folder, whose log takes some room however little it holds.
+pub fn parse_max_disk(text: &str) -> Result<u64, String> {
+    let bytes = Some(parse_max_memory(text)?).filter(|&bytes| bytes >= 64 << 20);
+    bytes.ok_or_else(|| format!("a data folder needs at least 64MiB, not {text:?}"))
+}
+
 /// Nine tenths of the machine's memory, or of the cgroup's limit if that is lower.
 pub fn default_max_memory() -> u64 {
     let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();

@@ -43,7 +43,7 @@ mod txn;
 pub use shardwell_ingest::Column;
 pub use shardwell_wire::messages::{EdgeSet, EdgeType, Feature, Schema};
 pub use shardwell_wire::observe::status::{
-    FederationStatus, JobStatus, RoundStatus, ServerRole, ServerStatus, Standing, Status,
+    DiskStatus, FederationStatus, JobStatus, RoundStatus, ServerRole, ServerStatus, Standing, Status,
     TableStatus, WorkerStatus,
 };
 pub use shardwell_wire::table::settings::{

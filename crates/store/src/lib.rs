@@ -10,3 +10,4 @@ pub use table::{
     Absent, Batch, Change, Cut, Losses, Overtaken, POSITIONS, RecordBuffer, Records, RowImages,
     Rows, Table, Tally, evict, refit, slots_at, stretch_of, tick,
 };
+pub use table::{Lack, Misplaced, Pass, Pins, Places, Tier, fill_digests, fill_state, fill_weights};

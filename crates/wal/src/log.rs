@@ -176,6 +176,12 @@ impl Log {
         free >= bytes
     }
 
+    /// From where a replay would begin after a power cut, to the end of what is written.
+    pub fn span(&self) -> std::ops::Range<u64> {
+        let state = self.shared.lock();
+        state.synced.start..state.written.position
+    }
+
     /// The size of its files.
     pub fn bytes(&self) -> u64 {
         let state = self.shared.lock();

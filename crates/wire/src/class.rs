@@ -1,6 +1,6 @@
 //! The one place that says how a server treats each kind of request.
 
-use shardwell_model::limits::{MAX_PAYLOAD_BYTES, MAX_REPLICATION_BYTES};
+use shardwell_model::limits::{BLOCK_BYTES, MAX_PAYLOAD_BYTES, MAX_REPLICATION_BYTES};
 
 use crate::federated::command;
 use crate::graph::gather::REPLY_BYTES;
@@ -102,6 +102,7 @@ impl Class {
                 is_from_node: true,
                 ..plain
             },
+            Call::FetchRows(_) => Self { is_from_node: true, reply_bytes: BLOCK_BYTES, ..inert },
             Call::Compare(_) => Self { is_from_node: true, ..inert },
             Call::JobSnapshot(_) => Self { pool: Pool::JobSnapshot, ..plain },
             Call::Heartbeat(_) => Self { is_from_node: true, ..plain },

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
-use shardwell_server::{DataConfig, Phase, Role, Server, default_max_memory, parse_max_memory};
+use shardwell_server::{DataConfig, Phase, Role, Server, default_max_memory};
 
 use self::connection::ControlConnection;
 pub(crate) use self::launcher::Launcher;
@@ -202,12 +202,8 @@ impl Agent<'_> {
         if matches!(config.role, Role::First { .. }) {
             config.http = self.plan.http.clone();
         }
-        let given = shardwell_wire::transport::variable("SHARDWELL_MAX_MEMORY")
-            .map_err(LaunchError::Invalid)?;
-        let given =
-            given.map(|it| parse_max_memory(&it)).transpose().map_err(LaunchError::Invalid)?;
-        config.max_memory =
-            given.or(Some(default_max_memory() / u64::from(assignment.local_servers)));
+        config.max_memory = Some(default_max_memory() / u64::from(assignment.local_servers));
+        let config = config.with_budgets_of_environment().map_err(LaunchError::Invalid)?;
         Ok(Server::start(config).inspect(crate::output::announce)?)
     }
 

@@ -157,7 +157,10 @@ impl Restart {
         let shard = self.shard.clone();
         let forget = move |folder: &DataFolder| {
             shard.wal().close();
-            folder.note_admitted(0).and_then(|()| folder.remove_log())
+            folder.note_admitted(0).and_then(|()| folder.remove_log())?;
+            // Most servers never had one.
+            let _ = std::fs::remove_file(crate::data::cold_file(folder));
+            Ok(())
         };
         if let Err(error) = self.in_folder(forget).await {
             tracing::warn!("its old data stays behind: {error}");

@@ -54,11 +54,14 @@ pub(crate) async fn check_drain(peers: &Peers, state: &State, node_id: u64) -> R
     };
     // A server that does not answer is for the failure detector to judge.
     let Ok(usage) = measure(peers, leaving, state.version).await else { return Ok(()) };
-    let needed: u64 = usage.tables.iter().map(|table| table.bytes).sum();
+    let needed: u64 = usage.tables.iter().map(|table| table.bytes + table.cold_bytes).sum();
     let mut left = 0;
     for server in others {
         let Ok(usage) = measure(peers, server, state.version).await else { return Ok(()) };
-        left += usage.bytes_for_settings;
+        // The file takes a quarter more than its rows.
+        let on_disk = usage.disk.map(|disk| disk.max_bytes.saturating_sub(disk.bytes) / 5 * 4);
+        let in_memory = usage.bytes_for_settings.saturating_sub(usage.spillable_bytes);
+        left = on_disk.unwrap_or(0).max(in_memory).saturating_add(left);
     }
     if needed <= left {
         return Ok(());

@@ -105,6 +105,23 @@ impl Families {
                 [("max_memory_bytes", "The server's budget.", usage.max_memory)],
             );
         }
+        if let Some(disk) = &usage.disk {
+            let labels = [("server", server)];
+            self.add_all(
+                &labels,
+                [
+                    ("disk_bytes", "The log and the cold rows.", disk.bytes),
+                    ("max_disk_bytes", "The most that those may take.", disk.max_bytes),
+                    ("row_hits_total", "Rows found in memory while it was short.", disk.hits),
+                    ("row_misses_total", "Rows that requests read from the disk.", disk.misses),
+                    ("disk_reads_total", "Reads of cold rows from the disk.", disk.reads),
+                    ("damaged_rows_total", "Cold rows that could not be read.", disk.damaged),
+                    ("mended_rows_total", "Cold rows that replicas gave back.", disk.mended),
+                ],
+            );
+            let help = "How long requests have waited for the disk.";
+            self.add("disk_wait_seconds_total", help, &labels, disk.waited_micros as f64 / 1e6);
+        }
         for table in &usage.tables {
             self.add_all(
                 &[("server", server), ("table", &table.name)],
@@ -115,6 +132,7 @@ impl Families {
                         table.rows,
                     ),
                     ("table_edges", "A graph's edges, without backups.", table.edges),
+                    ("table_cold_rows", "Rows on disk only, with backups.", table.cold_rows),
                     ("table_bytes", "The table's memory, with backups.", table.bytes),
                     (
                         "table_waiting_ids",

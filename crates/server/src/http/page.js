@@ -150,6 +150,15 @@ function show({ status, counters, micros, saved }) {
     ]),
   );
   fill(
+    "disks",
+    ["server", "disk", "cold rows", "hits", "waited", "damaged", "mended"],
+    status.servers.flatMap(({ disk }, number) => disk ? [[
+      number, `${size(disk.bytes)} of ${size(disk.max_bytes)}`, count(disk.cold_rows),
+      `${(disk.misses ? 100 * disk.hits / (disk.hits + disk.misses) : 100).toFixed(1)}%`,
+      duration(disk.waited_seconds * 1e6), disk.damaged_rows && { bad: count(disk.damaged_rows) }, count(disk.mended_rows),
+    ]] : []),
+  );
+  fill(
     "tables",
     ["table", "shape", "dtype", "optimizer", "rows", "memory", "waiting", "evicted", "expired", "dropped"],
     status.tables.map((it) => [

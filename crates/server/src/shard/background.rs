@@ -24,6 +24,10 @@ impl Shard {
         self.lifecycle.supervise(self.clone().expire_sessions());
         self.lifecycle.supervise(self.clone().trim_heap());
         self.lifecycle.supervise(self.clone().copy_to_learners(connector.clone()));
+        if self.stripes.cold.is_some() {
+            self.lifecycle.supervise(self.clone().tend_cold_rows());
+            self.lifecycle.supervise(self.clone().mend_cold_rows(connector.clone()));
+        }
         self.lifecycle.supervise(sender::run(self.clone(), connector));
     }
 

@@ -1,6 +1,8 @@
 //! Paces the copying of a server's data into its log, so that the log stays about twice the data.
 
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use shardwell_checkpoint::Meter;
@@ -33,6 +35,8 @@ struct Hurry {
     /// The bytes of changes and the state's version when it began. Until either moves, another round
     /// would make the log no shorter.
     cause: (u64, u64),
+    /// It is to free extents of the cold rows' file, and has not yet.
+    frees_extents: bool,
 }
 
 impl Shard {
@@ -56,6 +60,7 @@ impl Shard {
                 data_bytes = self.run(Effort::Bounded, weigh).await.unwrap_or(data_bytes);
                 weighed = Some(Instant::now());
                 log.fit_segments(data_bytes);
+                self.free_extents(log, &mut hurry).await;
                 self.hurry_if_long(log, data_bytes, &mut hurry).await;
             }
             if log.owed_bytes() == 0 && log.cursor() >= hurry.until {
@@ -77,7 +82,34 @@ impl Shard {
         if log.cursor() >= hurry.until && log.needed_bytes() > most && cause != hurry.cause {
             log.roll();
             let _ = log.wait(log.flush_copies()).await;
-            *hurry = Hurry { until: log.cursor().a_round_later(), cause };
+            *hurry = Hurry { until: log.cursor().a_round_later(), cause, frees_extents: false };
+        }
+    }
+
+    /// An extent of cold rows is free once the log begins after the last entry that names it.
+    async fn free_extents(&self, log: &Log, hurry: &mut Hurry) {
+        let Some(cold) = &self.stripes.cold else { return };
+        let is_due = log.cursor() >= hurry.until;
+        if is_due && std::mem::take(&mut hurry.frees_extents) {
+            // Only a new segment puts on record where the log begins.
+            for must_roll in [false, true] {
+                must_roll.then(|| log.roll());
+                log.flush_copies();
+                let _ = log.wait(log.flush(true)).await;
+            }
+        }
+        let count = cold.file.retired_count();
+        if count == 0 || log.wait(log.flush_copies()).await.is_ok() {
+            let Range { start, end } = log.span();
+            cold.file.release(count, end, start);
+        }
+        cold.log_bytes.store(log.bytes(), Relaxed);
+        let space = cold.file.space();
+        let is_short = cold.wants_round.swap(false, Relaxed);
+        if is_due && space.retired > if is_short { 0 } else { (space.held / 8).max(LEAST_ROUND_BYTES) } {
+            log.roll();
+            let _ = log.wait(log.flush_copies()).await;
+            *hurry = Hurry { until: log.cursor().a_round_later(), frees_extents: true, ..*hurry };
         }
     }
 

@@ -13,6 +13,7 @@ use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::write::Action;
 use shardwell_wire::messages::{Part, Pull, Table, TableUsage, Usage, edit};
 
+use super::cold::Cold;
 use super::graph::read as graph_read;
 use super::replication::follower;
 use super::table::batch::widen;
@@ -43,7 +44,10 @@ impl Shard {
         let view = self.views.at(state_version).await?;
         let bytes = payload.len().saturating_add(Part::total(&pull.parts, Part::row_bytes));
         let room = Cell::new(room);
-        self.read(view, self.effort_of_rows(bytes), move |shard, view| {
+        let effort = self.effort_of_rows(bytes);
+        let (pin, effort) = self.warm_pull(&view, &pull.parts, &payload, effort).await?;
+        self.read(view, effort, move |shard, view| {
+            let _pinned = &pin;
             shard.tables().pull(view, &pull, &payload, room.take())
         })
         .await
@@ -68,7 +72,8 @@ impl Shard {
                 .await
             }
             Call::Scan(scan) => {
-                self.read(view, Effort::Bounded, move |shard, view| {
+                let effort = if self.stripes.has_cold_rows() { Effort::Long } else { Effort::Bounded };
+                self.read(view, effort, move |shard, view| {
                     shard.tables().scan(view, &scan)
                 })
                 .await
@@ -93,7 +98,10 @@ impl Shard {
             }
             Call::Write(write) if write.txn.is_some() => {
                 self.replication.wal.check_room(payload.len())?;
-                self.write(view, is_spread, self.effort_of_rows(bytes), move |shard, view| {
+                let effort = self.effort_of_rows(bytes);
+                let pin = self.warm_write(&view, &write, &payload, effort).await?;
+                self.write(view, is_spread, effort, move |shard, view| {
+                    let _pinned = pin;
                     let (write, payload) = widen(write, payload)?;
                     shard.txns().prepare_push(view, &write, payload)
                 })
@@ -110,7 +118,9 @@ impl Shard {
                 } else {
                     self.effort_of_rows(bytes)
                 };
+                let pin = self.warm_write(&view, &write, &payload, effort).await?;
                 self.write(view, false, effort, move |shard, view| {
+                    let _pinned = pin;
                     let (write, payload) = widen(write, payload)?;
                     shard.tables().write(view, &write, &payload)
                 })
@@ -120,15 +130,19 @@ impl Shard {
                 if write.edit.as_ref().is_some_and(|edit| edit.action() == edit::Action::Add) {
                     self.replication.wal.check_room(payload.len())?;
                 }
+                let pin = self.warm_edit(&write, payload.len()).await;
                 self.write(view, is_spread, Effort::of(bytes), move |shard, _| {
+                    let _pinned = pin;
                     shard.txns().prepare_edit(&shard.views.current(), &write, payload)
                 })
                 .await
             }
             Call::Decision(decision) => {
                 let turn = self.prepared.turn_of(&decision).await;
-                self.write(view, is_spread, self.txns().effort_of(&decision), move |shard, view| {
-                    let _turn = turn;
+                let effort = self.txns().effort_of(&decision);
+                let pin = self.warm_decision(&view, &decision, effort).await?;
+                self.write(view, is_spread, effort, move |shard, view| {
+                    let _held = (turn, pin);
                     shard.txns().decide(view, &decision)
                 })
                 .await
@@ -145,11 +159,18 @@ impl Shard {
             Call::Replicate(batch) => {
                 let effort = if follower::is_long(&batch) { Effort::Long } else { Effort::Bounded };
                 let must_sync = follower::must_sync(&batch, &view);
-                let follow = move |shard: &Self| shard.follower().follow(&view, batch, payload);
+                let pin = self.make_room(2 * payload.len()).await;
+                let follow = move |shard: &Self| {
+                    let _pinned = pin;
+                    shard.follower().follow(&view, batch, payload)
+                };
                 self.replication.wal.logged(must_sync, self.run(effort, follow)).await?
             }
             Call::Compare(compare) => {
                 self.run(Effort::Long, move |shard| shard.copier().compare(&view, &compare)).await
+            }
+            Call::FetchRows(fetch) => {
+                self.run(Effort::Long, move |shard| shard.give_rows(&view, fetch, &payload)).await
             }
             Call::EndSession(end) => {
                 self.run(Effort::Bounded, move |shard| {
@@ -224,11 +245,14 @@ impl Shard {
         let mut tables: Vec<_> = view.state.tables.iter().map(|table| empty(table)).collect();
         self.graphs.add_usage(view, slots, &mut tables);
         let sessions = self.tables().add_usage(view, slots, &mut tables);
+        let spillable_bytes = self.stripes.spillable_bytes() as u64;
         Usage {
             tables,
             sessions,
             max_memory: self.budgets.allowance.total,
-            bytes_for_settings: self.budgets.left_for_settings() as u64,
+            bytes_for_settings: self.budgets.left_for_settings() as u64 + spillable_bytes,
+            spillable_bytes,
+            disk: self.stripes.cold.as_ref().map(Cold::usage),
             steps: self.prepared.lock().waiting() as u64,
             ..Usage::default()
         }
@@ -252,7 +276,7 @@ mod tests {
     async fn a_panic_stops_the_server_only_if_it_may_have_torn_the_rows() {
         for effort in [Effort::Tiny, Effort::Bounded] {
             let lifecycle = Arc::new(Lifecycle::new());
-            let shard = Shard::new(1, 1, Budgets::new(1 << 30), Arc::default(), lifecycle.clone());
+            let shard = Shard::new(1, 1, Budgets::new(1 << 30), None, Arc::default(), lifecycle.clone());
             let shard = Arc::new(shard.unwrap());
             let measure = || shard.answer(Call::Measure(Measure::default()), 0, Buffer::default());
 

@@ -5,6 +5,7 @@
 
 mod background;
 mod checkpoint;
+mod cold;
 mod compaction;
 mod dispatch;
 mod graph;
@@ -19,6 +20,7 @@ mod view;
 mod wal;
 mod workers;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -27,6 +29,8 @@ use tokio::sync::watch;
 
 use self::checkpoint::load::Loader;
 use self::checkpoint::save::Saver;
+use self::cold::Cold;
+pub use self::cold::SPILL_ALL;
 use self::graph::Graphs;
 pub(crate) use self::graph::read::found;
 use self::maintenance::adopt::Adopter;
@@ -66,17 +70,23 @@ pub(crate) struct Shard {
 }
 
 impl Shard {
+    /// `cold` is the file for the rows that memory has no room for, and the folder's limit.
     pub(crate) fn new(
         node_id: u64,
         cores: usize,
         budgets: Budgets,
+        cold: Option<(PathBuf, Option<u64>)>,
         counters: Arc<Counters>,
         lifecycle: Arc<Lifecycle>,
     ) -> Result<Self, StartError> {
         shardwell_memory::limit_idle_buffers(budgets.allowance.idle_buffers);
+        let open = |(path, max_disk): (PathBuf, _)| {
+            Cold::open(&path, max_disk, cores, budgets.clone())
+                .map_err(|error| StartError::Data(format!("cannot open {path:?}: {error}")))
+        };
         Ok(Self {
             views: Views::default(),
-            stripes: Stripes::new(cores),
+            stripes: Stripes::new(cores, cold.map(open).transpose()?),
             graphs: Graphs::default(),
             prepared: SharedPrepared::default(),
             replication: Replication::new(node_id, lifecycle.clone()),

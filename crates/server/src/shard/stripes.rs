@@ -10,6 +10,8 @@ use shardwell_model::{Error, SLOTS, SlotSet};
 use shardwell_store::Rows;
 use shardwell_wire::messages::JobSnapshot;
 
+use super::cold::Cold;
+use super::view::HeldTable;
 use crate::sync::{read_lock, write_lock};
 
 /// The error for a request about slots that this server does not lead.
@@ -59,10 +61,14 @@ impl Stripe {
     }
 }
 
-pub(crate) struct Stripes(Vec<RwLock<Stripe>>);
+pub(crate) struct Stripes {
+    locks: Vec<RwLock<Stripe>>,
+    /// On a server with a data folder.
+    pub(crate) cold: Option<Cold>,
+}
 
 impl Stripes {
-    pub(crate) fn new(cores: usize) -> Self {
+    pub(crate) fn new(cores: usize, cold: Option<Cold>) -> Self {
         // Enough to keep the cores busy, and few enough that each gets a batch worth prefetching.
         let count = (2 * cores).next_power_of_two().clamp(4, 64);
         let stripe = |index| Stripe {
@@ -72,28 +78,36 @@ impl Stripes {
             unswept: SlotSet::default(),
             job_snapshot: Default::default(),
         };
-        Self((0..count).map(stripe).map(RwLock::new).collect())
+        Self { locks: (0..count).map(stripe).map(RwLock::new).collect(), cold }
+    }
+
+    /// Lets a table's rows go to the disk, if there is one and they may. Every step needs all of a
+    /// dense table.
+    pub(crate) fn set_tier(&self, rows: &mut Rows, held: &HeldTable) {
+        if let Some(cold) = &self.cold {
+            rows.set_tier(&cold.tier, held.size.is_none() && !held.table.settings.resident());
+        }
     }
 
     pub(crate) fn count(&self) -> usize {
-        self.0.len()
+        self.locks.len()
     }
 
     pub(crate) fn read(&self, index: usize) -> RwLockReadGuard<'_, Stripe> {
-        read_lock(&self.0[index])
+        read_lock(&self.locks[index])
     }
 
     pub(crate) fn write(&self, index: usize) -> RwLockWriteGuard<'_, Stripe> {
-        write_lock(&self.0[index])
+        write_lock(&self.locks[index])
     }
 
     /// Locks one at a time.
     pub(crate) fn for_each(&self, mut change: impl FnMut(&mut Stripe)) {
-        self.0.iter().for_each(|stripe| change(&mut write_lock(stripe)));
+        self.locks.iter().for_each(|stripe| change(&mut write_lock(stripe)));
     }
 
     pub(crate) fn is_poisoned(&self) -> bool {
-        self.0.iter().any(RwLock::is_poisoned)
+        self.locks.iter().any(RwLock::is_poisoned)
     }
 
     pub(crate) fn slots_of(&self, index: usize) -> Range<usize> {

@@ -246,10 +246,13 @@ impl Split for Outgoing<'_> {
             let name = &writing.table.name;
             let error = self.memory_full.get_or_insert_with(|| {
                 let server = &topology.servers[server].name;
-                let why = format!(
+                let mut why = format!(
                     "{server} has no memory for new rows of table {name:?}, such as id {id}; \
                      every other row was written"
                 );
+                if !written.why_full.is_empty() {
+                    why += &format!(". There, {}", written.why_full);
+                }
                 Error::new(ErrorKind::MemoryFull, why)
             });
             error.add_refused(name, ids);

@@ -8,6 +8,9 @@ use crate::work;
 /// Stands for no row. It is never a row's number.
 pub(crate) const NO_ROW: u32 = u32::MAX;
 
+/// The numbers from this one on are those of cold rows.
+pub(crate) const COLD: u32 = 1 << 31;
+
 pub(crate) struct Arena {
     numbers: Column<f32>,
     width: usize,
@@ -28,7 +31,7 @@ impl Arena {
         if let Some(row) = self.holes.take_lowest() {
             return Ok(row as u32);
         }
-        if self.end == NO_ROW {
+        if self.end == COLD {
             return Err(OutOfMemory);
         }
         self.numbers.grow((self.end as usize + 1) * self.width)?;

@@ -4,7 +4,9 @@
 //! whether a save was committed: the next one names its parent. If that is not known here, the
 //! answer is "everything", which is always right.
 
-use shardwell_memory::{Budget, Charge, Column};
+use shardwell_memory::{Budget, Charge};
+
+use super::by_row::{ByRow, Ends};
 
 /// 0 is the time before the first checkpoint.
 pub(crate) type Epoch = u8;
@@ -41,8 +43,6 @@ pub struct Overtaken;
 
 pub(crate) struct Changes {
     pub(crate) epoch: Epoch,
-    /// The epoch of each row's last write, once there has been a checkpoint.
-    pub(crate) written: Option<Column<Epoch>>,
     /// Oldest first.
     marks: Vec<Mark>,
     /// The ids removed since the oldest mark.
@@ -58,7 +58,6 @@ impl Changes {
     pub(crate) fn new(budget: &Budget) -> Self {
         Self {
             epoch: 0,
-            written: None,
             marks: Vec::new(),
             removed: Vec::new(),
             first_removal: 0,
@@ -68,7 +67,7 @@ impl Changes {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.charge.bytes() + self.written.as_ref().map_or(0, Column::bytes)
+        self.charge.bytes()
     }
 
     /// Makes the next save a full one.
@@ -96,23 +95,23 @@ impl Changes {
         self.removed.push(id);
     }
 
-    /// Begins the epoch after `checkpoint`, for `rows` row numbers and `ids` ids in all.
+    /// Begins the epoch after `checkpoint`, for `ids` ids in all. `written` has the rows' epochs.
     pub(crate) fn begin(
         &mut self,
         checkpoint: u64,
         parent: Option<u64>,
-        rows: usize,
+        written: &mut Option<ByRow<Epoch>>,
+        ends: Ends,
         ids: usize,
     ) -> Cut {
         if self.epoch == Epoch::MAX {
             self.forget();
             self.epoch = 0;
-            self.written = None;
+            *written = None;
         }
         let whole = Cut { since: 0, removals: 0 };
-        let written = self.written.get_or_insert_with(|| Column::new(self.charge.budget()));
-        if written.insist(rows).is_err() {
-            self.written = None;
+        if written.get_or_insert_with(|| ByRow::new(self.charge.budget())).insist(ends).is_err() {
+            *written = None;
             self.forget();
             return whole;
         }

@@ -85,9 +85,19 @@ pub(crate) struct Index {
 /// end as at the other. Segments therefore fill at different rates and split one by one, not all
 /// at once, and the memory per row is the same at every size. Logs on disk hold these as positions.
 #[inline(always)]
-fn key(hash: u64) -> u64 {
+pub(crate) fn key(hash: u64) -> u64 {
     let top = hash >> 32;
     (2 * top + ((top * top) >> 32)) / 3
+}
+
+/// The upper halves of the hashes that have these keys.
+pub(crate) fn tops_of(keys: Range<u64>) -> Range<u64> {
+    let least_top = |wanted: u64| {
+        let bits = (0..32).rev().map(|bit| 1u64 << bit);
+        let last_below = bits.fold(0, |top, bit| if key((top | bit) << 32) < wanted { top | bit } else { top });
+        last_below + u64::from(wanted > 0)
+    };
+    least_top(keys.start)..least_top(keys.end)
 }
 
 #[inline(always)]
@@ -118,6 +128,20 @@ impl Index {
 
     pub(crate) fn clear(&mut self) {
         *self = Self::new(self.seed, self.buckets.budget());
+    }
+
+    /// Whether a new index of the same ids would be less than half as large.
+    pub(crate) fn is_sparse(&self) -> bool {
+        self.segments.len() > 1 && 3 * self.len < self.segments.len() * SEGMENT_ENTRIES
+    }
+
+    /// Makes it again, as small as its ids allow. On failure it is as it was.
+    pub(crate) fn rebuild(&mut self) -> Result<(), OutOfMemory> {
+        let mut new = Self::new(self.seed, self.budget());
+        self.entries().try_for_each(|(id, row)| new.insert(id, row))?;
+        new.trim();
+        *self = new;
+        Ok(())
     }
 
     /// Fills segments as far as when ids come and go, until there are `len` ids.
@@ -345,16 +369,46 @@ impl Index {
     /// Visits the entries of a few segments, from 0 or a key that this returned, and gives the key
     /// to go on from.
     pub(crate) fn visit(&self, from: u64, mut visit: impl FnMut(i64, u32)) -> Option<u64> {
+        self.visit_until(from, usize::MAX, |id, row| {
+            visit(id, row);
+            false
+        })
+    }
+
+    /// The same, but it ends once `pick` has picked `most` entries, or a few more.
+    #[inline(always)]
+    pub(crate) fn visit_until(
+        &self,
+        from: u64,
+        most: usize,
+        mut pick: impl FnMut(i64, u32) -> bool,
+    ) -> Option<u64> {
         let (segments, _) = self.buckets.as_chunks::<SEGMENT_BUCKETS>();
         let mut position = (from >> (32 - self.depth)) as usize;
+        let mut picked = 0;
         let runs = self.directory[position..].chunk_by(|left, right| left == right);
         for (turn, run) in runs.take(32).enumerate() {
             let segment = segments.get(run[0] as usize)?;
             // After a `clear`, the first segment may begin before `from`.
             let entries = segment.iter().flat_map(Bucket::entries);
             let onward = entries.filter(|&(id, _)| turn > 0 || key(self.hash(id)) >= from);
-            onward.for_each(|(id, row)| visit(id, row));
+            if most < SEGMENT_ENTRIES {
+                // A segment may have far more than is wanted, so it is taken in the order of keys.
+                let mut sorted = Vec::from_iter(onward.map(|it| (key(self.hash(it.0)), it)));
+                sorted.sort_unstable_by_key(|&(key, _)| key);
+                for alike in sorted.chunk_by(|left, right| left.0 == right.0) {
+                    if picked >= most {
+                        return Some(alike[0].0);
+                    }
+                    picked += alike.iter().filter(|&&(_, (id, row))| pick(id, row)).count();
+                }
+            } else {
+                onward.for_each(|(id, row)| picked += usize::from(pick(id, row)));
+            }
             position += run.len();
+            if picked >= most {
+                break;
+            }
         }
         (position < self.directory.len()).then_some((position as u64) << (32 - self.depth))
     }

@@ -4,10 +4,11 @@
 //! never has to pass over the rows that it holds as a backup.
 
 use bytemuck::{Pod, Zeroable};
-use shardwell_memory::{Budget, Column};
+use shardwell_memory::Budget;
 use shardwell_model::slot_of;
 
 use super::arena::NO_ROW;
+use super::by_row::ByRow;
 use super::by_slot::BySlot;
 use crate::work;
 
@@ -39,42 +40,42 @@ impl Default for List {
 impl List {
     /// Makes two rows neighbours. `NO_ROW` stands for an end of the list.
     #[inline(always)]
-    fn join(&mut self, links: &mut [Link], older: u32, newer: u32) {
-        match links.get_mut(older as usize) {
+    fn join(&mut self, links: &mut ByRow<Link>, older: u32, newer: u32) {
+        match links.get_mut(older) {
             Some(link) => link.newer = newer,
             None => {
                 self.oldest = newer;
-                self.oldest_micros = links.get(newer as usize).map_or(0, |link| link.micros);
+                self.oldest_micros = links.get(newer).map_or(0, |link| link.micros);
             }
         }
-        match links.get_mut(newer as usize) {
+        match links.get_mut(newer) {
             Some(link) => link.older = older,
             None => self.newest = older,
         }
     }
 
     #[inline(always)]
-    fn append(&mut self, links: &mut [Link], row: u32, id: i64, micros: u64) {
-        links[row as usize] = Link { id, micros, older: NO_ROW, newer: NO_ROW };
+    fn append(&mut self, links: &mut ByRow<Link>, row: u32, id: i64, micros: u64) {
+        links[row] = Link { id, micros, older: NO_ROW, newer: NO_ROW };
         self.join(links, self.newest, row);
         self.newest = row;
     }
 
     #[inline(always)]
-    fn newest_micros(&self, links: &[Link]) -> u64 {
-        links.get(self.newest as usize).map_or(0, |link| link.micros)
+    fn newest_micros(&self, links: &ByRow<Link>) -> u64 {
+        links.get(self.newest).map_or(0, |link| link.micros)
     }
 }
 
 pub(crate) struct Recency {
     /// By row number.
-    pub(crate) links: Column<Link>,
+    pub(crate) links: ByRow<Link>,
     lists: BySlot<List>,
 }
 
 impl Recency {
     pub(crate) fn new(budget: &Budget) -> Self {
-        Self { links: Column::new(budget), lists: BySlot::new(budget) }
+        Self { links: ByRow::new(budget), lists: BySlot::new(budget) }
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -90,8 +91,8 @@ impl Recency {
     /// The time and the number of the next newer row in the same slot.
     pub(crate) fn newer(&self, row: u32) -> Option<(u64, u32)> {
         work::count(1);
-        let newer = self.links[row as usize].newer;
-        Some((self.links.get(newer as usize)?.micros, newer))
+        let newer = self.links[row].newer;
+        Some((self.links.get(newer)?.micros, newer))
     }
 
     /// Adds a row that is in no list, as the newest.
@@ -103,15 +104,15 @@ impl Recency {
     }
 
     pub(crate) fn remove(&mut self, row: u32) {
-        let Link { id, older, newer, .. } = self.links[row as usize];
+        let Link { id, older, newer, .. } = self.links[row];
         self.lists.entry(slot_of(id)).join(&mut self.links, older, newer);
     }
 
     /// Makes a row the newest.
     #[inline]
     pub(crate) fn touch(&mut self, row: u32, micros: u64) {
-        let links = &mut *self.links;
-        let Link { id, older, newer, .. } = links[row as usize];
+        let links = &mut self.links;
+        let Link { id, older, newer, .. } = links[row];
         let list = self.lists.entry(slot_of(id));
         let micros = micros.max(list.newest_micros(links));
         list.join(links, older, newer);
@@ -120,8 +121,8 @@ impl Recency {
 
     /// Gives a copied row the time of its original, which may leave its list to be sorted.
     pub(crate) fn set_time(&mut self, row: u32, micros: u64) {
-        let links = &mut *self.links;
-        let Link { id, older, newer, .. } = links[row as usize];
+        let links = &mut self.links;
+        let Link { id, older, newer, .. } = links[row];
         let list = self.lists.entry(slot_of(id));
         list.join(links, older, newer);
         list.is_sorted &= list.newest_micros(links) <= micros;
@@ -130,8 +131,8 @@ impl Recency {
 
     /// Follows a row to another number.
     pub(crate) fn renumber(&mut self, from: u32, to: u32) {
-        let link = self.links[from as usize];
-        self.links[to as usize] = link;
+        let link = self.links[from];
+        self.links[to] = link;
         let list = self.lists.entry(slot_of(link.id));
         list.join(&mut self.links, link.older, to);
         list.join(&mut self.links, to, link.newer);
@@ -148,10 +149,11 @@ impl Recency {
         let oldest = (old.oldest != NO_ROW).then_some((old.oldest_micros, old.oldest));
         let mut order: Vec<_> =
             std::iter::successors(oldest, |&(_, row)| self.newer(row)).collect();
-        order.sort_unstable();
+        // Row numbers must not break ties: they differ with what was on the disk.
+        order.sort_by_key(|&(micros, _)| micros);
         let list = self.lists.entry(slot);
         for (micros, row) in order {
-            let id = self.links[row as usize].id;
+            let id = self.links[row].id;
             list.append(&mut self.links, row, id, micros);
         }
     }

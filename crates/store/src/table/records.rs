@@ -1,5 +1,7 @@
 //! Whole rows, as they leave one store and enter another.
 
+use shardwell_cold::Misses;
+
 /// An id's occurrences and clicks.
 pub type Tally = [f32; 2];
 
@@ -33,6 +35,13 @@ impl RecordBuffer {
         self.micros.clear();
         self.scores.clear();
         self.words.clear();
+    }
+
+    /// Finishes [`Rows::begin_export`](crate::Rows::begin_export).
+    pub fn fill(&mut self, misses: &Misses) {
+        for (miss, words) in misses.rows() {
+            self.words[miss.at * words.len()..][..words.len()].copy_from_slice(words);
+        }
     }
 
     /// Adds the row at one position of `from`.

@@ -188,6 +188,32 @@ pub struct ServerStatus {
     pub staged_steps: u64,
     /// The sessions whose writes it remembers.
     pub sessions: u64,
+    /// Its data folder, if it has one.
+    pub disk: Option<DiskStatus>,
+}
+
+/// A server's data folder. The counts are since the server started.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct DiskStatus {
+    /// What its log and its cold rows take.
+    pub bytes: u64,
+    /// The most that they may take.
+    pub max_bytes: u64,
+    /// The rows that are on the disk and not in memory, backups included.
+    pub cold_rows: u64,
+    /// The rows that requests found in memory. They are counted only while memory is short.
+    pub hits: u64,
+    /// The rows that requests had to read from the disk.
+    pub misses: u64,
+    /// The reads that the disk was asked for.
+    pub reads: u64,
+    /// How long requests have waited for the disk, in all.
+    pub waited_seconds: f64,
+    /// The cold rows that could not be read.
+    pub damaged_rows: u64,
+    /// Those that replicas gave back.
+    pub mended_rows: u64,
 }
 
 /// One table, counted over the servers that answered.
@@ -210,6 +236,8 @@ pub struct TableStatus {
     pub rows: u64,
     /// The memory of its rows, their indexes and the ids that wait.
     pub bytes: u64,
+    /// Its rows that are on disk and not in memory, backups included.
+    pub cold_rows: u64,
     /// The ids that have been seen but not admitted.
     pub waiting: u64,
     /// How often a row found no memory. This and the next two start again at a restore.
@@ -261,6 +289,7 @@ pub fn summarize(state: State, usages: Vec<Result<Usage, String>>, list: JobList
                 tables[at].rows += share.rows;
                 tables[at].bytes += share.bytes;
                 tables[at].edges.iter_mut().for_each(|edges| *edges += share.edges);
+                tables[at].cold_rows += share.cold_rows;
                 tables[at].waiting += share.waiting;
                 tables[at].dropped += share.dropped;
                 tables[at].evicted += share.evicted;
@@ -286,6 +315,17 @@ pub fn summarize(state: State, usages: Vec<Result<Usage, String>>, list: JobList
             max_memory: usage.max_memory,
             staged_steps: usage.steps,
             sessions: usage.sessions,
+            disk: usage.disk.map(|disk| DiskStatus {
+                bytes: disk.bytes,
+                max_bytes: disk.max_bytes,
+                cold_rows: usage.tables.iter().map(|share| share.cold_rows).sum(),
+                hits: disk.hits,
+                misses: disk.misses,
+                reads: disk.reads,
+                waited_seconds: disk.waited_micros as f64 / 1e6,
+                damaged_rows: disk.damaged,
+                mended_rows: disk.mended,
+            }),
         });
     }
     Status {

@@ -280,7 +280,7 @@ pub fn tuned(
 }
 
 /// The settings that opening a table can leave as they are, by their names in JSON.
-pub const KEEPABLE: [&str; 8] = [
+pub const KEEPABLE: [&str; 9] = [
     "init",
     "optimizer",
     "dtype",
@@ -289,6 +289,7 @@ pub const KEEPABLE: [&str; 8] = [
     "ttl",
     "max_rows",
     "drop_when_full",
+    "resident",
 ];
 
 /// `new`, but with the settings of `old` that `kept` names, and with those that always stay.
@@ -304,6 +305,7 @@ pub fn keeping(old: &SparseSettings, new: &SparseSettings, kept: &[String]) -> S
         ttl: of("ttl").ttl,
         max_rows: of("max_rows").max_rows,
         drop_when_full: of("drop_when_full").drop_when_full,
+        resident: of("resident").resident,
         // Counts that took a whole run to gather must not be lost to a script that only reads.
         track_scores: new.track_scores || old.track_scores,
         init_key: old.init_key,

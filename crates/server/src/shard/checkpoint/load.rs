@@ -9,6 +9,7 @@ use shardwell_wire::messages::{self, Edit, Filling};
 
 use super::side_pool;
 use crate::memory::Budgets;
+use crate::shard::cold::{Need, Wanted};
 use crate::shard::graph::{Graphs, SharedGraph};
 use crate::shard::stripes::Stripes;
 use crate::shard::view::{HeldTable, View};
@@ -138,7 +139,7 @@ impl Loader<'_> {
         storage.meter().expect(chain.bytes(&table.name, &view.roles.held)?);
         let load = |stripe| {
             let mut target =
-                GraphTarget { budgets: self.budgets, name: &table.name, graph: &graph, slot: None };
+                GraphTarget { stripes: self.stripes, budgets: self.budgets, name: &table.name, graph: &graph, slot: None };
             chain.read(&table.name, &self.stripes.within(stripe, &view.roles.held), &mut target)?;
             target.finish_slot();
             Ok::<_, Error>(())
@@ -159,6 +160,7 @@ fn no_room(name: &str) -> Error {
 }
 
 struct GraphTarget<'a> {
+    stripes: &'a Stripes,
     budgets: &'a Budgets,
     name: &'a str,
     graph: &'a SharedGraph,
@@ -187,6 +189,7 @@ impl Sink for GraphTarget<'_> {
         }
         let Self { budgets, name, graph, .. } = *self;
         let growth = graph.read().bytes_needed(edit, payload.len(), &SlotSet::from_iter([slot]));
+        let _pinned = self.stripes.warm(Need::Apply, growth, || Wanted::default().with_bytes(growth))?;
         let mut room = budgets.overdrawn().charge();
         room.set(growth).map_err(|_| no_room(name))?;
         if let (Some(key), Some(records)) = (&edit.list, edit.records(payload)) {
@@ -233,8 +236,10 @@ impl Target<'_> {
             (ids, next) = rows.scan(position, COPIED_WORDS.div_ceil(source.table.width()));
             ids.retain(|&id| slots.contains(slot_of(id)));
             buffer.clear();
-            rows.export(&source.table, &ids, &mut buffer);
+            let mut misses = rows.begin_export(&source.table, &ids, &mut buffer);
             drop(stripe);
+            self.stripes.read_cold(source.id, &mut misses)?;
+            buffer.fill(&misses);
             self.rows(buffer.records())?;
             meter.advance(size_of_val(&*buffer.words) as u64)?;
         }
@@ -251,6 +256,14 @@ impl Target<'_> {
 
 impl Sink for Target<'_> {
     fn rows(&mut self, records: Records<'_>) -> Result<(), Error> {
+        let bytes = Rows::bytes_for(&self.entry.table, records.ids.len());
+        let wanted = || {
+            let donor = self.donor.map(|it| Wanted::in_stripe(self.stripe, it.id, records.ids));
+            donor.unwrap_or_default().with_bytes(bytes)
+        };
+        let _pinned = self.stripes.warm(Need::Load, bytes, wanted).map_err(|error| {
+            error.within(format_args!("cannot fill table {:?} beside the live tables", self.name))
+        })?;
         let refitted = self.refitted.map(|from| {
             let stripe = self.stripes.read(self.stripe);
             let donor = self.donor.and_then(|it| Some((&it.table, stripe.tables.get(&it.id)?)));

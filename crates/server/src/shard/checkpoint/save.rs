@@ -195,7 +195,10 @@ impl Source<'_> {
             for (slot, ids) in listed.into_iter().enumerate() {
                 for ids in ids.chunks(BLOCK_BYTES.div_ceil(row_bytes)) {
                     buffer.clear();
-                    self.with_rows(|rows| rows.export(&self.table, ids, &mut buffer))?;
+                    let export = |rows: &Rows| rows.begin_export(&self.table, ids, &mut buffer);
+                    let mut misses = self.with_rows(export)?;
+                    self.stripes.read_cold(self.metadata.id, &mut misses)?;
+                    buffer.fill(&misses);
                     writer.rows(slot, buffer.records())?;
                 }
             }

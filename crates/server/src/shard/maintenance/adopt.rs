@@ -108,6 +108,7 @@ impl Adopter<'_> {
         let live = view.changed_tables().map(|held| (held, &self.budgets.tables));
         for (held, budget) in live.chain(view.staged.iter().map(|held| (held, &overdrawn))) {
             let rows = stripe.tables.entry(held.id).or_insert_with(|| view.new_rows(held, budget));
+            self.stripes.set_tier(rows, held);
             if rows.configure(&held.table, held.clock(self.tables.clock.tick())).is_err() {
                 // The budget was checked, so the system itself is out of memory. To go on would
                 // ignore the table's limits.

@@ -5,12 +5,13 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::RwLockReadGuard;
 
 use bytemuck::{cast_slice, try_cast_slice};
 use shardwell_control::replication::SlotCopy;
 use shardwell_memory::Buffer;
 use shardwell_model::{Error, SlotSet, slot_of};
-use shardwell_store::POSITIONS;
+use shardwell_store::{POSITIONS, fill_digests};
 use shardwell_wire::messages::Compare;
 
 use super::copy::Copier;
@@ -27,16 +28,31 @@ const MOST_DIGESTS: usize = 1 << 20;
 /// Each with its id.
 pub(crate) type Digests = Vec<[u64; 2]>;
 
-fn digests(stripe: &Stripe, view: &View, id: u64, at: Range<u64>, slots: &SlotSet) -> Digests {
-    let table = view.with_id(id).zip(stripe.tables.get(&id));
-    table.map_or(Vec::new(), |(held, rows)| rows.digests(&held.table, &rows.ids_at(at, slots)))
-}
-
 fn sum(digests: &Digests) -> u64 {
     digests.iter().fold(0, |sum, [_, digest]| sum.wrapping_add(*digest))
 }
 
 impl Copier<'_> {
+    /// It reads cold rows once it has let go of the lock. A damaged one differs from its copy, and so
+    /// is mended.
+    fn digests(
+        &self,
+        stripe: RwLockReadGuard<'_, Stripe>,
+        view: &View,
+        id: u64,
+        at: Range<u64>,
+        slots: &SlotSet,
+    ) -> Digests {
+        let Some((held, rows)) = view.with_id(id).zip(stripe.tables.get(&id)) else {
+            return Digests::new();
+        };
+        let (mut digests, mut misses) = rows.begin_digests(&held.table, at, slots);
+        drop(stripe);
+        self.stripes.cold.iter().for_each(|cold| drop(cold.file.read(&mut [&mut misses])));
+        fill_digests(&misses, &mut digests);
+        digests
+    }
+
     /// The primary's question about the stretch that begins at `from`, and its own digests.
     pub(crate) fn question(
         &self,
@@ -51,7 +67,7 @@ impl Copier<'_> {
         let bytes = table.map_or(0, |(held, rows)| held.image_bytes(rows.count() + rows.waiting()));
         let length = (POSITIONS / (bytes / COMPARED_BYTES + 1)).clamp(1, most_positions);
         let to = POSITIONS.min(from + length);
-        let own = digests(&stripe, view, table_id, from..to, &copy.slots);
+        let own = self.digests(stripe, view, table_id, from..to, &copy.slots);
         Ok((Compare { table_id, slots: copy.slots.to_bytes(), from, to, digest: sum(&own) }, own))
     }
 
@@ -63,7 +79,7 @@ impl Copier<'_> {
         }
         let mut own = Digests::new();
         for (index, slots) in self.stripes.split(&SlotSet::from_bytes(&compare.slots)) {
-            own.extend(digests(&self.stripes.read(index), view, table_id, from..to, &slots));
+            own.extend(self.digests(self.stripes.read(index), view, table_id, from..to, &slots));
         }
         if sum(&own) == digest {
             return bare(DONE);
@@ -96,9 +112,8 @@ impl Copier<'_> {
         ids.extend(unmatched.into_keys().map(|id| id as i64));
         ids.retain(|&id| copy.slots.contains(slot_of(id)));
         let count = ids.len();
-        let stripe = self.lock(copy)?;
         if let Some(entry) = view.with_id(table_id) {
-            self.send_images(&stripe, copy, entry, ids);
+            self.send_images(copy, entry, ids)?;
         }
         Ok(count)
     }

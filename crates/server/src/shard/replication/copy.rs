@@ -13,6 +13,7 @@ use shardwell_wire::messages::{Change, Edit, GraphWrite};
 
 use super::Replication;
 use super::record::{Record, Recorded, Touched, event};
+use crate::shard::cold::{Need, Wanted};
 use crate::shard::graph::Graphs;
 use crate::shard::stripes::{Stripe, Stripes, moved};
 use crate::shard::txn::prepared::SharedPrepared;
@@ -93,23 +94,26 @@ impl Copier<'_> {
         }
         let (scanned, next) = rows.scan(from, most.min(PART_ROWS));
         ids.extend(scanned.into_iter().filter(|&id| slots.contains(slot_of(id))));
-        self.send_images(&stripe, copy, entry, ids);
-        Ok(if rows.count_in(&slots) > 0 { next } else { None })
+        let next = next.filter(|_| rows.count_in(&slots) > 0);
+        drop(stripe);
+        self.send_images(copy, entry, ids).map(|()| next)
     }
 
-    pub(super) fn send_images(
-        &self,
-        stripe: &Stripe,
-        copy: SlotCopy,
-        entry: &HeldTable,
-        mut ids: Vec<i64>,
-    ) {
+    /// Sends the rows as they are by now.
+    pub(super) fn send_images(&self, copy: SlotCopy, entry: &HeldTable, mut ids: Vec<i64>) -> Result<(), Error> {
         for ids in ids.chunks_mut(PART_BYTES.div_ceil(4 * entry.table.width())) {
             ids.sort_unstable_by_key(|&id| slot_of(id));
+            let _pinned = self.stripes.warm(Need::Copy, 0, || {
+                let mut wanted = Wanted::default();
+                wanted.add(self.stripes, entry.id, ids);
+                wanted
+            })?;
+            let stripe = self.lock(copy)?;
             let touched = [Touched { entry, ids, removed: false }];
             let record = stripe.record(Change::default(), &touched, &copy.slots);
-            self.replication.append(stripe, &[copy.learner], copy.slots, record);
+            self.replication.append(&stripe, &[copy.learner], copy.slots, record);
         }
+        Ok(())
     }
 }
 

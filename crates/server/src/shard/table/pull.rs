@@ -1,6 +1,7 @@
 //! A pull: all the rows that it names, or only those that have changed since an earlier one.
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use shardwell_cold::Misses;
 use shardwell_memory::{Buffer, largest_magnitude};
 use shardwell_model::{Error, ErrorKind};
 use shardwell_store::{Absent, tick};
@@ -72,12 +73,12 @@ impl Tables<'_> {
             }
             let missing = piece.part.missing();
             let absent = if missing == Missing::Init { Absent::Initial } else { Absent::Zeros };
-            match rows.read(&piece.entry.table, piece.ids, absent, cast_slice_mut(piece.data)) {
-                Some(id) if missing == Missing::Error => {
+            match rows.begin_read(&piece.entry.table, piece.ids, absent, cast_slice_mut(piece.data)) {
+                (_, Some(id)) if missing == Missing::Error => {
                     let why = format!("table {:?} has no row for id {id}", piece.part.table);
                     Err(Error::new(ErrorKind::NotFound, why))
                 }
-                _ => Ok(()),
+                (misses, _) => Ok(misses),
             }
         })
     }
@@ -98,7 +99,7 @@ impl Tables<'_> {
             |_| 1,
             |rows, piece| {
                 rows.changed(piece.ids, since, piece.data);
-                Ok(())
+                Ok(Misses::default())
             },
         )?;
         let mut changed = Buffer::<i64>::dirty(ids.len()).map_err(no_buffer)?;

@@ -2,9 +2,10 @@
 
 use std::collections::HashSet;
 
+use shardwell_cold::Misses;
 use shardwell_memory::Buffer;
 use shardwell_model::{Error, SlotSet, slot_of};
-use shardwell_store::{Absent, Rows};
+use shardwell_store::{Absent, Rows, fill_state, fill_weights};
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{Contains, Page, Part, Scan, TableUsage};
 
@@ -27,13 +28,14 @@ impl Tables<'_> {
             |_| 1,
             |rows, piece| {
                 rows.contains(piece.ids, piece.data);
-                Ok(())
+                Ok(Misses::default())
             },
         )?;
         Ok((DONE, reply))
     }
 
-    /// Has `fill` write each piece's stretch of `out`, under its stripe's lock.
+    /// Has `fill` write each piece's stretch of `out`, under its stripe's lock. The cold rows that
+    /// it has missed get their weights afterwards.
     pub(super) fn read(
         &self,
         view: &View,
@@ -41,7 +43,7 @@ impl Tables<'_> {
         ids: &[i64],
         mut out: &mut [u8],
         bytes_per_id: fn(&Part) -> usize,
-        fill: impl Fn(&Rows, Piece<'_, &mut [u8]>) -> Result<(), Error> + Send + Sync,
+        fill: impl Fn(&Rows, &mut Piece<'_, &mut [u8]>) -> Result<Misses, Error> + Send + Sync,
     ) -> Result<(), Error> {
         if parts.iter().any(|part| part.state) {
             return Err(Error::invalid("only a scan reads an optimizer's state"));
@@ -52,8 +54,16 @@ impl Tables<'_> {
         let results = spread(by_stripe, |mut in_stripe| {
             self.find_slots(view, &mut in_stripe)?;
             let stripe = self.stripes.read(in_stripe.stripe);
-            in_stripe.pieces.into_iter().try_for_each(|piece| {
-                fill(stripe.tables.get(&piece.entry.id).ok_or_else(overtaken)?, piece)
+            let mut missed = Vec::new();
+            for mut piece in in_stripe.pieces {
+                let misses = fill(stripe.tables.get(&piece.entry.id).ok_or_else(overtaken)?, &mut piece)?;
+                missed.extend((!misses.is_empty()).then_some((piece, misses)));
+            }
+            drop(stripe);
+            missed.into_iter().try_for_each(|(piece, mut misses)| {
+                self.stripes.read_cold(piece.entry.id, &mut misses)?;
+                fill_weights(&piece.entry.table, &misses, bytemuck::cast_slice_mut(piece.data));
+                Ok(())
             })
         });
         results.into_iter().collect()
@@ -73,11 +83,14 @@ impl Tables<'_> {
             Buffer::dirty(id_bytes + ids.len() * part.row_bytes()).map_err(no_buffer)?;
         reply[..id_bytes].copy_from_slice(bytemuck::cast_slice(&ids));
         let out = bytemuck::cast_slice_mut(&mut reply[id_bytes..]);
-        if part.state {
-            rows.read_state(table, &ids, out);
+        let (mut misses, fill): (_, fn(&_, &_, &mut _)) = if part.state {
+            (rows.begin_read_state(table, &ids, out), fill_state)
         } else {
-            rows.read(table, &ids, Absent::Zeros, out);
-        }
+            (rows.begin_read(table, &ids, Absent::Zeros, out).0, fill_weights)
+        };
+        drop(stripe);
+        self.stripes.read_cold(*id, &mut misses)?;
+        fill(table, &misses, out);
         Ok((Answer::Page(Page { count: ids.len() as u32, slots: slots.to_bytes(), next }), reply))
     }
 
@@ -91,6 +104,8 @@ impl Tables<'_> {
                 if let Some(rows) = stripe.tables.get(&table.id) {
                     usage.rows += rows.count_in(slots) as u64;
                     usage.bytes += rows.bytes() as u64;
+                    usage.cold_rows += rows.cold_count() as u64;
+                    usage.cold_bytes += rows.cold_bytes();
                     usage.bytes_for_times += rows.bytes_for_times() as u64;
                     usage.bytes_for_scores += rows.bytes_for_scores() as u64;
                     usage.waiting += rows.waiting_count(slots) as u64;

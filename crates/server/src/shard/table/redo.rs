@@ -43,6 +43,16 @@ pub(super) fn record(change: Change, pieces: &[WritePiece<'_>]) -> Recorded {
     Record::of(Change { event: Some(Event::Write(write)), ..change }, &arrays)
 }
 
+/// Each table's gradients, if the record is one of these.
+pub(crate) fn pushes(record: &Record) -> Result<Vec<(&Part, Batch<'_>)>, Error> {
+    match &record.change.event {
+        Some(Event::Write(write)) if write.txn.is_none() && write.action() == Action::Push => {
+            Ok(write.parts.iter().zip(batches(&write.parts, record.arrays())?).collect())
+        }
+        _ => Ok(Vec::new()),
+    }
+}
+
 /// Does nothing unless the record is one of these.
 pub(crate) fn replay(
     view: &View,
@@ -51,11 +61,7 @@ pub(crate) fn replay(
     slots: &SlotSet,
     is_whole: bool,
 ) -> Result<(), Error> {
-    let Some(Event::Write(write)) = &record.change.event else { return Ok(()) };
-    if write.txn.is_some() || write.action() != Action::Push {
-        return Ok(());
-    }
-    for (part, batch) in write.parts.iter().zip(batches(&write.parts, record.arrays())?) {
+    for (part, batch) in pushes(record)? {
         let table = view.with_id(part.table_id).zip(stripe.tables.get_mut(&part.table_id));
         let Some((entry, rows)) = table else { continue };
         let tuned = entry.tuned(part)?;

@@ -75,7 +75,10 @@ impl Tables<'_> {
             self.evict(view, view.table(part)?);
         }
         let effects = effects.into_iter().collect::<Result<Vec<_>, _>>()?;
-        answer(write.parts.len(), effects.into_iter().flatten().collect())
+        let effects = Vec::from_iter(effects.into_iter().flatten());
+        let is_full = effects.iter().any(|effect| !effect.refused.is_empty());
+        let cold = self.stripes.cold.as_ref().filter(|_| is_full);
+        answer(write.parts.len(), effects, cold.map(|cold| cold.why_full(self.stripes)))
     }
 
     /// Batches that cover some slots, with no ids.
@@ -195,8 +198,9 @@ pub(crate) fn shrink(rows: &mut Rows, slots: &SlotSet, write: &Write) -> Vec<(us
     before.into_iter().map(|(slot, before)| (slot, before - count(rows, slot))).collect()
 }
 
-fn answer(parts: usize, effects: Vec<WriteEffect>) -> Outcome {
+fn answer(parts: usize, effects: Vec<WriteEffect>, why_full: Option<String>) -> Outcome {
     let mut written = Written {
+        why_full: why_full.unwrap_or_default(),
         removed: effects.iter().flat_map(|effect| &effect.removed).map(|(_, rows)| rows).sum(),
         ..Written::default()
     };

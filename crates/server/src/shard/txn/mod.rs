@@ -37,7 +37,10 @@ impl Txns<'_> {
     /// applying it will take, and `what` is its name in an error.
     fn prepare(&self, write: Checked, slots: &SlotSet, growth: usize, what: &str) -> Outcome {
         let full = |_| {
-            let why = format!("there is no memory for the {what}, so all of it was discarded");
+            let mut why = format!("there is no memory for the {what}, so all of it was discarded");
+            if let Some(cold) = &self.stripes.cold {
+                why += &format!(". On one server, {}", cold.why_full(self.stripes));
+            }
             Error::new(ErrorKind::MemoryFull, why)
         };
         let mut for_growth = self.budgets.tables.charge();

@@ -2,6 +2,7 @@
 //! once the step is committed. Applying cannot fail.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use shardwell_control::txn::Prepared;
@@ -41,10 +42,15 @@ impl Txns<'_> {
             });
             all.filter(|(_, it)| it.entry.size.is_none() && !it.entry.table.settings.drop_when_full)
         };
+        // A server with a disk makes room when the step is applied.
+        let is_full = self.stripes.cold.as_ref().map(|cold| cold.tier.is_full.load(Relaxed));
+        if is_full == Some(false) {
+            return 0;
+        }
         let most =
             pieces().map(|(_, it)| Rows::bytes_for(&it.entry.table, it.ids.len())).sum::<usize>();
         // A table grows by whole huge pages, of its rows and of its index.
-        if self.budgets.tables.used() + most + pieces().count() * (4 << 20)
+        if is_full.is_none() && self.budgets.tables.used() + most + pieces().count() * (4 << 20)
             < self.budgets.tables.limit()
         {
             return most;
@@ -56,7 +62,7 @@ impl Txns<'_> {
                 .get(&it.entry.id)
                 .map_or(0, |rows| rows.bytes_needed(it.ids))
         });
-        needed.sum()
+        needed.fold(0, usize::saturating_add)
     }
 
     /// Also drops what a graph's write has prepared, if that is the decision.

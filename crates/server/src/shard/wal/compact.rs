@@ -2,19 +2,20 @@
 //!
 //! A piece is taken and queued under its stripe's lock. In a replay it therefore overwrites whatever
 //! the changes before it have made of its rows, and the changes after it find them as they were.
+//! Of a cold row it copies only the place, since the row is on the disk already.
 
 use std::ops::Range;
 
 use shardwell_model::{Error, SlotSet};
-use shardwell_store::{POSITIONS, slots_at};
+use shardwell_store::{POSITIONS, Places, slots_at};
 use shardwell_wal::{Cursor, Log};
-use shardwell_wire::messages::Change;
+use shardwell_wire::messages::{Change, change};
 
 use super::{Wal, entry};
 use crate::memory::no_buffer;
 use crate::shard::graph::Graphs;
 use crate::shard::replication::copy::{self, Records};
-use crate::shard::replication::record::Touched;
+use crate::shard::replication::record::{Record, Touched};
 use crate::shard::stripes::{Stripe, Stripes};
 use crate::shard::txn::prepared::{Header, SharedPrepared};
 use crate::shard::view::{View, Views};
@@ -64,14 +65,12 @@ impl Compactor<'_> {
             // An edge takes both its ends in the log, and a feature about what it takes in memory.
             bytes += (8 * nodes + 8 * edges + graph.bytes()) as u64;
         } else if let Some(held) = view.live_or_staged(id) {
-            let in_stripe = |index| {
-                self.stripes
-                    .read(index)
-                    .tables
-                    .get(&id)
-                    .map_or(0, |rows| rows.count() + rows.waiting())
-            };
-            bytes += held.image_bytes((0..self.stripes.count()).map(in_stripe).sum());
+            for index in 0..self.stripes.count() {
+                if let Some(rows) = self.stripes.read(index).tables.get(&id) {
+                    bytes += held.image_bytes(rows.count() - rows.cold_count() + rows.waiting());
+                    bytes += rows.places().bytes() as u64;
+                }
+            }
         }
         bytes
     }
@@ -145,8 +144,15 @@ impl Compactor<'_> {
         for (index, slots) in self.stripes.split(&SlotSet::all()) {
             let stripe = self.stripes.read(index);
             let slots = held(&stripe, &slots);
-            let ids = stripe.tables.get(&id).map(|rows| rows.ids_at(stretch.clone(), &slots));
-            if let Some(ids) = ids.filter(|ids| !ids.is_empty()) {
+            let Some(rows) = stripe.tables.get(&id) else { continue };
+            if rows.cold_count() > 0 {
+                let (Places { count, timed, scored }, arrays) = rows.pack_places(stretch.clone(), &slots);
+                let places = change::Rows { table_id: id, count: count as u32, width: 0, timed, scored };
+                let change = Change { places: Some(places), ..Change::default() };
+                self.queue(end, vec![(slots, Record::of(change, &[&arrays]))])?;
+            }
+            let ids = rows.hot_ids_at(stretch.clone(), &slots);
+            if !ids.is_empty() {
                 let touched = [Touched { entry, ids: &ids, removed: false }];
                 self.queue(end, vec![(slots, stripe.record(Change::default(), &touched, &slots))])?;
             }

@@ -7,13 +7,15 @@ use std::time::Instant;
 use prost::Message;
 use shardwell_control::txn::Prepared;
 use shardwell_model::{Error, ErrorKind, SLOTS, SlotSet, wall_micros};
-use shardwell_store::Table;
+use shardwell_store::{Misplaced, Places, Table};
 use shardwell_wal::{Entry, Place, Recovered};
 use shardwell_wire::messages::change::Event;
 use shardwell_wire::messages::{Change, Logged, State};
 
 use crate::lifecycle::Lifecycle;
 use crate::memory::no_buffer;
+use crate::shard::cold::{GROWTH_A_BYTE, Need, Pin, Wanted};
+use crate::shard::table::batch::pick;
 use crate::shard::replication::apply::Applier;
 use crate::shard::replication::record::Record;
 use crate::shard::stripes::{Stripe, Stripes};
@@ -49,10 +51,14 @@ impl Replayer<'_> {
         // Each row was accepted once.
         let unlimited = budget.with_overdraft(usize::MAX);
         self.stripes.for_each(|stripe| {
-            stripe
-                .tables
-                .extend(view.tables().map(|held| (held.id, view.new_rows(held, &unlimited))));
+            for held in view.tables() {
+                let mut rows = view.new_rows(held, &unlimited);
+                self.stripes.set_tier(&mut rows, held);
+                stripe.tables.insert(held.id, rows);
+            }
         });
+        let cold = self.stripes.cold.as_ref().expect("a server with a log has a folder");
+        cold.is_replaying.store(true, Relaxed);
         let recovered = shardwell_wal::recover(place, |entries| self.apply_all(&view, entries));
         for (index, slots) in self.stripes.split(&SlotSet::all()) {
             let mut stripe = self.stripes.write(index);
@@ -63,6 +69,11 @@ impl Replayer<'_> {
         }
         for graph in self.applier.graphs.all() {
             (0..SLOTS).for_each(|slot| graph.write().shrink_to_fit(slot));
+        }
+        // A log that could not be replayed stays as it is, and so must the rows that it names.
+        if recovered.is_ok() {
+            cold.file.end_claims();
+            cold.is_replaying.store(false, Relaxed);
         }
         recovered
     }
@@ -83,9 +94,11 @@ impl Replayer<'_> {
         let entries = entries.into_iter().map(|entry| self.check(view, entry));
         let entries = entries.collect::<Result<Vec<_>, _>>()?;
         let in_stripe = |(index, slots): (usize, SlotSet)| {
-            let mut stripe = self.stripes.write(index);
             let mut own = entries.iter().filter(|entry| entry.slots.meets(&slots));
-            own.try_for_each(|entry| self.apply(view, &mut stripe, entry, &slots))
+            own.try_for_each(|entry| {
+                let _pinned = self.warm(&entry.record, &entry.slots.intersection(&slots))?;
+                self.apply(view, &mut self.stripes.write(index), entry, &slots)
+            })
         };
         let applied =
             self.workers.install(|| spread(self.stripes.split(&SlotSet::all()), in_stripe));
@@ -96,6 +109,42 @@ impl Replayer<'_> {
             return Err(Error::new(ErrorKind::MemoryFull, why));
         }
         Ok(())
+    }
+
+    /// Makes room for an entry, and brings in the rows whose gradients it has.
+    fn warm(&self, record: &Record, slots: &SlotSet) -> Result<Option<Pin>, Error> {
+        let bytes = record.arrays().len();
+        let pushed = redo::pushes(record)?;
+        if let (Some(cold), Some(_)) = (&self.stripes.cold, record.change.places) {
+            cold.activate();
+        }
+        self.stripes.warm(Need::Apply, GROWTH_A_BYTE * bytes, || {
+            let mut wanted = Wanted::default();
+            for (part, batch) in &pushed {
+                pick(*batch, slots).iter().for_each(|run| wanted.add(self.stripes, part.table_id, run.ids));
+            }
+            wanted.with_bytes(if pushed.is_empty() { 2 * bytes } else { 0 })
+        })
+    }
+
+    /// Makes rows cold, whose words the file has.
+    fn place(&self, view: &View, stripe: &mut Stripe, record: &Record, slots: &SlotSet) -> Result<(), Error> {
+        let (Some(cold), Some(header)) = (&self.stripes.cold, record.change.places) else { return Ok(()) };
+        let table = view.with_id(header.table_id).zip(stripe.tables.get_mut(&header.table_id));
+        let Some((held, rows)) = table else { return Ok(()) };
+        let places = Places { count: header.count as usize, timed: header.timed, scored: header.scored };
+        if places.bytes() != record.arrays().len() {
+            return Err(Error::invalid("an entry of the log is malformed"));
+        }
+        let now = held.clock(wall_micros());
+        rows.unpack_places(&cold.file, places, record.arrays(), slots, now).map_err(|why| match why {
+            Misplaced::OutOfMemory => Error::unavailable("the system has no memory for its rows"),
+            Misplaced::Beyond(extent) => {
+                let path = cold.file.path();
+                let why = format!("{path:?} is missing or cut short: the log names its extent {extent}");
+                Error::new(ErrorKind::Corrupt, why)
+            }
+        })
     }
 
     fn check(&self, view: &View, Entry { head, payload, range }: Entry) -> Result<Checked, Error> {
@@ -125,7 +174,7 @@ impl Replayer<'_> {
         if let Some(Event::Discard(discard)) = record.change.event {
             self.discard(stripe, &slots, discard.keeps_rows);
         }
-        for header in record.change.rows.iter().filter(|header| header.scored) {
+        for header in record.change.rows.iter().chain(&record.change.places).filter(|it| it.scored) {
             // A table that no longer tracks scores may have been shrunk by them.
             let table = view.with_id(header.table_id).zip(stripe.tables.get_mut(&header.table_id));
             if let Some((held, rows)) = table.filter(|(held, _)| !held.table.settings.track_scores)
@@ -135,6 +184,7 @@ impl Replayer<'_> {
                 rows.configure(&scored, held.clock(wall_micros())).map_err(no_buffer)?;
             }
         }
+        self.place(view, stripe, record, &slots)?;
         redo::replay(view, stripe, record, &slots, is_whole)?;
         self.applier.apply(view, stripe, record, prepared, &slots).map_err(no_buffer)
     }
@@ -157,5 +207,5 @@ fn last_table_id(change: &Change) -> u64 {
         Some(Event::GraphWrite(write)) => Some(write.graph_id),
         _ => None,
     };
-    change.rows.iter().map(|rows| rows.table_id).chain(of_event).max().unwrap_or(0)
+    change.rows.iter().chain(&change.places).map(|rows| rows.table_id).chain(of_event).max().unwrap_or(0)
 }

@@ -53,6 +53,7 @@ impl RowImages {
 
 impl Rows {
     /// Writes the images of `ids` to `out`, which must be aligned and have `images.bytes()` bytes.
+    /// None may be cold.
     pub fn pack_images(&self, images: RowImages, ids: &[i64], mut out: &mut [u8]) {
         assert_eq!((ids.len(), out.len()), (images.count, images.bytes()));
         let [own_ids, micros, scores, words, counts] =
@@ -77,14 +78,15 @@ impl Rows {
                 let at = start + at;
                 words[at * width..][..width].copy_from_slice(self.arena.row(row));
                 counts[at] = HAS_ROW;
-                if let (Some(micros), Some(recency)) = (micros.get_mut(at), &self.recency) {
-                    *micros = recency.links[row as usize].micros;
+                if let (Some(out), Some(own)) = (micros.get_mut(at), self.columns.micros(row)) {
+                    *out = own;
                 }
-                if let (Some(out), Some(scores)) = (scores.get_mut(at), &self.scores) {
-                    *out = scores[row as usize];
+                if let (Some(out), Some(own)) = (scores.get_mut(at), self.columns.score(row)) {
+                    *out = own;
                 }
             }
             for at in (0..block.absentees()).map(|turn| block.absent(turn)) {
+                self.assert_not_cold(ids[at]);
                 counts[start + at] = self.waiting.count(ids[at]);
                 words[(start + at) * width..][..width].fill(0.0);
             }
@@ -101,10 +103,8 @@ impl Rows {
         slots: &SlotSet,
         now: u64,
     ) -> Result<Vec<i64>, OutOfMemory> {
-        let overdraft = self.index.budget().set_overdraft(usize::MAX);
         self.stamps.stamp_all();
-        let gone = self.store_images(table, images, bytes, slots, now);
-        self.index.budget().set_overdraft(overdraft);
+        let gone = self.unlimited(|rows| rows.store_images(table, images, bytes, slots, now));
         gone.inspect(|gone| self.remove(gone))
     }
 
@@ -152,26 +152,14 @@ impl Rows {
                     }
                 }
                 // The block may have named this id before.
-                let row = match if row == NO_ROW { self.index.find(id) } else { row } {
-                    NO_ROW => self.insert(id, now)?,
-                    row => row,
-                };
+                let row = if row == NO_ROW { self.row_to_overwrite(id, now)? } else { row };
+                self.touch(row, 1);
                 self.arena.row_mut(row).copy_from_slice(&words[at * width..][..width]);
-                if let Some(recency) = &mut self.recency {
-                    recency.set_time(row, micros.get(at).map_or(now, |&then| then.min(now)));
-                }
-                if let (Some(own), Some(&tally)) = (&mut self.scores, scores.get(at)) {
-                    own[row as usize] = tally;
-                }
+                let then = micros.get(at).map_or(now, |&then| then.min(now));
+                self.columns.restore(row, Some(then), scores.get(at).copied());
             }
         }
         Ok(gone)
-    }
-
-    /// Names some ids, from position 0 or one that this returned. A row that exists throughout is
-    /// named once.
-    pub fn visit(&self, from: u64, mut name: impl FnMut(i64)) -> Option<u64> {
-        self.index.visit(from, |id, _| name(id))
     }
 
     /// The ids that wait for admission in a slot.
@@ -182,7 +170,7 @@ impl Rows {
     /// Copied rows arrive in no order of age, which expiry and eviction need. This sorts one of
     /// `slots`, so that a caller can release its lock in between. Returns false if all were sorted.
     pub fn sort_next_slot(&mut self, slots: &SlotSet) -> bool {
-        let Some(recency) = &mut self.recency else { return false };
+        let Some(recency) = &mut self.columns.recency else { return false };
         let Some(slot) = recency.unsorted().find(|&slot| slots.contains(slot)) else {
             return false;
         };

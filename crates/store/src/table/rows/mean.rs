@@ -5,6 +5,7 @@ use shardwell_memory::with_constant_dim;
 use shardwell_model::mix;
 
 use super::{Batch, Change, Rows};
+use crate::table::by_row::Ends;
 use crate::table::optimizer::saturate;
 use crate::table::{Table, Tally};
 
@@ -27,7 +28,11 @@ struct Term {
 impl Rows {
     /// The most memory that this many new rows take.
     pub fn bytes_for(table: &Table, rows: usize) -> usize {
-        rows * (table.width() * size_of::<f32>() + ROW_OVERHEAD_BYTES)
+        Self::bytes_for_width(table.width(), rows)
+    }
+
+    pub(super) fn bytes_for_width(width: usize, rows: usize) -> usize {
+        rows * (width * size_of::<f32>() + ROW_OVERHEAD_BYTES)
     }
 
     /// The memory that rows for these ids would take, beyond what the table has.
@@ -35,12 +40,14 @@ impl Rows {
         let mut found = vec![0; ids.len()];
         self.contains(ids, &mut found);
         let absent = found.iter().filter(|&&found| found == 0).count();
+        if self.tier.is_some() {
+            return if absent > 0 && self.is_full() { usize::MAX } else { 0 };
+        }
         let new = absent.saturating_sub(self.arena.holes());
         let end = self.arena.end() + new;
         let pages = self.arena.cost_of(end)
             + self.index.cost_of(new)
-            + self.recency.as_ref().map_or(0, |recency| recency.links.cost_of(end))
-            + self.scores.as_ref().map_or(0, |scores| scores.cost_of(end));
+            + self.columns.cost_of(Ends { hot: end, cold: 0 });
         // Several ranks' rows may need a page that no one rank's rows do, so rows that fit the
         // pages at hand still cost something. A server that is over its budget then refuses them.
         pages + new * ROW_OVERHEAD_BYTES

@@ -3,34 +3,47 @@
 mod images;
 mod mean;
 mod pack;
+mod places;
 mod read;
 mod removal;
+mod spill;
 mod state;
 mod stretch;
 #[cfg(test)]
 mod tests;
 mod transfer;
+mod visit;
+mod warm;
 mod write;
 
+use std::sync::Arc;
+
 use bytemuck::Pod;
+use shardwell_cold::Layout;
 use shardwell_memory::{Budget, Column, OutOfMemory};
 use shardwell_model::{SlotSet, slot_of};
 
 pub use self::images::{RowImages, stretch_of};
 use self::pack::Packing;
+pub use self::places::{Misplaced, Places};
+pub use self::spill::Pass;
+pub use self::warm::{Lack, fill_state, fill_weights};
 pub use self::read::Absent;
 pub use self::removal::evict;
 pub use self::state::refit;
-pub use self::stretch::{POSITIONS, slots_at};
+pub use self::stretch::{POSITIONS, fill_digests, slots_at};
 pub use self::write::{Batch, Change};
 use crate::table::arena::Arena;
 use crate::table::by_slot::BySlot;
 use crate::table::changes::Changes;
+use crate::table::by_row::{ByRow, Ends};
+use crate::table::cold::{ColdRows, Heat};
+use crate::table::columns::Columns;
 use crate::table::index::Index;
 use crate::table::recency::{Link, Recency};
 use crate::table::stamps::Stamps;
 use crate::table::waiting::Waiting;
-use crate::table::{Table, Tally};
+use crate::table::{Table, Tally, Tier};
 
 /// The rows that a table refused for lack of memory, or removed by itself.
 #[derive(Clone, Copy, Debug, Default)]
@@ -40,12 +53,16 @@ pub struct Losses {
     pub expired: u64,
 }
 
-/// What only some tables need is in columns beside the arena, so the others pay nothing for it.
+/// A row is hot, and then in `index` and `arena`, or else it is `cold`.
 pub struct Rows {
     index: Index,
     arena: Arena,
-    recency: Option<Recency>,
-    scores: Option<Column<Tally>>,
+    cold: ColdRows,
+    columns: Columns,
+    tier: Option<Arc<Tier>>,
+    may_spill: bool,
+    /// By hot row, once memory has been short.
+    heat: Option<Column<Heat>>,
     waiting: Waiting,
     changes: Changes,
     stamps: Stamps,
@@ -63,8 +80,15 @@ impl Rows {
         Self {
             index: Index::new(seed, budget),
             arena: Arena::new(table.width(), budget),
-            recency: table.is_timed().then(|| Recency::new(budget)),
-            scores: table.settings.track_scores.then(|| Column::new(budget)),
+            cold: ColdRows::new(Layout { width: table.width(), seed }, budget),
+            columns: Columns {
+                recency: table.is_timed().then(|| Recency::new(budget)),
+                scores: table.settings.track_scores.then(|| ByRow::new(budget)),
+                written: None,
+            },
+            tier: None,
+            may_spill: false,
+            heat: None,
             waiting: Waiting::new(seed, budget),
             changes: Changes::new(budget),
             stamps: Stamps::new(budget),
@@ -76,16 +100,20 @@ impl Rows {
 
     /// The memory that turning on `ttl` or `max_rows` would add.
     pub fn bytes_for_times(&self) -> usize {
-        if self.recency.is_some() { 0 } else { self.bytes_for_column::<Link>() }
+        if self.columns.recency.is_some() { 0 } else { self.bytes_for_column::<Link>() }
     }
 
     /// The memory that turning on `track_scores` would add.
     pub fn bytes_for_scores(&self) -> usize {
-        if self.scores.is_some() { 0 } else { self.bytes_for_column::<Tally>() }
+        if self.columns.scores.is_some() { 0 } else { self.bytes_for_column::<Tally>() }
     }
 
     fn bytes_for_column<T: Pod>(&self) -> usize {
-        Column::<T>::new(self.index.budget()).cost_of(self.arena.end())
+        ByRow::<T>::new(self.index.budget()).cost_of(self.ends())
+    }
+
+    fn ends(&self) -> Ends {
+        Ends { hot: self.arena.end(), cold: self.cold.end() }
     }
 
     /// Follows a change of settings. Rows that had no time count as written at `micros`.
@@ -94,20 +122,21 @@ impl Rows {
     /// they fit. It fails only if the system has no memory.
     pub fn configure(&mut self, table: &Table, micros: u64) -> Result<(), OutOfMemory> {
         let budget = self.index.budget();
-        let end = self.arena.end();
-        if table.is_timed() != self.recency.is_some() {
+        let ends = self.ends();
+        if table.is_timed() != self.columns.recency.is_some() {
             self.changes.forget();
-            if self.recency.take().is_none() {
+            if self.columns.recency.take().is_none() {
                 let mut recency = Recency::new(budget);
-                recency.links.insist(end)?;
-                self.index.entries().for_each(|(id, row)| recency.append(row, id, micros));
-                self.recency = Some(recency);
+                recency.links.insist(ends)?;
+                let all = self.index.entries().chain(self.cold.index.entries());
+                all.for_each(|(id, row)| recency.append(row, id, micros));
+                self.columns.recency = Some(recency);
             }
         }
-        if table.settings.track_scores && self.scores.is_none() {
-            let mut scores = Column::new(budget);
-            scores.insist(end)?;
-            self.scores = Some(scores);
+        if table.settings.track_scores && self.columns.scores.is_none() {
+            let mut scores = ByRow::new(budget);
+            scores.insist(ends)?;
+            self.columns.scores = Some(scores);
         }
         if table.settings.admit_after == 1 && self.waiting.bytes() > 0 {
             self.waiting.clear();
@@ -117,7 +146,7 @@ impl Rows {
     }
 
     pub fn count(&self) -> usize {
-        self.index.len()
+        self.index.len() + self.cold_count()
     }
 
     pub fn count_in(&self, slots: &SlotSet) -> usize {
@@ -148,37 +177,55 @@ impl Rows {
             + self.waiting.bytes()
             + self.changes.bytes()
             + self.stamps.bytes()
-            + self.recency.as_ref().map_or(0, Recency::bytes)
-            + self.scores.as_ref().map_or(0, Column::bytes)
-    }
-
-    /// At most `limit` ids from a position on (the first is 0), and the next position if there
-    /// are more. A row that exists throughout a scan appears in it exactly once.
-    pub fn scan(&self, from: u64, limit: usize) -> (Vec<i64>, Option<u64>) {
-        self.index.scan(from, limit)
+            + self.columns.bytes()
+            + self.cold.index.bytes()
+            + self.heat.as_ref().map_or(0, Column::bytes)
     }
 
     /// A row, with arbitrary words, for an id that has none.
     #[inline(always)]
     fn insert(&mut self, id: i64, micros: u64) -> Result<u32, OutOfMemory> {
+        let row = self.allocate(id, 1)?;
+        self.note_new(id, row, micros);
+        Ok(row)
+    }
+
+    /// A place in the arena and the index, for an id that has none there.
+    #[inline(always)]
+    fn allocate(&mut self, id: i64, uses: u8) -> Result<u32, OutOfMemory> {
         if self.arena.holes() == 0 {
             let end = self.arena.end() + 1;
-            self.recency.as_mut().map_or(Ok(()), |recency| recency.links.grow(end))?;
-            self.scores.as_mut().map_or(Ok(()), |scores| scores.grow(end))?;
-            self.changes.written.as_mut().map_or(Ok(()), |written| written.grow(end))?;
+            self.columns.grow(end)?;
+            self.heat.as_mut().map_or(Ok(()), |heat| heat.grow(end))?;
         }
         let row = self.arena.allocate()?;
         self.index.insert(id, row).inspect_err(|_| self.arena.release(row))?;
+        if let Some(heat) = &mut self.heat {
+            heat[row as usize] = Heat::default();
+            self.touch(row, uses);
+        }
+        Ok(row)
+    }
+
+    #[inline(always)]
+    fn note_new(&mut self, id: i64, row: u32, micros: u64) {
         *self.counts.entry(slot_of(id)) += 1;
-        if let Some(recency) = &mut self.recency {
+        if let Some(recency) = &mut self.columns.recency {
             recency.append(row, id, micros);
         }
-        if let Some(scores) = &mut self.scores {
-            scores[row as usize] = Tally::default();
+        if let Some(scores) = &mut self.columns.scores {
+            scores[row] = Tally::default();
         }
         if self.waiting.remove(id) {
             self.changes.note_removal(id);
         }
-        Ok(row)
+    }
+
+    /// For a call that needs the words of an id's row, and has not found it in memory.
+    #[inline(always)]
+    fn assert_not_cold(&self, id: i64) {
+        assert!(self.cold.is_empty() || self.cold.index.find(id).is_none(), "{NOT_PINNED}");
     }
 }
+
+const NOT_PINNED: &str = "a cold row was used without being pinned and installed";

@@ -12,6 +12,9 @@ const LEAST_PACKED_BYTES: usize = 64 << 10;
 /// A pass so ends before another thirtieth of the rows has gone.
 const STEPS_PER_REMOVAL: usize = 32;
 
+/// The steps under one hold of a lock, after a spill.
+const SPILLED_STEPS: usize = 4096;
+
 /// How far the packing of an arena has come.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Packing {
@@ -25,7 +28,7 @@ pub(super) enum Packing {
 impl Rows {
     /// Does the share of the packing that `removed` removals pay for.
     pub(super) fn pack(&mut self, removed: usize) {
-        assert_eq!(self.count() + self.arena.holes(), self.arena.end(), "a row has leaked");
+        assert_eq!(self.index.len() + self.arena.holes(), self.arena.end(), "a row has leaked");
         let mut steps = removed * STEPS_PER_REMOVAL;
         while steps > 0 {
             match self.packing {
@@ -43,30 +46,39 @@ impl Rows {
         }
     }
 
+    /// Does some of the packing that spilled rows call for, and says whether there is more. They
+    /// leave in order to free memory, so fewer holes are worth it, and so is a smaller index.
+    pub fn pack_spilled(&mut self) -> bool {
+        if self.packing == Packing::Idle && 16 * self.arena.holes() > self.index.len() {
+            self.packing = Packing::Moving(0);
+        }
+        self.pack(SPILLED_STEPS / STEPS_PER_REMOVAL);
+        if self.packing == Packing::Idle && self.index.is_sparse() {
+            // If the system has no memory for the new one, the old one serves.
+            let _ = self.unlimited(|rows| rows.index.rebuild());
+        }
+        self.packing != Packing::Idle
+    }
+
     fn is_worth_packing(&self) -> bool {
         let holes = self.arena.holes();
         let bytes = holes * self.arena.width() * size_of::<f32>();
-        3 * holes >= self.count() && bytes >= LEAST_PACKED_BYTES
+        3 * holes >= self.index.len() && bytes >= LEAST_PACKED_BYTES
     }
 
     /// Visits at most `most` buckets from `first` on, and returns how many.
     fn move_rows(&mut self, first: usize, most: usize) -> usize {
-        let count = self.count();
-        let Self { index, arena, recency, scores, changes, .. } = self;
+        let count = self.index.len();
+        let Self { index, arena, columns, heat, .. } = self;
         let visited = index.renumber(first, most, |from| {
             // A row beyond the count implies a hole below it.
             if (from as usize) < count {
                 return from;
             }
             let to = arena.move_to_lowest_hole(from);
-            if let Some(recency) = recency {
-                recency.renumber(from, to);
-            }
-            if let Some(scores) = scores {
-                scores[to as usize] = scores[from as usize];
-            }
-            if let Some(epochs) = &mut changes.written {
-                epochs[to as usize] = epochs[from as usize];
+            columns.renumber(from, to);
+            if let Some(heat) = heat {
+                heat[to as usize] = heat[from as usize];
             }
             to
         });
@@ -77,16 +89,10 @@ impl Rows {
 
     /// Returns the pages beyond the arena's end to the system, in every column.
     pub(super) fn release_pages(&mut self) {
-        let end = self.arena.end();
         self.arena.release_pages();
-        if let Some(recency) = &mut self.recency {
-            recency.links.shrink(end);
-        }
-        if let Some(scores) = &mut self.scores {
-            scores.shrink(end);
-        }
-        if let Some(epochs) = &mut self.changes.written {
-            epochs.shrink(end);
+        self.columns.shrink(self.ends());
+        if let Some(heat) = &mut self.heat {
+            heat.shrink(self.arena.end());
         }
     }
 }

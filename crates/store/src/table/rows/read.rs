@@ -1,9 +1,10 @@
 //! Lookups.
 
 use multiversion::multiversion;
+use shardwell_cold::Misses;
 use shardwell_memory::with_constant_dim;
 
-use super::Rows;
+use super::{NOT_PINNED, Rows};
 use crate::table::arena::NO_ROW;
 use crate::table::block::{BLOCK_IDS, Block};
 use crate::table::init::Initializer;
@@ -18,17 +19,28 @@ pub enum Absent {
 }
 
 impl Rows {
-    /// Copies each id's weights into `out`, and gives the first id that has no row.
+    /// Copies each id's weights into `out`, and gives the first id that has no row. None may be cold.
     pub fn read(&self, table: &Table, ids: &[i64], absent: Absent, out: &mut [f32]) -> Option<i64> {
+        let (misses, first_absent) = self.begin_read(table, ids, absent, out);
+        assert!(misses.is_empty(), "{NOT_PINNED}");
+        first_absent
+    }
+
+    /// The same, but it leaves the cold rows to [`fill_weights`](crate::fill_weights).
+    pub fn begin_read(
+        &self,
+        table: &Table,
+        ids: &[i64],
+        absent: Absent,
+        out: &mut [f32],
+    ) -> (Misses, Option<i64>) {
         assert_eq!(out.len(), ids.len() * table.dim);
         let zeros = absent == Absent::Zeros || table.settings.admit_after > 1;
-        read(
-            self,
-            table,
-            ids,
-            if zeros { Initializer::Constant(0.0) } else { table.initializer },
-            out,
-        )
+        let initializer = if zeros { Initializer::Constant(0.0) } else { table.initializer };
+        match read(self, table, ids, initializer, out) {
+            Some(_) if !self.cold.is_empty() => self.misses(ids),
+            first_absent => (Misses::default(), first_absent),
+        }
     }
 
     /// Has later writes noted, closely enough for [`changed`](Self::changed) on this many ids.
@@ -51,6 +63,11 @@ impl Rows {
                 .for_each(|(found, &row)| *found = u8::from(row != NO_ROW));
         }
         block.keep();
+        if !self.cold.is_empty() {
+            for (&id, found) in ids.iter().zip(out).filter(|(_, found)| **found == 0) {
+                *found = self.cold.index.find(id).is_some().into();
+            }
+        }
     }
 }
 

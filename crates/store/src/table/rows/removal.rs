@@ -4,13 +4,14 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::collections::binary_heap::PeekMut;
 
-use shardwell_memory::Column;
 use shardwell_model::{SlotSet, slot_of};
 
 use super::Rows;
 use super::pack::Packing;
 use crate::table::arena::Arena;
+use crate::table::by_row::ByRow;
 use crate::table::by_slot::BySlot;
+use crate::table::cold::ColdRows;
 use crate::table::recency::Recency;
 use crate::table::stamps::Stamps;
 
@@ -32,11 +33,14 @@ impl Rows {
         self.stamps = Stamps::new(budget);
         self.packing = Packing::Idle;
         self.arena = Arena::new(self.arena.width(), budget);
-        self.recency = self.recency.take().map(|_| Recency::new(budget));
-        self.scores = self.scores.take().map(|_| Column::new(budget));
+        self.columns.recency = self.columns.recency.take().map(|_| Recency::new(budget));
+        self.columns.scores = self.columns.scores.take().map(|_| ByRow::new(budget));
+        self.cold = ColdRows::new(self.cold.layout, budget);
+        // Requests that have pinned ids rely on the heat of the rows that are made next.
+        self.heat = self.heat.take().map(|_| shardwell_memory::Column::new(budget));
         self.waiting.clear();
         self.changes.forget();
-        self.changes.written = None;
+        self.columns.written = None;
     }
 
     /// Removes everything in these slots.
@@ -56,11 +60,11 @@ impl Rows {
     /// below `min_score`. Returns their number.
     pub fn shrink(&mut self, slots: &SlotSet, decay: f32, min_score: f32) -> usize {
         self.remove_where(slots, |rows, row| {
-            let Some(scores) = &mut rows.scores else { return false };
+            let Some(scores) = &mut rows.columns.scores else { return false };
             let [occurrences, clicks] = scores[row].map(|count| count * decay);
             if scores[row] != [occurrences, clicks] {
                 scores[row] = [occurrences, clicks];
-                if let Some(epochs) = &mut rows.changes.written {
+                if let Some(epochs) = &mut rows.columns.written {
                     epochs[row] = rows.changes.epoch;
                 }
             }
@@ -74,16 +78,16 @@ impl Rows {
     fn remove_where(
         &mut self,
         slots: &SlotSet,
-        mut is_doomed: impl FnMut(&mut Self, usize) -> bool,
+        mut is_doomed: impl FnMut(&mut Self, u32) -> bool,
     ) -> usize {
         self.stamps.stamp_all();
         let before = self.count();
         let mut next = Some(0);
         while let Some(from) = next {
             let mut entries = Vec::new();
-            next = self.index.visit(from, |id, row| entries.push((id, row)));
+            next = self.visit_rows(from, |id, row| entries.push((id, row)));
             entries
-                .retain(|&(id, row)| slots.contains(slot_of(id)) && is_doomed(self, row as usize));
+                .retain(|&(id, row)| slots.contains(slot_of(id)) && is_doomed(self, row));
             entries.into_iter().for_each(|(id, _)| self.remove_one(id));
         }
         self.pack(before - self.count());
@@ -92,13 +96,13 @@ impl Rows {
 
     /// When the least recently written row was written, if rows have times.
     pub fn oldest_micros(&self) -> Option<u64> {
-        self.recency.as_ref()?.oldest().map(|(_, micros, _)| micros).min()
+        self.columns.recency.as_ref()?.oldest().map(|(_, micros, _)| micros).min()
     }
 
     /// Removes at most `limit` rows that were last written before `micros`. Those in the slots
     /// `own` count as losses. Returns their ids.
     pub fn expire(&mut self, micros: u64, limit: usize, own: &SlotSet) -> Vec<i64> {
-        let Some(recency) = &self.recency else { return Vec::new() };
+        let Some(recency) = &self.columns.recency else { return Vec::new() };
         let mut ids = Vec::new();
         for (_, time, row) in recency.oldest() {
             let mut next = Some((time, row));
@@ -106,7 +110,7 @@ impl Rows {
                 && time < micros
                 && ids.len() < limit
             {
-                ids.push(recency.links[row as usize].id);
+                ids.push(recency.links[row].id);
                 next = recency.newer(row);
             }
         }
@@ -116,11 +120,11 @@ impl Rows {
     }
 
     pub(super) fn remove_one(&mut self, id: i64) {
-        let row = self.index.remove(id);
+        let hot = self.index.remove(id).inspect(|&row| self.arena.release(row));
+        let row = hot.or_else(|| self.cold.index.remove(id).inspect(|&row| self.cold.release(row)));
         if let Some(row) = row {
-            self.arena.release(row);
             *self.counts.entry(slot_of(id)) -= 1;
-            if let Some(recency) = &mut self.recency {
+            if let Some(recency) = &mut self.columns.recency {
                 recency.remove(row);
             }
         }
@@ -141,7 +145,7 @@ pub fn evict(stripes: &mut [&mut Rows], slots: &SlotSet, most: usize) -> Vec<Vec
     // A merge of the slots' lists, each of which has its oldest row first.
     let mut oldest = Vec::new();
     for (stripe, rows) in stripes.iter().enumerate() {
-        let lists = rows.recency.iter().flat_map(Recency::oldest);
+        let lists = rows.columns.recency.iter().flat_map(Recency::oldest);
         for (slot, micros, row) in lists.filter(|&(slot, ..)| slots.contains(slot)) {
             oldest.push(Reverse((micros, slot as u16, stripe as u16, row)));
         }
@@ -150,8 +154,8 @@ pub fn evict(stripes: &mut [&mut Rows], slots: &SlotSet, most: usize) -> Vec<Vec
     for _ in most..count {
         let Some(mut top) = oldest.peek_mut() else { break };
         let Reverse((_, slot, stripe, row)) = *top;
-        let recency = stripes[usize::from(stripe)].recency.as_ref().expect("the row is in a list");
-        evicted[usize::from(stripe)].push(recency.links[row as usize].id);
+        let recency = stripes[usize::from(stripe)].columns.recency.as_ref().expect("the row is in a list");
+        evicted[usize::from(stripe)].push(recency.links[row].id);
         match recency.newer(row) {
             Some((micros, row)) => *top = Reverse((micros, slot, stripe, row)),
             None => _ = PeekMut::pop(top),

@@ -1,6 +1,8 @@
 //! The optimizer's state, apart from the weights.
 
-use super::{Absent, Batch, Change, Rows};
+use shardwell_cold::Misses;
+
+use super::{Absent, Batch, Change, NOT_PINNED, Rows};
 use crate::table::arena::NO_ROW;
 use crate::table::optimizer::{ByHand, Rule};
 use crate::table::{Records, Table};
@@ -10,7 +12,13 @@ const CHUNK_NUMBERS: usize = 64 << 10;
 
 impl Rows {
     /// Copies each id's state into `out`. An id without a row has the state of a new one.
+    /// None may be cold.
     pub fn read_state(&self, table: &Table, ids: &[i64], out: &mut [f32]) {
+        assert!(self.begin_read_state(table, ids, out).is_empty(), "{NOT_PINNED}");
+    }
+
+    /// The same, but it leaves the cold rows to [`fill_state`](crate::fill_state).
+    pub fn begin_read_state(&self, table: &Table, ids: &[i64], out: &mut [f32]) -> Misses {
         let words = table.state_words();
         assert_eq!(out.len(), ids.len() * words.len());
         for (&id, state) in ids.iter().zip(out.chunks_exact_mut(words.len().max(1))) {
@@ -19,6 +27,7 @@ impl Rows {
                 row => state.copy_from_slice(&self.arena.row(row)[words.clone()]),
             }
         }
+        if self.cold.is_empty() { Misses::default() } else { self.misses(ids).0 }
     }
 
     /// Sets each id's state, creating its row if need be. Gives the ids that found no memory.

@@ -1,10 +1,10 @@
 //! Whole rows on their way to a checkpoint, and back.
 
+use shardwell_cold::Misses;
 use shardwell_memory::OutOfMemory;
 use shardwell_model::SlotSet;
 
-use super::Rows;
-use crate::table::arena::NO_ROW;
+use super::{NOT_PINNED, Rows};
 use crate::table::block::{BLOCK_IDS, Block};
 use crate::table::changes::Epoch;
 use crate::table::{Cut, Overtaken, RecordBuffer, Records, Table};
@@ -15,16 +15,17 @@ impl Rows {
         if self.changes.epoch == Epoch::MAX {
             self.waiting.reset_epochs();
         }
-        self.changes.begin(checkpoint, parent, self.arena.end(), self.count() + self.waiting())
+        let (ends, ids) = (self.ends(), self.count() + self.waiting());
+        self.changes.begin(checkpoint, parent, &mut self.columns.written, ends, ids)
     }
 
     /// Names some of the ids that the save needs, from position 0 or one that this returned. A row
     /// that exists throughout is named once.
     pub fn list(&self, cut: &Cut, from: u64, mut name: impl FnMut(i64)) -> Option<u64> {
-        match self.changes.written.as_ref().filter(|_| !cut.is_whole()) {
-            None => self.index.visit(from, |id, _| name(id)),
-            Some(epochs) => self.index.visit(from, |id, row| {
-                if epochs[row as usize] >= cut.since {
+        match self.columns.written.as_ref().filter(|_| !cut.is_whole()) {
+            None => self.visit_rows(from, |id, _| name(id)),
+            Some(epochs) => self.visit_rows(from, |id, row| {
+                if epochs[row] >= cut.since {
                     name(id);
                 }
             }),
@@ -47,53 +48,71 @@ impl Rows {
     }
 
     /// Appends the rows of those ids that have one to `out`, with the columns that `table` asks for.
+    /// None may be cold.
     pub fn export(&self, table: &Table, ids: &[i64], out: &mut RecordBuffer) {
+        assert!(self.begin_export(table, ids, out).is_empty(), "{NOT_PINNED}");
+    }
+
+    /// The same, but it leaves the cold rows' words to [`RecordBuffer::fill`].
+    pub fn begin_export(&self, table: &Table, ids: &[i64], out: &mut RecordBuffer) -> Misses {
+        let width = self.arena.width();
+        let begin = |out: &mut RecordBuffer, id: i64, row: u32| {
+            out.ids.push(id);
+            if table.is_timed() {
+                // A row that has just lost its time counts as written when it is restored.
+                out.micros.push(self.columns.micros(row).unwrap_or(u64::MAX));
+            }
+            if table.settings.track_scores {
+                out.scores.push(self.columns.score(row).unwrap_or_default());
+            }
+        };
+        let mut misses = Misses::new(self.cold.layout);
         let mut block = Block::new();
         for ids in ids.chunks(BLOCK_IDS) {
             block.find(&self.index, ids);
             for turn in 0..block.present {
-                let (at, row) = block.present(turn, &self.arena, self.arena.width());
-                out.ids.push(ids[at]);
+                let (at, row) = block.present(turn, &self.arena, width);
+                begin(out, ids[at], row);
                 out.words.extend_from_slice(self.arena.row(row));
-                if table.is_timed() {
-                    // A row that has just lost its time counts as written when it is restored.
-                    let link = self.recency.as_ref().map(|recency| recency.links[row as usize]);
-                    out.micros.push(link.map_or(u64::MAX, |link| link.micros));
-                }
-                if table.settings.track_scores {
-                    out.scores.push(self.scores.as_ref().map_or([0.0; 2], |it| it[row as usize]));
-                }
+            }
+            for id in (0..block.absentees()).map(|turn| ids[block.absent(turn)]) {
+                let Some(row) = self.cold.index.find(id) else { continue };
+                misses.list.push(self.cold.miss(id, out.ids.len(), row));
+                begin(out, id, row);
+                out.words.resize(out.words.len() + width, 0.0);
             }
         }
+        misses
     }
 
     /// Creates or replaces rows. No time becomes later than `micros`, the table's clock.
     /// [`end_import`](Self::end_import) must follow the last call.
     pub fn import(&mut self, records: Records<'_>, micros: u64) -> Result<(), OutOfMemory> {
+        match self.tier {
+            Some(_) => self.unlimited(|rows| rows.store_records(records, micros)),
+            None => self.store_records(records, micros),
+        }
+    }
+
+    fn store_records(&mut self, records: Records<'_>, micros: u64) -> Result<(), OutOfMemory> {
         let width = self.arena.width();
         assert_eq!(records.words.len(), records.ids.len() * width);
         self.stamps.stamp_all();
         // Where rows came and went, the saved table had a denser index. It must fit again.
         let budget = self.index.budget();
-        if self.recency.is_some() && budget.used() > budget.limit() / 4 {
-            self.index.fill_densely(self.count() + records.ids.len());
+        if self.columns.recency.is_some() && budget.used() > budget.limit() / 4 {
+            self.index.fill_densely(self.index.len() + records.ids.len());
         }
         let mut block = Block::new();
         for (start, ids) in (0..).step_by(BLOCK_IDS).zip(records.ids.chunks(BLOCK_IDS)) {
             // This brings the buckets into cache together.
             block.find(&self.index, ids);
             for (at, &id) in (start..).zip(ids) {
-                let row = match self.index.find(id) {
-                    NO_ROW => self.insert(id, micros)?,
-                    row => row,
-                };
+                let row = self.row_to_overwrite(id, micros)?;
+                self.touch(row, 0);
                 self.arena.row_mut(row).copy_from_slice(&records.words[at * width..][..width]);
-                if let (Some(recency), Some(&then)) = (&mut self.recency, records.micros.get(at)) {
-                    recency.set_time(row, then.min(micros));
-                }
-                if let (Some(scores), Some(&tally)) = (&mut self.scores, records.scores.get(at)) {
-                    scores[row as usize] = tally;
-                }
+                let then = records.micros.get(at).map(|&then| then.min(micros));
+                self.columns.restore(row, then, records.scores.get(at).copied());
             }
         }
         Ok(())

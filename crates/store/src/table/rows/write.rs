@@ -1,12 +1,13 @@
 //! Pushes, assignments and additions.
 
 use multiversion::multiversion;
-use shardwell_memory::{OutOfMemory, prefetch, with_constant_dim};
+use shardwell_memory::{OutOfMemory, with_constant_dim};
 use shardwell_wire::table::settings::Optimizer;
 
 use super::Rows;
 use crate::table::arena::NO_ROW;
 use crate::table::block::{BLOCK_IDS, Block, LOOKAHEAD};
+use crate::table::columns::Columns;
 use crate::table::optimizer::{Adagrad, Adam, ByHand, Ftrl, RowwiseAdagrad, Rule, Sgd, saturate};
 use crate::table::{Table, Tally, narrow};
 
@@ -35,13 +36,22 @@ impl Rows {
     /// the table only counts those.
     ///
     /// # Panics
-    /// On a push to a table without an optimizer.
+    /// On a push to a table without an optimizer, or if a row is cold.
     pub fn write(&mut self, table: &Table, change: Change, batch: Batch<'_>) -> Vec<i64> {
+        if self.tier.is_none() {
+            return self.write_unless(false, table, change, batch);
+        }
+        let is_full = self.is_full() && self.index.budget().overdraft() < usize::MAX;
+        self.unlimited(|rows| rows.write_unless(is_full, table, change, batch))
+    }
+
+    /// With `is_full`, it makes no new rows.
+    fn write_unless(&mut self, is_full: bool, table: &Table, change: Change, batch: Batch<'_>) -> Vec<i64> {
         assert_eq!(batch.values.len(), batch.ids.len() * table.dim);
         assert_eq!(self.arena.width(), table.width());
         assert!(batch.tallies.is_empty() || batch.tallies.len() == batch.ids.len());
         self.stamps.stamp(batch.ids);
-        let mut writing = Writing { rows: self, table, batch, change, refused: Vec::new() };
+        let mut writing = Writing { rows: self, table, batch, change, is_full, refused: Vec::new() };
         match (change, table.settings.optimizer) {
             (Change::Push(lr), optimizer) => match optimizer.expect("callers check") {
                 Optimizer::Sgd(it) => writing.with(Sgd::new(it, lr)),
@@ -68,6 +78,7 @@ struct Writing<'a> {
     table: &'a Table,
     batch: Batch<'a>,
     change: Change,
+    is_full: bool,
     refused: Vec<i64>,
 }
 
@@ -86,9 +97,11 @@ impl Writing<'_> {
         if existing != NO_ROW {
             return Some((existing, false));
         }
+        rows.assert_not_cold(id);
         let settings = &self.table.settings;
         let seen = if settings.admit_after > 1 { self.batch.tallies.get(at) } else { None };
         let created = match seen.map(|seen| rows.waiting.count(id).saturating_add(seen[0] as u32)) {
+            _ if self.is_full => Err(OutOfMemory),
             Some(count) if count < settings.admit_after => {
                 rows.waiting.set(settings, id, count, rows.changes.epoch).map(|()| None)
             }
@@ -103,21 +116,21 @@ impl Writing<'_> {
     /// Updates the epochs, scores and times of the rows written for the batch's ids from `start` on.
     fn note(&mut self, start: usize, written: &[u32]) {
         let rows = || written.iter().enumerate().filter(|&(_, &row)| row != NO_ROW);
-        let Rows { recency, scores, changes, .. } = &mut *self.rows;
-        if let Some(epochs) = &mut changes.written {
-            rows().for_each(|(_, &row)| epochs[row as usize] = changes.epoch);
+        let Rows { columns: Columns { recency, scores, written: epochs }, changes, .. } = &mut *self.rows;
+        if let Some(epochs) = epochs {
+            rows().for_each(|(_, &row)| epochs[row] = changes.epoch);
         }
         if let Some(scores) = scores
             && !self.batch.tallies.is_empty()
         {
             for (at, &row) in rows() {
-                let sum = &mut scores[row as usize];
+                let sum = &mut scores[row];
                 let more = self.batch.tallies[start + at];
                 *sum = [sum[0] + more[0], sum[1] + more[1]].map(saturate);
             }
         }
         if let Some(recency) = recency {
-            rows().for_each(|(_, &row)| prefetch(&recency.links, row as usize));
+            rows().for_each(|(_, &row)| recency.links.prefetch(row));
             rows().for_each(|(_, &row)| recency.touch(row, self.batch.micros));
         }
     }

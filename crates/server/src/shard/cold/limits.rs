@@ -1,0 +1,125 @@
+//! How memory and the disk are shared out, and when a server is full.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Cold;
+use crate::shard::stripes::Stripes;
+
+/// The log takes this much however little data there is.
+const LEAST_LOG_BYTES: u64 = 24 << 20;
+/// For the runs that are being written, and for extents that are not yet full.
+const SLACK_BYTES: u64 = 8 << 20;
+
+/// What all tables have.
+#[derive(Default)]
+pub(super) struct Survey {
+    /// The memory that spilling could free.
+    pub(super) spillable: usize,
+    /// The current records.
+    pub(super) cold_bytes: u64,
+}
+
+impl Survey {
+    pub(super) fn of(stripes: &Stripes) -> Self {
+        let mut survey = Self::default();
+        for index in 0..stripes.count() {
+            for rows in stripes.read(index).tables.values() {
+                survey.spillable += rows.spillable_bytes();
+                survey.cold_bytes += rows.cold_bytes();
+            }
+        }
+        survey
+    }
+}
+
+impl Cold {
+    pub(super) fn limit(&self) -> usize {
+        self.budgets.tables.limit()
+    }
+
+    /// The memory that is kept free, so that requests need not wait for rows to be spilled.
+    pub(super) fn margin(&self) -> usize {
+        (self.limit() / 16).min(1 << 30)
+    }
+
+    /// What is in use, and what running requests are about to take.
+    pub(super) fn claimed(&self) -> usize {
+        self.budgets.tables.used() + self.pins.reserved()
+    }
+
+    /// What a write can take before memory or the disk needs looking after.
+    pub(super) fn easy_room(&self) -> usize {
+        if self.spills_all {
+            return 0;
+        }
+        let for_log = |disk: u64| disk.saturating_sub(LEAST_LOG_BYTES + SLACK_BYTES) / 9 * 4;
+        let loggable = self.max_disk.map_or(usize::MAX, |disk| for_log(disk) as usize);
+        (self.limit() - self.margin()).min(loggable).saturating_sub(self.budgets.tables.used())
+    }
+
+    /// The most that the folder may take. By default that leaves a tenth of the disk free.
+    pub(super) fn allowance(&self) -> u64 {
+        self.max_disk.unwrap_or_else(|| {
+            // Some file systems give no sizes. A write then finds out.
+            let disk = rustix::fs::fstatvfs(&self.folder).ok().filter(|disk| disk.f_blocks > 0);
+            disk.map_or(u64::MAX, |disk| {
+                let own = self.file.space().total() + self.log_bytes.load(Relaxed);
+                let [free, all] = [disk.f_bavail, disk.f_blocks].map(|it| it.saturating_mul(disk.f_frsize));
+                own.saturating_add(free).saturating_sub(all / 10)
+            })
+        })
+    }
+
+    /// What that leaves for the file, beside a log of all that is in memory.
+    pub(super) fn file_allowance(&self) -> u64 {
+        let log = self.budgets.tables.used() as u64 / 4 * 9 + LEAST_LOG_BYTES;
+        self.allowance().saturating_sub(log)
+    }
+
+    /// Whether what cannot be spilled leaves too little memory for hot rows, with `more` bytes.
+    pub(super) fn is_memory_full(&self, survey: &Survey, more: usize) -> bool {
+        let fixed = self.budgets.tables.used().saturating_sub(survey.spillable);
+        let least_hot = (survey.spillable + survey.cold_bytes as usize).min(2 * self.margin());
+        fixed + more + least_hot > self.limit()
+    }
+
+    /// Decides whether new rows are refused, for a write that would take `more` bytes, of which
+    /// `fixed` cannot be spilled.
+    pub(super) fn assess(&self, stripes: &Stripes, more: usize, fixed: usize) -> bool {
+        let survey = Survey::of(stripes);
+        // A quarter more is for records that are no longer current, so that updates can go on.
+        let needed = survey.cold_bytes / 4 * 5 + SLACK_BYTES + more as u64;
+        let is_disk_full = needed > self.file_allowance();
+        // A disk that others have nearly filled is no reason to leave memory empty.
+        let is_short = self.budgets.tables.used() + more > self.limit() - 2 * self.margin();
+        let is_full = self.is_memory_full(&survey, fixed)
+            || is_disk_full && (is_short || self.max_disk.is_some());
+        self.tier.is_full.store(is_full, Relaxed);
+        is_full
+    }
+
+    /// Ends the sentence "there is no room".
+    pub(crate) fn why_full(&self, stripes: &Stripes) -> String {
+        let survey = Survey::of(stripes);
+        if survey.cold_bytes / 4 * 5 + 4 * SLACK_BYTES < self.file_allowance() {
+            return "its --max-memory is taken by what cannot go to disk: resident and dense tables, \
+                    graphs, and the index of the rows on disk"
+                .into();
+        }
+        let folder = self.file.path().parent().unwrap_or(self.file.path());
+        match self.max_disk {
+            Some(bytes) => format!("{folder:?} has used up its --max-disk of {bytes} bytes"),
+            None => format!(
+                "its memory is full, and {folder:?} must leave a tenth of its disk free unless \
+                 --max-disk says otherwise"
+            ),
+        }
+    }
+}
+
+impl Stripes {
+    /// The memory that could be freed by spilling rows.
+    pub(crate) fn spillable_bytes(&self) -> usize {
+        self.cold.as_ref().map_or(0, |_| Survey::of(self).spillable)
+    }
+}
