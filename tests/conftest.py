@@ -3,6 +3,7 @@ import tempfile
 import uuid
 
 import pytest
+from durable import Node
 from support import Standing
 
 import shardwell as sw
@@ -22,6 +23,17 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 # Servers keep their default token there, and nothing may touch the real home folder.
 STATE = tempfile.TemporaryDirectory(prefix="shardwell-state-", ignore_cleanup_errors=True)
 os.environ["XDG_STATE_HOME"] = STATE.name
+
+# `make test-cold`: every local cluster has a data folder, and keeps no row in memory for long.
+if os.environ.get("TEST_COLD"):
+    os.environ["SHARDWELL_SPILL_ALL"] = "1"
+    in_memory_cluster = sw.local_cluster
+
+    def cold_cluster(*arguments, data=None, **options):
+        data = data or tempfile.mkdtemp(dir=STATE.name)
+        return in_memory_cluster(*arguments, data=data, **options)
+
+    sw.local_cluster = cold_cluster
 
 
 @pytest.hookimpl(wrapper=True)
@@ -96,3 +108,28 @@ def serve(tmp_path):
     yield serve
     for server in started:
         server.kill()
+
+
+@pytest.fixture
+def node(tmp_path):
+    """Makes servers with data folders, and ends them after the test."""
+    made = []
+
+    def node(*flags, **options):
+        made.append(Node(tmp_path / f"data-{len(made)}", "--storage", tmp_path, *flags, **options))
+        return made[-1].start()
+
+    yield node
+    for life in (life for it in made for life in it.lives):
+        life.kill()
+
+
+@pytest.fixture
+def nodes(node):
+    """Makes a cluster whose first server coordinates."""
+
+    def nodes(servers, replicas=1):
+        first = node("--servers", servers, "--replicas", replicas)
+        return [first, *(node("--join", first.address) for _ in range(servers - 1))]
+
+    return nodes
