@@ -62,7 +62,7 @@ pub fn restore(chain: &Chain, name: &str, slots: &SlotSet) -> Result<()> {
         let mut sink = GraphSink(Graph::new(&budget), Vec::new());
         chain.read(name, slots, &mut sink)?;
         sink.1.dedup();
-        for (edit, payload) in sink.1.iter().flat_map(|&slot| sink.0.export(slot)) {
+        for (edit, payload) in sink.1.iter().flat_map(|&slot| sink.0.export(slot).finish()) {
             edit.bounds(crate::Aligned::new(&payload).bytes()).unwrap();
         }
         return Ok(());

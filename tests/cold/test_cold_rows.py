@@ -185,7 +185,7 @@ def test_status_and_metrics_show_the_disk(serve):
     assert disk["bytes"] > 15e6
     assert min(disk["hits"], disk["misses"], disk["reads"], disk["waited_seconds"]) > 0
     rate = disk["hits"] / (disk["hits"] + disk["misses"])
-    assert f"{rate:.1%}" in shardwell("status", server.address).stdout
+    assert f"{rate:.1%}" in shardwell("status", "--address", server.address).stdout
     lines = fetch(f"{server.page.rstrip('/')}/metrics")[1].splitlines()
     (misses,) = (it for it in lines if it.startswith("shardwell_row_misses_total"))
     assert float(misses.split()[-1]) == disk["misses"]

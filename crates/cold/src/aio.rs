@@ -92,7 +92,14 @@ impl Queue {
         let forever = std::ptr::null::<libc::timespec>();
         // SAFETY: the kernel writes at most `DEPTH` events.
         let count: c_long = unsafe {
-            libc::syscall(libc::SYS_io_getevents, self.0, least, DEPTH, events.as_mut_ptr(), forever)
+            libc::syscall(
+                libc::SYS_io_getevents,
+                self.0,
+                least,
+                DEPTH,
+                events.as_mut_ptr(),
+                forever,
+            )
         };
         if count < 0 && io::Error::last_os_error().kind() != io::ErrorKind::Interrupted {
             // Unwinding would free buffers that the kernel may still fill.

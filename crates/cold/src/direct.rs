@@ -114,7 +114,11 @@ impl Reader {
 
     /// Fills each buffer from its offset. What the queue has not filled is read by itself, which
     /// also tells why it fails.
-    pub(crate) fn read(&mut self, file: &File, reads: &mut [(u64, &mut [u8])]) -> Vec<io::Result<()>> {
+    pub(crate) fn read(
+        &mut self,
+        file: &File,
+        reads: &mut [(u64, &mut [u8])],
+    ) -> Vec<io::Result<()>> {
         let mut filled = vec![false; reads.len()];
         #[cfg(target_os = "linux")]
         if let Some(queue) = &mut self.queue {

@@ -113,7 +113,12 @@ impl Pool {
     }
 
     fn extent(self: &Arc<Self>, number: u32, is_logged: bool) -> Arc<Extent> {
-        Arc::new(Extent { number, bytes: 0.into(), is_logged: is_logged.into(), pool: self.clone() })
+        Arc::new(Extent {
+            number,
+            bytes: 0.into(),
+            is_logged: is_logged.into(),
+            pool: self.clone(),
+        })
     }
 
     pub(crate) fn allocate(self: &Arc<Self>) -> Arc<Extent> {
@@ -163,7 +168,8 @@ impl Pool {
     pub(crate) fn trim(&self, kept: u64, punch: impl Fn(u32)) {
         loop {
             let mut state = self.lock();
-            let Some((number, bytes)) = (state.space.idle > kept).then(|| state.idle.pop_last()).flatten()
+            let Some((number, bytes)) =
+                (state.space.idle > kept).then(|| state.idle.pop_last()).flatten()
             else {
                 return;
             };

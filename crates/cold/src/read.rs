@@ -89,7 +89,11 @@ impl RowReader {
     }
 
     /// Returns the number of reads, too.
-    pub(crate) fn read(&mut self, file: &DirectFile, all: &mut [&mut Misses]) -> (Vec<Damage>, usize) {
+    pub(crate) fn read(
+        &mut self,
+        file: &DirectFile,
+        all: &mut [&mut Misses],
+    ) -> (Vec<Damage>, usize) {
         let mut wanted = Vec::new();
         for (batch, misses) in all.iter_mut().enumerate() {
             misses.words = vec![0.0; misses.list.len() * misses.layout.width];
@@ -107,8 +111,10 @@ impl RowReader {
         let mut rest = &spans[..];
         while !rest.is_empty() {
             let mut room = &mut self.buffer[..];
-            let mut take = |it: &Span| room.split_off_mut(..(it.bytes.end - it.bytes.start) as usize);
-            let mut reads = Vec::from_iter(rest.iter().map_while(|it| Some((it.bytes.start, take(it)?))));
+            let mut take =
+                |it: &Span| room.split_off_mut(..(it.bytes.end - it.bytes.start) as usize);
+            let mut reads =
+                Vec::from_iter(rest.iter().map_while(|it| Some((it.bytes.start, take(it)?))));
             let wave = rest.split_off(..reads.len()).expect("each read has a span");
             let outcomes = self.reader.read(&file.file, &mut reads);
             for ((span, (start, bytes)), outcome) in wave.iter().zip(&reads).zip(outcomes) {
@@ -116,14 +122,16 @@ impl RowReader {
                     let (batch, position) = (row.batch as usize, row.position as usize);
                     let misses = &mut *all[batch];
                     let record = &bytes[(row.offset - start) as usize..][..row.bytes as usize];
-                    let why = match (misses.layout.words(misses.list[position].id, record), &outcome) {
-                        (Some(words), Ok(())) => {
-                            bytemuck::cast_slice_mut(misses.row_mut(position)).copy_from_slice(words);
-                            continue;
-                        }
-                        (_, Err(error)) => error.to_string(),
-                        (None, Ok(())) => "its checksum is wrong".into(),
-                    };
+                    let why =
+                        match (misses.layout.words(misses.list[position].id, record), &outcome) {
+                            (Some(words), Ok(())) => {
+                                bytemuck::cast_slice_mut(misses.row_mut(position))
+                                    .copy_from_slice(words);
+                                continue;
+                            }
+                            (_, Err(error)) => error.to_string(),
+                            (None, Ok(())) => "its checksum is wrong".into(),
+                        };
                     damage.push(Damage { batch, position, offset: row.offset, why });
                 }
             }

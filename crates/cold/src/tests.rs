@@ -28,9 +28,11 @@ fn rows_of_any_width_come_back_however_they_are_picked() {
     for step in [1, 3, 97] {
         let shapes: [(usize, &[usize]); 4] =
             [(1, &[1, 60_000, 5]), (128, &[700, 1, 900]), (1021, &[1, 1, 200]), (196_610, &[1])];
-        let mut all = shapes.map(|(width, counts)| written(&file, Layout { width, seed: 9 }, counts));
+        let mut all =
+            shapes.map(|(width, counts)| written(&file, Layout { width, seed: 9 }, counts));
         for misses in &mut all {
-            misses.list = std::mem::take(&mut misses.list).into_iter().rev().step_by(step).collect();
+            misses.list =
+                std::mem::take(&mut misses.list).into_iter().rev().step_by(step).collect();
         }
         assert!(file.read(&mut all.each_mut()).is_empty());
         for misses in &all {

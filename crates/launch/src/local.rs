@@ -19,8 +19,13 @@ use crate::reach::BindAddress;
 use crate::reach::Reach;
 
 /// All other variables of Shardwell's are for a standing server, and must not reach one of these.
-const SHARED_VARIABLES: [&str; 5] =
-    ["SHARDWELL_LOG", "SHARDWELL_LOG_FORMAT", "SHARDWELL_MAX_MEMORY", "SHARDWELL_MAX_DISK", shardwell_server::SPILL_ALL];
+const SHARED_VARIABLES: [&str; 5] = [
+    "SHARDWELL_LOG",
+    "SHARDWELL_LOG_FORMAT",
+    "SHARDWELL_MAX_MEMORY",
+    "SHARDWELL_MAX_DISK",
+    shardwell_server::SPILL_ALL,
+];
 
 pub struct LocalOptions {
     pub servers: usize,

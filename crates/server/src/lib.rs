@@ -22,7 +22,7 @@ mod transport;
 pub use config::{Config, DataConfig, EtcdConfig, HttpConfig, Role, StartError, TlsConfig};
 pub use lifecycle::Phase;
 pub use memory::{default_max_memory, parse_max_disk, parse_max_memory};
-pub use shard::SPILL_ALL;
 pub use node::Server;
+pub use shard::SPILL_ALL;
 pub use shardwell_wal::DataFolder;
 pub use transport::address::{bind, check_loopback, of_self};

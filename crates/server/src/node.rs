@@ -91,7 +91,10 @@ impl Node {
                 member.node_id,
                 cores,
                 budgets.clone(),
-                folder.as_deref().map(data::cold_file).zip(config.data.as_ref().map(|it| it.max_disk)),
+                folder
+                    .as_deref()
+                    .map(data::cold_file)
+                    .zip(config.data.as_ref().map(|it| it.max_disk)),
                 counters.clone(),
                 lifecycle.clone(),
             )?)),

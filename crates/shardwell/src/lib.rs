@@ -43,8 +43,8 @@ mod txn;
 pub use shardwell_ingest::Column;
 pub use shardwell_wire::messages::{EdgeSet, EdgeType, Feature, Schema};
 pub use shardwell_wire::observe::status::{
-    DiskStatus, FederationStatus, JobStatus, RoundStatus, ServerRole, ServerStatus, Standing, Status,
-    TableStatus, WorkerStatus,
+    DiskStatus, FederationStatus, JobStatus, RoundStatus, ServerRole, ServerStatus, Standing,
+    Status, TableStatus, WorkerStatus,
 };
 pub use shardwell_wire::table::settings::{
     Adagrad, Adam, AdamW, Constant, Dtype, Ftrl, Init, Normal, Optimizer, RowwiseAdagrad, Sgd,

@@ -5,9 +5,11 @@ mod graph;
 mod table;
 mod work;
 
-pub use graph::{Addition, Doomed, Graph, Nodes, Page};
+pub use graph::{Addition, Class, Doomed, Export, Graph, Nodes, Page, Values, encode_value};
 pub use table::{
     Absent, Batch, Change, Cut, Losses, Overtaken, POSITIONS, RecordBuffer, Records, RowImages,
     Rows, Table, Tally, evict, refit, slots_at, stretch_of, tick,
 };
-pub use table::{Lack, Misplaced, Pass, Pins, Places, Tier, fill_digests, fill_state, fill_weights};
+pub use table::{
+    Lack, Misplaced, Pass, Pins, Places, Tier, fill_digests, fill_state, fill_weights,
+};

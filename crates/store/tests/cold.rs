@@ -8,8 +8,8 @@ use shardwell_cold::{ColdFile, Misses, Run};
 use shardwell_memory::Budget;
 use shardwell_model::{SlotSet, mix};
 use shardwell_store::{
-    Absent, Batch, Change, POSITIONS, Pass, Pins, RecordBuffer, Rows, Table, Tier, evict, fill_digests,
-    fill_weights,
+    Absent, Batch, Change, POSITIONS, Pass, Pins, RecordBuffer, Rows, Table, Tier, evict,
+    fill_digests, fill_weights,
 };
 use shardwell_wire::table::settings::{Adam, Dtype, SparseSettings};
 
@@ -27,10 +27,18 @@ struct Pair {
 impl Pair {
     fn new(settings: &SparseSettings, folder: &std::path::Path) -> Self {
         let table = Table::new("t", settings).unwrap();
-        let [plain, mut tiered] = [(); 2].map(|()| Rows::new(&table, SEED, &Budget::new(usize::MAX)));
+        let [plain, mut tiered] =
+            [(); 2].map(|()| Rows::new(&table, SEED, &Budget::new(usize::MAX)));
         let tier = Arc::default();
         tiered.set_tier(&tier, true);
-        Self { table, plain, tiered, tier, file: ColdFile::open(folder.join("cold"), 1).unwrap(), turn: 0 }
+        Self {
+            table,
+            plain,
+            tiered,
+            tier,
+            file: ColdFile::open(folder.join("cold"), 1).unwrap(),
+            turn: 0,
+        }
     }
 
     fn draw(&mut self, bound: u64) -> u64 {
@@ -52,7 +60,8 @@ impl Pair {
 
     fn push(&mut self) {
         let ids = &self.ids();
-        let values = &Vec::from_iter((0..ids.len() * self.table.dim()).map(|_| self.draw(99) as f32));
+        let values =
+            &Vec::from_iter((0..ids.len() * self.table.dim()).map(|_| self.draw(99) as f32));
         let tallies = &vec![[1.0, self.draw(2) as f32]; ids.len()];
         let lack = self.tiered.pin(ids, 1).unwrap();
         let misses = self.read(lack.misses);
@@ -67,7 +76,11 @@ impl Pair {
     fn spill(&mut self) {
         let newest = self.tier.generation.fetch_add(1, Relaxed) + 1;
         let most_bytes = 1 << (8 + self.draw(12));
-        let pass = Pass { pins: Pins { oldest: newest, newest }, uses: 1 + self.draw(3) as u8, most_bytes };
+        let pass = Pass {
+            pins: Pins { oldest: newest, newest },
+            uses: 1 + self.draw(3) as u8,
+            most_bytes,
+        };
         let mut runs = Vec::<Run>::new();
         let mut next = Some(0);
         while let Some(from) = next.filter(|_| runs.len() < 3) {
@@ -126,17 +139,36 @@ impl Pair {
         let mut records = RecordBuffer::default();
         let misses = self.read(rows.begin_export(&self.table, &ids, &mut records));
         records.fill(&misses);
-        let words = records.words.chunks(self.table.width()).map(|row| bytemuck::cast_slice::<_, u32>(row).to_vec());
-        let image = |(at, words)| (records.ids[at], (words, records.micros.get(at).copied(), records.scores.get(at).copied()));
+        let words = records
+            .words
+            .chunks(self.table.width())
+            .map(|row| bytemuck::cast_slice::<_, u32>(row).to_vec());
+        let image = |(at, words)| {
+            (
+                records.ids[at],
+                (words, records.micros.get(at).copied(), records.scores.get(at).copied()),
+            )
+        };
         let images = BTreeMap::from_iter(words.enumerate().map(image));
 
         let asked = Vec::from_iter(-2100..2100);
-        let (mut weights, mut found) = (vec![0.0; asked.len() * self.table.dim()], vec![9; asked.len()]);
+        let (mut weights, mut found) =
+            (vec![0.0; asked.len() * self.table.dim()], vec![9; asked.len()]);
         let (misses, _) = rows.begin_read(&self.table, &asked, Absent::Initial, &mut weights);
         fill_weights(&self.table, &self.read(misses), &mut weights);
-        assert_eq!(rows.begin_read(&self.table, &ids, Absent::Zeros, &mut vec![0.0; ids.len() * self.table.dim()]).1, None);
+        assert_eq!(
+            rows.begin_read(
+                &self.table,
+                &ids,
+                Absent::Zeros,
+                &mut vec![0.0; ids.len() * self.table.dim()]
+            )
+            .1,
+            None
+        );
         rows.contains(&asked, &mut found);
-        let (mut digests, misses) = rows.begin_digests(&self.table, 12345..POSITIONS / 3, &SlotSet::range(9..900));
+        let (mut digests, misses) =
+            rows.begin_digests(&self.table, 12345..POSITIONS / 3, &SlotSet::range(9..900));
         fill_digests(&self.read(misses), &mut digests);
         digests.sort_unstable();
         (ids, images, weights, found, digests, rows.waiting())
@@ -203,7 +235,8 @@ fn cold_rows_are_like_hot_ones() {
 #[test]
 fn a_pass_meets_each_row_once_while_rows_come_and_go_from_the_disk() {
     let folder = tempfile::tempdir().unwrap();
-    let mut pair = Pair::new(&SparseSettings::new(1).with_optimizer(Adam::default()), folder.path());
+    let mut pair =
+        Pair::new(&SparseSettings::new(1).with_optimizer(Adam::default()), folder.path());
     let all = &Vec::from_iter(-2000..90_000);
     let batch = Batch { ids: all, values: &vec![1.0; all.len()], ..Batch::default() };
     pair.tiered.write(&pair.table, Change::Add, batch);

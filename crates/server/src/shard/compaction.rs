@@ -106,7 +106,9 @@ impl Shard {
         cold.log_bytes.store(log.bytes(), Relaxed);
         let space = cold.file.space();
         let is_short = cold.wants_round.swap(false, Relaxed);
-        if is_due && space.retired > if is_short { 0 } else { (space.held / 8).max(LEAST_ROUND_BYTES) } {
+        if is_due
+            && space.retired > if is_short { 0 } else { (space.held / 8).max(LEAST_ROUND_BYTES) }
+        {
             log.roll();
             let _ = log.wait(log.flush_copies()).await;
             *hurry = Hurry { until: log.cursor().a_round_later(), frees_extents: true, ..*hurry };

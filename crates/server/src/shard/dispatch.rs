@@ -72,16 +72,18 @@ impl Shard {
                 .await
             }
             Call::Scan(scan) => {
-                let effort = if self.stripes.has_cold_rows() { Effort::Long } else { Effort::Bounded };
-                self.read(view, effort, move |shard, view| {
-                    shard.tables().scan(view, &scan)
-                })
-                .await
+                let effort =
+                    if self.stripes.has_cold_rows() { Effort::Long } else { Effort::Bounded };
+                self.read(view, effort, move |shard, view| shard.tables().scan(view, &scan)).await
             }
             Call::GraphRead(read) => {
                 let effort = Effort::of(graph_read::work(&read, payload.len()));
-                self.read(view, effort, move |shard, view| shard.graphs.read(view, &read, &payload))
-                    .await
+                let (pin, effort) = self.warm_values(&view, &read, &payload, effort).await?;
+                self.read(view, effort, move |shard, view| {
+                    let _pinned = &pin;
+                    shard.graphs.read(&shard.stripes, view, &read, &payload)
+                })
+                .await
             }
             Call::Measure(measure) if measure.slots.is_empty() => {
                 let mut usage = self
@@ -276,7 +278,8 @@ mod tests {
     async fn a_panic_stops_the_server_only_if_it_may_have_torn_the_rows() {
         for effort in [Effort::Tiny, Effort::Bounded] {
             let lifecycle = Arc::new(Lifecycle::new());
-            let shard = Shard::new(1, 1, Budgets::new(1 << 30), None, Arc::default(), lifecycle.clone());
+            let shard =
+                Shard::new(1, 1, Budgets::new(1 << 30), None, Arc::default(), lifecycle.clone());
             let shard = Arc::new(shard.unwrap());
             let measure = || shard.answer(Call::Measure(Measure::default()), 0, Buffer::default());
 

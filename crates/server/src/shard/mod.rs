@@ -80,14 +80,15 @@ impl Shard {
         lifecycle: Arc<Lifecycle>,
     ) -> Result<Self, StartError> {
         shardwell_memory::limit_idle_buffers(budgets.allowance.idle_buffers);
+        let graphs = Graphs::default();
         let open = |(path, max_disk): (PathBuf, _)| {
-            Cold::open(&path, max_disk, cores, budgets.clone())
+            Cold::open(&path, max_disk, cores, budgets.clone(), graphs.clone())
                 .map_err(|error| StartError::Data(format!("cannot open {path:?}: {error}")))
         };
         Ok(Self {
             views: Views::default(),
             stripes: Stripes::new(cores, cold.map(open).transpose()?),
-            graphs: Graphs::default(),
+            graphs,
             prepared: SharedPrepared::default(),
             replication: Replication::new(node_id, lifecycle.clone()),
             sweeper: Sweeper::default(),

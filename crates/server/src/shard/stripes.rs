@@ -7,7 +7,7 @@ use std::sync::{Arc, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use shardwell_control::replication::Roles;
 use shardwell_control::txn::Sessions;
 use shardwell_model::{Error, SLOTS, SlotSet};
-use shardwell_store::Rows;
+use shardwell_store::{Rows, Tier};
 use shardwell_wire::messages::JobSnapshot;
 
 use super::cold::Cold;
@@ -81,6 +81,10 @@ impl Stripes {
         Self { locks: (0..count).map(stripe).map(RwLock::new).collect(), cold }
     }
 
+    pub(crate) fn tier(&self) -> Option<&Arc<Tier>> {
+        self.cold.as_ref().map(|cold| &cold.tier)
+    }
+
     /// Lets a table's rows go to the disk, if there is one and they may. Every step needs all of a
     /// dense table.
     pub(crate) fn set_tier(&self, rows: &mut Rows, held: &HeldTable) {
@@ -108,6 +112,7 @@ impl Stripes {
 
     pub(crate) fn is_poisoned(&self) -> bool {
         self.locks.iter().any(RwLock::is_poisoned)
+            || self.cold.as_ref().is_some_and(Cold::is_poisoned)
     }
 
     pub(crate) fn slots_of(&self, index: usize) -> Range<usize> {

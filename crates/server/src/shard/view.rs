@@ -164,9 +164,13 @@ impl View {
         self.tables.get(&id).map(|held| &**held)
     }
 
+    /// The same seed on every server, and after a restart, lets a scan or a copy go on there.
+    pub(crate) fn seed_of(&self, id: u64) -> u64 {
+        mix(self.state.cluster_id ^ id)
+    }
+
     pub(crate) fn new_rows(&self, held: &HeldTable, budget: &Budget) -> Rows {
-        // The same seed on every server, and after a restart, lets a scan or a copy go on there.
-        Rows::new(&held.table, mix(self.state.cluster_id ^ held.id), budget)
+        Rows::new(&held.table, self.seed_of(held.id), budget)
     }
 
     pub(crate) fn live_or_staged(&self, id: u64) -> Option<&HeldTable> {

@@ -3,6 +3,7 @@
 
 mod adjacency;
 mod arena;
+mod classes;
 mod doomed;
 mod draw;
 mod lists;
@@ -15,24 +16,34 @@ mod spans;
 #[cfg(test)]
 mod tests;
 mod transfer;
+mod values;
 mod write;
+
+use std::sync::Arc;
 
 use shardwell_memory::{Budget, Charge};
 use shardwell_model::{SLOTS, SlotSet};
 use shardwell_wire::messages::list_key::Kind;
 
 use self::adjacency::Adjacency;
+use self::classes::Classes;
+pub use self::classes::{Class, encode_value};
 pub use self::doomed::Doomed;
 use self::lists::Lists;
 pub use self::nodes::Nodes;
 pub use self::read::Page;
 use self::slab::Slab;
+pub use self::transfer::Export;
+pub use self::values::Values;
 pub use self::write::Addition;
+use crate::table::Tier;
 
 pub struct Graph {
     nodes: Lists<Nodes>,
     edges: Lists<Adjacency>,
+    /// A value is here or in a class.
     values: Lists<Slab<u8>>,
+    classes: Classes,
     /// The number of checkpoints that have begun.
     epoch: u64,
     /// For each slot, the epoch of its last change.
@@ -52,6 +63,7 @@ impl Graph {
             nodes: Lists::default(),
             edges: Lists::default(),
             values: Lists::default(),
+            classes: Classes::default(),
             epoch: 0,
             changed,
             marks: Vec::new(),
@@ -59,9 +71,17 @@ impl Graph {
         }
     }
 
+    /// Lets the values that it gets from now on go to the disk. `seed` must be the same after a restart.
+    pub fn set_tier(&mut self, tier: &Arc<Tier>, seed: u64) {
+        self.classes.tier = Some((tier.clone(), seed, self.charge.budget().clone()));
+    }
+
     /// The memory that it occupies.
     pub fn bytes(&self) -> usize {
-        self.charge.bytes() + self.edges.page_bytes() + self.values.page_bytes()
+        self.charge.bytes()
+            + self.edges.page_bytes()
+            + self.values.page_bytes()
+            + self.classes.bytes()
     }
 
     /// The nodes and the edges in some slots.

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use shardwell_model::slot_of;
-use shardwell_wire::graph::gather::{ABSENT, Input, Ragged};
+use shardwell_wire::graph::gather::{Input, Ragged};
 use shardwell_wire::messages::ListKey;
 use shardwell_wire::messages::graph_read::Between;
 
@@ -76,21 +76,6 @@ impl Graph {
             }
             let Some(taken) = page.take(count, out) else { return };
             out.items.extend(nodes.iter_from(start + taken.start).take(taken.len()));
-        }
-    }
-
-    /// A value is never cut, since it could change between two replies.
-    pub fn values(&self, keys: &[ListKey], inputs: &[Input], page: &Page, out: &mut Ragged<u8>) {
-        let lists: Vec<_> = keys.iter().map(|key| self.values.get(key)).collect();
-        for &[id, list] in inputs {
-            if out.items.len() >= page.most {
-                return;
-            }
-            let list = lists.get(list as usize).copied().flatten();
-            let value =
-                list.and_then(|list| list.parts[slot_of(id)].view(&list.arena).items_of(id));
-            out.counts.push(value.map_or(ABSENT, |value| value.len() as u32));
-            out.items.extend_from_slice(value.unwrap_or_default());
         }
     }
 }

@@ -110,10 +110,17 @@ impl Graph {
                     .change(charge, key, slot, |adjacency, arena| adjacency.add(arena, &edges));
             }
             Sorted::Values(values) => self.values.change(charge, key, slot, |slab, arena| {
-                slab.expect(arena, values.len(), values.iter().map(|(_, value)| value.len()).sum());
-                for (id, value) in values {
-                    let place = slab.resize(arena, id, |_| value.len());
-                    slab.columns(arena).items()[place].copy_from_slice(value);
+                let are_rows = self.classes.set(key, &values);
+                let kept =
+                    || values.iter().zip(&are_rows).filter(|it| !it.1).map(|((_, it), _)| it.len());
+                slab.expect(arena, kept().count(), kept().sum());
+                for (&(id, value), &is_row) in values.iter().zip(&are_rows) {
+                    if is_row {
+                        slab.remove(arena, id);
+                    } else {
+                        let place = slab.resize(arena, id, |_| value.len());
+                        slab.columns(arena).items()[place].copy_from_slice(value);
+                    }
                 }
                 slab.tidy(arena);
             }),
@@ -151,6 +158,8 @@ impl Graph {
             }
         });
         if !here.is_empty() {
+            let classes = self.classes.all.iter_mut();
+            classes.filter(|it| it.key.node_type == node_type).for_each(|it| it.rows.remove(here));
             self.values.change_all(charge, slot, |key, slab, arena| {
                 if key.node_type == node_type {
                     here.iter().for_each(|&id| slab.remove(arena, id));
@@ -170,17 +179,24 @@ impl Graph {
 
     /// Empties one slot of one list, of all that concerns a node type, or of everything.
     pub fn clear(&mut self, what: Option<&ListKey>, slot: usize) {
+        fn is_cleared(what: Option<&ListKey>, key: &ListKey) -> bool {
+            what.is_none_or(|what| match what.kind() {
+                Kind::Nodes => key.node_type == what.node_type || key.far_type == what.node_type,
+                _ => key == what,
+            })
+        }
         fn clear<T: Part>(what: Option<&ListKey>) -> impl Fn(&ListKey, &mut T, &mut Arena) {
             move |key, part, arena| {
-                let is_cleared = what.is_none_or(|what| match what.kind() {
-                    Kind::Nodes => {
-                        key.node_type == what.node_type || key.far_type == what.node_type
-                    }
-                    _ => key == what,
-                });
-                if is_cleared {
+                if is_cleared(what, key) {
                     part.clear(arena);
                 }
+            }
+        }
+        for (ids, class) in self.classes_in(slot).iter().zip(&mut self.classes.all) {
+            match is_cleared(what, &class.key) {
+                true if ids.len() == class.rows.count() => class.rows.clear(),
+                true => class.rows.remove(ids),
+                false => {}
             }
         }
         self.nodes.change_all(&mut self.charge, slot, clear(what));

@@ -94,7 +94,8 @@ pub(crate) fn key(hash: u64) -> u64 {
 pub(crate) fn tops_of(keys: Range<u64>) -> Range<u64> {
     let least_top = |wanted: u64| {
         let bits = (0..32).rev().map(|bit| 1u64 << bit);
-        let last_below = bits.fold(0, |top, bit| if key((top | bit) << 32) < wanted { top | bit } else { top });
+        let last_below =
+            bits.fold(0, |top, bit| if key((top | bit) << 32) < wanted { top | bit } else { top });
         last_below + u64::from(wanted > 0)
     };
     least_top(keys.start)..least_top(keys.end)

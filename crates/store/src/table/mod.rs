@@ -26,7 +26,8 @@ pub use self::cold::{Pins, Tier};
 pub use self::layout::Table;
 pub use self::records::{RecordBuffer, Records, Tally};
 pub use self::rows::{
-    Absent, Batch, Change, Lack, Losses, Misplaced, POSITIONS, Pass, Places, RowImages, Rows, evict, fill_digests, fill_state, fill_weights, refit, slots_at, stretch_of,
+    Absent, Batch, Change, Lack, Losses, Misplaced, POSITIONS, Pass, Places, RowImages, Rows,
+    evict, fill_digests, fill_state, fill_weights, refit, slots_at, stretch_of,
 };
 pub use self::stamps::tick;
 

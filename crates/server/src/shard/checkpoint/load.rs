@@ -9,7 +9,7 @@ use shardwell_wire::messages::{self, Edit, Filling};
 
 use super::side_pool;
 use crate::memory::Budgets;
-use crate::shard::cold::{Need, Wanted};
+use crate::shard::cold::{Need, Owner, Wanted};
 use crate::shard::graph::{Graphs, SharedGraph};
 use crate::shard::stripes::Stripes;
 use crate::shard::view::{HeldTable, View};
@@ -138,8 +138,13 @@ impl Loader<'_> {
         let graph = self.graphs.get(table.id).filter(|_| staged).ok_or_else(Error::cancelled)?;
         storage.meter().expect(chain.bytes(&table.name, &view.roles.held)?);
         let load = |stripe| {
-            let mut target =
-                GraphTarget { stripes: self.stripes, budgets: self.budgets, name: &table.name, graph: &graph, slot: None };
+            let mut target = GraphTarget {
+                stripes: self.stripes,
+                budgets: self.budgets,
+                name: &table.name,
+                graph: &graph,
+                slot: None,
+            };
             chain.read(&table.name, &self.stripes.within(stripe, &view.roles.held), &mut target)?;
             target.finish_slot();
             Ok::<_, Error>(())
@@ -189,7 +194,8 @@ impl Sink for GraphTarget<'_> {
         }
         let Self { budgets, name, graph, .. } = *self;
         let growth = graph.read().bytes_needed(edit, payload.len(), &SlotSet::from_iter([slot]));
-        let _pinned = self.stripes.warm(Need::Apply, growth, || Wanted::default().with_bytes(growth))?;
+        let _pinned =
+            self.stripes.warm(Need::Apply, growth, || Wanted::default().with_bytes(growth))?;
         let mut room = budgets.overdrawn().charge();
         room.set(growth).map_err(|_| no_room(name))?;
         if let (Some(key), Some(records)) = (&edit.list, edit.records(payload)) {
@@ -238,7 +244,7 @@ impl Target<'_> {
             buffer.clear();
             let mut misses = rows.begin_export(&source.table, &ids, &mut buffer);
             drop(stripe);
-            self.stripes.read_cold(source.id, &mut misses)?;
+            self.stripes.read_cold(Owner::table(source.id, index), &mut misses)?;
             buffer.fill(&misses);
             self.rows(buffer.records())?;
             meter.advance(size_of_val(&*buffer.words) as u64)?;
@@ -258,7 +264,9 @@ impl Sink for Target<'_> {
     fn rows(&mut self, records: Records<'_>) -> Result<(), Error> {
         let bytes = Rows::bytes_for(&self.entry.table, records.ids.len());
         let wanted = || {
-            let donor = self.donor.map(|it| Wanted::in_stripe(self.stripe, it.id, records.ids));
+            let donor = self
+                .donor
+                .map(|it| Wanted::of(Owner::table(it.id, self.stripe), records.ids.into()));
             donor.unwrap_or_default().with_bytes(bytes)
         };
         let _pinned = self.stripes.warm(Need::Load, bytes, wanted).map_err(|error| {

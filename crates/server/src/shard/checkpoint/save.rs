@@ -10,6 +10,7 @@ use shardwell_store::{Cut, RecordBuffer, Rows, Table};
 use shardwell_wire::messages::{self, SaveShare};
 
 use super::side_pool;
+use crate::shard::cold::Owner;
 use crate::shard::graph::Graphs;
 use crate::shard::stripes::Stripes;
 use crate::shard::view::View;
@@ -121,7 +122,8 @@ impl Saver<'_> {
                 / view.roles.owned.iter().count().max(1)) as u64,
         );
         for slot in slots.iter() {
-            let edits = graph.read().export(slot);
+            let export = graph.read().export(slot);
+            let edits = self.stripes.finish_export(metadata.id, export)?;
             edits.iter().try_for_each(|(edit, payload)| writer.edit(slot, edit, payload))?;
         }
         let (nodes, edges) = graph.read().counts(&view.roles.owned);
@@ -197,7 +199,8 @@ impl Source<'_> {
                     buffer.clear();
                     let export = |rows: &Rows| rows.begin_export(&self.table, ids, &mut buffer);
                     let mut misses = self.with_rows(export)?;
-                    self.stripes.read_cold(self.metadata.id, &mut misses)?;
+                    self.stripes
+                        .read_cold(Owner::table(self.metadata.id, self.stripe), &mut misses)?;
                     buffer.fill(&misses);
                     writer.rows(slot, buffer.records())?;
                 }

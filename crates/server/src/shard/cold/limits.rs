@@ -19,20 +19,16 @@ pub(super) struct Survey {
     pub(super) cold_bytes: u64,
 }
 
-impl Survey {
-    pub(super) fn of(stripes: &Stripes) -> Self {
-        let mut survey = Self::default();
-        for index in 0..stripes.count() {
-            for rows in stripes.read(index).tables.values() {
-                survey.spillable += rows.spillable_bytes();
-                survey.cold_bytes += rows.cold_bytes();
-            }
-        }
+impl Cold {
+    pub(super) fn survey(&self, stripes: &Stripes) -> Survey {
+        let mut survey = Survey::default();
+        self.for_each_rows(stripes, |_, rows| {
+            survey.spillable += rows.spillable_bytes();
+            survey.cold_bytes += rows.cold_bytes();
+        });
         survey
     }
-}
 
-impl Cold {
     pub(super) fn limit(&self) -> usize {
         self.budgets.tables.limit()
     }
@@ -64,7 +60,8 @@ impl Cold {
             let disk = rustix::fs::fstatvfs(&self.folder).ok().filter(|disk| disk.f_blocks > 0);
             disk.map_or(u64::MAX, |disk| {
                 let own = self.file.space().total() + self.log_bytes.load(Relaxed);
-                let [free, all] = [disk.f_bavail, disk.f_blocks].map(|it| it.saturating_mul(disk.f_frsize));
+                let [free, all] =
+                    [disk.f_bavail, disk.f_blocks].map(|it| it.saturating_mul(disk.f_frsize));
                 own.saturating_add(free).saturating_sub(all / 10)
             })
         })
@@ -85,8 +82,8 @@ impl Cold {
 
     /// Decides whether new rows are refused, for a write that would take `more` bytes, of which
     /// `fixed` cannot be spilled.
-    pub(super) fn assess(&self, stripes: &Stripes, more: usize, fixed: usize) -> bool {
-        let survey = Survey::of(stripes);
+    pub(crate) fn assess(&self, stripes: &Stripes, more: usize, fixed: usize) -> bool {
+        let survey = self.survey(stripes);
         // A quarter more is for records that are no longer current, so that updates can go on.
         let needed = survey.cold_bytes / 4 * 5 + SLACK_BYTES + more as u64;
         let is_disk_full = needed > self.file_allowance();
@@ -100,10 +97,10 @@ impl Cold {
 
     /// Ends the sentence "there is no room".
     pub(crate) fn why_full(&self, stripes: &Stripes) -> String {
-        let survey = Survey::of(stripes);
+        let survey = self.survey(stripes);
         if survey.cold_bytes / 4 * 5 + 4 * SLACK_BYTES < self.file_allowance() {
             return "its --max-memory is taken by what cannot go to disk: resident and dense tables, \
-                    graphs, and the index of the rows on disk"
+                    a graph's edges, and the index of the rows on disk"
                 .into();
         }
         let folder = self.file.path().parent().unwrap_or(self.file.path());
@@ -120,6 +117,6 @@ impl Cold {
 impl Stripes {
     /// The memory that could be freed by spilling rows.
     pub(crate) fn spillable_bytes(&self) -> usize {
-        self.cold.as_ref().map_or(0, |_| Survey::of(self).spillable)
+        self.cold.as_ref().map_or(0, |cold| cold.survey(self).spillable)
     }
 }

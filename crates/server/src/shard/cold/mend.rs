@@ -1,32 +1,35 @@
 //! Replaces damaged cold rows with those of another server that holds their slots.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, Mutex};
 
 use bytemuck::{cast_slice, try_cast_slice};
+use shardwell_cold::Misses;
 use shardwell_memory::Buffer;
 use shardwell_model::limits::{BLOCK_BYTES, REPLICATION_TIMEOUT, STALL_TIMEOUT};
 use shardwell_model::{Error, ErrorKind, slot_of};
-use shardwell_store::RecordBuffer;
+use shardwell_store::{Page, RecordBuffer, Values, encode_value};
+use shardwell_wire::graph::gather::ABSENT;
 use shardwell_wire::messages::FetchRows;
 use shardwell_wire::messages::request::Call;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::timeout;
 
-use super::{Need, Wanted};
+use super::{Need, Owner, Wanted};
 use crate::memory::no_buffer;
 use crate::shard::Shard;
 use crate::shard::stripes::moved;
-use crate::shard::view::{HeldTable, View, overtaken};
+use crate::shard::view::{View, overtaken};
 use crate::shard::workers::Effort;
 use crate::sync::lock;
 use crate::transport::peer::Connector;
 use crate::transport::reply::{DONE, Outcome};
 
 struct Job {
-    table_id: u64,
+    owner: Owner,
+    width: usize,
     ids: Vec<i64>,
     why: String,
     words: SyncSender<Result<Vec<f32>, Error>>,
@@ -44,15 +47,23 @@ impl Default for Mender {
 
 impl Mender {
     /// The rows' words. `why` says what is wrong with them. It blocks.
-    pub(super) fn mend(&self, table_id: u64, ids: Vec<i64>, why: String) -> Result<Vec<f32>, Error> {
+    pub(super) fn mend(
+        &self,
+        owner: Owner,
+        width: usize,
+        ids: Vec<i64>,
+        why: String,
+    ) -> Result<Vec<f32>, Error> {
         let (words, mended) = sync_channel(1);
-        let _ = self.0.send(Job { table_id, ids, why: why.clone(), words });
-        mended.recv_timeout(STALL_TIMEOUT).unwrap_or_else(|_| Err(Error::new(ErrorKind::Corrupt, why)))
+        let _ = self.0.send(Job { owner, width, ids, why: why.clone(), words });
+        mended
+            .recv_timeout(STALL_TIMEOUT)
+            .unwrap_or_else(|_| Err(Error::new(ErrorKind::Corrupt, why)))
     }
 }
 
-fn most_ids(held: &HeldTable) -> usize {
-    BLOCK_BYTES / (size_of::<i64>() + held.table.width() * size_of::<f32>())
+fn most_ids(width: u32) -> usize {
+    BLOCK_BYTES / (size_of::<i64>() + width as usize * size_of::<f32>())
 }
 
 impl Shard {
@@ -64,23 +75,23 @@ impl Shard {
     }
 
     async fn mend(self: &Arc<Self>, job: &Job, connector: &Connector) -> Result<Vec<f32>, Error> {
-        let &Job { table_id, ref ids, .. } = job;
+        let &Job { owner, width, ref ids, .. } = job;
+        let table_id = owner.id;
         let view = self.views.current();
-        let held = view.with_id(table_id).ok_or_else(overtaken)?;
+        let key =
+            |class: usize| Some(self.graphs.get(table_id)?.read().classes()[class].key.clone());
+        let fetch = FetchRows { table_id, width: width as u32, feature: owner.class.and_then(key) };
         // A row that is still cold when its copy comes has not changed, if it was pinned before.
-        let mut sorted = ids.clone();
-        sorted.sort_unstable_by_key(|&id| slot_of(id));
-        let mut wanted = Wanted::default();
-        wanted.add(&self.stripes, table_id, &sorted);
+        let wanted = Wanted::of(owner, ids.clone());
         let pin = move |shard: &Self| shard.cold().pin(&shard.stripes, &wanted, Need::Copy);
         let mut warming = self.run(Effort::Bounded, pin).await?;
         self.replication.flush(view.tenure, &self.views).await?;
-        let found = self.fetch(&view, held, ids, connector).await;
+        let found = self.fetch(&view, &fetch, ids, connector).await;
         if let Some(id) = ids.iter().find(|id| !found.contains_key(id)) {
             let table = view.state.tables.iter().find(|table| table.id == table_id);
             let name = table.map_or("", |table| &table.name);
             let why = format!(
-                "{}. No replica has a sound row for id {id}; remove it from table {name:?}, or \
+                "{}. No replica has a sound row for id {id}; remove it from {name:?}, or \
                  restore a checkpoint",
                 job.why
             );
@@ -88,16 +99,11 @@ impl Shard {
         }
         let words = ids.iter().flat_map(|id| &found[id]).copied().collect();
         self.run(Effort::Bounded, move |shard| {
-            for (index, _, misses) in &mut warming.misses {
+            for (_, misses) in &mut warming.misses {
                 misses.words = misses.list.iter().flat_map(|it| &found[&it.id]).copied().collect();
-                if let Some(rows) = shard.stripes.write(*index).tables.get_mut(&table_id) {
-                    rows.install(misses, 0).map_err(no_buffer)?;
-                }
                 shard.cold().counts.mended.fetch_add(misses.list.len() as u64, Relaxed);
             }
-            // The closure must own the pin, and not only the misses.
-            drop(warming);
-            Ok(words)
+            shard.cold().install(&shard.stripes, &warming).map(|()| words)
         })
         .await
     }
@@ -106,7 +112,7 @@ impl Shard {
     async fn fetch(
         &self,
         view: &View,
-        held: &HeldTable,
+        fetch: &FetchRows,
         ids: &[i64],
         connector: &Connector,
     ) -> HashMap<i64, Vec<f32>> {
@@ -119,18 +125,20 @@ impl Shard {
             }
             holders.into_iter().for_each(|node| by_holder.entry(node).or_default().push(id));
         }
-        let width = held.table.width();
+        let width = fetch.width as usize;
         let mut found = HashMap::new();
         for (node_id, mut ids) in by_holder {
             ids.retain(|id| !found.contains_key(id));
             let ask = async {
                 let mut peer = connector.dial_member(view.state.member(node_id)?).await.ok()?;
-                for ids in ids.chunks(most_ids(held)) {
-                    let call = Call::FetchRows(FetchRows { table_id: held.id });
-                    let (_, reply) = peer.ask_with(call, view.state.version, &[cast_slice(ids)]).await.ok()?;
+                for ids in ids.chunks(most_ids(fetch.width)) {
+                    let call = Call::FetchRows(fetch.clone());
+                    let (_, reply) =
+                        peer.ask_with(call, view.state.version, &[cast_slice(ids)]).await.ok()?;
                     let (ids, words) = reply.split_at(reply.len() / (8 + 4 * width) * 8);
                     let rows = try_cast_slice::<_, f32>(words).ok()?.chunks_exact(width);
-                    found.extend(cast_slice::<_, i64>(ids).iter().copied().zip(rows.map(Vec::from)));
+                    found
+                        .extend(cast_slice::<_, i64>(ids).iter().copied().zip(rows.map(Vec::from)));
                 }
                 Some(())
             };
@@ -141,32 +149,63 @@ impl Shard {
 
     /// Answers another server with those of its ids that have sound rows here, and then their words.
     pub(crate) fn give_rows(&self, view: &View, fetch: FetchRows, payload: &[u8]) -> Outcome {
-        let held = view.with_id(fetch.table_id).ok_or_else(overtaken)?;
-        let ids = try_cast_slice::<_, i64>(payload).ok().filter(|ids| ids.len() <= most_ids(held));
+        let ids = try_cast_slice::<_, i64>(payload)
+            .ok()
+            .filter(|ids| (1..=most_ids(fetch.width)).contains(&ids.len()));
         let ids = ids.ok_or_else(|| Error::invalid("the ids to fetch are malformed"))?;
-        let mut all = RecordBuffer::default();
-        let mut unsound = Vec::new();
+        let mut sound = RecordBuffer::default();
         for index in 0..self.stripes.count() {
             let slots = self.stripes.slots_of(index);
-            let own = Vec::from_iter(ids.iter().copied().filter(|&id| slots.contains(&slot_of(id))));
+            let own =
+                Vec::from_iter(ids.iter().copied().filter(|&id| slots.contains(&slot_of(id))));
             let stripe = self.stripes.read(index);
-            let whole = stripe.roles.held.difference(&stripe.roles.learning).difference(&stripe.unswept);
+            let whole =
+                stripe.roles.held.difference(&stripe.roles.learning).difference(&stripe.unswept);
             if !own.iter().all(|&id| whole.contains(slot_of(id))) {
                 return Err(moved());
             }
-            let rows = stripe.tables.get(&held.id).ok_or_else(overtaken)?;
-            let mut misses = rows.begin_export(&held.table, &own, &mut all);
-            drop(stripe);
-            // Asking back would only find the damage that the other server has.
-            let damage = self.stripes.cold.iter().flat_map(|cold| cold.file.read(&mut [&mut misses]));
-            unsound.extend(Vec::from_iter(damage).iter().map(|it| misses.list[it.position].at));
-            all.fill(&misses);
+            if let Some(key) = &fetch.feature {
+                let graph = self.graphs.get(fetch.table_id).ok_or_else(overtaken)?;
+                let inputs = Vec::from_iter(own.iter().map(|&id| [id, 0]));
+                let page = Page { skip: 0, most: 2 * BLOCK_BYTES, unfinished: false };
+                let values = graph.read().values(std::slice::from_ref(key), &inputs, &page);
+                drop(stripe);
+                self.add_values(&own, values, fetch.width as usize, &mut sound);
+            } else {
+                let table = view.with_id(fetch.table_id).zip(stripe.tables.get(&fetch.table_id));
+                let table = table.filter(|(held, _)| held.table.width() == fetch.width as usize);
+                let (held, rows) = table.ok_or_else(overtaken)?;
+                let mut all = RecordBuffer::default();
+                let mut misses = rows.begin_export(&held.table, &own, &mut all);
+                drop(stripe);
+                let unsound = self.read_without_mending(&mut misses);
+                all.fill(&misses);
+                (0..all.ids.len())
+                    .filter(|at| !unsound.contains(at))
+                    .for_each(|at| sound.push(all.records(), at));
+            }
         }
-        unsound.sort_unstable();
-        let mut sound = RecordBuffer::default();
-        let positions = (0..all.ids.len()).filter(|at| unsound.binary_search(at).is_err());
-        positions.for_each(|at| sound.push(all.records(), at));
         let reply = Buffer::concat(&[cast_slice(&sound.ids), cast_slice(&sound.words)]);
         Ok((DONE, reply.map_err(no_buffer)?))
+    }
+
+    /// A damaged value reads as an empty one, which fits no row.
+    fn add_values(&self, ids: &[i64], mut values: Values, width: usize, out: &mut RecordBuffer) {
+        values.missed.iter_mut().for_each(|(_, misses)| drop(self.read_without_mending(misses)));
+        let values = values.finish();
+        let mut rest = &values.items[..];
+        let mut words = vec![0.0; width];
+        for (&id, &count) in ids.iter().zip(&values.counts).filter(|it| *it.1 != ABSENT) {
+            if encode_value(rest.split_off(..count as usize).expect("it was counted"), &mut words) {
+                out.ids.push(id);
+                out.words.extend(&words);
+            }
+        }
+    }
+
+    /// Asking back would only find the other server's damage. Gives the positions of the damaged rows.
+    fn read_without_mending(&self, misses: &mut Misses) -> HashSet<usize> {
+        let damage = self.stripes.cold.as_ref().map(|cold| cold.file.read(&mut [misses]));
+        damage.unwrap_or_default().iter().map(|it| misses.list[it.position].at).collect()
     }
 }

@@ -5,6 +5,7 @@
 
 mod limits;
 mod mend;
+mod owner;
 mod pins;
 mod requests;
 mod spill;
@@ -22,16 +23,18 @@ use std::time::Instant;
 
 use shardwell_cold::{ColdFile, Misses};
 use shardwell_model::{Error, ErrorKind};
-use shardwell_store::Tier;
-use shardwell_wire::messages::DiskUsage;
+use shardwell_store::{Export, Tier};
+use shardwell_wire::messages::{DiskUsage, Edit};
 use tokio::sync::Notify;
 
 use self::mend::Mender;
+pub(crate) use self::owner::Owner;
 pub(crate) use self::pins::Pin;
 use self::pins::PinBook;
-use self::spill::Hand;
 pub(crate) use self::requests::GROWTH_A_BYTE;
+use self::spill::Hand;
 pub(crate) use self::warm::{Need, Wanted};
+use super::graph::Graphs;
 use super::stripes::Stripes;
 use crate::memory::Budgets;
 use crate::sync::lock;
@@ -50,6 +53,7 @@ pub(crate) struct Cold {
     /// The log may yet name any record, and no other server can be asked.
     pub(crate) is_replaying: AtomicBool,
     budgets: Budgets,
+    graphs: Graphs,
     max_disk: Option<u64>,
     folder: File,
     spills_all: bool,
@@ -85,6 +89,7 @@ impl Cold {
         max_disk: Option<u64>,
         cores: usize,
         budgets: Budgets,
+        graphs: Graphs,
     ) -> io::Result<Self> {
         let tier = Arc::<Tier>::default();
         let readers = (2 * cores).min(budgets.allowance.most_readers()).max(4);
@@ -97,6 +102,7 @@ impl Cold {
             wants_round: false.into(),
             is_replaying: false.into(),
             budgets,
+            graphs,
             max_disk,
             spills_all: std::env::var_os(SPILL_ALL).is_some(),
             hand: Mutex::default(),
@@ -110,6 +116,10 @@ impl Cold {
     /// Whether any row may be cold.
     pub(crate) fn is_active(&self) -> bool {
         self.pins.is_active()
+    }
+
+    pub(crate) fn is_poisoned(&self) -> bool {
+        self.hand.is_poisoned()
     }
 
     /// Must come before the log makes rows cold.
@@ -131,13 +141,13 @@ impl Cold {
         }
     }
 
-    /// Reads misses, each with its table's id, all together. A damaged row comes from a replica.
-    fn read(&self, all: &mut [(u64, &mut Misses)]) -> Result<(), Error> {
+    /// Reads misses, all together. A damaged row comes from a replica.
+    fn read(&self, all: &mut [(Owner, &mut Misses)]) -> Result<(), Error> {
         let mut damage = self.file.read(&mut Vec::from_iter(all.iter_mut().map(|it| &mut *it.1)));
         damage.sort_by_key(|it| it.batch);
         for damage in damage.chunk_by(|left, right| left.batch == right.batch) {
             let first = &damage[0];
-            let (table_id, misses) = &mut all[first.batch];
+            let (owner, misses) = &mut all[first.batch];
             let ids = Vec::from_iter(damage.iter().map(|it| misses.list[it.position].id));
             let why = format!(
                 "{:?} is damaged at byte {}: the row of id {} cannot be read, since {}",
@@ -156,7 +166,7 @@ impl Cold {
             if self.is_replaying.load(Relaxed) {
                 return Err(Error::new(ErrorKind::Corrupt, why));
             }
-            let words = self.mender.mend(*table_id, ids, why)?;
+            let words = self.mender.mend(*owner, misses.layout.width, ids, why)?;
             for (row, words) in damage.iter().zip(words.chunks_exact(misses.layout.width)) {
                 misses.row_mut(row.position).copy_from_slice(words);
             }
@@ -172,10 +182,22 @@ impl Stripes {
     }
 
     /// Reads rows that stay cold. It blocks, and the caller must hold no lock.
-    pub(crate) fn read_cold(&self, table_id: u64, misses: &mut Misses) -> Result<(), Error> {
+    pub(crate) fn read_cold(&self, owner: Owner, misses: &mut Misses) -> Result<(), Error> {
         match &self.cold {
-            Some(cold) if !misses.is_empty() => cold.read(&mut [(table_id, misses)]),
+            Some(cold) if !misses.is_empty() => cold.read(&mut [(owner, misses)]),
             _ => Ok(()),
         }
+    }
+
+    /// The edits that add all that a graph's slot held. It blocks likewise.
+    pub(crate) fn finish_export(
+        &self,
+        graph_id: u64,
+        mut export: Export,
+    ) -> Result<Vec<(Edit, Vec<u8>)>, Error> {
+        for (class, _, misses) in &mut export.missed {
+            self.read_cold(Owner::feature(graph_id, *class), misses)?;
+        }
+        Ok(export.finish())
     }
 }

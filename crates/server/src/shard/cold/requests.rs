@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
+use shardwell_model::limits::MAX_GRAPH_TYPES;
 use shardwell_model::{Error, SlotSet};
+use shardwell_wire::graph::gather::{Input, REPLY_BYTES};
+use shardwell_wire::messages::graph_read::{Op, Plain};
 use shardwell_wire::messages::write::Action;
-use shardwell_wire::messages::{Decision, GraphWrite, Part, Write, edit};
+use shardwell_wire::messages::{Decision, GraphRead, GraphWrite, Part, Write, edit};
 
-use super::{Need, Pin, Wanted};
+use super::{Need, Owner, Pin, Wanted};
 use crate::shard::Shard;
 use crate::shard::stripes::moved;
 use crate::shard::table::batch::{batches, pick};
@@ -33,7 +36,45 @@ impl Shard {
         if !self.stripes.has_cold_rows() {
             return Ok((None, effort));
         }
-        let (pin, are_hot) = self.warm(Need::Read, self.wanted(view, parts, payload), effort).await?;
+        self.warm_read(self.wanted(view, parts, payload), effort).await
+    }
+
+    /// The same for a read of a graph, if it is of features.
+    pub(crate) async fn warm_values(
+        self: &Arc<Self>,
+        view: &Arc<View>,
+        read: &GraphRead,
+        payload: &[u8],
+        effort: Effort,
+    ) -> Result<(Option<Pin>, Effort), Error> {
+        let is_of_values = read.op == Some(Op::Plain(Plain::Value.into()));
+        if !is_of_values || !self.stripes.has_cold_rows() {
+            return Ok((None, effort));
+        }
+        let (id, schema) = view.graph(&read.graph)?;
+        let keys =
+            read.lists.iter().take(MAX_GRAPH_TYPES).map(|key| schema.resolve(&read.graph, key));
+        let keys = keys.collect::<Result<Vec<_>, _>>()?;
+        let inputs = bytemuck::try_cast_slice::<_, Input>(payload).unwrap_or_default().to_vec();
+        let find = move |shard: &Self| {
+            let mut wanted = Wanted::default();
+            let graph = shard.graphs.get(id).ok_or_else(moved)?;
+            for (class, ids) in
+                graph.read().classes_of(&keys, &inputs, REPLY_BYTES).into_iter().enumerate()
+            {
+                wanted.push(Owner::feature(id, class), ids);
+            }
+            Ok(wanted)
+        };
+        self.warm_read(self.run(effort, find).await?, effort).await
+    }
+
+    async fn warm_read(
+        self: &Arc<Self>,
+        wanted: Wanted,
+        effort: Effort,
+    ) -> Result<(Option<Pin>, Effort), Error> {
+        let (pin, are_hot) = self.warm(Need::Read, wanted, effort).await?;
         Ok((Some(pin), if are_hot { effort } else { Effort::Long }))
     }
 
@@ -53,9 +94,14 @@ impl Shard {
     }
 
     /// Makes room for a graph's write, which the budget then accepts or refuses.
-    pub(crate) async fn warm_edit(self: &Arc<Self>, write: &GraphWrite, payload_bytes: usize) -> Option<Pin> {
+    pub(crate) async fn warm_edit(
+        self: &Arc<Self>,
+        write: &GraphWrite,
+        payload_bytes: usize,
+    ) -> Option<Pin> {
         let edit = write.edit.as_ref().filter(|edit| edit.action() == edit::Action::Add)?;
-        let bytes = 2 * payload_bytes + (edit.count as usize).min(payload_bytes) * GRAPH_RECORD_BYTES;
+        let bytes =
+            2 * payload_bytes + (edit.count as usize).min(payload_bytes) * GRAPH_RECORD_BYTES;
         self.make_room(bytes).await
     }
 
@@ -106,7 +152,8 @@ impl Shard {
         let mut wanted = Wanted::default();
         let mut all: &[i64] = bytemuck::cast_slice(&payload[..payload.len() / 8 * 8]);
         for part in parts {
-            let Some((ids, held)) = all.split_off(..part.count as usize).zip(view.table(part).ok()) else {
+            let Some((ids, held)) = all.split_off(..part.count as usize).zip(view.table(part).ok())
+            else {
                 return Wanted::default();
             };
             wanted.add(&self.stripes, held.id, ids);
@@ -128,13 +175,22 @@ impl Shard {
     }
 
     /// Waits for the disk on a thread of its own, so that requests for hot rows pass it.
-    async fn warm(self: &Arc<Self>, need: Need, wanted: Wanted, effort: Effort) -> Result<(Pin, bool), Error> {
+    async fn warm(
+        self: &Arc<Self>,
+        need: Need,
+        wanted: Wanted,
+        effort: Effort,
+    ) -> Result<(Pin, bool), Error> {
         let shard = self.clone();
         if self.cold().spills_all {
             let shard = self.clone();
-            let _ = tokio::task::spawn_blocking(move || shard.cold().spill_all_if_asked(&shard.stripes)).await;
+            let _ = tokio::task::spawn_blocking(move || {
+                shard.cold().spill_all_if_asked(&shard.stripes)
+            })
+            .await;
         }
-        let pin = move |shard: &Self| Ok((shard.cold().pin(&shard.stripes, &wanted, need)?, wanted));
+        let pin =
+            move |shard: &Self| Ok((shard.cold().pin(&shard.stripes, &wanted, need)?, wanted));
         let (warming, wanted) = self.run(effort, pin).await?;
         if self.cold().is_ready(&warming) {
             return Ok((warming.pin, true));

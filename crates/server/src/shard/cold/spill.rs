@@ -9,8 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use shardwell_cold::Run;
 use shardwell_store::{Pass, Pins, Rows};
 
-use super::Cold;
-use super::limits::Survey;
+use super::{Cold, Owner};
 use crate::shard::stripes::Stripes;
 use crate::sync::lock;
 
@@ -23,9 +22,6 @@ const LOCKED_BYTES: usize = 512 << 10;
 const USES_BY_LAP: [u8; 6] = [1, 1, 1, 2, 4, u8::MAX];
 /// Moving a fuller extent's rows would free too little.
 const SPARSE_SHARE: f32 = 0.9;
-
-/// A stripe, and a table's id.
-type Owner = (usize, u64);
 
 #[derive(Default)]
 pub(super) struct Hand {
@@ -54,11 +50,6 @@ fn no_memory(_: shardwell_memory::OutOfMemory) -> Stuck {
     Stuck::Failed("the system has no memory".into())
 }
 
-/// A table that has been dropped took its rows with it.
-fn with_rows<T>(stripes: &Stripes, (index, id): Owner, work: impl FnOnce(&mut Rows) -> T) -> Option<T> {
-    stripes.write(index).tables.get_mut(&id).map(work)
-}
-
 impl Cold {
     /// Spills rows until at most `goal` is claimed, or `gives_way` says that others will go on.
     pub(super) fn spill_to(
@@ -77,7 +68,8 @@ impl Cold {
             let uses = *USES_BY_LAP.get(lap).ok_or(Stuck::Pinned)?;
             let pins = self.pins.begin_spill(std::mem::take(&mut is_first)).ok_or(Stuck::Pinned)?;
             let bytes = self.claimed().saturating_sub(goal).max(self.margin() / 4);
-            let bytes = self.disk_room(stripes, bytes.min(self.batch_bytes()).max(LEAST_BATCH_BYTES))?;
+            let bytes =
+                self.disk_room(stripes, bytes.min(self.batch_bytes()).max(LEAST_BATCH_BYTES))?;
             lap += usize::from(self.spill_batch(stripes, &mut hand, pins, uses, bytes)?);
             self.collect(stripes, 1.5, || false)?;
         }
@@ -117,17 +109,17 @@ impl Cold {
         mut bytes: usize,
     ) -> Result<bool, Stuck> {
         let mut owners = Vec::new();
-        for index in hand.owner.0..stripes.count() {
-            owners.extend(stripes.read(index).tables.keys().map(|&id| (index, id)));
-        }
-        owners.retain(|&owner| owner >= hand.owner);
+        self.for_each_rows(stripes, |owner, _| {
+            owners.extend((owner >= hand.owner).then_some(owner))
+        });
         owners.sort_unstable();
         let mut owners = &owners[..];
         let mut runs = Vec::new();
         while let (Some(&owner), 1..) = (owners.first(), bytes) {
             let from = if owner == hand.owner { hand.position } else { 0 };
             let pass = Pass { pins, uses, most_bytes: bytes.min(LOCKED_BYTES) };
-            let begun = with_rows(stripes, owner, |rows| rows.begin_spill(&self.file, from, pass));
+            let begun =
+                self.with_rows(stripes, owner, |rows| rows.begin_spill(&self.file, from, pass));
             let (more, next) = begun.transpose().map_err(no_memory)?.unwrap_or_default();
             bytes = bytes.saturating_sub(more.iter().map(Run::bytes).sum());
             runs.push((owner, more));
@@ -140,7 +132,7 @@ impl Cold {
         self.write(stripes, &runs, |rows, run| rows.end_spill(run).map(drop))?;
         runs.dedup_by_key(|(owner, _)| *owner);
         for (owner, _) in runs {
-            while with_rows(stripes, owner, Rows::pack_spilled) == Some(true) {}
+            while self.with_rows(stripes, owner, Rows::pack_spilled) == Some(true) {}
         }
         Ok(owners.is_empty())
     }
@@ -156,7 +148,9 @@ impl Cold {
             self.file.write(all().map(|(_, run)| run))?;
         }
         all().try_for_each(|(owner, run)| {
-            with_rows(stripes, owner, |rows| end(rows, run)).unwrap_or(Ok(())).map_err(no_memory)
+            self.with_rows(stripes, owner, |rows| end(rows, run))
+                .unwrap_or(Ok(()))
+                .map_err(no_memory)
         })
     }
 
@@ -172,18 +166,18 @@ impl Cold {
         if self.is_replaying.load(Relaxed) {
             return Ok(());
         }
-        let by_rows = (Survey::of(stripes).cold_bytes as f64 * ratio) as u64;
-        let mut excess = self.file.space().held.saturating_sub(by_rows.min(self.file_allowance() / 10 * 9));
+        let by_rows = (self.survey(stripes).cold_bytes as f64 * ratio) as u64;
+        let mut excess =
+            self.file.space().held.saturating_sub(by_rows.min(self.file_allowance() / 10 * 9));
         if excess == 0 {
             return Ok(());
         }
         let mut sparse = Vec::new();
-        for index in 0..stripes.count() {
-            for (&id, rows) in &stripes.read(index).tables {
-                let found = rows.sparse_extents(SPARSE_SHARE);
-                sparse.extend(found.map(|(share, extent)| (share, (index, id), extent)));
-            }
-        }
+        self.for_each_rows(stripes, |owner, rows| {
+            sparse.extend(
+                rows.sparse_extents(SPARSE_SHARE).map(|(share, extent)| (share, owner, extent)),
+            );
+        });
         sparse.sort_unstable_by(|left, right| right.0.total_cmp(&left.0));
         while excess > 0 && !sparse.is_empty() && !gives_way() {
             let mut runs = Vec::new();
@@ -195,7 +189,7 @@ impl Cold {
                 // Its rows stay where they are, and whoever needs one learns why it cannot be read.
                 let Ok(records) = self.file.read_extent(&extent) else { continue };
                 let begin = |rows: &mut Rows| rows.begin_move(&self.file, &extent, &records);
-                let more = with_rows(stripes, owner, begin).unwrap_or_default();
+                let more = self.with_rows(stripes, owner, begin).unwrap_or_default();
                 let moved: usize = more.iter().map(Run::bytes).sum();
                 excess = excess.saturating_sub(records.len().saturating_sub(moved) as u64);
                 bytes += moved;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 use super::spill::Stuck;
-use super::{Cold, Need, Wanted};
+use super::{Cold, Need, Owner, Wanted};
 use crate::shard::Shard;
 use crate::shard::stripes::Stripes;
 use crate::sync::lock;
@@ -30,7 +30,8 @@ impl Shard {
                 continue;
             }
             let shard = self.clone();
-            let tended = tokio::task::spawn_blocking(move || shard.cold().tend(&shard.stripes)).await;
+            let tended =
+                tokio::task::spawn_blocking(move || shard.cold().tend(&shard.stripes)).await;
             match tended {
                 Ok(Ok(())) => continue,
                 Ok(Err(Stuck::Failed(why))) if failure.as_ref() != Some(&why) => {
@@ -58,7 +59,10 @@ impl Cold {
         }
         let hand = lock(&self.hand);
         self.collect(stripes, HELD_RATIO, gives_way)?;
-        if self.file.space().held == 0 && self.easy_room() > self.margin() && !self.assess(stripes, 0, 0) {
+        if self.file.space().held == 0
+            && self.easy_room() > self.margin()
+            && !self.assess(stripes, 0, 0)
+        {
             self.pins.deactivate();
         }
         drop(hand);
@@ -74,11 +78,16 @@ impl Cold {
             let stripe = stripes.read(index);
             let mut all = stripe.tables.iter();
             let (&id, rows) = all.find(|(_, rows)| !rows.may_spill() && rows.cold_count() > 0)?;
-            let most = RESIDENT_ROWS.min(self.margin() * rows.cold_count() / rows.cold_bytes() as usize);
-            Some(Wanted::in_stripe(index, id, &rows.cold_ids(most.max(1))))
+            let most =
+                RESIDENT_ROWS.min(self.margin() * rows.cold_count() / rows.cold_bytes() as usize);
+            Some(Wanted::of(Owner::table(id, index), rows.cold_ids(most.max(1))))
         });
-        let Some(wanted) = wanted.filter(|_| !self.assess(stripes, 0, self.margin())) else { return false };
+        let Some(wanted) = wanted.filter(|_| !self.assess(stripes, 0, self.margin())) else {
+            return false;
+        };
         let warmed = self.pin(stripes, &wanted, Need::Read);
-        warmed.and_then(|warming| self.finish(stripes, &wanted, warming)).is_ok_and(|(_, are_hot)| are_hot)
+        warmed
+            .and_then(|warming| self.finish(stripes, &wanted, warming))
+            .is_ok_and(|(_, are_hot)| are_hot)
     }
 }

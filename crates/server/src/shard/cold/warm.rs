@@ -6,9 +6,8 @@ use std::time::{Duration, Instant};
 use shardwell_cold::Misses;
 use shardwell_model::{Error, ErrorKind, slot_of};
 
-use super::limits::Survey;
 use super::spill::Stuck;
-use super::{Cold, Pin};
+use super::{Cold, Owner, Pin};
 use crate::memory::no_buffer;
 use crate::shard::stripes::Stripes;
 use crate::sync::Counted;
@@ -32,10 +31,10 @@ pub(crate) enum Need {
     Copy,
 }
 
-/// Some ids, by stripe and table.
+/// Some ids, by owner.
 #[derive(Default)]
 pub(crate) struct Wanted {
-    pieces: Vec<(usize, u64, Vec<i64>)>,
+    pieces: Vec<(Owner, Vec<i64>)>,
     /// Further memory that the work takes.
     bytes: usize,
 }
@@ -45,8 +44,12 @@ impl Wanted {
         Self { bytes, ..self }
     }
 
-    pub(crate) fn in_stripe(stripe: usize, table_id: u64, ids: &[i64]) -> Self {
-        Self { pieces: vec![(stripe, table_id, ids.into())], bytes: 0 }
+    pub(crate) fn of(owner: Owner, ids: Vec<i64>) -> Self {
+        Self { pieces: vec![(owner, ids)], bytes: 0 }
+    }
+
+    pub(crate) fn push(&mut self, owner: Owner, ids: Vec<i64>) {
+        self.pieces.extend((!ids.is_empty()).then_some((owner, ids)));
     }
 
     /// The ids are in ascending order of slot.
@@ -55,7 +58,7 @@ impl Wanted {
             let end = stripes.slots_of(stripe).end;
             let own;
             (own, ids) = ids.split_at(ids.partition_point(|&id| slot_of(id) < end));
-            self.pieces.extend((!own.is_empty()).then(|| (stripe, table_id, own.into())));
+            self.push(Owner::table(table_id, stripe), own.into());
         }
     }
 }
@@ -63,8 +66,7 @@ impl Wanted {
 /// Pinned ids, whose rows may not all be hot yet.
 pub(super) struct Warming {
     pub(super) pin: Pin,
-    /// With their stripes and tables.
-    pub(super) misses: Vec<(usize, u64, Misses)>,
+    pub(super) misses: Vec<(Owner, Misses)>,
     /// The part of the reservation that the misses take.
     miss_bytes: usize,
     need: Need,
@@ -78,22 +80,28 @@ impl Need {
 
 impl Cold {
     /// Looks the ids up. It waits for locks, but not for the disk.
-    pub(super) fn pin(&self, stripes: &Stripes, wanted: &Wanted, need: Need) -> Result<Warming, Error> {
+    pub(super) fn pin(
+        &self,
+        stripes: &Stripes,
+        wanted: &Wanted,
+        need: Need,
+    ) -> Result<Warming, Error> {
         let mut pin = self.pins.pin();
         let mut misses = Vec::new();
         let (mut hits, mut miss_bytes, mut new_bytes, mut fixed_bytes) = (0, 0, 0, 0);
         let mut has_absent = false;
-        for &(index, table_id, ref ids) in &wanted.pieces {
-            let mut stripe = stripes.write(index);
-            let Some(rows) = stripe.tables.get_mut(&table_id) else { continue };
-            let lack = rows.pin(ids, need.uses()).map_err(no_buffer)?;
+        for &(owner, ref ids) in &wanted.pieces {
+            let pinned = self
+                .with_rows(stripes, owner, |rows| (rows.pin(ids, need.uses()), rows.may_spill()));
+            let Some((lack, may_spill)) = pinned else { continue };
+            let lack = lack.map_err(no_buffer)?;
             hits += ids.len() - lack.absent - lack.misses.list.len();
             has_absent |= lack.absent > 0;
             miss_bytes += lack.bytes_to_read;
             let new = lack.bytes_to_write - lack.bytes_to_read;
             new_bytes += new;
-            fixed_bytes += if rows.may_spill() { 0 } else { new };
-            misses.extend((!lack.misses.is_empty()).then_some((index, table_id, lack.misses)));
+            fixed_bytes += if may_spill { 0 } else { new };
+            misses.extend((!lack.misses.is_empty()).then_some((owner, lack.misses)));
         }
         let creates = match need {
             Need::Write => has_absent && !self.assess(stripes, new_bytes, fixed_bytes),
@@ -102,7 +110,7 @@ impl Cold {
         };
         if matches!(need, Need::Read | Need::Write) {
             self.counts.hits.fetch_add(hits as u64, Relaxed);
-            let count: usize = misses.iter().map(|it| it.2.list.len()).sum();
+            let count: usize = misses.iter().map(|it| it.1.list.len()).sum();
             self.counts.misses.fetch_add(count as u64, Relaxed);
         }
         pin.reserve(miss_bytes + if creates { new_bytes } else { 0 } + wanted.bytes);
@@ -131,7 +139,9 @@ impl Cold {
         let need = warming.need;
         while self.lacks_room(&warming) {
             let maker = Counted::new(&self.makers);
-            let made = self.spill_to(stripes, self.limit() - self.margin() / 4, || self.claimed() <= self.limit());
+            let made = self.spill_to(stripes, self.limit() - self.margin() / 4, || {
+                self.claimed() <= self.limit()
+            });
             drop(maker);
             let (Err(stuck), true) = (made, self.lacks_room(&warming)) else { break };
             if need == Need::Read {
@@ -143,7 +153,8 @@ impl Cold {
             }
             // This pin holds rows that others have used since, so it must not wait.
             drop(warming);
-            let goes_ahead = self.decide(stripes, &stuck, need, wanted, start.elapsed() >= ROOM_TIMEOUT)?;
+            let goes_ahead =
+                self.decide(stripes, &stuck, need, wanted, start.elapsed() >= ROOM_TIMEOUT)?;
             if !goes_ahead {
                 std::thread::sleep(RETRY_PAUSE);
             }
@@ -152,16 +163,22 @@ impl Cold {
                 break;
             }
         }
-        let mut all = Vec::from_iter(warming.misses.iter_mut().map(|(_, id, misses)| (*id, misses)));
+        let mut all =
+            Vec::from_iter(warming.misses.iter_mut().map(|(owner, misses)| (*owner, misses)));
         self.read(&mut all)?;
-        for (index, table_id, misses) in &warming.misses {
-            if let Some(rows) = stripes.write(*index).tables.get_mut(table_id) {
-                rows.install(misses, need.uses()).map_err(no_buffer)?;
-            }
-        }
+        self.install(stripes, &warming)?;
         warming.pin.reserve(warming.pin.reserved() - warming.miss_bytes);
         self.counts.waited(start);
         Ok((warming.pin, true))
+    }
+
+    /// The misses must have been read.
+    pub(super) fn install(&self, stripes: &Stripes, warming: &Warming) -> Result<(), Error> {
+        warming.misses.iter().try_for_each(|(owner, misses)| {
+            let installed =
+                self.with_rows(stripes, *owner, |rows| rows.install(misses, warming.need.uses()));
+            installed.unwrap_or(Ok(())).map_err(no_buffer)
+        })
     }
 
     /// Whether work that has no room goes ahead all the same, or else waits.
@@ -174,12 +191,16 @@ impl Cold {
         is_late: bool,
     ) -> Result<bool, Error> {
         let full = |why: &str| {
-            Err(Error::new(ErrorKind::MemoryFull, format!("a server has no room for the rows: {why}")))
+            Err(Error::new(
+                ErrorKind::MemoryFull,
+                format!("a server has no room for the rows: {why}"),
+            ))
         };
         let is_promised = matches!(need, Need::Apply | Need::Copy);
         match stuck {
-            Stuck::Pinned if self.is_memory_full(&Survey::of(stripes), wanted.bytes) => {
-                let fixed = self.budgets.tables.used().saturating_sub(Survey::of(stripes).spillable);
+            Stuck::Pinned if self.is_memory_full(&self.survey(stripes), wanted.bytes) => {
+                let fixed =
+                    self.budgets.tables.used().saturating_sub(self.survey(stripes).spillable);
                 let is_refused = need == Need::Load && fixed + wanted.bytes > self.limit();
                 if is_refused { full(&self.why_full(stripes)) } else { Ok(true) }
             }

@@ -7,7 +7,7 @@ use std::sync::{Arc, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use shardwell_memory::Budget;
 use shardwell_model::SlotSet;
-use shardwell_store::Graph;
+use shardwell_store::{Graph, Tier};
 use shardwell_wire::messages::TableUsage;
 
 use super::view::View;
@@ -26,9 +26,9 @@ impl SharedGraph {
     }
 }
 
-/// By table id.
-#[derive(Default)]
-pub(crate) struct Graphs(RwLock<HashMap<u64, Arc<SharedGraph>>>);
+/// By table id. Clones share them.
+#[derive(Clone, Default)]
+pub(crate) struct Graphs(Arc<RwLock<HashMap<u64, Arc<SharedGraph>>>>);
 
 impl Graphs {
     pub(crate) fn get(&self, id: u64) -> Option<Arc<SharedGraph>> {
@@ -43,8 +43,19 @@ impl Graphs {
         read_lock(&self.0).keys().copied().collect()
     }
 
-    pub(crate) fn create_if_missing(&self, id: u64, budget: &Budget) {
-        let new = || Arc::new(SharedGraph(Graph::new(budget).into()));
+    /// With a tier, its features can be cold.
+    pub(crate) fn create_if_missing(
+        &self,
+        view: &View,
+        id: u64,
+        budget: &Budget,
+        tier: Option<&Arc<Tier>>,
+    ) {
+        let new = || {
+            let mut graph = Graph::new(budget);
+            tier.into_iter().for_each(|tier| graph.set_tier(tier, view.seed_of(id)));
+            Arc::new(SharedGraph(graph.into()))
+        };
         write_lock(&self.0).entry(id).or_insert_with(new);
     }
 
@@ -67,6 +78,10 @@ impl Graphs {
             usage.rows = nodes as u64;
             usage.edges = edges as u64;
             usage.bytes = graph.bytes() as u64;
+            for class in graph.classes() {
+                usage.cold_rows += class.rows.cold_count() as u64;
+                usage.cold_bytes += class.rows.cold_bytes();
+            }
         }
     }
 }

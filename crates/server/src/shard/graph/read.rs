@@ -12,7 +12,8 @@ use shardwell_wire::messages::{Found, GraphRead};
 
 use super::Graphs;
 use crate::memory::no_buffer;
-use crate::shard::stripes::moved;
+use crate::shard::cold::Owner;
+use crate::shard::stripes::{Stripes, moved};
 use crate::shard::view::{View, overtaken};
 use crate::shard::workers::spread;
 use crate::transport::reply::Outcome;
@@ -70,7 +71,13 @@ pub(crate) fn found<T: Pod>(mut header: Found, mut parts: Vec<Ragged<T>>) -> Out
 }
 
 impl Graphs {
-    pub(crate) fn read(&self, view: &View, read: &GraphRead, payload: &[u8]) -> Outcome {
+    pub(crate) fn read(
+        &self,
+        stripes: &Stripes,
+        view: &View,
+        read: &GraphRead,
+        payload: &[u8],
+    ) -> Outcome {
         let (id, schema) = view.graph(&read.graph)?;
         let keys =
             read.lists.iter().take(MAX_GRAPH_TYPES).map(|key| schema.resolve(&read.graph, key));
@@ -139,16 +146,19 @@ impl Graphs {
                         .map(one)
                         .collect(),
                     Plain::Value => {
-                        let mut values = Ragged::default();
-                        graph.values(
-                            &keys,
-                            inputs,
-                            &Page { most: REPLY_BYTES, ..page },
-                            &mut values,
-                        );
+                        let mut values =
+                            graph.values(&keys, inputs, &Page { most: REPLY_BYTES, ..page });
+                        drop(neighbours);
+                        drop(graph);
+                        for (class, misses) in &mut values.missed {
+                            stripes.read_cold(Owner::feature(id, *class), misses)?;
+                        }
                         let features =
                             keys.iter().filter_map(|key| schema.feature(key)).cloned().collect();
-                        return found(Found { features, ..Found::default() }, vec![values]);
+                        return found(
+                            Found { features, ..Found::default() },
+                            vec![values.finish()],
+                        );
                     }
                 };
             }

@@ -46,7 +46,12 @@ impl Adopter<'_> {
         }
         let changed = view.changed.iter().map(|table| &**table).chain(&view.state.staged);
         for graph in changed.filter(|table| table.is_graph()) {
-            self.graphs.create_if_missing(graph.id, &self.budgets.tables);
+            self.graphs.create_if_missing(
+                &view,
+                graph.id,
+                &self.budgets.tables,
+                self.stripes.tier(),
+            );
         }
         if !gained.is_empty() {
             self.graphs.all().iter().for_each(|graph| graph.write().forget_checkpoints());

@@ -7,13 +7,14 @@ use std::sync::RwLockReadGuard;
 
 use shardwell_control::replication::SlotCopy;
 use shardwell_model::{Error, SlotSet, slot_of};
+use shardwell_store::Export;
 use shardwell_wire::messages::change::{Event, Session};
 use shardwell_wire::messages::edit::Action;
 use shardwell_wire::messages::{Change, Edit, GraphWrite};
 
 use super::Replication;
-use super::record::{Record, Recorded, Touched, event};
-use crate::shard::cold::{Need, Wanted};
+use super::record::{Record, Recorded, Touched, event, of_places};
+use crate::shard::cold::{Need, Owner, Wanted};
 use crate::shard::graph::Graphs;
 use crate::shard::stripes::{Stripe, Stripes, moved};
 use crate::shard::txn::prepared::SharedPrepared;
@@ -68,8 +69,26 @@ impl Copier<'_> {
         graph_id: u64,
         slots: &SlotSet,
     ) -> Result<(), Error> {
+        let _pinned = self.stripes.warm(Need::Copy, 0, || {
+            let mut wanted = Wanted::default();
+            for (graph, slot) in self
+                .graphs
+                .get(graph_id)
+                .iter()
+                .flat_map(|it| slots.iter().map(move |slot| (it, slot)))
+            {
+                let classes = graph.read().classes_in(slot).into_iter().enumerate();
+                classes.for_each(|(class, ids)| wanted.push(Owner::feature(graph_id, class), ids));
+            }
+            wanted
+        })?;
         let stripe = self.lock(copy)?;
-        self.send(&stripe, copy, graph(self.graphs, graph_id, slots));
+        let records = graph(self.graphs, graph_id, slots);
+        assert!(
+            records.iter().flat_map(|it| &it.1).all(|it| it.change.places.is_none()),
+            "they are pinned"
+        );
+        self.send(&stripe, copy, records);
         Ok(())
     }
 
@@ -100,7 +119,12 @@ impl Copier<'_> {
     }
 
     /// Sends the rows as they are by now.
-    pub(super) fn send_images(&self, copy: SlotCopy, entry: &HeldTable, mut ids: Vec<i64>) -> Result<(), Error> {
+    pub(super) fn send_images(
+        &self,
+        copy: SlotCopy,
+        entry: &HeldTable,
+        mut ids: Vec<i64>,
+    ) -> Result<(), Error> {
         for ids in ids.chunks_mut(PART_BYTES.div_ceil(4 * entry.table.width())) {
             ids.sort_unstable_by_key(|&id| slot_of(id));
             let _pinned = self.stripes.warm(Need::Copy, 0, || {
@@ -143,7 +167,7 @@ pub(crate) fn sessions_and_txns(
     records
 }
 
-/// Some slots of a locked stripe in one graph: a clear, and then additions.
+/// Some slots of a locked stripe in one graph: a clear, additions, and the places of cold values.
 pub(crate) fn graph(graphs: &Graphs, graph_id: u64, slots: &SlotSet) -> Records {
     let Some(graph) = graphs.get(graph_id) else { return Records::new() };
     let record = |edit, payload: &[u8]| {
@@ -153,9 +177,17 @@ pub(crate) fn graph(graphs: &Graphs, graph_id: u64, slots: &SlotSet) -> Records 
     let clear = Edit { action: Action::Clear.into(), ..Edit::default() };
     let mut records = vec![(*slots, record(clear, &[]))];
     for slot in slots.iter() {
-        let edits = graph.read().export(slot);
+        let graph = graph.read();
+        let Export { edits, missed } = graph.export(slot);
         let of_slot = SlotSet::from_iter([slot]);
         records.extend(edits.into_iter().map(|(edit, payload)| (of_slot, record(edit, &payload))));
+        for (class, key, misses) in missed {
+            let ids = Vec::from_iter(misses.list.iter().map(|miss| miss.id));
+            let (places, arrays) = graph.classes()[class].rows.pack_places_of(&ids);
+            let change =
+                Change { feature: Some(key), ..of_places(graph_id, places, misses.layout.width) };
+            records.push((of_slot, Record::of(change, &[&arrays])));
+        }
     }
     records
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use shardwell_memory::{Buffer, OutOfMemory};
 use shardwell_model::{SlotSet, slot_of};
-use shardwell_store::{RowImages, stretch_of};
+use shardwell_store::{Places, RowImages, stretch_of};
 use shardwell_wire::messages::Change;
 use shardwell_wire::messages::change::{self, Event};
 
@@ -43,6 +43,16 @@ impl Record {
 
 pub(crate) fn event(event: Event) -> Change {
     Change { event: Some(event), ..Change::default() }
+}
+
+/// The change that says where some cold rows are.
+pub(crate) fn of_places(
+    table_id: u64,
+    Places { count, timed, scored }: Places,
+    width: usize,
+) -> Change {
+    let places = change::Rows { table_id, count: count as u32, width: width as u32, timed, scored };
+    Change { places: Some(places), ..Change::default() }
 }
 
 /// Some ids of one table, in ascending order of slot.

@@ -73,7 +73,8 @@ impl Tables<'_> {
             }
             let missing = piece.part.missing();
             let absent = if missing == Missing::Init { Absent::Initial } else { Absent::Zeros };
-            match rows.begin_read(&piece.entry.table, piece.ids, absent, cast_slice_mut(piece.data)) {
+            match rows.begin_read(&piece.entry.table, piece.ids, absent, cast_slice_mut(piece.data))
+            {
                 (_, Some(id)) if missing == Missing::Error => {
                     let why = format!("table {:?} has no row for id {id}", piece.part.table);
                     Err(Error::new(ErrorKind::NotFound, why))

@@ -12,6 +12,7 @@ use shardwell_wire::messages::{Contains, Page, Part, Scan, TableUsage};
 use super::Tables;
 use super::batch::{Piece, arrays};
 use crate::memory::no_buffer;
+use crate::shard::cold::Owner;
 use crate::shard::view::{HeldTable, View, overtaken};
 use crate::shard::workers::spread;
 use crate::transport::reply::{DONE, Outcome};
@@ -56,12 +57,14 @@ impl Tables<'_> {
             let stripe = self.stripes.read(in_stripe.stripe);
             let mut missed = Vec::new();
             for mut piece in in_stripe.pieces {
-                let misses = fill(stripe.tables.get(&piece.entry.id).ok_or_else(overtaken)?, &mut piece)?;
+                let misses =
+                    fill(stripe.tables.get(&piece.entry.id).ok_or_else(overtaken)?, &mut piece)?;
                 missed.extend((!misses.is_empty()).then_some((piece, misses)));
             }
             drop(stripe);
             missed.into_iter().try_for_each(|(piece, mut misses)| {
-                self.stripes.read_cold(piece.entry.id, &mut misses)?;
+                self.stripes
+                    .read_cold(Owner::table(piece.entry.id, in_stripe.stripe), &mut misses)?;
                 fill_weights(&piece.entry.table, &misses, bytemuck::cast_slice_mut(piece.data));
                 Ok(())
             })
@@ -89,7 +92,7 @@ impl Tables<'_> {
             (rows.begin_read(table, &ids, Absent::Zeros, out).0, fill_weights)
         };
         drop(stripe);
-        self.stripes.read_cold(*id, &mut misses)?;
+        self.stripes.read_cold(Owner::table(*id, index), &mut misses)?;
         fill(table, &misses, out);
         Ok((Answer::Page(Page { count: ids.len() as u32, slots: slots.to_bytes(), next }), reply))
     }

@@ -70,7 +70,11 @@ impl Txns<'_> {
         let graph = self.graphs.get(write.graph_id);
         let growth =
             graph.map_or(0, |graph| graph.read().bytes_needed(edit, checked.payload.len(), &slots));
-        self.prepare(checked, &slots, growth, "graph's write")
+        // Values that could not go to the disk would take the memory that updates of cold rows need.
+        let has_values = edit.action() == Action::Add && edit.kind() == Kind::Feature;
+        let cold = self.stripes.cold.as_ref().filter(|cold| has_values && cold.is_active());
+        let is_full = cold.is_some_and(|cold| cold.assess(self.stripes, growth, 0));
+        self.prepare(checked, &slots, if is_full { usize::MAX } else { growth }, "graph's write")
     }
 
     /// `bytes` is the size of all that it applies.

@@ -50,8 +50,9 @@ impl Txns<'_> {
         let most =
             pieces().map(|(_, it)| Rows::bytes_for(&it.entry.table, it.ids.len())).sum::<usize>();
         // A table grows by whole huge pages, of its rows and of its index.
-        if is_full.is_none() && self.budgets.tables.used() + most + pieces().count() * (4 << 20)
-            < self.budgets.tables.limit()
+        if is_full.is_none()
+            && self.budgets.tables.used() + most + pieces().count() * (4 << 20)
+                < self.budgets.tables.limit()
         {
             return most;
         }

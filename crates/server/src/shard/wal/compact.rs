@@ -7,15 +7,15 @@
 use std::ops::Range;
 
 use shardwell_model::{Error, SlotSet};
-use shardwell_store::{POSITIONS, Places, slots_at};
+use shardwell_store::{POSITIONS, slots_at};
 use shardwell_wal::{Cursor, Log};
-use shardwell_wire::messages::{Change, change};
+use shardwell_wire::messages::Change;
 
 use super::{Wal, entry};
 use crate::memory::no_buffer;
 use crate::shard::graph::Graphs;
 use crate::shard::replication::copy::{self, Records};
-use crate::shard::replication::record::{Record, Touched};
+use crate::shard::replication::record::{Record, Touched, of_places};
 use crate::shard::stripes::{Stripe, Stripes};
 use crate::shard::txn::prepared::{Header, SharedPrepared};
 use crate::shard::view::{View, Views};
@@ -146,9 +146,8 @@ impl Compactor<'_> {
             let slots = held(&stripe, &slots);
             let Some(rows) = stripe.tables.get(&id) else { continue };
             if rows.cold_count() > 0 {
-                let (Places { count, timed, scored }, arrays) = rows.pack_places(stretch.clone(), &slots);
-                let places = change::Rows { table_id: id, count: count as u32, width: 0, timed, scored };
-                let change = Change { places: Some(places), ..Change::default() };
+                let (places, arrays) = rows.pack_places(stretch.clone(), &slots);
+                let change = of_places(id, places, entry.table.width());
                 self.queue(end, vec![(slots, Record::of(change, &[&arrays]))])?;
             }
             let ids = rows.hot_ids_at(stretch.clone(), &slots);

@@ -15,10 +15,10 @@ use shardwell_wire::messages::{Change, Logged, State};
 use crate::lifecycle::Lifecycle;
 use crate::memory::no_buffer;
 use crate::shard::cold::{GROWTH_A_BYTE, Need, Pin, Wanted};
-use crate::shard::table::batch::pick;
 use crate::shard::replication::apply::Applier;
 use crate::shard::replication::record::Record;
 use crate::shard::stripes::{Stripe, Stripes};
+use crate::shard::table::batch::pick;
 use crate::shard::table::redo;
 use crate::shard::txn::prepared::PreparedWrite;
 use crate::shard::view::View;
@@ -46,7 +46,7 @@ impl Replayer<'_> {
         let view = View::default().next(state, 0)?;
         let budget = &self.applier.budgets.tables;
         for graph in view.state.tables.iter().filter(|table| table.is_graph()) {
-            self.applier.graphs.create_if_missing(graph.id, budget);
+            self.applier.graphs.create_if_missing(&view, graph.id, budget, self.stripes.tier());
         }
         // Each row was accepted once.
         let unlimited = budget.with_overdraft(usize::MAX);
@@ -121,27 +121,48 @@ impl Replayer<'_> {
         self.stripes.warm(Need::Apply, GROWTH_A_BYTE * bytes, || {
             let mut wanted = Wanted::default();
             for (part, batch) in &pushed {
-                pick(*batch, slots).iter().for_each(|run| wanted.add(self.stripes, part.table_id, run.ids));
+                pick(*batch, slots)
+                    .iter()
+                    .for_each(|run| wanted.add(self.stripes, part.table_id, run.ids));
             }
             wanted.with_bytes(if pushed.is_empty() { 2 * bytes } else { 0 })
         })
     }
 
     /// Makes rows cold, whose words the file has.
-    fn place(&self, view: &View, stripe: &mut Stripe, record: &Record, slots: &SlotSet) -> Result<(), Error> {
-        let (Some(cold), Some(header)) = (&self.stripes.cold, record.change.places) else { return Ok(()) };
+    fn place(
+        &self,
+        view: &View,
+        stripe: &mut Stripe,
+        record: &Record,
+        slots: &SlotSet,
+    ) -> Result<(), Error> {
+        let (Some(cold), Some(header)) = (&self.stripes.cold, record.change.places) else {
+            return Ok(());
+        };
+        let malformed = || Error::invalid("an entry of the log is malformed");
+        let graph = self.applier.graphs.get(header.table_id);
+        let mut graph = graph.as_ref().map(|graph| graph.write());
         let table = view.with_id(header.table_id).zip(stripe.tables.get_mut(&header.table_id));
-        let Some((held, rows)) = table else { return Ok(()) };
-        let places = Places { count: header.count as usize, timed: header.timed, scored: header.scored };
+        let (rows, now) = match (graph.as_mut().zip(record.change.feature.as_ref()), table) {
+            (Some((graph, key)), _) => {
+                (graph.open_class(key, header.width as usize).ok_or_else(malformed)?, 0)
+            }
+            (None, Some((held, rows))) => (rows, held.clock(wall_micros())),
+            (None, None) => return Ok(()),
+        };
+        let places =
+            Places { count: header.count as usize, timed: header.timed, scored: header.scored };
         if places.bytes() != record.arrays().len() {
-            return Err(Error::invalid("an entry of the log is malformed"));
+            return Err(malformed());
         }
-        let now = held.clock(wall_micros());
-        rows.unpack_places(&cold.file, places, record.arrays(), slots, now).map_err(|why| match why {
+        rows.unpack_places(&cold.file, places, record.arrays(), slots, now).map_err(|why| match why
+        {
             Misplaced::OutOfMemory => Error::unavailable("the system has no memory for its rows"),
             Misplaced::Beyond(extent) => {
                 let path = cold.file.path();
-                let why = format!("{path:?} is missing or cut short: the log names its extent {extent}");
+                let why =
+                    format!("{path:?} is missing or cut short: the log names its extent {extent}");
                 Error::new(ErrorKind::Corrupt, why)
             }
         })
@@ -174,7 +195,8 @@ impl Replayer<'_> {
         if let Some(Event::Discard(discard)) = record.change.event {
             self.discard(stripe, &slots, discard.keeps_rows);
         }
-        for header in record.change.rows.iter().chain(&record.change.places).filter(|it| it.scored) {
+        for header in record.change.rows.iter().chain(&record.change.places).filter(|it| it.scored)
+        {
             // A table that no longer tracks scores may have been shrunk by them.
             let table = view.with_id(header.table_id).zip(stripe.tables.get_mut(&header.table_id));
             if let Some((held, rows)) = table.filter(|(held, _)| !held.table.settings.track_scores)
@@ -207,5 +229,12 @@ fn last_table_id(change: &Change) -> u64 {
         Some(Event::GraphWrite(write)) => Some(write.graph_id),
         _ => None,
     };
-    change.rows.iter().chain(&change.places).map(|rows| rows.table_id).chain(of_event).max().unwrap_or(0)
+    change
+        .rows
+        .iter()
+        .chain(&change.places)
+        .map(|rows| rows.table_id)
+        .chain(of_event)
+        .max()
+        .unwrap_or(0)
 }

@@ -25,7 +25,7 @@ struct Entry {
 #[derive(Default)]
 struct Leaf {
     entries: Vec<Entry>,
-    /// About the greatest hash that it may have.
+    /// The greatest hash that it may have.
     last: u64,
 }
 
@@ -134,7 +134,13 @@ impl ColdIndex {
         self.len -= 1;
         let before = leaf.bytes();
         if leaf.entries.is_empty() && (first > 0 || self.len == 0) {
+            let last = leaf.last;
             self.leaves.remove(&first);
+            self.leaves
+                .range_mut(..first)
+                .next_back()
+                .into_iter()
+                .for_each(|(_, it)| it.last = last);
             self.charge.force(self.charge.bytes() - before);
         } else if leaf.entries.capacity() > leaf.entries.len() + STEP + STEP / 2 {
             leaf.entries.shrink_to(leaf.entries.len().next_multiple_of(STEP));
@@ -193,5 +199,16 @@ mod tests {
         assert!(index.onward(0).is_sorted() && index.bytes() < 15 * index.len());
         model.keys().for_each(|&id| _ = index.remove(id));
         assert!(index.len() == 0 && index.bytes() < 1000);
+    }
+
+    #[test]
+    fn a_stretch_that_was_emptied_fills_again() {
+        let mut index = ColdIndex::new(7, &Budget::new(0));
+        for _ in 0..2 {
+            (0..5000).for_each(|id| index.set(id, id as u32));
+            assert!((0..5000).all(|id| index.find(id) == Some(id as u32)));
+            let upper = Vec::from_iter(index.between(1 << 28..1 << 32));
+            upper.iter().for_each(|&(id, _)| _ = index.remove(id));
+        }
     }
 }

@@ -62,11 +62,20 @@ impl Rows {
 
     /// The places of the cold rows in a stretch of positions and in `slots`, which are for the log.
     pub fn pack_places(&self, positions: Range<u64>, slots: &SlotSet) -> (Places, Vec<u8>) {
+        let all = self.cold.index.between(tops_of(positions));
+        self.pack_rows(all.filter(|&(id, _)| slots.contains(slot_of(id))))
+    }
+
+    /// The same for the cold rows among some ids.
+    pub fn pack_places_of(&self, ids: &[i64]) -> (Places, Vec<u8>) {
+        self.pack_rows(ids.iter().filter_map(|&id| Some((id, self.cold.index.find(id)?))))
+    }
+
+    fn pack_rows(&self, rows: impl Iterator<Item = (i64, u32)>) -> (Places, Vec<u8>) {
         let mut places = Vec::new();
         let mut micros = Vec::new();
         let mut scores = Vec::new();
-        let all = self.cold.index.between(tops_of(positions));
-        for (id, row) in all.filter(|&(id, _)| slots.contains(slot_of(id))) {
+        for (id, row) in rows {
             let (extent, record) = self.cold.place(row);
             extent.note_logged();
             places.push(Place { id, extent: extent.number(), record: record as u32 });
@@ -92,9 +101,12 @@ impl Rows {
         let micros: &[u64] = cast_slice(micros);
         let scores: &[Tally] = cast_slice(scores);
         let hot = self.index.len();
-        for (at, place) in places.iter().enumerate().filter(|(_, it)| slots.contains(slot_of(it.id))) {
+        for (at, place) in
+            places.iter().enumerate().filter(|(_, it)| slots.contains(slot_of(it.id)))
+        {
             let record = place.record as usize;
-            let extent = file.claim(place.extent).filter(|_| record < self.cold.layout.extent_rows());
+            let extent =
+                file.claim(place.extent).filter(|_| record < self.cold.layout.extent_rows());
             let extent = extent.ok_or(Misplaced::Beyond(place.extent))?;
             extent.extend_to((record + 1) * self.cold.layout.record_bytes());
             let row = self.hold(&extent, record)?;

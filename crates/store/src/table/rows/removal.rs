@@ -86,8 +86,7 @@ impl Rows {
         while let Some(from) = next {
             let mut entries = Vec::new();
             next = self.visit_rows(from, |id, row| entries.push((id, row)));
-            entries
-                .retain(|&(id, row)| slots.contains(slot_of(id)) && is_doomed(self, row));
+            entries.retain(|&(id, row)| slots.contains(slot_of(id)) && is_doomed(self, row));
             entries.into_iter().for_each(|(id, _)| self.remove_one(id));
         }
         self.pack(before - self.count());
@@ -154,7 +153,8 @@ pub fn evict(stripes: &mut [&mut Rows], slots: &SlotSet, most: usize) -> Vec<Vec
     for _ in most..count {
         let Some(mut top) = oldest.peek_mut() else { break };
         let Reverse((_, slot, stripe, row)) = *top;
-        let recency = stripes[usize::from(stripe)].columns.recency.as_ref().expect("the row is in a list");
+        let recency =
+            stripes[usize::from(stripe)].columns.recency.as_ref().expect("the row is in a list");
         evicted[usize::from(stripe)].push(recency.links[row].id);
         match recency.newer(row) {
             Some((micros, row)) => *top = Reverse((micros, slot, stripe, row)),

@@ -62,7 +62,8 @@ impl Rows {
         let mut count = 0;
         for (record, &id) in (run.first..).zip(&run.ids) {
             let from = self.index.find(id);
-            if from != NO_ROW && self.heat.as_ref().is_some_and(|it| it[from as usize].is_leaving()) {
+            if from != NO_ROW && self.heat.as_ref().is_some_and(|it| it[from as usize].is_leaving())
+            {
                 self.move_to(id, from, &run.extent, record)?;
                 self.index.remove(id);
                 self.arena.release(from);
@@ -87,16 +88,20 @@ impl Rows {
         let cold = &mut self.cold;
         cold.close(from);
         let bytes = cold.layout.record_bytes();
-        let record_of = |row| Some(cold.place(row)).filter(|it| Arc::ptr_eq(it.0, from)).map(|it| it.1);
+        let record_of =
+            |row| Some(cold.place(row)).filter(|it| Arc::ptr_eq(it.0, from)).map(|it| it.1);
         let claimed = records.chunks_exact(bytes).map(Layout::id).zip(0..);
         let mut current = Vec::from_iter(
             claimed.filter(|&(id, record)| cold.index.find(id).and_then(record_of) == Some(record)),
         );
         if current.len() < cold.live_in(from) {
             // Some record's id is damaged, so only the index knows whose it is.
-            current = cold.index.entries().filter_map(|(id, row)| Some((id, record_of(row)?))).collect();
+            current =
+                cold.index.entries().filter_map(|(id, row)| Some((id, record_of(row)?))).collect();
         }
-        cold.runs(file, &current, |run, &(id, at)| run.push_record(id, &records[at * bytes..][..bytes]))
+        cold.runs(file, &current, |run, &(id, at)| {
+            run.push_record(id, &records[at * bytes..][..bytes])
+        })
     }
 
     /// The run is on the disk. No spill may have ended since it was begun.

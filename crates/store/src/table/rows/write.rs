@@ -46,12 +46,19 @@ impl Rows {
     }
 
     /// With `is_full`, it makes no new rows.
-    fn write_unless(&mut self, is_full: bool, table: &Table, change: Change, batch: Batch<'_>) -> Vec<i64> {
+    fn write_unless(
+        &mut self,
+        is_full: bool,
+        table: &Table,
+        change: Change,
+        batch: Batch<'_>,
+    ) -> Vec<i64> {
         assert_eq!(batch.values.len(), batch.ids.len() * table.dim);
         assert_eq!(self.arena.width(), table.width());
         assert!(batch.tallies.is_empty() || batch.tallies.len() == batch.ids.len());
         self.stamps.stamp(batch.ids);
-        let mut writing = Writing { rows: self, table, batch, change, is_full, refused: Vec::new() };
+        let mut writing =
+            Writing { rows: self, table, batch, change, is_full, refused: Vec::new() };
         match (change, table.settings.optimizer) {
             (Change::Push(lr), optimizer) => match optimizer.expect("callers check") {
                 Optimizer::Sgd(it) => writing.with(Sgd::new(it, lr)),
@@ -116,7 +123,8 @@ impl Writing<'_> {
     /// Updates the epochs, scores and times of the rows written for the batch's ids from `start` on.
     fn note(&mut self, start: usize, written: &[u32]) {
         let rows = || written.iter().enumerate().filter(|&(_, &row)| row != NO_ROW);
-        let Rows { columns: Columns { recency, scores, written: epochs }, changes, .. } = &mut *self.rows;
+        let Rows { columns: Columns { recency, scores, written: epochs }, changes, .. } =
+            &mut *self.rows;
         if let Some(epochs) = epochs {
             rows().for_each(|(_, &row)| epochs[row] = changes.epoch);
         }
