@@ -5,7 +5,7 @@ export PATH := $(BIN):$(PATH)
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo test test-gpu lint format soak fuzz bench chart build wheel services
+.PHONY: demo test test-cold test-gpu lint format soak fuzz bench chart build wheel services
 
 demo: build
 	$(BIN)/shardwell run --servers 2 examples/movielens.py
@@ -13,6 +13,11 @@ demo: build
 test: build .venv/dev
 	cargo test --locked --workspace --exclude shardwell-python --exclude shardwell-fuzz
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The tests again, on servers that send every row to the disk as soon as no request needs it.
+COLD_TESTS := tests/table tests/checkpoint tests/graph tests/job tests/txn tests/replication tests/wal tests/pytorch
+test-cold: build .venv/dev
+	TEST_COLD=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(COLD_TESTS)
 
 # It needs a CUDA device. `make test` runs the same tests on the CPU.
 test-gpu: build .venv/dev
@@ -48,7 +53,7 @@ fuzz: .venv/dev
 			-timeout=10 -entropic_scale_per_exec_time=1 || exit; \
 	done
 
-bench: build .venv/dev $(foreach peer,torch paddle dgl deepgnn flower redis,.venvs/$(peer)/done)
+bench: build .venv/dev $(foreach peer,torch paddle dgl deepgnn flower redis rocksdb,.venvs/$(peer)/done)
 	$(BIN)/python -m bench $(ONLY)
 
 chart: .venv/chart

@@ -16,6 +16,8 @@ BENCHMARKS = {
     "checkpoints": "checkpoint.save_restore",
     "durable": "wal.training",
     "restart": "wal.restart",
+    "cold": "cold.training",
+    "space": "cold.space",
     "jobs": "job.steps",
     "graph": "graph.sampling",
     "launch": "launch.startup",

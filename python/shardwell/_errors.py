@@ -51,4 +51,7 @@ class UnauthorizedError(ShardwellError):
 
 
 class CorruptCheckpointError(ShardwellError):
-    """A checkpoint's file is damaged, missing or from a newer version. Nothing was replaced."""
+    """A checkpoint's file is damaged, missing or from a newer version. Nothing was replaced.
+
+    So is a row on a server's disk that is damaged and has no sound replica.
+    """

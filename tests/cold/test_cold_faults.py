@@ -1,15 +1,16 @@
 """Cold rows through restarts, failovers, moves and damage."""
 
 import os
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from durable import connect, kill_all
+from durable import connect, everything, kill_all
 from fleet import settled
 from spilling import BUDGET, ROWS, bits, damage, load, make, total, train, twin, until_cold
-from support import counter, own_disk, shardwell, wait_for
+from support import ROOT, counter, own_disk, shardwell, wait_for
 
 import shardwell as sw
 
@@ -161,3 +162,21 @@ def test_a_tenth_of_the_disk_stays_free_and_reads_go_on(serve, tmp_path):
         assert disk.f_bavail >= disk.f_blocks / 10
         assert start > 40_000
         assert (table.pull(np.arange(start)) == -1).all()
+
+
+def make_golden(cluster):
+    settings = {"dtype": "float16", "max_rows": 99, "track_scores": True}
+    table = cluster.sparse_table("t", 3, optimizer=sw.Adam(0.5), init=sw.Constant(1), **settings)
+    table.push(np.arange(-20, 20), np.arange(120).reshape(40, 3), clicks=np.arange(40) % 2)
+    cluster.graph("g", in_edges=True).set_features("x", [1, -7], np.arange(18.0).reshape(2, 9))
+
+
+def test_the_golden_folder_opens(tmp_path):
+    shutil.unpack_archive(ROOT / "tests/golden/data-1-cold.tar.gz", tmp_path, filter="data")
+    with sw.connect(data=tmp_path / "data") as cluster, sw.connect() as plain:
+        assert total(cluster, "cold_rows") == 42
+        make_golden(plain)
+        for it in cluster, plain:
+            assert it.sparse_table("t").shrink(min_score=0.5) == 20
+            it.sparse_table("t").push([1, 2, 3], [[1] * 3] * 3)
+        assert everything(cluster) == everything(plain)

@@ -9,8 +9,8 @@ use std::path::Path;
 /// Writes begin and end at multiples of this, so that none touches a block of an earlier one.
 pub(crate) const BLOCK_BYTES: usize = 4096;
 const LEAST_SECTOR_BYTES: usize = 512;
-/// The first block has this, and then zeros. The digit is the format's version.
-const MAGIC: &[u8; 8] = b"SHWLCLD1";
+/// The first block has this, and then zeros. The format's version is that of the data folder.
+const MAGIC: &[u8; 8] = b"SHWLCOLD";
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(4096))]
