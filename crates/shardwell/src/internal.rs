@@ -144,7 +144,7 @@ impl Internal for Cluster {
     }
 
     fn fetch(&self, wanted: &[Wanted<'_>]) -> Result<Vec<Fetched>> {
-        self.fetch_rows(wanted)
+        self.mend_rows(wanted)
     }
 
     fn pool(&self, lookups: &[(&Lookup, &[f32])]) -> Result<Vec<Buffer<f32>>> {

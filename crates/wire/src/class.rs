@@ -102,7 +102,7 @@ impl Class {
                 is_from_node: true,
                 ..plain
             },
-            Call::FetchRows(_) => Self { is_from_node: true, reply_bytes: BLOCK_BYTES, ..inert },
+            Call::MendRows(_) => Self { is_from_node: true, reply_bytes: BLOCK_BYTES, ..inert },
             Call::Compare(_) => Self { is_from_node: true, ..inert },
             Call::JobSnapshot(_) => Self { pool: Pool::JobSnapshot, ..plain },
             Call::Heartbeat(_) => Self { is_from_node: true, ..plain },

@@ -75,7 +75,7 @@ impl Services {
             | Call::GraphWrite(_)
             | Call::Replicate(_)
             | Call::Compare(_)
-            | Call::FetchRows(_)
+            | Call::MendRows(_)
             | Call::JobSnapshot(_) => self.shard()?.answer(call, version, payload).await,
 
             Call::Join(join) => bare(coordinator()?.cluster.join(join).await?),

@@ -171,7 +171,7 @@ impl Shard {
             Call::Compare(compare) => {
                 self.run(Effort::Long, move |shard| shard.copier().compare(&view, &compare)).await
             }
-            Call::FetchRows(fetch) => {
+            Call::MendRows(fetch) => {
                 self.run(Effort::Long, move |shard| shard.give_rows(&view, fetch, &payload)).await
             }
             Call::EndSession(end) => {

@@ -42,7 +42,7 @@ impl Fetched {
 
 impl Cluster {
     /// Takes what was pulled ahead, and pulls the rest in one round trip to each server.
-    pub(crate) fn fetch_rows(&self, wanted: &[Wanted<'_>]) -> Result<Vec<Fetched>> {
+    pub(crate) fn mend_rows(&self, wanted: &[Wanted<'_>]) -> Result<Vec<Fetched>> {
         let shared = self.shared();
         let mut ahead: Vec<_> = wanted.iter().map(|_| None).collect();
         shared.offers.all::<Ahead>().iter().try_for_each(|offer| offer.take(wanted, &mut ahead))?;

@@ -12,7 +12,7 @@ use shardwell_model::limits::{BLOCK_BYTES, REPLICATION_TIMEOUT, STALL_TIMEOUT};
 use shardwell_model::{Error, ErrorKind, slot_of};
 use shardwell_store::{Page, RecordBuffer, Values, encode_value};
 use shardwell_wire::graph::gather::ABSENT;
-use shardwell_wire::messages::FetchRows;
+use shardwell_wire::messages::MendRows;
 use shardwell_wire::messages::request::Call;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::timeout;
@@ -80,7 +80,7 @@ impl Shard {
         let view = self.views.current();
         let key =
             |class: usize| Some(self.graphs.get(table_id)?.read().classes()[class].key.clone());
-        let fetch = FetchRows { table_id, width: width as u32, feature: owner.class.and_then(key) };
+        let fetch = MendRows { table_id, width: width as u32, feature: owner.class.and_then(key) };
         // A row that is still cold when its copy comes has not changed, if it was pinned before.
         let wanted = Wanted::of(owner, ids.clone());
         let pin = move |shard: &Self| shard.cold().pin(&shard.stripes, &wanted, Need::Copy);
@@ -112,7 +112,7 @@ impl Shard {
     async fn fetch(
         &self,
         view: &View,
-        fetch: &FetchRows,
+        fetch: &MendRows,
         ids: &[i64],
         connector: &Connector,
     ) -> HashMap<i64, Vec<f32>> {
@@ -132,7 +132,7 @@ impl Shard {
             let ask = async {
                 let mut peer = connector.dial_member(view.state.member(node_id)?).await.ok()?;
                 for ids in ids.chunks(most_ids(fetch.width)) {
-                    let call = Call::FetchRows(fetch.clone());
+                    let call = Call::MendRows(fetch.clone());
                     let (_, reply) =
                         peer.ask_with(call, view.state.version, &[cast_slice(ids)]).await.ok()?;
                     let (ids, words) = reply.split_at(reply.len() / (8 + 4 * width) * 8);
@@ -148,7 +148,7 @@ impl Shard {
     }
 
     /// Answers another server with those of its ids that have sound rows here, and then their words.
-    pub(crate) fn give_rows(&self, view: &View, fetch: FetchRows, payload: &[u8]) -> Outcome {
+    pub(crate) fn give_rows(&self, view: &View, fetch: MendRows, payload: &[u8]) -> Outcome {
         let ids = try_cast_slice::<_, i64>(payload)
             .ok()
             .filter(|ids| (1..=most_ids(fetch.width)).contains(&ids.len()));
