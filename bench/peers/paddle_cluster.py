@@ -18,7 +18,7 @@ PORT = 36000
 class Model:
     """The smallest program that pulls and pushes one sparse table, with a given gradient."""
 
-    def __init__(self, dim: int, gradient: Rows) -> None:
+    def __init__(self, dim: int, gradient: Rows, on_ssd: bool = False) -> None:
         import paddle
         from paddle.distributed import fleet
 
@@ -38,6 +38,11 @@ class Model:
         table = strategy.strategy.downpour_table_param.add()
         table.table_name, table.table_class, table.shard_num = "emb", "MemorySparseTable", 10
         table.accessor.embedx_threshold = 0
+        if on_ssd:
+            # A save then moves every row to RocksDB, and a save of changes writes none to its files.
+            table.table_class = "SSDSparseTable"
+            table.accessor.ctr_accessor_param.ssd_unseenday_threshold = -1
+            table.accessor.ctr_accessor_param.base_threshold = 1e30
         for part in (table.accessor.embed_sgd_param, table.accessor.embedx_sgd_param):
             part.name = "SparseAdaGradSGDRule"
             part.adagrad.learning_rate, part.adagrad.initial_range = LR, 0
@@ -76,7 +81,7 @@ def run(node: Callable[[], Any]) -> None:
     with child(command, "PSERVER", PORT) as server:
         wait_for_port(server)
         with child(command, "TRAINER", PORT + 1, SERVER_PID=str(server.pid)) as trainer:
-            sys.exit(trainer.wait(timeout=300))
+            sys.exit(trainer.wait(timeout=800))
 
 
 @contextlib.contextmanager
