@@ -123,6 +123,12 @@ impl Log {
         if let Some(why) = &state.failure {
             return Some(Err(Error::unavailable(why)));
         }
+        if state.is_closed {
+            let is_safe = state.synced.ticket >= ticket.number;
+            return Some(
+                is_safe.then_some(()).ok_or_else(|| Error::moved("the server has stopped")),
+            );
+        }
         if state.written.ticket < ticket.number {
             return state.full.as_ref().map(|why| Err(self.unwritten(&format!("is full ({why})"))));
         }
@@ -196,6 +202,8 @@ impl Log {
         {
             self.shared.fail(error);
         }
+        self.shared.lock().is_closed = true;
+        self.shared.progress.notify_waiters();
     }
 }
 

@@ -56,6 +56,8 @@ pub(crate) struct State {
     /// After this, nothing more is written.
     pub(crate) failure: Option<String>,
     pub(crate) is_closing: bool,
+    /// What has not been written and synced by now never will be.
+    pub(crate) is_closed: bool,
 }
 
 impl State {

@@ -265,6 +265,8 @@ async fn the_threads_write_what_is_flushed_and_closing_writes_the_rest() {
     assert!(log.shared.lock().synced.ticket >= 2);
     log.append([entry(ADD, 2, 5)]);
     log.close();
+    log.append([entry(ADD, 3, 5)]);
+    assert_eq!(log.wait(log.flush(false)).await.unwrap_err().kind, ErrorKind::Moved);
     let (counters, recovered) = replay(place(live.path(), 0)).unwrap();
     assert_eq!((counters, recovered.may_be_behind), ([5, 5, 5, 0], false));
 }

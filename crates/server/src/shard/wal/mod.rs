@@ -104,7 +104,7 @@ impl Wal {
 
     pub(crate) async fn wait(&self, log: &Log, ticket: Ticket) -> Result<(), Error> {
         match log.wait(ticket).await {
-            Err(error) if error.kind != ErrorKind::OutcomeUnknown => {
+            Err(error) if error.kind == ErrorKind::Unavailable => {
                 self.lifecycle.fail(error.message);
                 self.lifecycle.check()
             }
