@@ -7,7 +7,7 @@ import re
 import uuid
 
 import psutil
-from support import ROOT, run, service, shardwell, wait_for
+from support import ROOT, run, script, service, shardwell, wait_for
 
 HERE = ROOT / "tests/launch"
 TRAIN = HERE / "train.py"
@@ -48,6 +48,21 @@ def launch(*command, env=None, **options):
     everyone = functools.partial(psutil.process_iter, ["environ"])
     wait_for(lambda: all((it.info["environ"] or {}).get("TEST_MARK") != mark for it in everyone()))
     return done
+
+
+def counts_on(start, folder):
+    """Checks that a second run with `--data` has the rows of the first. `start` takes arguments."""
+    code = """
+        import shardwell as sw
+        cluster = sw.connect()
+        table = cluster.sparse_table("t", 1, optimizer=sw.SGD(lr=1), init=sw.Constant(0))
+        with cluster.job() as job, job.step() as step:
+            step.push(table, range(100), [[1]] * 100)
+        print("sum", table.pull(range(100)).sum())
+    """
+    for total in -100, -200:
+        done = start("--data", folder / "data", script(folder, code))
+        assert (done.returncode, f"sum {total}.0" in done.stdout) == (0, True), done.stderr
 
 
 def mpirun():

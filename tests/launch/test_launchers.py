@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from subprocess import CompletedProcess
 
 import pytest
-from launching import TRAIN, launch, trained
+from launching import TRAIN, counts_on, launch, trained
 from network import network
 from support import PATIENCE, SHARDWELL, background, free_address, script, shardwell
 
@@ -40,6 +40,14 @@ def test_torchrun_workers_reach_a_standing_cluster(serve):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 4]
     master = ["--master-addr", "127.0.0.1", "--master-port", free_address().split(":")[1]]
     trained(launch(*torchrun, *master, TRAIN, env={"SHARDWELL_ADDRESS": first.address}))
+
+
+def test_paddles_roles_have_the_data_of_the_last_run(tmp_path):
+    def start(*arguments):
+        roles = paddle([free_address(), free_address()], 1)
+        return together([([SHARDWELL, "run", *arguments], env) for env in roles])
+
+    counts_on(start, tmp_path)
 
 
 def test_paddles_variables_start_the_roles():

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from launching import TRAIN, compiled, launch, mpirun, trained
+from launching import TRAIN, compiled, counts_on, launch, mpirun, trained
 from support import SHARDWELL, run, script
 
 HOST = [SHARDWELL, "run", "--mpi", "pmix", "--workers", 4]
@@ -17,6 +17,11 @@ def allreduce(tmp_path_factory):
 def test_under_mpirun():
     told = trained(launch(*mpirun(), "-n", 6, SHARDWELL, "run", "--servers", 2, TRAIN))
     assert told[0]["addresses"] == ["127.0.0.1"] * 2
+
+
+def test_under_mpirun_a_run_has_the_data_of_the_last(tmp_path):
+    start = [*mpirun(), "-n", 4, SHARDWELL, "run", "--servers", 2]
+    counts_on(lambda *arguments: launch(*start, *arguments), tmp_path)
 
 
 def test_under_mpirun_tasks_without_a_command_serve():

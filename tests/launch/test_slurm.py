@@ -5,7 +5,7 @@ import sys
 import tempfile
 
 import pytest
-from launching import HERE, ON_LOOPBACK, TRAIN, compiled, launch, trained
+from launching import HERE, ON_LOOPBACK, TRAIN, compiled, counts_on, launch, trained
 from support import PATIENCE, ROOT, SHARDWELL, background, free_address, run, script, service
 
 import shardwell as sw
@@ -35,6 +35,12 @@ def test_servers_are_spread_and_the_rest_train(slurm, mpi, tmp_path):
     places = [(it["SLURMD_NODENAME"], it["LOCAL_RANK"]) for it in told]
     assert places == [("n1", "0"), ("n1", "1"), ("n2", "0"), ("n2", "1")]
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_run_has_the_data_of_the_last_even_with_other_roles(slurm, tmp_path):
+    # The servers are tasks 0 and 2, and then 0 and 3.
+    sizes = iter(["--ntasks-per-node=2", "--ntasks-per-node=3"])
+    counts_on(lambda *arguments: slurm("srun", "-N2", next(sizes), *RUN, *arguments), tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,9 @@ pub(crate) struct Assignment {
     pub(crate) env: WorkerEnv,
     #[prost(uint32, tag = "6")]
     pub(crate) replicas: u32,
+    /// Among the servers. It names the data folder, so it must not depend on the number of workers.
+    #[prost(uint32, tag = "40")]
+    pub(crate) server_number: u32,
 }
 
 #[derive(Clone, PartialEq, prost::Oneof)]

@@ -197,7 +197,7 @@ impl Agent<'_> {
             bind.config(role, rendezvous.serve_at.map_or(0, |it| it.port()), self.token.as_deref());
         config.replicas = Some(assignment.replicas);
         config.encrypts = self.plan.encrypts;
-        let folder = |root| data::of_server(root, rendezvous.rank as usize);
+        let folder = |root| data::of_server(root, assignment.server_number as usize);
         config.data = self.plan.data.as_deref().map(folder).map(DataConfig::launched);
         if matches!(config.role, Role::First { .. }) {
             config.http = self.plan.http.clone();

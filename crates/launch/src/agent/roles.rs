@@ -23,11 +23,14 @@ pub(super) fn assign(registrations: &[Registration]) -> Result<Vec<Assignment>, 
     // For each node, its workers and its servers.
     let mut counts = vec![[0; 2]; hosts.len()];
     let mut workers = 0;
+    let mut servers = 0;
     let mut assignments = vec![Assignment::default(); registrations.len()];
     for ((assignment, &node), &serves) in assignments.iter_mut().zip(&nodes).zip(&serves) {
         assignment.rank = (!serves).then_some(workers);
         assignment.local_rank = counts[node][0];
+        assignment.server_number = servers;
         workers += u32::from(!serves);
+        servers += u32::from(serves);
         counts[node][usize::from(serves)] += 1;
     }
     for (assignment, &node) in assignments.iter_mut().zip(&nodes) {
