@@ -298,6 +298,9 @@ def test_profiles(url, proxy, home, monkeypatch):
         "profile in-config": f"{keys}s3 =\n  max_concurrent_requests = 4\n",
         "profile process": f"credential_process = cat {home}/keys.json\n",
         "profile wrong": "",
+        "profile commented": keys.replace(KEY, f"{KEY}  # mine"),
+        "profile accented": f"{keys}aws_session_token = \u00e9\n",
+        "profile capitals": keys.upper(),
         "profile broken": "credential_process = false\n",
     }
     (home / ".aws/config").write_text(
@@ -313,6 +316,9 @@ def test_profiles(url, proxy, home, monkeypatch):
         ("in-config", ""),
         ("process", ""),
         ("wrong", "403"),
+        ("commented", "access key id must be plain ASCII"),
+        ("accented", "session token must be plain ASCII"),
+        ("capitals", "must name its keys in lower case"),
         ("broken", 'profile "broken" gives no credentials'),
         ("absent", 'profile "absent" is missing'),
     ]:

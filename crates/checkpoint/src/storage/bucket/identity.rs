@@ -44,6 +44,16 @@ pub(super) fn check_allowed(headers: &HeaderMap) -> Result<(), NoCredentials> {
     Ok(())
 }
 
+/// Refuses a value that no request's header could carry, or that has more than its writer meant.
+fn check_value(name: &str, value: &str) -> Result<(), String> {
+    if value.bytes().all(|byte| byte.is_ascii_graphic()) && !value.starts_with(['"', '\'']) {
+        return Ok(());
+    }
+    Err(format!(
+        "the AWS {name} must be plain ASCII, with no quotes, spaces or comment on its line"
+    ))
+}
+
 /// Takes from the profile in `~/.aws` what the environment has not set, as AWS's own tools do.
 pub(super) async fn with_profile(
     mut builder: AmazonS3Builder,
@@ -52,6 +62,13 @@ pub(super) async fn with_profile(
     let profile = SharedConfig::new().load(&context).await?;
     if let Some(region) = profile.region() {
         builder = builder.with_region(region);
+    }
+    for (name, setting) in [
+        ("region", Setting::Region),
+        ("access key id", Setting::AccessKeyId),
+        ("session token", Setting::Token),
+    ] {
+        check_value(name, &builder.get_config_value(&setting).unwrap_or_default())?;
     }
     let has = |builder: &AmazonS3Builder, setting| builder.get_config_value(&setting).is_some();
     if let Some(endpoint) = profile.endpoint_url()
@@ -67,6 +84,10 @@ pub(super) async fn with_profile(
     }
     let has_any = |settings: &[&str]| settings.iter().any(|name| profile.get(name).is_some());
     if !has_any(&CREDENTIAL_SETTINGS) {
+        if has_any(&["AWS_ACCESS_KEY_ID"]) {
+            let name = profile.name();
+            return Err(format!("the AWS profile {name:?} must name its keys in lower case").into());
+        }
         if is_named && !has_any(&["region", "endpoint_url"]) {
             return Err(format!("the AWS profile {:?} is missing or empty", profile.name()).into());
         }
@@ -97,7 +118,12 @@ impl ProfileCredentials {
     async fn fetch(&self) -> Result<Credential, Box<dyn Error>> {
         let fetching = self.provider.provide_credential(&self.context);
         let fetched = timeout(STORAGE_RETRY_TIMEOUT, fetching).await??;
-        Ok(fetched.ok_or("its keys are incomplete, or its process or web identity failed")?)
+        let fetched = fetched.filter(|keys| !keys.access_key_id.is_empty());
+        let keys =
+            fetched.ok_or("its keys are incomplete, or its process or web identity failed")?;
+        check_value("access key id", &keys.access_key_id)?;
+        check_value("session token", keys.session_token.as_deref().unwrap_or_default())?;
+        Ok(keys)
     }
 }
 
