@@ -255,7 +255,8 @@ def test_stop_ends_the_servers_and_frees_the_keys(in_memory, fleet):
     servers = fleet.living()
     assert shardwell("stop", env=fleet.env).returncode == 0
     assert [it.process.wait(PATIENCE) for it in servers] == [0] * 3
-    assert keys(fleet.etcd.url) == ["/shardwell/state/another"]
+    # A server may have stood for election as it stopped, and that key ends with its lease.
+    wait_for(lambda: keys(fleet.etcd.url) == ["/shardwell/state/another"])
 
 
 def put_golden(url, version):

@@ -436,7 +436,7 @@ def test_with_etcd_another_server_takes_over_in_mid_round(hub, serve, tmp_path, 
             np.testing.assert_allclose(federation.model()["w"], expected[1]["w"], atol=1e-6)
 
 
-def test_without_a_checkpoint_a_dead_coordinator_is_an_error(serve):
+def test_without_a_checkpoint_a_dead_coordinator_is_an_error(in_memory, serve):
     server = serve()
     federation = sw.connect(server.address).federation("f", W, rounds=1, clients_per_round=1)
     client = fl.Client(server.address, "f", token=federation.enroll("a"), timeout=1)
