@@ -135,6 +135,23 @@ def test_a_signalled_server_waits_for_a_paused_coordinator(serve):
     assert has_all_rows(first)
 
 
+@pytest.mark.parametrize("silent", ["coordinator", "taker"])
+def test_a_server_that_cannot_leave_says_why_and_a_second_signal_ends_it(serve, silent):
+    first, second, *third = start(serve, 2 if silent == "coordinator" else 3)
+    if third:
+        assert drain(first, first).returncode == 0
+    with stopped((third or [first])[0].pid):
+        second.process.terminate()
+        # A terminal that closes sends this too.
+        second.process.send_signal(signal.SIGHUP)
+        awaited = "a silent server" if third else f"the coordinator at {first.address}"
+        until_logged(second, f"it waits for {awaited}")
+        assert "loses the rows that it alone has" in second.log.read_text()
+        assert second.process.poll() is None
+        second.process.terminate()
+        assert second.process.wait(PATIENCE) == 0
+
+
 def test_a_server_that_is_signalled_in_a_stall_hands_over_afterwards(serve):
     first, second = start(serve, 2)
     with stopped(second.pid):

@@ -51,6 +51,21 @@ def test_a_server_that_was_away_is_sent_only_what_changed(nodes, absence):
         assert len(waiting) == 15
 
 
+def test_two_servers_that_come_back_together_both_catch_up(nodes):
+    first, *others = nodes(3, replicas=3)
+    with connect([first]) as cluster:
+        table = cluster.sparse_table("t", 4, optimizer=sw.Adam())
+        fill(table, 50_000)
+        kill_all(others)
+        fill(table, 10, 50_000)
+        wait_for(lambda: len(cluster.status()["servers"]) == 1)
+        with stopped(first.process.pid):
+            for node in others:
+                node.start()
+        settled(cluster, 3)
+        assert sum(sum(rows_sent(it)) for it in (first, *others)) == 20
+
+
 def test_the_last_survivor_is_waited_for(nodes):
     first, second, third = nodes(3, replicas=2)
     assert shardwell("drain", "--address", first.address, "0").returncode == 0
@@ -137,27 +152,6 @@ def test_a_torn_tail_is_dropped_with_whole_pushes(node):
         server.start()
         assert (table.pull(IDS) == -9).all()
         wait_for(lambda: "torn tail" in server.log)
-
-
-@pytest.mark.parametrize("replicas", [1, 2])
-def test_an_old_copy_of_the_coordinator_overwrites_nothing(nodes, replicas):
-    first, second = servers = nodes(2, replicas)
-    with connect([first]) as cluster:
-        table = counter(cluster)
-        first.kill()
-        old = first.copy_data()
-        first.start()
-        settled(cluster, 2)
-        table.push(IDS, ONES)
-        kill_all(servers)
-        newer = first.data.rename(first.data.with_name("newer"))
-        old.rename(first.data)
-        first.start(), second.start()
-        assert "the coordinator was started with an old copy" in second.failure()
-        first.kill()
-        first.put_back(newer)
-        first.start(), second.start()
-        assert (table.pull(IDS) == -1).all()
 
 
 def test_a_folder_serves_only_its_own_cluster(nodes, node):

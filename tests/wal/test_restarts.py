@@ -286,3 +286,62 @@ def test_a_federation_goes_on_with_its_model_strategy_and_clients(node):
         attending.result()
         server.restart()
         assert cluster.status()["federations"] == []
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_federation_on_etcd_outlives_kills_and_drains(node, tmp_path, replicas):
+    with etcd(tmp_path) as store, ThreadPoolExecutor(1) as pool:
+        flags = "--etcd", store.url, "--servers", 2, "--replicas", replicas
+        servers = [node(*flags) for _ in range(2)]
+        with connect(servers) as cluster:
+            # It takes several blobs, and enough of the log to be compacted.
+            model = {"w": np.arange(600_000, dtype=np.float32)}
+            options = {"rounds": 4, "clients_per_round": 1, "strategy": fl.FedAvgM(momentum=0.5)}
+            federation = cluster.federation("f", model, **options)
+            addresses = ",".join(it.address for it in servers)
+            client = fl.Client(addresses, "f", token=federation.enroll("a"))
+
+            def attend():
+                for task in client.tasks():
+                    task.submit({"w": task.model["w"] + 2}, 1)
+
+            def restart(order):
+                kill_all(servers)
+                early, late = servers[::order]
+                early.start()
+                # Without tables, only the federation is a reason to wait for a dead server.
+                wait_for(lambda: "is down" in early.log)
+                late.start()
+
+            attending = pool.submit(attend)
+            for done in federation.rounds():
+                if done.number % 2:
+                    settled(cluster, 2)
+                    (leaving := servers[done.number // 2]).process.terminate()
+                    assert leaving.process.wait(PATIENCE) == 0
+                    leaving.start()
+                else:
+                    restart(1 if done.number == 2 else -1)
+            assert (federation.model()["w"] == model["w"] + 2 + 3 + 3.5 + 3.75).all()
+            federation.close()
+            attending.result()
+            restart(1)
+            with pytest.raises(sw.NotFoundError):
+                federation.model()
+
+
+def test_force_gives_up_no_copy_in_another_servers_folder(nodes, node):
+    first, second, third = nodes(3, replicas=2)
+    assert shardwell("drain", "--address", first.address, "0").returncode == 0
+    with connect([first]) as cluster, ThreadPoolExecutor(1) as pool:
+        table = counter(cluster)
+        table.push(IDS, np.ones((len(IDS), 1)))
+        kill_all([second, third])
+        wait_for(lambda: first.log.count("is down") == 2)
+        spare = node("--join", first.address)
+        flags = "drain", "--force", "--address", first.address, second.address
+        draining = pool.submit(shardwell, *flags)
+        wait_for(lambda: f"{second.address} is draining" in first.log)
+        third.start()
+        assert draining.result().returncode == 0, spare.log
+        assert (table.pull(IDS) == -1).all()

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use shardwell_checkpoint::{Access, Location};
-use shardwell_model::limits::IDLE_TIMEOUT;
+use shardwell_model::limits::{FAILURE_TIMEOUT, IDLE_TIMEOUT};
 use shardwell_server::{
     Config, DataConfig, EtcdConfig, HttpConfig, Phase, Role, Server, TlsConfig,
 };
@@ -18,6 +18,42 @@ use crate::arguments::Serve;
 use crate::failure::Failure;
 
 const TICK: Duration = Duration::from_millis(50);
+/// Between reminders of what a server that is leaving waits for.
+const REMINDER_INTERVAL: Duration = Duration::from_secs(30);
+
+/// Tells the operator when a server that is leaving gets no further.
+struct Departure {
+    waits_for: String,
+    reminder_due: Instant,
+    has_reminded: bool,
+}
+
+impl Departure {
+    fn new(waits_for: String) -> Self {
+        Self { waits_for, reminder_due: Instant::now() + FAILURE_TIMEOUT, has_reminded: false }
+    }
+
+    /// Returns whether to end now. SIGTERM and SIGHUP often come in pairs, so one counts as a second
+    /// signal only after a reminder has said what that would cost.
+    fn review(&mut self, server: &Server, terminated: &AtomicBool) -> bool {
+        if terminated.swap(false, Ordering::Relaxed) && self.has_reminded {
+            return true;
+        }
+        let waits_for = server.waits_for();
+        if waits_for != self.waits_for {
+            *self = Self::new(waits_for);
+        } else if Instant::now() >= self.reminder_due {
+            let cost = match server.data_folder() {
+                Some(_) => "",
+                None => ", and loses the rows that it alone has",
+            };
+            tracing::warn!("it waits for {waits_for}; another signal ends it at once{cost}");
+            self.reminder_due = Instant::now() + REMINDER_INTERVAL;
+            self.has_reminded = true;
+        }
+        false
+    }
+}
 
 pub(crate) fn serve(serve: Serve) -> Result<(), Failure> {
     // A launched server shares its terminal with the workers, and says only what is wrong.
@@ -42,7 +78,7 @@ pub(crate) fn serve(serve: Serve) -> Result<(), Failure> {
     }
 
     let mut known = Phase::Joining;
-    let mut is_leaving = false;
+    let mut departure: Option<Departure> = None;
     let is_durable = server.data_folder().is_some();
     let must_stop = |is_leaving| {
         (is_leaving || is_durable) && interrupted.load(Ordering::Relaxed)
@@ -52,9 +88,11 @@ pub(crate) fn serve(serve: Serve) -> Result<(), Failure> {
         !is_durable && interrupted.swap(false, Ordering::Relaxed)
             || terminated.load(Ordering::Relaxed)
     };
-    while !must_stop(is_leaving) {
-        if !stay && !is_leaving && is_signalled() {
-            is_leaving = true;
+    while !must_stop(departure.is_some()) {
+        if let Some(departure) = &mut departure {
+            interrupted.fetch_or(departure.review(&server, &terminated), Ordering::Relaxed);
+        } else if !stay && is_signalled() {
+            departure = Some(Departure::new(server.waits_for()));
             server.leave();
         }
         match server.wait(&known, TICK) {
@@ -70,7 +108,7 @@ pub(crate) fn serve(serve: Serve) -> Result<(), Failure> {
         }
     }
     tracing::info!("stopping");
-    if is_leaving {
+    if departure.is_some() {
         server.finish(|| must_stop(true));
     }
     Ok(())

@@ -80,6 +80,8 @@ pub const SHARED_BYTES: usize = 5 << 20;
 pub const LEAST_SHARED_BYTES: usize = 8 << 10;
 /// The blocks of a federated update, which is how much a broken connection can undo.
 pub const UPLOAD_BLOCK_BYTES: usize = 1 << 20;
+/// What the coordinator keeps in slot 0 is cut into blobs of at most this size.
+pub const MAX_BLOB_BYTES: usize = 2 << 20;
 /// Arrays that a server holds for all requests together. Further requests wait their turn.
 pub const SERVER_BYTES_IN_FLIGHT: usize = 512 << 20;
 /// Pushes made with `wait=False` that a client holds. Further ones wait for room.

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use shardwell_wal::DataFolder;
 
-use crate::config::{Config, DataConfig, Role, StartError};
+use crate::config::{Config, DataConfig, StartError};
+use crate::stored_state::{StateCopy, StateFile};
 use crate::transport::address;
 
 const MOST_PORTS_TRIED: usize = 64;
@@ -15,9 +16,42 @@ fn path(data: &DataConfig, address: SocketAddr) -> PathBuf {
     if data.is_by_port { data.folder.join(address.port().to_string()) } else { data.folder.clone() }
 }
 
-/// The file in which a fixed coordinator keeps the cluster's state.
-pub(crate) fn state_file(folder: &DataFolder) -> PathBuf {
-    folder.path().join("state")
+/// Empty unless the folder is that of a server in a cluster without etcd.
+pub(crate) fn state_copy(folder: &DataFolder) -> Result<StateCopy, StartError> {
+    let copy = StateCopy::open(folder.path().join("state.copy"));
+    if folder.cluster_id() == 0 && copy.get().is_some() {
+        // The server was cut short as it left its cluster.
+        copy.remove().map_err(StartError::Data)?;
+    }
+    Ok(copy)
+}
+
+/// The file in which a fixed coordinator keeps the cluster's state. One that is damaged or missing
+/// is left for the servers' copies to mend, unless this node's own rows could then not be placed.
+pub(crate) fn state_file(folder: &DataFolder, copy: &StateCopy) -> Result<StateFile, StartError> {
+    let path = folder.path().join("state");
+    let coordinator = copy.get().and_then(|state| state.coordinator);
+    let can_mend =
+        folder.cluster_id() == 0 || coordinator.is_some_and(|it| it.node_id == folder.node_id());
+    match StateFile::open(path.clone()) {
+        Ok(file) if file.state().is_some() || can_mend => Ok(file),
+        Ok(_) => Err(StartError::Data(format!(
+            "{:?} holds a server's rows and no file `state`. If it was the coordinator, put that back. \
+             Otherwise start it with the --join or --etcd that it had, or with another --data",
+            folder.path()
+        ))),
+        Err(why) if can_mend => {
+            tracing::error!("{why}; it is kept as `state.damaged`, and mended from the servers");
+            std::fs::rename(&path, path.with_extension("damaged")).map_err(|error| {
+                StartError::Data(format!("{why}, and cannot be moved: {error}"))
+            })?;
+            Ok(StateFile::empty(path))
+        }
+        Err(why) => Err(StartError::Data(format!(
+            "{why}. Put a sound folder back, or start with an empty one, which gets the state and the \
+             replicas that other servers have"
+        ))),
+    }
 }
 
 pub(crate) fn federations(folder: &DataFolder) -> PathBuf {
@@ -48,13 +82,5 @@ pub(crate) fn open(
     let advice = if data.is_by_port { "; give another folder with --data" } else { "" };
     let folder = DataFolder::open(&path(data, address))
         .map_err(|why| StartError::Data(format!("{why}{advice}")))?;
-    let is_fixed = matches!(config.role, Role::First { .. } | Role::Coordinator { .. });
-    if is_fixed && folder.cluster_id() != 0 && !state_file(&folder).exists() {
-        return Err(StartError::Data(format!(
-            "{:?} holds a server's rows and no file `state`. If it was the coordinator, put that back. \
-             Otherwise start it with the --join or --etcd that it had, or with another --data",
-            folder.path()
-        )));
-    }
     Ok(Some(folder.into()))
 }

@@ -16,6 +16,7 @@ mod node;
 mod observe;
 mod rpc;
 mod shard;
+mod stored_state;
 mod sync;
 mod transport;
 

@@ -36,6 +36,7 @@ use crate::rpc::listener::{Acceptor, Security};
 use crate::rpc::request::Shared;
 use crate::rpc::window::Windows;
 use crate::shard::Shard;
+use crate::stored_state::StateCopy;
 use crate::transport::address;
 use crate::transport::peer::Connector;
 use crate::transport::tls::Tls;
@@ -55,6 +56,7 @@ struct Node {
     /// The cluster depends on this process.
     hosts_coordinator: bool,
     folder: Option<Arc<DataFolder>>,
+    state_copy: Option<Arc<StateCopy>>,
     /// The folder had data when the node started.
     is_returning: bool,
     lifecycle: Arc<Lifecycle>,
@@ -71,6 +73,7 @@ impl Node {
     fn new(config: &Config, address: SocketAddr, tls: Option<&Tls>) -> Result<Self, StartError> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let folder = data::open(config, address)?;
+        let state_copy = folder.as_deref().map(data::state_copy).transpose()?.map(Arc::new);
         let hosts_coordinator =
             matches!(config.role, Role::First { .. } | Role::Coordinator { .. });
         let member = Member {
@@ -102,12 +105,11 @@ impl Node {
             tls: tls.map(|tls| tls.connector.clone()),
         };
         let (store, coordinator): (Box<dyn MetaStore>, _) = match &config.role {
-            Role::First { .. } | Role::Coordinator { .. } => match &folder {
-                Some(folder) => (
-                    Box::new(InFile::open(data::state_file(folder)).map_err(StartError::Data)?),
-                    None,
-                ),
-                None => (Box::new(InMemory), None),
+            Role::First { .. } | Role::Coordinator { .. } => match (&folder, &state_copy) {
+                (Some(folder), Some(copy)) => {
+                    (Box::new(InFile::new(data::state_file(folder, copy)?)), None)
+                }
+                _ => (Box::new(InMemory), None),
             },
             Role::Join { coordinator } => (Box::new(InMemory), Some(coordinator.clone())),
             Role::Elected { etcd, .. } => {
@@ -131,6 +133,7 @@ impl Node {
             hosts_coordinator,
             is_returning: folder.as_ref().is_some_and(|folder| folder.cluster_id() != 0),
             folder,
+            state_copy,
             lifecycle,
             counters,
             budgets,
@@ -172,10 +175,10 @@ impl Node {
             if hosts_coordinator {
                 // A server that came sooner would be told that this is not the coordinator.
                 acceptor.shared.services.leadership.until_leading().await;
-                acceptor.shared.services.federations.resume().await;
             }
             acceptor.run(listener).await;
         });
+        self.lifecycle.supervise(self.federations.clone().resume_in_each_term());
         self.lifecycle.supervise(self.federations.clone().forget_abandoned());
         direct
     }
@@ -225,6 +228,7 @@ impl Node {
         shard.start(self.peers.connector.clone());
         let restart = self.folder.clone().zip(config.data.as_ref()).map(|(folder, data)| Restart {
             folder,
+            state_copy: self.state_copy.clone().expect("it has a folder"),
             syncs_always: data.syncs_always,
             shard: shard.clone(),
             found: Default::default(),
@@ -306,6 +310,28 @@ impl Server {
             tracing::info!("leaving, once others have its rows; SIGINT ends it at once");
             node.lifecycle.ending.send_replace(true);
             node.lifecycle.leaving.send_replace(true);
+        }
+    }
+
+    /// What a node that has been told to `leave` is waiting for.
+    pub fn waits_for(&self) -> String {
+        let node = &self.running().1;
+        let state = node.leadership.state();
+        let others = state.servers.iter().filter(|it| it.node_id != node.member.node_id);
+        let list = |servers: Vec<&Member>| {
+            Vec::from_iter(servers.into_iter().map(|it| &*it.address)).join(", ")
+        };
+        let takers = Vec::from_iter(others.clone().filter(|it| it.is_up() && it.draining == 0));
+        let held = state.slots_where(|slot| slot.holders().any(|it| it == node.member.node_id));
+        if held.is_empty() && node.hosts_coordinator {
+            format!("the servers that it coordinates to leave ({})", list(others.collect()))
+        } else if !*node.lifecycle.in_touch.borrow() {
+            let address = node.leadership.address.borrow().clone().unwrap_or_default();
+            format!("the coordinator at {address} to answer")
+        } else if takers.is_empty() {
+            format!("a silent server to come back and take its {} slots", held.len())
+        } else {
+            format!("{} to take its {} slots", list(takers), held.len())
         }
     }
 

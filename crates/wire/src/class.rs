@@ -1,6 +1,6 @@
 //! The one place that says how a server treats each kind of request.
 
-use shardwell_model::limits::{MAX_PAYLOAD_BYTES, MAX_REPLICATION_BYTES};
+use shardwell_model::limits::{MAX_BLOB_BYTES, MAX_PAYLOAD_BYTES, MAX_REPLICATION_BYTES};
 
 use crate::federated::command;
 use crate::graph::gather::REPLY_BYTES;
@@ -104,6 +104,15 @@ impl Class {
             },
             Call::Compare(_) => Self { is_from_node: true, ..inert },
             Call::JobSnapshot(_) => Self { pool: Pool::JobSnapshot, ..plain },
+            Call::Blob(blob) => {
+                let reply_bytes = if blob.reads { MAX_BLOB_BYTES } else { 0 };
+                Self {
+                    pool: Pool::JobSnapshot,
+                    payload_limit: MAX_BLOB_BYTES,
+                    reply_bytes,
+                    ..plain
+                }
+            }
             Call::Heartbeat(_) => Self { is_from_node: true, ..plain },
             Call::Extra(extra) => Self { reply_bytes: extra.bytes as usize, ..plain },
             Call::Command(command) => match &command.action {
@@ -120,6 +129,7 @@ impl Class {
             | Call::Profile(_)
             | Call::ShareMemory(_)
             | Call::Join(_)
+            | Call::Testimony(_)
             | Call::Open(_)
             | Call::DropTable(_)
             | Call::Save(_)

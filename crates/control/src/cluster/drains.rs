@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use shardwell_model::Error;
 use shardwell_model::limits::MOVE_TIMEOUT;
+use shardwell_model::{Error, SlotSet};
 use shardwell_wire::messages::member::Health;
 use shardwell_wire::messages::{Drain, Member};
 
@@ -29,6 +29,11 @@ impl Coordinator {
     /// Has a server hand over its slots and leave. An error of kind `Unavailable` may pass, and
     /// one of kind `InvalidInput` means that no server is left which could take the slots.
     pub fn handle_drain(&mut self, drain: Drain) -> Result<(), Error> {
+        if self.state.is_in_doubt() && drain.force {
+            self.do_without(drain.node_id);
+            return self.check_certain().map_err(|error| Error::unavailable(error.message));
+        }
+        self.check_certain()?;
         let Some(at) = self.state.position(drain.node_id) else { return Ok(()) };
         let gives_up = drain.force && !self.state.servers[at].is_up();
         if self.state.map.is_some() {
@@ -49,10 +54,28 @@ impl Coordinator {
                 it.drains.ending.insert(server.node_id, server.draining);
             }
             if gives_up {
-                it.give_up(&it.state.only_on(drain.node_id));
+                it.give_up(&it.lost_with(drain.node_id));
             }
         });
-        Ok(())
+        match self.state.only_on(drain.node_id).len() {
+            count @ 1.. if gives_up => Err(Error::unavailable(format!(
+                "servers that are down have copies of {count} of its slots in their data folders; \
+                 start them, or give them up too"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// The slots that have no copy left once a server is given up. One in a data folder counts
+    /// until its own server is given up too.
+    fn lost_with(&self, node_id: u64) -> SlotSet {
+        let member = |it| self.state.member(it).expect("a holder is a member");
+        let is_gone = |it: &Member| !it.is_up() && (it.draining > 0 || !it.is_durable());
+        self.state.slots_where(|slot| {
+            slot.holders().any(|it| it == node_id)
+                && member(slot.primary).draining > 0
+                && slot.holders().map(member).all(is_gone)
+        })
     }
 
     fn check_drain(&self, at: usize, drain: Drain, gives_up: bool) -> Result<(), Error> {

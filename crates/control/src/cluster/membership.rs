@@ -31,7 +31,7 @@ pub(super) struct Report {
     /// When its last heartbeat came.
     heard: Duration,
     /// Whether any has come to this coordinator.
-    is_heard: bool,
+    pub(super) is_heard: bool,
     /// It has been started again, and waits to be let in.
     pub(super) returning: Option<Returning>,
     /// Until then it is given no new copies.
@@ -55,6 +55,7 @@ impl Report {
 impl Coordinator {
     /// Admits a server, and deals the slots once the expected ones have come. Repeats are harmless.
     pub fn handle_join(&mut self, join: Join, now: Duration) -> Result<(), Error> {
+        self.check_certain()?;
         let member = Member { health: 0, draining: 0, ..join.member.clone().unwrap_or_default() };
         shardwell_wire::transport::check_address(&member.address).map_err(Error::invalid)?;
         if member.address.len().max(member.machine.len()) > MAX_NAME_BYTES {
@@ -94,13 +95,16 @@ impl Coordinator {
 
     /// Notes that a server is alive, and how far it has come.
     pub fn handle_heartbeat(&mut self, heartbeat: &Heartbeat, now: Duration) -> Result<(), Error> {
+        self.check_certain()?;
         let at = self.state.position(heartbeat.node_id);
         let at =
             at.ok_or_else(|| Error::new(ErrorKind::NotFound, "this server is not in the cluster"))?;
         let report = self.reports.entry(heartbeat.node_id).or_default();
-        if report.returning.is_some() {
+        if heartbeat.incarnation != self.state.servers[at].incarnation {
             return Err(Error::moved("this server has been started again since"));
         }
+        // A join can be read after its process has ended, and after that of the next.
+        report.returning = None;
         // Others wait for a server that is late, and for the last word of one that drains.
         self.needs_planning |= !report.is_lively(now) || self.state.servers[at].draining > 0;
         report.heard = now;
@@ -192,10 +196,20 @@ impl Coordinator {
     }
 
     /// Gives up the slots whose holders are all dead, so that a restore can fill the tables that it
-    /// `replaces`. Those in a data folder are given up only if no other table would lose by it.
+    /// `replaces`. Those in a data folder are given up only if nothing else would lose by it.
     pub fn handle_give_up(&mut self, replaces: impl Fn(&str) -> bool) {
         let is_free = self.state.tables.iter().all(|table| table.lost > 0 || replaces(&table.name));
         self.revise(|it| it.give_up(&it.stranded(is_free)));
+    }
+
+    /// Notes whether slot 0 keeps the federation with this tag.
+    pub fn handle_federation(&mut self, tag: u64, is_kept: bool) {
+        if self.state.federations.contains(&tag) != is_kept {
+            self.state.federations.retain(|&other| other != tag);
+            self.state.federations.extend(is_kept.then_some(tag));
+            self.state.version += 1;
+            self.needs_planning = true;
+        }
     }
 
     /// While the slots are pinned, no copy and no leader transfer begins.
@@ -204,7 +218,11 @@ impl Coordinator {
         self.needs_planning = true;
     }
 
+    /// The time must stand still while the state is in doubt, since no server is heard meanwhile.
     pub fn handle_tick(&mut self, now: Duration) {
+        if self.state.is_in_doubt() {
+            return;
+        }
         self.sweep_leases(now);
         self.review_drains(now);
         let silent = |it: &Self, server: &Member| {
@@ -274,6 +292,7 @@ impl Coordinator {
     }
 
     fn stranded(&self, even_on_disk: bool) -> SlotSet {
+        let even_on_disk = even_on_disk && self.state.federations.is_empty();
         let dead = self
             .servers_where(|it| it.health() == Health::Dead && (even_on_disk || !it.is_durable()));
         self.state.slots_where(|slot| slot.holders().all(|it| dead.contains(&it)))

@@ -7,6 +7,7 @@ mod membership;
 mod placement;
 mod quotas;
 mod restarts;
+mod witnesses;
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -18,8 +19,7 @@ use self::drains::Drains;
 use self::leases::Leases;
 use self::membership::Report;
 pub use self::quotas::quota_of_server;
-
-const KEPT_STARTS: usize = 8;
+use self::witnesses::Witnesses;
 
 /// Its time is a duration since any start, which must stand still while its process does.
 pub struct Coordinator {
@@ -34,6 +34,7 @@ pub struct Coordinator {
     claims: HashMap<u64, u64>,
     leases: Leases,
     drains: Drains,
+    witnesses: Witnesses,
     /// The most bytes that the tables' descriptions may take together.
     catalog_limit: usize,
     /// What they take now.
@@ -75,20 +76,13 @@ impl Coordinator {
             claims: unfilled.map(|table| (table.id, micros)).collect(),
             leases: Leases::inherited(&state),
             drains: Drains::default(),
+            witnesses: Witnesses::default(),
             catalog_limit: MAX_CATALOG_BYTES,
             catalog_bytes: state.tables.iter().map(Message::encoded_len).sum(),
             quotas_version: 0,
             quotas_changed_at: 0,
             state,
         }
-    }
-
-    /// For a fixed coordinator that is started from its data folder.
-    pub fn note_start(&mut self, micros: u64) {
-        let State { starts, start_micros, .. } = &mut self.state;
-        *starts += 1;
-        start_micros.push(micros);
-        start_micros.drain(..start_micros.len().saturating_sub(KEPT_STARTS));
     }
 
     /// A cluster that has not formed yet can be started again with another size.

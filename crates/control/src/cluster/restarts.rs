@@ -56,7 +56,13 @@ impl Coordinator {
     ) -> Result<(), Error> {
         let node_id = member.node_id;
         let at = self.state.position(node_id).expect("it is a member");
-        let soundness = Soundness::of(join, &self.state.servers[at]);
+        let known = &self.state.servers[at];
+        if known.address != member.address && known.is_up() && self.reports[&node_id].is_heard {
+            let address = &known.address;
+            let why = format!("a server with a copy of its folder is running at {address}");
+            return Err(Error::moved(why));
+        }
+        let soundness = Soundness::of(join, known);
         self.reports.entry(node_id).or_default().returning =
             Some(Returning { asked: now, soundness });
         let held = self.state.slots_where(|slot| slot.holders().any(|it| it == node_id));
@@ -114,13 +120,19 @@ impl Coordinator {
     }
 
     /// A server that holds nothing could keep its old rows only by catching up on them, which it
-    /// cannot while their primary is away.
+    /// cannot while their primary is away, or another server is catching up on them.
     pub(super) fn check_patience(&self, node_id: u64, join: &Join) -> Result<(), Error> {
         let kept = SlotSet::from_bytes(&join.kept);
         let is_away = |it| self.state.member(it).is_some_and(|it| it.is_durable() && !it.is_up());
         let is_needed =
             self.holders_of(&SlotSet::range(0..self.state.slots().len())).any(|it| it == node_id);
-        let must_wait = self.state.slots_where(|slot| is_away(slot.primary)).meets(&kept);
+        let is_taken = |slot: &Slot| {
+            let is_short = slot.holders().count() + 1 < self.state.replicas as usize;
+            is_short && slot.learner.is_some_and(|it| it.catches_up && it.node_id != node_id)
+                || slot.transfer_since > 0
+        };
+        let is_blocked = |slot: &Slot| is_away(slot.primary) || is_taken(slot);
+        let must_wait = self.state.slots_where(is_blocked).meets(&kept);
         if join.is_patient && !is_needed && must_wait { Err(wait()) } else { Ok(()) }
     }
 
@@ -203,11 +215,24 @@ mod tests {
         assert_eq!(ask(&mut coordinator, &[join(1, 2)]), [false]);
         coordinator.handle_tick(LATE);
         assert_eq!(coordinator.state.map, map);
-        let heartbeat = Heartbeat { node_id: 2, ..Heartbeat::default() };
+        let heartbeat = Heartbeat { node_id: 2, incarnation: 1, ..Heartbeat::default() };
         coordinator.handle_heartbeat(&heartbeat, LATE).unwrap();
         coordinator.handle_tick(LATE);
         coordinator.handle_join(join(1, 2), LATE).unwrap();
         assert_catches_up(&coordinator, 1, 2);
+    }
+
+    #[test]
+    fn without_tables_dead_servers_are_waited_for_only_while_they_keep_a_federation() {
+        let mut coordinator = restarted();
+        coordinator.handle_federation(7, true);
+        coordinator.handle_join(Join { kept: Vec::new(), ..join(3, 1) }, LATE).unwrap();
+        [1, 2].into_iter().for_each(|node_id| coordinator.handle_dead(node_id, LATE));
+        coordinator.handle_tick(LATE);
+        assert_eq!(coordinator.state.slots()[0].primary, 1);
+        coordinator.handle_federation(7, false);
+        coordinator.handle_tick(LATE);
+        assert_eq!(coordinator.state.slots()[0].primary, 3);
     }
 
     #[test]

@@ -58,6 +58,11 @@ impl Roles {
         old.held.difference(&kept)
     }
 
+    /// The same for a server that has replayed its log, which does not say which slots were held.
+    pub fn discarded_after_replay(&self) -> SlotSet {
+        SlotSet::all().difference(&self.held.difference(&self.learning))
+    }
+
     /// The chains that a change in `slots` must go down, each with its part of those slots.
     pub fn chains_of(&self, slots: SlotSet) -> impl Iterator<Item = (&[u64], SlotSet)> {
         let parts =

@@ -65,7 +65,20 @@ fn no_write_is_lost_or_doubled_and_copies_are_made_again() {
         "was taken for dead",
         "was deposed",
     ];
-    explore(|seed| replication::World::new(seed, None).run().unwrap(), &expected);
+    explore(|seed| replication::World::new(seed, None, false).run().unwrap(), &expected);
+}
+
+#[test]
+fn restarts_lose_only_what_a_power_cut_took_from_the_best_copy() {
+    let expected = [
+        "was killed",
+        "lost power",
+        "all ended at once",
+        "had its folder harmed",
+        "kept its slots",
+        "was let in without slots",
+    ];
+    explore(|seed| replication::World::new(seed, None, true).run().unwrap(), &expected);
 }
 
 #[test]
@@ -99,9 +112,10 @@ fn it_finds_a_safeguard_that_is_taken_out() {
         (Flaw::NoLeases, "lost"),
         (Flaw::LeasesOutlastFailover, "lost"),
         (Flaw::LeasesOutlastLeadership, "lost"),
+        (Flaw::TrustsAReturn, "lost"),
     ] {
-        let mut faults =
-            (0..400).filter_map(|seed| replication::World::new(seed, Some(flaw)).run().err());
+        let world = |seed| replication::World::new(seed, Some(flaw), flaw == Flaw::TrustsAReturn);
+        let mut faults = (0..400).filter_map(|seed| world(seed).run().err());
         assert!(faults.any(|fault| fault.contains(symptom)), "{flaw:?} went unnoticed");
     }
 }
@@ -113,8 +127,8 @@ fn a_seed_replays() {
         assert_eq!(job::World::new(seed).run(), job::World::new(seed).run());
         assert_eq!(federated::World::new(seed).run(), federated::World::new(seed).run());
         assert_eq!(
-            replication::World::new(seed, None).run(),
-            replication::World::new(seed, None).run()
+            replication::World::new(seed, None, seed % 2 == 0).run(),
+            replication::World::new(seed, None, seed % 2 == 0).run()
         );
     }
 }

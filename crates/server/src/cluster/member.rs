@@ -79,12 +79,18 @@ async fn ask(peer: &mut Peer, call: Call) -> Result<Answer, PeerError> {
 async fn adopt_states(
     mut newest: watch::Receiver<State>,
     shard: Arc<Shard>,
+    restart: Option<Arc<Restart>>,
     peers: Arc<Peers>,
     lifecycle: Arc<Lifecycle>,
 ) {
     while newest.changed().await.is_ok() {
         let state = newest.borrow_and_update().clone();
         peers.retain(&state);
+        if let Some(restart) = &restart
+            && let Err(error) = restart.keep_state(&state).await
+        {
+            return lifecycle.fail(error.message);
+        }
         match shard.adopt(state).await {
             Ok(()) => lifecycle.enter(Phase::Serving),
             Err(error) => return lifecycle.fail(error.message),
@@ -99,6 +105,7 @@ impl Membership {
         lifecycle.supervise(adopt_states(
             self.newest.subscribe(),
             self.shard.clone(),
+            self.restart.clone(),
             self.peers.clone(),
             lifecycle.clone(),
         ));
@@ -214,19 +221,22 @@ impl Membership {
     async fn follow(&self, address: &str, heard: &mut Instant) -> Result<Departure, PeerError> {
         let connector = &self.peers.connector;
         let mut peer = connector.dial(address).await?;
-        let cluster_id = self.newest.borrow().cluster_id;
-        let describe = Describe { known: 0, without_tables: true };
-        if let Answer::State(state) = ask(&mut peer, Call::Describe(describe)).await? {
-            // This server's rows belong to its own cluster's map and tables.
-            if cluster_id != 0 && state.cluster_id != cluster_id {
-                return Err(Error::invalid("another cluster's coordinator is there now").into());
-            }
-            // An elected server has no state until it leads.
-            if let Some(restart) = self.restart.as_ref().filter(|_| state.version > 0) {
-                restart.meet(&state).await?;
-            }
+        let state = self.testify(&mut peer).await?;
+        let mut is_member = self.is_member_of(&state)?;
+        if let Some(other) = state.member(self.member.node_id).filter(|_| is_member)
+            && other.incarnation != self.member.incarnation
+            && other.address != self.member.address
+            && state.version > self.newest.borrow().version
+        {
+            let address = &other.address;
+            let why =
+                format!("a server with a copy of its folder has taken its place, at {address}");
+            self.lifecycle.fail(why);
         }
-        let mut is_member = cluster_id != 0;
+        // An elected server has no state until it leads.
+        if let Some(restart) = self.restart.as_ref().filter(|_| state.version > 0) {
+            restart.meet(&state).await?;
+        }
         loop {
             let mut reporter = connector.dial(address).await?;
             if !is_member {
@@ -249,6 +259,38 @@ impl Membership {
             tracing::warn!("this server was taken for dead, and joins again");
             peer = connector.dial(address).await?;
             is_member = false;
+        }
+    }
+
+    /// This server's rows belong to its own cluster's map and tables, so another cluster is an error.
+    fn is_member_of(&self, state: &State) -> Result<bool, Error> {
+        let own = self.newest.borrow();
+        // A coordinator that has lost its folder begins a new cluster, until it is offered the old one.
+        let is_mended = own.map.is_none() && state.starts > 0 && state.version > own.version;
+        match own.cluster_id {
+            id if id == state.cluster_id => Ok(id != 0),
+            id if id == 0 || is_mended => Ok(false),
+            _ => Err(Error::invalid("another cluster's coordinator is there now")),
+        }
+    }
+
+    /// Tells the coordinator what it must know of its state, and returns that, without the tables.
+    async fn testify(&self, peer: &mut Peer) -> Result<State, PeerError> {
+        loop {
+            let describe = Describe { known: 0, without_tables: true };
+            let Answer::State(state) = ask(peer, Call::Describe(describe)).await? else {
+                return Err(Error::moved("the server there has no state").into());
+            };
+            let Some(restart) = &self.restart else { return Ok(state) };
+            let Some(testimony) = restart.testimony(&self.member, &state).await? else {
+                return Ok(state);
+            };
+            if let Err(error) = ask(peer, Call::Testimony(testimony)).await {
+                if !is_absent(&error) {
+                    restart.check_coordinator(&state).await?;
+                }
+                return Err(error);
+            }
         }
     }
 
@@ -282,6 +324,7 @@ impl Membership {
     async fn newest_state(&self, address: &str) -> Result<State, PeerError> {
         let mut peer = self.peers.connector.dial(address).await?;
         let node_id = peer.node_id;
+        self.testify(&mut peer).await?;
         match ask(&mut peer, Call::Describe(Describe::default())).await? {
             Answer::State(state) if state.coordinator.iter().any(|it| it.node_id == node_id) => {
                 Ok(state)
@@ -317,6 +360,10 @@ impl Membership {
         Ok(answer)
     }
 
+    fn heartbeat(&self) -> Heartbeat {
+        Heartbeat { incarnation: self.member.incarnation, ..self.shard.heartbeat() }
+    }
+
     /// The coordinator holds each for a while, so that it can answer at once with a new state.
     async fn send_heartbeats(
         &self,
@@ -327,7 +374,7 @@ impl Membership {
             // A server that has failed must fall silent, so that its backups take over.
             self.lifecycle.check()?;
             let known = Some(self.newest.borrow().version);
-            let heartbeat = Heartbeat { known, ..self.shard.heartbeat() };
+            let heartbeat = Heartbeat { known, ..self.heartbeat() };
             let asked = Instant::now();
             self.take_reply(ask(peer, Call::Heartbeat(heartbeat)).await?, asked);
             self.lifecycle.in_touch.send_if_modified(|in_touch| !std::mem::replace(in_touch, true));
@@ -341,7 +388,7 @@ impl Membership {
         let mut ending = self.lifecycle.ending.subscribe();
         loop {
             self.lifecycle.check()?;
-            ask(peer, Call::Heartbeat(self.shard.heartbeat())).await?;
+            ask(peer, Call::Heartbeat(self.heartbeat())).await?;
             let is_ending = *ending.borrow_and_update();
             if is_ending && self.restart.is_some() && !self.has_taker() {
                 return Ok(());

@@ -5,15 +5,17 @@ use std::time::Instant;
 
 use shardwell_model::{Error, ErrorKind, SlotSet};
 use shardwell_wal::DataFolder;
-use shardwell_wire::messages::{Join, State};
+use shardwell_wire::messages::{Join, Member, State, Testimony};
 use shardwell_wire::transport::local::this_machine;
 use tokio::sync::Mutex;
 
 use crate::shard::Shard;
+use crate::stored_state::StateCopy;
 use crate::sync::{blocking, bug};
 
 pub(crate) struct Restart {
     pub(crate) folder: Arc<DataFolder>,
+    pub(crate) state_copy: Arc<StateCopy>,
     pub(crate) syncs_always: bool,
     pub(crate) shard: Arc<Shard>,
     /// Held while the server is being let in. After that there is none.
@@ -35,8 +37,13 @@ impl Restart {
     }
 
     /// Refuses a coordinator under which this server would give up rows that it alone may have.
-    fn check_coordinator(&self, state: &State) -> Result<(), Error> {
+    pub(crate) async fn check_coordinator(&self, state: &State) -> Result<(), Error> {
         let path = self.folder.path();
+        let copy = self.last_state().await?;
+        // Until its cluster has formed, a server has no rows.
+        if !self.has_data() || copy.as_ref().is_some_and(|copy| copy.map.is_none()) {
+            return Ok(());
+        }
         if state.cluster_id != self.folder.cluster_id() {
             return Err(Error::invalid(format!(
                 "{path:?} holds the data of another cluster than the coordinator's. If the \
@@ -44,20 +51,59 @@ impl Restart {
                  cluster instead, give the server another --data"
             )));
         }
-        if !state.descends_from(self.folder.coordinator_start()) {
+        let last_start = self.folder.coordinator_start();
+        if !copy.map_or(state.descends_from(last_start), |copy| state.comes_from(&copy)) {
             return Err(Error::invalid(format!(
                 "the coordinator was started with an old copy of its folder, and {path:?} is newer; \
-                 start the coordinator with the folder that it last had"
+                 start the coordinator with the folder that it last had, or to give up what this \
+                 server has, start it with an empty one"
             )));
         }
         Ok(())
     }
 
-    /// Must come before the server follows a coordinator.
-    pub(crate) async fn meet(&self, state: &State) -> Result<(), Error> {
-        if self.has_data() {
-            self.check_coordinator(state)?;
+    async fn last_state(&self) -> Result<Option<State>, Error> {
+        let copy = self.state_copy.clone();
+        blocking(move || Ok(copy.get())).await
+    }
+
+    /// Must come before a state is put into effect.
+    pub(crate) async fn keep_state(&self, state: &State) -> Result<(), Error> {
+        if state.starts == 0 {
+            return Ok(());
         }
+        let copy = self.state_copy.clone();
+        let state = state.clone();
+        blocking(move || copy.keep(&state).map_err(Error::unavailable)).await
+    }
+
+    /// What a fixed coordinator must hear from this server, if anything, before it may act on `state`.
+    pub(crate) async fn testimony(
+        &self,
+        member: &Member,
+        state: &State,
+    ) -> Result<Option<Testimony>, Error> {
+        let copy = self.last_state().await?.filter(|copy| copy.map.is_some());
+        let is_blank = state.starts > 0 && state.map.is_none();
+        if !(state.is_in_doubt() || is_blank && copy.is_some()) {
+            return Ok(None);
+        }
+        if copy.is_none() {
+            self.check_coordinator(state).await?;
+        }
+        let vouches = copy.as_ref().is_some_and(|copy| state.comes_from(copy));
+        Ok(Some(Testimony {
+            member: Some(member.clone()),
+            incarnations: self.folder.incarnations(),
+            term: state.term,
+            vouches,
+            offer: if vouches { None } else { copy },
+        }))
+    }
+
+    /// Must come before the server follows a coordinator, whose state must not be in doubt.
+    pub(crate) async fn meet(&self, state: &State) -> Result<(), Error> {
+        self.check_coordinator(state).await?;
         let start = state.last_start();
         self.in_folder(move |folder| folder.note_coordinator_start(start)).await
     }
@@ -65,9 +111,7 @@ impl Restart {
     /// `state` must be the cluster's newest, unless the folder has no data.
     pub(crate) async fn replay(&self, state: State) -> Result<(), Error> {
         let path = self.folder.path();
-        if self.has_data() {
-            self.check_coordinator(&state)?;
-        }
+        self.check_coordinator(&state).await?;
         let start = Instant::now();
         let found = match self.start_log(state).await {
             Err(error) if error.kind == ErrorKind::Corrupt => {
@@ -155,9 +199,10 @@ impl Restart {
     /// Other servers have all its slots, so the folder is free for any cluster.
     pub(crate) async fn forget(&self) {
         let shard = self.shard.clone();
+        let copy = self.state_copy.clone();
         let forget = move |folder: &DataFolder| {
             shard.wal().close();
-            folder.note_admitted(0).and_then(|()| folder.remove_log())
+            folder.note_admitted(0).and_then(|()| folder.remove_log()).and_then(|()| copy.remove())
         };
         if let Err(error) = self.in_folder(forget).await {
             tracing::warn!("its old data stays behind: {error}");

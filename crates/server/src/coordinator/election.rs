@@ -12,6 +12,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::Leadership;
+use super::files::Files;
 use super::meta_store::{LeadershipLease, StoreError};
 use super::sequencer::Sequencer;
 use super::state::ClusterState;
@@ -78,7 +79,9 @@ impl Candidate {
         let machine = self.machine_after(lease.state.take());
         let known = self.leadership.state();
         let state = machine.state();
-        if self.cluster_id != 0 && state.cluster_id != self.cluster_id && known.version == 0 {
+        // A fixed coordinator is offered its cluster's state by its own server.
+        let is_foreign = self.cluster_id != 0 && state.cluster_id != self.cluster_id;
+        if is_foreign && known.version == 0 && store.is_shared() {
             store.revoke(lease.id).await;
             let why = "the data folder is of a cluster whose state is not stored there; put that \
                        state back, or give the server another --data";
@@ -126,6 +129,7 @@ impl Candidate {
         let coordinator = Coordinator {
             cluster: cluster.clone(),
             sequencer: sequencer.clone(),
+            files: Arc::new(Files::new(cluster.clone(), self.peers.clone())),
             turn: Default::default(),
         };
         if self.leadership.store.is_shared() {

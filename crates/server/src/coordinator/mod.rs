@@ -3,6 +3,7 @@
 pub(crate) mod capacity;
 mod dispatcher;
 pub(crate) mod election;
+pub(crate) mod files;
 pub(crate) mod meta_store;
 pub(crate) mod sequencer;
 pub(crate) mod state;
@@ -13,6 +14,7 @@ use shardwell_model::Error;
 use shardwell_wire::messages::State;
 use tokio::sync::{Mutex, watch};
 
+use self::files::Files;
 use self::meta_store::MetaStore;
 use self::sequencer::Sequencer;
 use self::state::ClusterState;
@@ -22,6 +24,7 @@ use crate::shard::Shard;
 pub(crate) struct Coordinator {
     pub(crate) cluster: Arc<ClusterState>,
     pub(crate) sequencer: Arc<Sequencer>,
+    pub(crate) files: Arc<Files>,
     /// Held by the save, restore or copy that is under way.
     pub(crate) turn: Mutex<()>,
 }
@@ -50,8 +53,13 @@ impl Leadership {
         }
     }
 
-    /// An error that names the coordinator, if that is another node.
+    /// An error that names the coordinator, if that is another node, or says what it waits for.
     pub(crate) fn coordinator(&self) -> Result<Arc<Coordinator>, Error> {
+        let coordinator = self.coordinator_even_in_doubt()?;
+        coordinator.cluster.check_certain().map(|()| coordinator)
+    }
+
+    pub(crate) fn coordinator_even_in_doubt(&self) -> Result<Arc<Coordinator>, Error> {
         let current = self.current.borrow().clone();
         current.ok_or_else(|| {
             let address = self.state().coordinator.unwrap_or_default().address;
@@ -60,8 +68,10 @@ impl Leadership {
         })
     }
 
-    pub(crate) async fn until_leading(&self) {
-        let _ = self.current.subscribe().wait_for(Option::is_some).await;
+    pub(crate) async fn until_leading(&self) -> Arc<Coordinator> {
+        let mut current = self.current.subscribe();
+        let current = current.wait_for(Option::is_some).await.expect("this holds the sender");
+        current.clone().expect("it was waited for")
     }
 
     /// The newest state that this node knows.

@@ -9,7 +9,7 @@ use shardwell_model::limits::{CATCH_UP_TIMEOUT, HEARTBEAT, HEARTBEAT_INTERVAL};
 use shardwell_model::{Error, ErrorKind, SlotSet, wall_micros};
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{
-    Changed, Drain, Heartbeat, HeartbeatReply, Join, Lease, Open, State, Table,
+    Changed, Drain, Heartbeat, HeartbeatReply, Join, Lease, Open, State, Table, Testimony,
 };
 use tokio::sync::watch::{Receiver, Sender};
 use tokio::time::timeout;
@@ -85,7 +85,12 @@ impl ClusterState {
     }
 
     pub(super) fn tick(&self) {
-        lock(&self.machine).1.tick();
+        let mut machine = lock(&self.machine);
+        if machine.0.state().is_in_doubt() {
+            return;
+        }
+        machine.1.tick();
+        drop(machine);
         self.change(Machine::handle_tick);
     }
 
@@ -102,7 +107,11 @@ impl ClusterState {
         log_changes(&old.state, &state);
         let mut earlier = lock(&self.earlier);
         earlier.truncate(EARLIER_STATES - 1);
-        earlier.push_front(old);
+        earlier.push_front(old.clone());
+        if old.state.is_in_doubt() || state.is_in_doubt() {
+            // A server may know another state by the same version.
+            earlier.clear();
+        }
         drop(earlier);
         self.published.send_replace(Published::new(state));
     }
@@ -149,15 +158,50 @@ impl ClusterState {
         }
     }
 
+    /// The state, once it has a map and is not in doubt. Its term is the last.
+    pub(crate) async fn until_formed(&self) -> Arc<Published> {
+        let is_formed = |it: &Arc<Published>| it.state.map.is_some() && !it.state.is_in_doubt();
+        self.subscribe().wait_for(is_formed).await.expect("this holds the sender").clone()
+    }
+
+    pub(crate) fn check_certain(&self) -> Result<(), Error> {
+        if !self.published.borrow().state.is_in_doubt() {
+            return Ok(());
+        }
+        self.change(|machine, _| machine.check_certain())?;
+        Err(Error::moved("the coordinator is starting"))
+    }
+
+    /// It is refused for as long as the state is in doubt.
+    pub(crate) async fn testimony(&self, testimony: Testimony) -> Result<(), Error> {
+        let offered = testimony.offer.as_ref().map(|offer| offer.version);
+        let address = testimony.member.as_ref().map(|it| it.address.clone()).unwrap_or_default();
+        self.change(|machine, _| machine.handle_testimony(testimony, wall_micros()))?;
+        if let Some(version) = offered {
+            lock(&self.machine).1 = Clock::at(Duration::ZERO);
+            tracing::warn!(
+                "the coordinator's state was lost or old; it goes on from version {version}, which \
+                 the server at {address:?} has"
+            );
+        }
+        self.stored().await?;
+        self.check_certain()
+    }
+
     pub(crate) async fn join(&self, join: Join) -> Result<Answer, Error> {
-        self.change(|machine, now| machine.handle_join(join, now))?;
-        let state = Some(self.stored().await?.state.clone());
+        let term = self
+            .change(|machine, now| machine.handle_join(join, now).map(|()| machine.state().term))?;
+        let state = self.stored().await?.state.clone();
+        check_term(&state, term)?;
+        let state = Some(state);
         Ok(Answer::HeartbeatReply(HeartbeatReply { state, ..HeartbeatReply::default() }))
     }
 
     pub(crate) async fn heartbeat(&self, heartbeat: Heartbeat) -> Result<Answer, Error> {
         let received = Instant::now();
-        self.change(|machine, now| machine.handle_heartbeat(&heartbeat, now))?;
+        let term = self.change(|machine, now| {
+            machine.handle_heartbeat(&heartbeat, now).map(|()| machine.state().term)
+        })?;
         self.heartbeats.send_replace(());
         let Some(known) = heartbeat.known else {
             return Ok(Answer::HeartbeatReply(HeartbeatReply::default()));
@@ -165,6 +209,7 @@ impl ClusterState {
         let mut published = self.subscribe();
         let newer = timeout(HEARTBEAT_INTERVAL, published.wait_for(|it| it.state.version > known));
         let newer = newer.await.ok().and_then(|newer| Some(newer.ok()?.clone()));
+        newer.iter().try_for_each(|newer| check_term(&newer.state, term))?;
         let update = newer.map(|newer| self.update_from(known, &newer.state)).unwrap_or_default();
         let confirmation_age = received.saturating_duration_since(*lock(&self.confirmed));
         let lease = Some(self.change(|machine, _| machine.grant_lease(confirmation_age)));
@@ -190,7 +235,8 @@ impl ClusterState {
     }
 
     pub(crate) async fn lease(&self, lease: Lease) -> Result<Answer, Error> {
-        let has_released = !lease.released.is_empty();
+        // A whole lease releases whatever it does not name.
+        let has_released = lease.since == 0 || !lease.released.is_empty();
         let has_dropped = self.change(|machine, now| {
             let version = machine.state().version;
             machine.handle_lease(lease, now).map(|()| machine.state().version != version)
@@ -236,6 +282,11 @@ impl ClusterState {
             let _ = heartbeats.changed().await;
         }
     }
+}
+
+/// A cluster that has not formed may give way to a mended one while a server waits for its answer.
+fn check_term(state: &State, term: u64) -> Result<(), Error> {
+    if state.term == term { Ok(()) } else { Err(Error::moved("the cluster's state was mended")) }
 }
 
 fn log_changes(old: &State, new: &State) {

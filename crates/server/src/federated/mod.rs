@@ -9,7 +9,7 @@ mod store;
 
 use std::collections::{HashMap, VecDeque};
 use std::path::PathBuf;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ use shardwell_model::{Error, ErrorKind};
 use shardwell_wire::federated::command::Action;
 use shardwell_wire::federated::response::Body;
 use shardwell_wire::federated::{
-    self as messages, Command, Drive, Plan, Response, RoundEvent, Usage, round_event,
+    self as messages, Command, Drive, Plan, Response, RoundEvent, Settings, Usage, round_event,
 };
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
@@ -44,7 +44,7 @@ pub(crate) struct Host {
     /// The memory budget, shared by tables and federations.
     pub(crate) budget: Budget,
     pub(crate) access: Access,
-    /// Where open federations are kept through a restart.
+    /// Where a fixed coordinator with a data folder keeps the federations that slot 0 does not.
     pub(crate) folder: Option<PathBuf>,
     /// The cluster's, from which the participants' are derived.
     pub(crate) token: Option<String>,
@@ -61,6 +61,8 @@ pub(crate) struct Federations {
     closed: Mutex<VecDeque<u64>>,
     /// First models that are on their way, by their ids. It is held while a federation opens.
     first_models: Mutex<HashMap<u64, FirstModel>>,
+    /// The last term in which those that were open have been opened again.
+    resumed_term: AtomicU64,
 }
 
 impl Federations {
@@ -70,11 +72,19 @@ impl Federations {
             open: Mutex::default(),
             closed: Mutex::default(),
             first_models: Mutex::default(),
+            resumed_term: AtomicU64::default(),
         }
     }
 
-    fn register(&self) -> Option<Register<'_>> {
-        self.host.folder.as_deref().map(Register)
+    /// One with a checkpoint must not depend on slot 0, since a driver can resume it without that.
+    fn register(&self, coordinator: &Coordinator, settings: &Settings) -> Option<Register> {
+        let has_replicas = coordinator.cluster.published().state.replicas > 1;
+        let may_move =
+            self.host.leadership.store.is_shared() || self.host.folder.is_some() && has_replicas;
+        if may_move && settings.checkpoint.is_none() {
+            return Some(Register::Replicated(coordinator.files.clone()));
+        }
+        self.host.folder.clone().map(Register::Folder)
     }
 
     fn find(&self, name: &str) -> Option<Arc<Federation>> {
@@ -91,7 +101,12 @@ impl Federations {
 
     /// A driver or a client tries its other addresses after this error.
     fn coordinator(&self) -> Result<Arc<Coordinator>, Error> {
-        self.host.leadership.coordinator().map_err(|error| Error::moved(error.message))
+        let coordinator =
+            self.host.leadership.coordinator().map_err(|error| Error::moved(error.message))?;
+        if coordinator.cluster.published().state.term > self.resumed_term.load(Ordering::SeqCst) {
+            return Err(Error::moved("the coordinator has yet to read its federations back"));
+        }
+        Ok(coordinator)
     }
 
     /// Ends the handshake of one who says that it is a federation's client.
@@ -113,7 +128,7 @@ impl Federations {
     }
 
     pub(crate) async fn answer(self: &Arc<Self>, command: Command, payload: Buffer<u8>) -> Outcome {
-        let cluster = self.coordinator()?.cluster.clone();
+        let coordinator = self.coordinator()?;
         let name = command.name;
         let find = || {
             let missing =
@@ -126,7 +141,8 @@ impl Federations {
                 Action::Open(open) => {
                     if open.settings.is_some() {
                         let all = self.clone();
-                        let is_whole = blocking(move || all.open(cluster, open, &payload)).await;
+                        let is_whole =
+                            blocking(move || all.open(&coordinator, open, &payload)).await;
                         if !is_whole.map_err(within)? {
                             return Ok((DONE, Buffer::default()));
                         }
@@ -172,9 +188,9 @@ impl Federations {
                     });
                     let closed = closed.await;
                     if closed.is_some() {
-                        let all = self.clone();
+                        let register = self.register(&coordinator, &federation.settings());
                         let name = name.clone();
-                        let remove = move || all.register().map_or(Ok(()), |it| it.remove(&name));
+                        let remove = move || register.map_or(Ok(()), |it| it.remove(&name));
                         blocking(remove).await.map_err(within)?;
                     }
                     closed.map(|()| {

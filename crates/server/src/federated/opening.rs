@@ -1,7 +1,8 @@
 //! Opens a federation: one that is open already, one from its checkpoint, or a new one.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use shardwell_federated::{begin_state, check_model};
 use shardwell_memory::{Budget, Buffer, Charge};
@@ -12,11 +13,17 @@ use shardwell_wire::transport::participant::tag_of;
 
 use super::Federations;
 use super::federation::Federation;
+use super::register::Register;
 use super::spool::Spools;
 use super::store::FederationStore;
-use crate::coordinator::state::ClusterState;
+use crate::coordinator::Coordinator;
 use crate::memory::no_buffer;
 use crate::sync::{blocking, lock};
+
+const RESUME_PAUSE: Duration = Duration::from_secs(2);
+/// After these errors, resuming is tried again.
+const PASSING: [ErrorKind; 3] =
+    [ErrorKind::Unavailable, ErrorKind::OutcomeUnknown, ErrorKind::Moved];
 
 pub(super) struct FirstModel {
     state: Buffer<f32>,
@@ -26,25 +33,49 @@ pub(super) struct FirstModel {
 }
 
 impl Federations {
-    /// Opens those that were open when this coordinator last ran. It does not wait long for their
-    /// checkpoints' storage, since no connection is accepted meanwhile.
-    pub(crate) async fn resume(self: &Arc<Self>) {
-        let all = self.clone();
-        let resumed = blocking(move || {
-            for settings in all.register().map(|register| register.list()).unwrap_or_default() {
-                let opened = settings.and_then(|settings| {
-                    let name = format!("federation {:?}", settings.name);
-                    let open = Open { settings: Some(settings), ..Open::default() };
-                    all.open(all.coordinator()?.cluster.clone(), open, &[])
-                        .map_err(|it| it.within(name))
-                });
-                if let Err(error) = opened {
-                    tracing::error!("a federation cannot be resumed: {error}");
+    /// Whenever this node begins to coordinate, opens those that its predecessor had open.
+    pub(crate) async fn resume_in_each_term(self: Arc<Self>) {
+        loop {
+            let coordinator = self.host.leadership.until_leading().await;
+            let resume = async {
+                let term = coordinator.cluster.until_formed().await.state.term;
+                while let Err(error) = self.resume(&coordinator).await {
+                    tracing::warn!("the federations cannot be read back yet: {error}");
+                    tokio::time::sleep(RESUME_PAUSE).await;
                 }
+                self.resumed_term.store(term, Ordering::SeqCst);
+                std::future::pending::<()>().await
+            };
+            let _ = coordinator.cluster.while_leading(resume).await;
+        }
+    }
+
+    async fn resume(self: &Arc<Self>, coordinator: &Arc<Coordinator>) -> Result<(), Error> {
+        let mut registers = vec![Register::Replicated(coordinator.files.clone())];
+        registers.extend(self.host.folder.clone().map(Register::Folder));
+        let given_up = |error| tracing::error!("a federation cannot be resumed: {error}");
+        let list = move || registers.iter().map(Register::list).collect::<Result<Vec<_>, _>>();
+        let listed = blocking(list).await?.into_iter().flatten();
+        let mut all = Vec::from_iter(listed.filter_map(|it| it.map_err(given_up).ok()));
+        all.sort_by_key(|settings| settings.checkpoint.is_some());
+        for settings in all {
+            let name = format!("federation {:?}", settings.name);
+            lock(&self.closed).retain(|&tag| tag != tag_of(&settings.name));
+            let has_checkpoint = settings.checkpoint.is_some();
+            let open = Open { settings: Some(settings), only_resumes: true, ..Open::default() };
+            let (all, coordinator) = (self.clone(), coordinator.clone());
+            let opening = blocking(move || all.open(&coordinator, open, &[]));
+            // A driver can resume from a checkpoint later, so its storage must not hold up the others.
+            let patience = if has_checkpoint { FAILURE_TIMEOUT } else { Duration::MAX };
+            match tokio::time::timeout(patience, opening).await {
+                Ok(Err(error)) if PASSING.contains(&error.kind) && !has_checkpoint => {
+                    return Err(error.within(name));
+                }
+                Ok(Err(error)) => given_up(error.within(name)),
+                Ok(Ok(_)) | Err(_) => {}
             }
-            Ok(())
-        });
-        let _ = tokio::time::timeout(FAILURE_TIMEOUT, resumed).await;
+        }
+        Ok(())
     }
 
     /// Frees the first models whose drivers have stopped sending them.
@@ -73,7 +104,7 @@ impl Federations {
     /// Returns false while more of the first model is to come. It blocks.
     pub(super) fn open(
         self: &Arc<Self>,
-        cluster: Arc<ClusterState>,
+        coordinator: &Coordinator,
         open: Open,
         block: &[u8],
     ) -> Result<bool, Error> {
@@ -87,22 +118,23 @@ impl Federations {
         {
             return Ok(true);
         }
+        let register = self.register(coordinator, &settings);
         if let Some(federation) = self.find(&settings.name) {
-            return self.change(&federation, settings).map(|()| true);
+            return change(&federation, register, settings).map(|()| true);
         }
         if lock(&self.open).len() >= MAX_FEDERATIONS {
             return Err(Error::invalid(format!("{MAX_FEDERATIONS} are open already; close one")));
         }
-        let register = self.register();
-        if let Some(register) = register.as_ref().filter(|it| !it.has(&settings.name)) {
+        if let Some(register) = &register
+            && begun.is_none()
+            && !register.has(&settings.name)?
+        {
             // What a close, or an opening, left behind when it was cut short.
             register.remove(&settings.name)?;
         }
         let store = || match (&settings.checkpoint, &register) {
             (Some(url), _) => FederationStore::open(url, &self.host.access).map(Some),
-            (None, Some(register)) => {
-                FederationStore::in_data_folder(&register.folder_of(&settings.name)).map(Some)
-            }
+            (None, Some(register)) => register.store_of(&settings.name).map(Some),
             (None, None) => Ok(None),
         };
         let (store, ledger, state, charge) = if open.id == 0 {
@@ -133,30 +165,35 @@ impl Federations {
         let federation = Arc::new(Federation::new(settings, ledger, state, store, charge)?);
         lock(&self.open).insert(tag, federation.clone());
         let all = self.clone();
+        let cluster = coordinator.cluster.clone();
         self.host.lifecycle.supervise(async move {
             let mut is_gone = federation.is_gone.subscribe();
             tokio::select! {
                 _ = cluster.while_leading(federation.keep_time()) => {}
                 _ = async { is_gone.wait_for(|&is_gone| is_gone).await.is_ok() } => {}
             }
-            // The next coordinator resumes it from its checkpoint.
+            // The next coordinator resumes it.
             lock(&all.open).retain(|_, open| !Arc::ptr_eq(open, &federation));
             federation.is_gone.send_replace(true);
         });
         Ok(true)
     }
+}
 
-    fn change(&self, federation: &Federation, settings: Settings) -> Result<(), Error> {
-        let old = federation.settings();
-        settings.check_change(&old).map_err(Error::invalid)?;
-        if (old.upload, &old.checkpoint) != (settings.upload, &settings.checkpoint) {
-            let why = "it is open with another upload or checkpoint; close it first";
-            return Err(Error::invalid(why));
-        }
-        self.register().iter().try_for_each(|register| register.put(&settings))?;
-        federation.with(|live, now| live.machine.handle_settings(settings.into(), now));
-        Ok(())
+fn change(
+    federation: &Federation,
+    register: Option<Register>,
+    settings: Settings,
+) -> Result<(), Error> {
+    let old = federation.settings();
+    settings.check_change(&old).map_err(Error::invalid)?;
+    if (old.upload, &old.checkpoint) != (settings.upload, &settings.checkpoint) {
+        let why = "it is open with another upload or checkpoint; close it first";
+        return Err(Error::invalid(why));
     }
+    register.iter().try_for_each(|register| register.put(&settings))?;
+    federation.with(|live, now| live.machine.handle_settings(settings.into(), now));
+    Ok(())
 }
 
 impl FirstModel {

@@ -180,6 +180,8 @@ impl Http {
                 "it is leaving\n"
             } else if state.map.is_none() {
                 "the cluster waits for its servers\n"
+            } else if state.is_in_doubt() {
+                "the coordinator waits for its servers\n"
             } else if *holds_rows && state.member(member.node_id).is_none() {
                 "it is not in the cluster\n"
             } else if *holds_rows && self.lifecycle.is_joining() {

@@ -75,13 +75,18 @@ impl Services {
             | Call::GraphWrite(_)
             | Call::Replicate(_)
             | Call::Compare(_)
+            | Call::Blob(_)
             | Call::JobSnapshot(_) => self.shard()?.answer(call, version, payload).await,
 
+            Call::Testimony(testimony) => {
+                self.leadership.coordinator_even_in_doubt()?.cluster.testimony(testimony).await?;
+                bare(DONE)
+            }
             Call::Join(join) => bare(coordinator()?.cluster.join(join).await?),
             Call::Heartbeat(heartbeat) => bare(coordinator()?.cluster.heartbeat(heartbeat).await?),
             Call::Drain(drain) => {
-                let cluster = &coordinator()?.cluster;
-                if drain.must_fit {
+                let cluster = &self.leadership.coordinator_even_in_doubt()?.cluster;
+                if drain.must_fit && cluster.check_certain().is_ok() {
                     capacity::check_drain(&self.peers, &cluster.published().state, drain.node_id)
                         .await?;
                 }

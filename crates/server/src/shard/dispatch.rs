@@ -18,7 +18,7 @@ use super::replication::follower;
 use super::table::batch::widen;
 use super::view::View;
 use super::workers::Effort;
-use super::{Shard, job};
+use super::{Shard, blobs, job};
 use crate::sync::bug;
 use crate::transport::reply::{DONE, Outcome, bare};
 
@@ -138,6 +138,17 @@ impl Shard {
                 // Ranks on other machines remember what they were told, so a power cut must not undo it.
                 self.write(view, true, Effort::of(bytes), move |shard, _| {
                     job::keep_snapshot(&shard.stripes, &shard.replication, snapshot, &payload)
+                })
+                .await
+                .map_err(to_be_repeated)
+            }
+            Call::Blob(step) => {
+                if !payload.is_empty() {
+                    self.replication.wal.check_room(payload.len())?;
+                }
+                self.write(view, true, Effort::Bounded, move |shard, _| {
+                    let budget = &shard.budgets.tables;
+                    blobs::answer(&shard.stripes, &shard.replication, budget, step, &payload)
                 })
                 .await
                 .map_err(to_be_repeated)

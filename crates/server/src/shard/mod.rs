@@ -4,6 +4,7 @@
 //! borrows only the parts which it uses.
 
 mod background;
+mod blobs;
 mod checkpoint;
 mod compaction;
 mod dispatch;

@@ -10,6 +10,7 @@ use shardwell_model::{Error, SLOTS, SlotSet};
 use shardwell_store::Rows;
 use shardwell_wire::messages::JobSnapshot;
 
+use super::blobs::Blobs;
 use crate::sync::{read_lock, write_lock};
 
 /// The error for a request about slots that this server does not lead.
@@ -43,6 +44,8 @@ pub(crate) struct Stripe {
     pub(crate) unswept: SlotSet,
     /// Part of slot 0.
     pub(crate) job_snapshot: (JobSnapshot, Vec<u8>),
+    /// So are these.
+    pub(crate) blobs: Blobs,
 }
 
 impl Stripe {
@@ -50,11 +53,12 @@ impl Stripe {
         if slots.is_subset(&self.roles.led) { Ok(()) } else { Err(moved()) }
     }
 
-    /// Forgets the sessions and the job snapshot of slots whose history ends here.
+    /// Forgets the sessions, the job snapshot and the blobs of slots whose history ends here.
     pub(crate) fn forget(&mut self, slots: &SlotSet) {
         self.sessions.handle_discarded(slots);
         if slots.contains(0) {
             self.job_snapshot = Default::default();
+            self.blobs = Blobs::default();
         }
     }
 }
@@ -71,6 +75,7 @@ impl Stripes {
             roles: Arc::default(),
             unswept: SlotSet::default(),
             job_snapshot: Default::default(),
+            blobs: Blobs::default(),
         };
         Self((0..count).map(stripe).map(RwLock::new).collect())
     }

@@ -10,7 +10,14 @@ use crate::{Error, Result};
 impl Cluster {
     /// The tables' names, in ascending order.
     pub fn tables(&self) -> Result<Vec<String>> {
-        let state = self.client().state(&self.begin_with_leases()?)?;
+        let deadline = self.begin_with_leases()?;
+        let mut state = self.client().state(&deadline)?;
+        if state.is_in_doubt() {
+            // The coordinator answers any other call only once it knows that its state is current.
+            let call = request::Call::ListJobs(messages::ListJobs::default());
+            self.client().ask_coordinator(call, Purpose::Read, &deadline)?;
+            state = self.client().state(&deadline)?;
+        }
         let ready = state.tables.iter().filter(|table| table.filler == 0);
         Ok(ready.map(|table| table.name.clone()).collect())
     }

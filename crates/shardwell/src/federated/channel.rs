@@ -35,9 +35,9 @@ pub(super) struct Attempt<'a> {
 }
 
 impl Channel {
-    /// Whether the coordinator keeps its federations through a restart.
-    pub(super) fn has_data_folder(&self) -> bool {
-        self.cluster.client().router.known().is_some_and(|topology| topology.state.starts > 0)
+    /// Whether the next coordinator has the federations of this one.
+    pub(super) fn has_succession(&self) -> bool {
+        self.cluster.client().router.known().is_some_and(|topology| topology.has_succession())
     }
 
     pub(super) fn new(cluster: Cluster) -> Self {

@@ -224,7 +224,7 @@ impl Federation {
     /// Has a coordinator that was started again resume from the checkpoint.
     fn retry<T>(&self, mut work: impl FnMut(&mut Attempt<'_>) -> Result<T>) -> Result<T> {
         let can_resume = self.settings.checkpoint.is_some();
-        self.channel.retry(can_resume || self.channel.has_data_folder(), |attempt| {
+        self.channel.retry(can_resume || self.channel.has_succession(), |attempt| {
             match work(attempt) {
                 Err(error) if can_resume && error.kind() == ErrorKind::NotFound => {
                     let settings = Some((*self.settings).clone());

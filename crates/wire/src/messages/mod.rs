@@ -178,6 +178,20 @@ impl State {
         self.starts.checked_sub(number).is_some_and(|age| known(age).is_none_or(|&it| it == micros))
     }
 
+    /// Whether this state comes from `copy`, as far as it can tell.
+    pub fn comes_from(&self, copy: &State) -> bool {
+        let later_starts = self.starts.saturating_sub(copy.starts) as usize;
+        let went_on_from =
+            later_starts.checked_sub(1).and_then(|age| self.start_versions.iter().rev().nth(age));
+        self.cluster_id == copy.cluster_id
+            && self.descends_from(copy.last_start())
+            && copy.version <= *went_on_from.unwrap_or(&self.version)
+    }
+
+    pub fn is_in_doubt(&self) -> bool {
+        self.doubt() != state::Doubt::None
+    }
+
     pub fn position(&self, node_id: u64) -> Option<usize> {
         self.servers.iter().position(|server| server.node_id == node_id)
     }

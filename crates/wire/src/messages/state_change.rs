@@ -29,6 +29,8 @@ impl State {
         let kept = kept.filter(|kept| self.dropped.starts_with(kept)).unwrap_or_default();
         let state = State {
             start_micros: self.start_micros.clone(),
+            federations: self.federations.clone(),
+            start_versions: self.start_versions.clone(),
             dropped: self.dropped[kept.len()..].into(),
             coordinator: self.coordinator.clone(),
             servers: if keeps_servers { Vec::new() } else { self.servers.clone() },

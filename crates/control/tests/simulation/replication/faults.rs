@@ -14,6 +14,9 @@ impl World {
         let victim = 1 + self.network.below(hosts);
         let longest = if self.network.one_in(4) { 14_000 } else { 6_000 };
         let until = millis + self.network.below(longest);
+        if self.is_durable {
+            self.interrupt(victim, until);
+        }
         match self.network.below(1200) {
             _ if self.host(victim).has_ended => {}
             0..3 if self.can_spare(victim) => {
@@ -43,7 +46,7 @@ impl World {
                 self.note("was cut off");
             }
             9..12 if self.hosts.len() < MOST_HOSTS => {
-                self.hosts.push(Host::new(hosts + 1, self.flaw));
+                self.hosts.push(Host::new(hosts + 1, self.flaw, self.is_durable));
                 self.note("joined");
             }
             12..14
@@ -80,13 +83,15 @@ impl World {
         host.troubled_until = host.troubled_until.max(until);
     }
 
+    pub(super) fn is_calm(&self, host: &Host) -> bool {
+        host.troubled_until + (FAILURE_TIMEOUT.as_millis() as u64) < self.network.millis
+    }
+
     /// Whether each of its slots has another copy that stays, and that nobody is about to give up.
-    fn can_spare(&self, victim: u64) -> bool {
+    pub(super) fn can_spare(&self, victim: u64) -> bool {
         let is_sound = |node_id: u64| {
             let host = &self.hosts[node_id as usize - 1];
-            let is_calm =
-                host.troubled_until + (FAILURE_TIMEOUT.as_millis() as u64) < self.network.millis;
-            node_id != victim && !host.has_ended && is_calm
+            node_id != victim && !host.has_ended && host.is_member && self.is_calm(host)
         };
         let spares = |state: &State| {
             state.slots().iter().all(|slot| {

@@ -1,6 +1,7 @@
 //! A coordinator that keeps its state in etcd, servers, and clients that count and read.
 
 mod faults;
+mod restarts;
 mod server;
 
 use std::collections::BTreeMap;
@@ -9,10 +10,11 @@ use std::time::Duration;
 
 use shardwell_control::cluster::Coordinator;
 use shardwell_control::replication::{Entry, ReadLease};
-use shardwell_model::SlotSet;
+use shardwell_model::{ErrorKind, SlotSet};
 use shardwell_wire::messages::{Drain, Heartbeat, Join, LeaseGrant, Member, Open, Slot, State};
 use shardwell_wire::table::settings::SparseSettings;
 
+use self::restarts::Folder;
 use self::server::{Record, Server};
 use crate::Trace;
 use crate::network::Network;
@@ -36,6 +38,8 @@ pub(crate) enum Flaw {
     NoLeases,
     LeasesOutlastFailover,
     LeasesOutlastLeadership,
+    /// A server does not say that a power cut may have set it back.
+    TrustsAReturn,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -46,16 +50,17 @@ struct Request {
     writes: bool,
 }
 
-/// With each message to a server goes the version of the state that it needs.
+/// With each message to a server goes the version of the state that it needs. A reply comes on a
+/// connection, so it names the `life` of the process that asked.
 #[derive(Clone)]
 enum Message {
-    Join,
+    Join(Join),
     Heartbeat(Heartbeat, u64),
-    HeartbeatReply { state: Rc<State>, lease: Option<ReadLease>, is_member: bool },
+    HeartbeatReply { state: Rc<State>, lease: Option<ReadLease>, is_member: bool, life: u64 },
     Request(Request, u64),
     Answer(Request, [Counters; SLOTS]),
-    Replicate { entries: Vec<Entry<Record>>, stable: u64, version: u64 },
-    Replicated(u64),
+    Replicate { entries: Vec<Entry<Record>>, stable: u64, version: u64, life: u64 },
+    Replicated { index: u64, life: u64 },
 }
 
 struct Host {
@@ -69,10 +74,19 @@ struct Host {
     refusing_until: u64,
     /// What came while it was paused.
     inbox: Vec<(u64, Message)>,
+    folder: Option<Folder>,
+    /// A copy of it, which may be put back.
+    old_folder: Option<Folder>,
+    /// Counts its processes.
+    life: u64,
+    started: u64,
+    restart_at: Option<u64>,
+    /// When a coordinator last heard this process ask to be let in.
+    asked: Option<u64>,
 }
 
 impl Host {
-    fn new(node_id: u64, flaw: Option<Flaw>) -> Self {
+    fn new(node_id: u64, flaw: Option<Flaw>, is_durable: bool) -> Self {
         let (has_ended, is_member, leaving, paused_until, troubled_until, inbox) =
             Default::default();
         Self {
@@ -84,6 +98,12 @@ impl Host {
             troubled_until,
             refusing_until: 0,
             inbox,
+            folder: is_durable.then(Folder::new),
+            old_folder: None,
+            life: 1,
+            started: 0,
+            restart_at: None,
+            asked: None,
         }
     }
 }
@@ -122,26 +142,22 @@ pub(crate) struct World {
     cuts: BTreeMap<(u64, u64), u64>,
     sent: [Counters; SLOTS],
     acknowledged: [Counters; SLOTS],
+    /// Of those, how many power cuts may have taken.
+    excused: [Counters; SLOTS],
+    is_durable: bool,
     trace: Trace,
 }
 
-fn join(node_id: u64) -> Join {
-    let address = format!("h:{node_id}");
-    let machine = (node_id % 3).to_string();
-    Join {
-        member: Some(Member { node_id, address, machine, ..Member::default() }),
-        replicas: None,
-        ..Join::default()
-    }
-}
-
 impl World {
-    pub(crate) fn new(seed: u64, flaw: Option<Flaw>) -> Self {
+    pub(crate) fn new(seed: u64, flaw: Option<Flaw>, is_durable: bool) -> Self {
         let mut network = Network::new(seed);
         let replicas = [1, 2, 2, 2, 3, 3][network.below(6) as usize];
         let servers = replicas + network.below(3);
         let mut first = Coordinator::new(1, Member::default(), servers as u32, replicas as u32);
-        (1..=servers).for_each(|it| first.handle_join(join(it), Duration::ZERO).unwrap());
+        let hosts = Vec::from_iter((1..=servers).map(|it| Host::new(it, flaw, is_durable)));
+        for (host, node_id) in hosts.iter().zip(1..) {
+            first.handle_join(host.join(node_id, 0), Duration::ZERO).unwrap();
+        }
         // Slots without a table would be given up as soon as their servers seemed dead.
         let table =
             Open { name: "t".into(), settings: Some(SparseSettings::new(1)), ..Open::default() };
@@ -151,7 +167,6 @@ impl World {
         let (coordinator, vacant_until, etcd_away_until, clients, cuts, sent, acknowledged, trace) =
             Default::default();
         let stored = Rc::new(state);
-        let hosts = (1..=servers).map(|it| Host::new(it, flaw)).collect();
         Self {
             network,
             flaw,
@@ -165,6 +180,8 @@ impl World {
             cuts,
             sent,
             acknowledged,
+            excused: Default::default(),
+            is_durable,
             trace,
         }
     }
@@ -185,18 +202,18 @@ impl World {
             (0..CLIENTS).for_each(|client| self.train(client));
         }
         for (number, slot) in self.stored.slots().iter().enumerate() {
-            for node_id in slot.holders() {
-                self.check(
-                    number,
-                    self.hosts[node_id as usize - 1].server.rows[number],
-                    self.acknowledged[number],
-                )?;
+            let row = |node_id: u64| self.hosts[node_id as usize - 1].server.rows[number];
+            self.check(number, row(slot.primary), self.acknowledged[number])?;
+            if slot.holders().any(|it| row(it) != row(slot.primary)) {
+                return Err(format!("a copy of slot {number} has lost step: {:?}", self.trace));
             }
         }
         Ok(self.trace)
     }
 
     fn check(&self, slot: usize, found: Counters, floor: Counters) -> Result<(), String> {
+        let floor: Counters =
+            std::array::from_fn(|it| floor[it].saturating_sub(self.excused[slot][it]));
         let what = match (0..CLIENTS)
             .find(|&it| !(floor[it]..=self.sent[slot][it]).contains(&found[it]))
         {
@@ -213,7 +230,10 @@ impl World {
     /// Every client is done, and every slot has its copies on servers that stay.
     fn is_whole(&self) -> bool {
         let is_current = |host: &Host| {
-            host.has_ended || !host.leaving && host.server.state.version == self.stored.version
+            host.has_ended && host.restart_at.is_none()
+                || host.is_member
+                    && !host.leaving
+                    && host.server.state.version == self.stored.version
         };
         let living = self.hosts.iter().filter(|host| !host.has_ended).count();
         let is_full = |slot: &Slot| {
@@ -268,6 +288,7 @@ impl World {
 
     fn live(&mut self, node_id: u64) -> Result<(), String> {
         let millis = self.network.millis;
+        self.start_if_due(node_id);
         if self.host(node_id).has_ended || millis < self.host(node_id).paused_until {
             return Ok(());
         }
@@ -276,15 +297,17 @@ impl World {
         }
         let host = &mut self.hosts[node_id as usize - 1];
         let network = &mut self.network;
-        let server = &mut host.server;
         if millis.is_multiple_of(4 * TICK) {
             let message = if host.is_member {
-                Message::Heartbeat(server.heartbeat(), millis)
+                let incarnation = host.incarnation();
+                Message::Heartbeat(Heartbeat { incarnation, ..host.server.heartbeat() }, millis)
             } else {
-                Message::Join
+                Message::Join(host.join(node_id, millis))
             };
             network.send((node_id, COORDINATOR, message));
         }
+        host.sync(millis);
+        let (server, life) = (&mut host.server, host.life);
         server.copy();
         for follower in server.state.servers.iter().map(|it| it.node_id) {
             let entries: Vec<_> = server
@@ -302,7 +325,11 @@ impl World {
             server.primary.handle_no_ack(follower, now, now);
             let stable = server.primary.log.stable();
             let version = server.state.version;
-            network.send((node_id, follower, Message::Replicate { entries, stable, version }));
+            network.send((
+                node_id,
+                follower,
+                Message::Replicate { entries, stable, version, life },
+            ));
         }
         for (request, rows) in server.take_answers() {
             network.send((node_id, u64::MAX, Message::Answer(request, rows)));
@@ -343,7 +370,7 @@ impl World {
 
     fn receive(&mut self, from: u64, to: u64, message: Message) -> Result<(), String> {
         match message {
-            Message::Heartbeat(_, asked) if self.answer_as_deposed(from, asked) => {}
+            Message::Heartbeat(ref beat, asked) if self.answer_as_deposed(beat, asked) => {}
             _ if self.is_cut(from, to) => {}
             Message::Answer(request, rows) => return self.hear(request, rows),
             message if to == COORDINATOR => self.govern(from, message),
@@ -364,13 +391,14 @@ impl World {
     }
 
     /// Says whether the heartbeat went to a deposed coordinator.
-    fn answer_as_deposed(&mut self, from: u64, asked: u64) -> bool {
+    fn answer_as_deposed(&mut self, heartbeat: &Heartbeat, asked: u64) -> bool {
+        let (from, life) = (heartbeat.node_id, heartbeat.incarnation.max(1));
         let millis = self.network.millis;
         let deposed = self.deposed.as_ref().filter(|it| it.follower == from && millis < it.until);
         let Some(Deposed { coordinator, since, state, .. }) = deposed else { return false };
         let age = if self.flaw == Some(Flaw::LeasesOutlastLeadership) { 0 } else { millis - since };
         let lease = Some(self.lease(coordinator.grant_lease(Duration::from_millis(age)), asked));
-        let reply = Message::HeartbeatReply { state: state.clone(), lease, is_member: true };
+        let reply = Message::HeartbeatReply { state: state.clone(), lease, is_member: true, life };
         self.network.send((u64::MAX, from, reply));
         true
     }
@@ -379,14 +407,30 @@ impl World {
         let millis = self.network.millis;
         let Some((coordinator, since)) = &mut self.coordinator else { return };
         let now = Duration::from_millis(millis - *since);
-        let (is_member, asked) = match message {
-            Message::Heartbeat(watch, asked) => {
-                (coordinator.handle_heartbeat(&watch, now).is_ok(), Some(asked))
+        let before = matches!(message, Message::Join(_)).then(|| coordinator.state().clone());
+        let (outcome, incarnation, asked) = match message {
+            Message::Heartbeat(heartbeat, asked) => {
+                (coordinator.handle_heartbeat(&heartbeat, now), heartbeat.incarnation, Some(asked))
             }
-            // A join has a connection, which ends with its process.
-            _ if self.hosts[from as usize - 1].has_ended => return,
-            _ => (coordinator.handle_join(join(from), now).is_ok(), None),
+            // A server in memory is never heard from once it has ended. With a folder, a join that
+            // is read late can come after that of its next process.
+            _ if self.hosts[from as usize - 1].has_ended && !self.is_durable => return,
+            Message::Join(join) => {
+                let incarnation = join.member.as_ref().expect("it has one").incarnation;
+                let host = &mut self.hosts[from as usize - 1];
+                if incarnation == host.life && !host.has_ended {
+                    host.asked = Some(millis);
+                }
+                (coordinator.handle_join(join, now), incarnation, None)
+            }
+            _ => unreachable!("that is for a server"),
         };
+        let is_member = match outcome {
+            Ok(()) => true,
+            Err(error) if error.kind == ErrorKind::NotFound => false,
+            Err(_) => return,
+        };
+        let kept = coordinator.state().slots_where(|slot| slot.primary == from);
         let grant = coordinator.grant_lease(Duration::ZERO);
         if self.hosts[from as usize - 1].leaving && asked.is_some() {
             let _ = coordinator.handle_drain(Drain {
@@ -397,13 +441,17 @@ impl World {
         }
         let lease = asked.filter(|_| is_member).map(|asked| self.lease(grant, asked));
         let state = self.stored.clone();
+        if let Some(before) = before
+            && before.member(from).is_some_and(|it| it.incarnation != incarnation)
+        {
+            let holders = Vec::from_iter(before.slots().iter().map(|it| it.holders().collect()));
+            self.note_return(from, kept, &holders);
+        }
         // Nobody hears that it is in or out before etcd has that.
-        if state.member(from).is_some() == is_member {
-            self.network.send((
-                COORDINATOR,
-                from,
-                Message::HeartbeatReply { state, lease, is_member },
-            ));
+        if state.member(from).map(|it| it.incarnation) == is_member.then_some(incarnation) {
+            let life = incarnation.max(1);
+            let reply = Message::HeartbeatReply { state, lease, is_member, life };
+            self.network.send((COORDINATOR, from, reply));
         }
     }
 
@@ -413,9 +461,12 @@ impl World {
         let server = &mut host.server;
         let mut event = None;
         match message {
-            Message::HeartbeatReply { state, lease, is_member }
-                if state.version >= server.state.version =>
+            Message::HeartbeatReply { state, lease, is_member, life }
+                if life == host.life && state.version >= server.state.version =>
             {
+                if is_member {
+                    host.folder.iter_mut().for_each(Folder::note_admitted);
+                }
                 event = (host.is_member && !is_member).then_some(if host.leaving {
                     "drained"
                 } else {
@@ -424,7 +475,7 @@ impl World {
                 (host.is_member, host.has_ended) = (is_member, host.leaving && !is_member);
                 host.leaving |= state.member(to).is_some_and(|it| it.draining > 0);
                 server.lease = lease.unwrap_or(server.lease);
-                if state.version > server.state.version {
+                if state.version > server.state.version && (is_member || !self.is_durable) {
                     server.adopt(state);
                 }
             }
@@ -433,20 +484,25 @@ impl World {
                     .serve(request, Duration::from_millis(millis))
                     .then_some("read without a lease");
             }
-            Message::Replicate { entries, stable, version } if version <= server.state.version => {
+            Message::Replicate { entries, stable, version, life }
+                if version <= server.state.version =>
+            {
                 match server.follow(from, &entries, stable) {
                     true => self.network.send((
                         to,
                         from,
-                        Message::Replicated(entries[entries.len() - 1].index),
+                        Message::Replicated { index: entries[entries.len() - 1].index, life },
                     )),
                     false => event = Some("refused an epoch"),
                 }
             }
-            Message::Replicated(index) => {
+            Message::Replicated { index, life } if life == host.life => {
                 server.primary.handle_ack(from, index);
             }
             _ => {}
+        }
+        if host.server.is_learning() {
+            host.sync(millis);
         }
         self.trace.extend(
             event

@@ -33,8 +33,14 @@ pub(super) struct Server {
     copying: Option<(SlotCopy, Barrier)>,
     /// Requests that wait for the followers, if at all, with what they read.
     waiting: Vec<(Option<Barrier>, Request, [Counters; SLOTS])>,
+    /// All that it held before the writes which it has neither answered nor put in its log.
+    pub(super) unwritten: Option<Record>,
     /// Sessions never expire here.
     start: Instant,
+}
+
+fn all() -> SlotSet {
+    SlotSet::range(0..SLOTS)
 }
 
 impl Server {
@@ -51,16 +57,43 @@ impl Server {
             lease: ReadLease::default(),
             copying: None,
             waiting: Vec::new(),
+            unwritten: None,
             start: Instant::now(),
         }
     }
 
+    /// All that it holds.
+    pub(super) fn log(&self) -> Record {
+        self.record(&all(), self.sessions.export(&all()))
+    }
+
+    pub(super) fn replay(&mut self, log: &Record) {
+        self.apply(log, &all());
+    }
+
+    /// The slots of which it has rows, or that it holds.
+    pub(super) fn kept(&self) -> SlotSet {
+        match self.roles.version {
+            0 => (0..SLOTS).filter(|&slot| self.rows[slot] != Counters::default()).collect(),
+            _ => self.roles.held,
+        }
+    }
+
+    pub(super) fn is_learning(&self) -> bool {
+        !self.roles.learning.is_empty()
+    }
+
     pub(super) fn adopt(&mut self, state: Rc<State>) {
         let roles = Arc::new(Roles::new(&state, self.node_id));
-        let discarded = roles.discarded_since(&self.roles);
+        let discarded = match self.roles.version {
+            0 => roles.discarded_after_replay().intersection(&all()),
+            _ => roles.discarded_since(&self.roles),
+        };
         self.primary.log.handle_roles(&self.roles, &roles, &SlotSet::all());
         self.sessions.handle_discarded(&discarded);
-        discarded.iter().for_each(|slot| self.rows[slot] = Counters::default());
+        let emptied = discarded.difference(&roles.catching_up);
+        emptied.iter().for_each(|slot| self.rows[slot] = Counters::default());
+        self.unwritten = None;
         self.tenure = self.primary.log.tenure();
         self.primary.handle_adopted(roles.clone(), Vec::new());
         self.state = state;
@@ -77,6 +110,7 @@ impl Server {
             && self.lease.check(&self.roles, &self.roles, now) == ReadCheck::AskBackups
             && self.flaw != Some(Flaw::NoLeases);
         if writes {
+            self.unwritten = self.unwritten.take().or_else(|| Some(self.log()));
             let fresh = self.sessions.handle_write(client as u64, sequence, &slots, self.start);
             let fresh = if self.flaw == Some(Flaw::NoDeduplication) { slots } else { fresh };
             fresh.iter().for_each(|slot| self.rows[slot][client] += 1);
@@ -107,6 +141,7 @@ impl Server {
             answers.extend((outcome == Some(Ok(()))).then_some((request, rows)));
             outcome.is_none()
         });
+        self.unwritten.take_if(|_| !answers.is_empty());
         answers
     }
 
@@ -119,23 +154,24 @@ impl Server {
                     Err(_) if self.flaw == Some(Flaw::NoEpochs) => entry.slots,
                     Err(_) => return false,
                 };
-            let (rows, marks) = &*entry.record.0;
-            rows.iter()
-                .filter(|it| fresh.contains(it.0))
-                .for_each(|&(slot, row)| self.rows[slot] = row);
-            for (session, pairs) in marks {
-                for &[slot, sequence] in pairs.iter().filter(|it| fresh.contains(it[0] as usize)) {
-                    self.sessions.handle_write(
-                        *session,
-                        sequence,
-                        &SlotSet::from_iter([slot as usize]),
-                        self.start,
-                    );
-                }
-            }
+            self.apply(&entry.record, &fresh);
+            self.unwritten = None;
         }
         self.primary.log.handle_stable(primary, stable);
         true
+    }
+
+    fn apply(&mut self, record: &Record, slots: &SlotSet) {
+        let (rows, marks) = &*record.0;
+        rows.iter()
+            .filter(|it| slots.contains(it.0))
+            .for_each(|&(slot, row)| self.rows[slot] = row);
+        for (session, pairs) in marks {
+            for &[slot, sequence] in pairs.iter().filter(|it| slots.contains(it[0] as usize)) {
+                let slot = SlotSet::from_iter([slot as usize]);
+                self.sessions.handle_write(*session, sequence, &slot, self.start);
+            }
+        }
     }
 
     /// Sends one slot at a time.

@@ -2,7 +2,6 @@
 
 mod etcd;
 mod file;
-mod journal;
 mod memory;
 
 use async_trait::async_trait;

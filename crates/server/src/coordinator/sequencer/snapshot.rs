@@ -44,9 +44,7 @@ impl Sequencer {
         are_ranks_gone: bool,
     ) -> Error {
         let Some(serials) = &self.serials else { return std::future::pending().await };
-        let cluster = &self.dispatcher.cluster;
-        let term = cluster.published().state.term;
-        let _ = cluster.subscribe().wait_for(|it| it.state.map.is_some()).await;
+        let term = self.dispatcher.cluster.until_formed().await.state.term;
         let mut latest = serials.latest.subscribe();
         // Serial 0 asks for the predecessor's.
         let mut serial = 0;

@@ -123,8 +123,7 @@ impl Adopter<'_> {
     fn update_roles(&self, stripe: &mut Stripe, index: usize, old: &Roles, new: &Arc<Roles>) {
         let wal = &self.replication.wal;
         let discarded = if old.version == 0 && wal.has_replayed() {
-            // A log does not say which slots were held.
-            SlotSet::all().difference(&new.held.difference(&new.learning))
+            new.discarded_after_replay()
         } else {
             new.discarded_since(old)
         };

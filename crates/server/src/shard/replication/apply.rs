@@ -131,6 +131,9 @@ impl Applier<'_> {
             (Some(Event::JobSnapshot(header)), _) if slots.contains(0) => {
                 stripe.job_snapshot = (*header, arrays.into())
             }
+            (Some(Event::Blob(step)), _) if slots.contains(0) => {
+                stripe.blobs.apply(step, arrays, &self.budgets.tables)?
+            }
             _ => {}
         }
         if let Some(&Mark { session, sequence, first_unanswered, .. }) = change.mark.as_ref() {

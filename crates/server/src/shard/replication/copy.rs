@@ -135,6 +135,7 @@ pub(crate) fn sessions_and_txns(
         .extend(waiting.iter().map(|it| (it.slots, it.write.record(Change::default(), &it.slots))));
     if slots.contains(0) {
         records.push((SlotSet::from_iter([0]), Record::of_job_snapshot(stripe)));
+        records.extend(stripe.blobs.records().map(|record| (SlotSet::from_iter([0]), record)));
     }
     records
 }

@@ -37,6 +37,7 @@ pub(crate) fn must_sync(batch: &Replicate, view: &View) -> bool {
         let is_of_txn = match entry.change.as_ref().and_then(|change| change.event.as_ref()) {
             Some(Event::Write(write)) => write.txn.is_some(),
             Some(Event::GraphWrite(_) | Event::Decision(_) | Event::JobSnapshot(_)) => true,
+            Some(Event::Blob(_)) => true,
             Some(Event::Discard(_)) | None => false,
         };
         is_of_txn || SlotSet::from_bytes(&entry.slots).meets(&view.roles.learning)

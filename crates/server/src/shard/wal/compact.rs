@@ -23,7 +23,7 @@ use crate::shard::view::{View, Views};
 const PIECE_BYTES: u64 = 256 << 10;
 /// Even an empty table takes time to look at.
 const LEAST_BYTES: u64 = 1 << 10;
-/// No table has this id. It stands for sessions, prepared writes and the job snapshot.
+/// No table has this id. It stands for sessions, prepared writes, the job snapshot and blobs.
 const BESIDE_TABLES: u64 = 0;
 
 pub(crate) struct Compactor<'a> {
@@ -53,7 +53,12 @@ impl Compactor<'_> {
 
     /// About the size of a round's copies.
     pub(crate) fn weigh(&self, view: &View) -> u64 {
-        table_ids(view).into_iter().map(|id| self.weigh_table(view, id)).sum::<u64>() + LEAST_BYTES
+        table_ids(view).into_iter().map(|id| self.weigh_table(view, id)).sum::<u64>()
+            + self.weigh_beside_tables()
+    }
+
+    fn weigh_beside_tables(&self) -> u64 {
+        LEAST_BYTES + self.stripes.read(0).blobs.bytes()
     }
 
     pub(crate) fn weigh_table(&self, view: &View, id: u64) -> u64 {
@@ -97,7 +102,7 @@ impl Compactor<'_> {
             if at.table_id == BESIDE_TABLES {
                 at = after(BESIDE_TABLES);
                 self.copy_beside_tables(at)?;
-                weight += LEAST_BYTES;
+                weight += self.weigh_beside_tables();
             } else {
                 let Cursor { table_id, position, .. } = at;
                 let (stretch, share) = self.piece(view, table_id, position);

@@ -20,9 +20,9 @@ use shardwell_model::limits::ELECTION_LEASE;
 use shardwell_wire::messages::{Member, State};
 
 use self::gateway::Gateway;
-use super::journal::Journal;
 use super::{LeadershipLease, MetaStore, StoreError};
 use crate::config::EtcdConfig;
+use crate::stored_state::Journal;
 
 /// The first bytes of values.
 const MEMBER_FORMAT: u8 = 1;

@@ -1,4 +1,6 @@
+use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use shardwell_wire::messages::{Slot, SlotMap, Table};
@@ -6,8 +8,13 @@ use shardwell_wire::table::settings::SparseSettings;
 use tempfile::tempdir;
 
 use super::*;
+use crate::stored_state::file::SECTOR_BYTES;
 
 const GOLDEN: &[u8] = include_bytes!("../../../../../../tests/golden/cluster-state-1");
+
+fn open(path: PathBuf) -> Result<InFile, String> {
+    StateFile::open(path).map(InFile::new)
+}
 
 fn with_table(old: &State, name: &str) -> State {
     let mut state = old.clone();
@@ -45,13 +52,13 @@ async fn store(file: &InFile, state: &State) -> Result<bool, StoreError> {
 }
 
 async fn stored(path: &Path) -> Result<Option<State>, String> {
-    let file = InFile::open(path.into())?;
+    let file = open(path.into())?;
     Ok(file.campaign(&Member::default()).await.unwrap().unwrap().state)
 }
 
 /// Returns the file's length after each state.
 async fn store_all(path: &Path, states: &[State]) -> Vec<usize> {
-    let file = InFile::open(path.into()).unwrap();
+    let file = open(path.into()).unwrap();
     let mut ends = Vec::new();
     for state in states {
         assert!(store(&file, state).await.unwrap());
@@ -75,7 +82,7 @@ async fn the_file_is_private_and_stays_gone_once_it_is_forgotten() {
     let path = folder.path().join("state");
     assert_eq!(stored(&path).await, Ok(None));
     fs::write(folder.path().join("state.new"), "left by a crash").unwrap();
-    let file = InFile::open(path.clone()).unwrap();
+    let file = open(path.clone()).unwrap();
     assert!(store(&file, &history()[0]).await.unwrap());
     assert_eq!(fs::metadata(&path).unwrap().mode() & 0o777, 0o600);
     file.forget().await.unwrap();
@@ -180,7 +187,7 @@ async fn a_full_disk_is_named_and_the_file_stays_usable() {
         return assert!(said.contains("ok. 1 passed"), "{said}");
     };
     let path = folder.join("state");
-    let file = InFile::open(path.clone()).unwrap();
+    let file = open(path.clone()).unwrap();
     // After the second state the journal is long, and each write first tries a new file.
     let first = history().remove(0);
     let second = with_table(&first, &"n".repeat(100_000));

@@ -10,7 +10,7 @@ const MOST_RECORDS: usize = 1024;
 
 /// What the records so far add up to. It begins with none, and with the empty state.
 #[derive(Default)]
-pub(super) struct Journal {
+pub(crate) struct Journal {
     state: State,
     records: usize,
     first_bytes: usize,
@@ -18,12 +18,12 @@ pub(super) struct Journal {
 }
 
 impl Journal {
-    pub(super) fn state(&self) -> Option<&State> {
+    pub(crate) fn state(&self) -> Option<&State> {
         (self.records > 0).then_some(&self.state)
     }
 
     /// Takes in the next record that is stored, or says what is wrong with it.
-    pub(super) fn replay(&mut self, record: &[u8]) -> Result<(), String> {
+    pub(crate) fn replay(&mut self, record: &[u8]) -> Result<(), String> {
         let change = StateChange::decode(record).map_err(|error| error.to_string())?;
         if change.since != self.state.version {
             return Err(format!("the change after version {} is missing", self.state.version));
@@ -34,18 +34,18 @@ impl Journal {
     }
 
     /// The record that leads to `state`.
-    pub(super) fn record(&self, state: &State) -> Vec<u8> {
+    pub(crate) fn record(&self, state: &State) -> Vec<u8> {
         state.changes_since(&self.state).encode_to_vec()
     }
 
     /// Notes that the record of `state` has been stored.
-    pub(super) fn advance(&mut self, state: State, record_bytes: usize) {
+    pub(crate) fn advance(&mut self, state: State, record_bytes: usize) {
         self.state = state;
         self.count(record_bytes);
     }
 
     /// Whether a new journal should replace this one. By then, many changes share its cost.
-    pub(super) fn is_long(&self) -> bool {
+    pub(crate) fn is_long(&self) -> bool {
         self.records >= MOST_RECORDS || self.later_bytes > self.first_bytes.max(LEAST_ROOM)
     }
 
