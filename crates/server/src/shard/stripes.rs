@@ -12,6 +12,7 @@ use shardwell_wire::messages::JobSnapshot;
 
 use super::cold::Cold;
 use super::view::HeldTable;
+use super::blobs::Blobs;
 use crate::sync::{read_lock, write_lock};
 
 /// The error for a request about slots that this server does not lead.
@@ -45,6 +46,8 @@ pub(crate) struct Stripe {
     pub(crate) unswept: SlotSet,
     /// Part of slot 0.
     pub(crate) job_snapshot: (JobSnapshot, Vec<u8>),
+    /// So are these.
+    pub(crate) blobs: Blobs,
 }
 
 impl Stripe {
@@ -52,11 +55,12 @@ impl Stripe {
         if slots.is_subset(&self.roles.led) { Ok(()) } else { Err(moved()) }
     }
 
-    /// Forgets the sessions and the job snapshot of slots whose history ends here.
+    /// Forgets the sessions, the job snapshot and the blobs of slots whose history ends here.
     pub(crate) fn forget(&mut self, slots: &SlotSet) {
         self.sessions.handle_discarded(slots);
         if slots.contains(0) {
             self.job_snapshot = Default::default();
+            self.blobs = Blobs::default();
         }
     }
 }
@@ -77,6 +81,7 @@ impl Stripes {
             roles: Arc::default(),
             unswept: SlotSet::default(),
             job_snapshot: Default::default(),
+            blobs: Blobs::default(),
         };
         Self { locks: (0..count).map(stripe).map(RwLock::new).collect(), cold }
     }
