@@ -2,6 +2,7 @@
 //! here.
 
 mod graph;
+pub mod serving;
 mod table;
 mod work;
 
