@@ -21,6 +21,7 @@ BENCHMARKS = {
     "launch": "launch.startup",
     "replicas": "replication.replicas",
     "federated": "federated.rounds",
+    "search": "serving.search",
     "production": "cluster.production",
     "endurance": "table.endurance",
 }

@@ -22,6 +22,7 @@ VERSION: str
 MAX_IDS_PER_CALL: int
 MAX_DIM: int
 MAX_REPLICAS: int
+MAX_SEARCH_K: int
 MAX_SERVERS: int
 
 @final
@@ -296,6 +297,9 @@ def restore(
     missing_ok: bool,
     targets: Sequence[tuple[str, str, bool, bool]],
 ) -> tuple[bytes, _Fields] | None: ...
+def nearest(
+    table: Table, queries: _Rows, k: int, metric: str, excluded: _Ids, lengths: list[int] | None
+) -> tuple[_Ids, _Rows, int]: ...
 def hash_ids(names: Sequence[Any]) -> _Ids: ...
 def main(shardwell: Sequence[str], arguments: Sequence[str]) -> int: ...
 

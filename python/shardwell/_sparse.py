@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from . import _checks, _native, _table_settings
+from . import _checks, _native, _search, _table_settings
 from ._arrays import Ids, Rows, as_clicks, as_ids, as_rows
 from ._checks import Missing
+from ._search import Exclude, Metric
 
 if TYPE_CHECKING:
     from ._cluster import Cluster
@@ -110,6 +111,19 @@ class SparseTable:
         batches = self._native.items(_checks.integer("batch", batch, 1))
         # The generator holds `self`, which keeps a private server running.
         return ((ids, rows.reshape(-1, self.dim)) for ids, rows in batches)
+
+    def search(
+        self, queries: ArrayLike, k: int, metric: Metric = "dot", exclude: Exclude = None
+    ) -> tuple[Ids, Rows]:
+        """The exact `k` nearest rows to each query, as `(ids, scores)` with the nearest first.
+
+        Both have the queries' shape, with `k` in place of `dim`. The scores of `"l2"` are squared
+        distances. Ties go to the smaller id. `exclude` is a list of ids, or one for each query.
+
+        If there are too few rows, the arrays are narrower. A query that has fewer than another ends
+        in ids of -1 with infinite scores.
+        """
+        return _search.search(self._native, self._name, queries, k, metric, exclude)
 
     def __len__(self) -> int:
         return self._native.count()

@@ -34,6 +34,10 @@ pub const MAX_GRAPH_TYPES: usize = 1024;
 pub const MAX_FEATURE_BYTES: usize = 16 << 20;
 /// Neighbours that are drawn with replacement for one node.
 pub const MAX_DRAWS: u32 = 1 << 22;
+/// Rows that a search gives for one query.
+pub const MAX_SEARCH_K: usize = 65_536;
+/// Ids that a search leaves out for one query, and for all the queries of one request.
+pub const MAX_EXCLUDED: usize = 1 << 22;
 /// Ranks in a job.
 pub const MAX_RANKS: u32 = 16_384;
 /// Ranks in all the jobs that a coordinator remembers, so that their list fits a header.
@@ -95,6 +99,8 @@ pub const CROWDED_STALL_TIMEOUT: Duration = Duration::from_secs(2);
 pub const CROWDED_BYTES_A_SECOND: usize = 1 << 20;
 /// How long a connection may go without a request, by default.
 pub const IDLE_TIMEOUT: Duration = Duration::from_secs(10 * 60);
+/// How long a server works on a search before it answers with what it has, and is asked to go on.
+pub const SEARCH_TURN: Duration = Duration::from_millis(250);
 /// How long a server waits for its coordinator to start.
 pub const JOIN_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a server holds a request for a state that it has not seen.

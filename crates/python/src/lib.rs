@@ -13,6 +13,7 @@ mod job;
 mod lookup;
 mod processes;
 mod pushes;
+mod serving;
 mod table;
 
 use pyo3::prelude::*;
@@ -42,6 +43,8 @@ mod _native {
     #[pymodule_export]
     use crate::processes::{LocalCluster, PrivateServer, main};
     #[pymodule_export]
+    use crate::serving::nearest;
+    #[pymodule_export]
     use crate::table::{Items, Table, check_init, check_optimizer, hash_ids};
 
     #[pymodule_export]
@@ -50,6 +53,8 @@ mod _native {
     const MAX_DIM: u32 = shardwell_model::limits::MAX_DIM;
     #[pymodule_export]
     const MAX_IDS_PER_CALL: usize = shardwell_model::limits::MAX_IDS_PER_CALL;
+    #[pymodule_export]
+    const MAX_SEARCH_K: usize = shardwell_model::limits::MAX_SEARCH_K;
     #[pymodule_export]
     const MAX_SERVERS: usize = shardwell_model::limits::MAX_SERVERS;
     #[pymodule_export]

@@ -35,6 +35,7 @@ mod memory;
 mod options;
 mod per_process;
 mod routing;
+mod serving;
 mod table;
 mod threads;
 mod transport;
@@ -60,6 +61,7 @@ pub use crate::graph::{
 };
 pub use crate::job::{Job, JobOptions, Mode, OnLost, Step};
 pub use crate::options::Options;
+pub use crate::serving::{Exclude, Metric, Nearest};
 pub use crate::table::{DenseTable, Items, Missing, Pull, Push, SparseTable};
 
 /// The id of a name: XXH3-64 of its UTF-8 bytes, with seed 0.

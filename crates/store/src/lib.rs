@@ -7,6 +7,7 @@ mod table;
 mod work;
 
 pub use graph::{Addition, Doomed, Graph, Nodes, Page};
+pub use table::Walk;
 pub use table::{
     Absent, Batch, Change, Cut, Losses, Overtaken, POSITIONS, RecordBuffer, Records, RowImages,
     Rows, Table, Tally, evict, refit, slots_at, stretch_of, tick,

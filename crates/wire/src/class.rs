@@ -75,6 +75,12 @@ impl Class {
                 let reply_bytes = Part::total(parts, |part| size_of::<i64>() + part.row_bytes());
                 Self { pool: Pool::Bulk, ..of_rows(Work::Pull, parts, reply_bytes) }
             }
+            Call::Search(search) => {
+                let parts = search.part.as_slice();
+                let hit_bytes = size_of::<i64>() + size_of::<f32>();
+                let reply_bytes = Part::total(parts, |_| search.k as usize * hit_bytes);
+                Self { pool: Pool::Bulk, ..of_rows(Work::Search, parts, reply_bytes) }
+            }
             Call::Write(write) => {
                 let work = if write.action() == Action::Push { Work::Push } else { Work::Write };
                 let is_narrow = write.precision() != Precision::Float32;

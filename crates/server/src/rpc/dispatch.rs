@@ -68,6 +68,7 @@ impl Services {
             Call::Contains(_)
             | Call::Write(_)
             | Call::Scan(_)
+            | Call::Search(_)
             | Call::Measure(_)
             | Call::EndSession(_)
             | Call::Decision(_)

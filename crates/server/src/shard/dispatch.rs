@@ -73,6 +73,12 @@ impl Shard {
                 })
                 .await
             }
+            Call::Search(search) => {
+                self.read(view, Effort::Search, move |shard, view| {
+                    shard.tables().search(view, &search, &payload)
+                })
+                .await
+            }
             Call::GraphRead(read) => {
                 let effort = Effort::of(graph_read::work(&read, payload.len()));
                 self.read(view, effort, move |shard, view| shard.graphs.read(view, &read, &payload))

@@ -12,6 +12,7 @@ mod job;
 mod learners;
 mod maintenance;
 mod replication;
+mod serving;
 mod stripes;
 mod table;
 mod txn;

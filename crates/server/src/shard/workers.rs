@@ -34,6 +34,8 @@ pub(crate) enum Effort {
     Bounded,
     /// It may visit a whole table, or sort a whole load.
     Long,
+    /// It visits a whole table, but holds no lock for long. No other work waits for its threads.
+    Search,
 }
 
 impl Effort {
@@ -53,6 +55,7 @@ pub(crate) struct Workers {
     /// One for each other core. A pool with more would wake one that has no core to run on.
     helpers: Option<Arc<ThreadPool>>,
     long: ThreadPool,
+    searches: ThreadPool,
     long_running: Arc<AtomicUsize>,
 }
 
@@ -78,6 +81,7 @@ impl Workers {
             rows: pool("shardwell-rows", cores)?,
             helpers: if is_few { Some(pool("shardwell-help", cores - 1)?.into()) } else { None },
             long: pool("shardwell-long", cores)?,
+            searches: pool("shardwell-search", cores)?,
             long_running: Arc::default(),
         })
     }
@@ -103,7 +107,11 @@ impl Workers {
         }
         let (sender, receiver) = oneshot::channel();
         let long = (effort == Effort::Long).then(|| self.count_long());
-        let pool = if long.is_some() { &self.long } else { &self.rows };
+        let pool = match effort {
+            Effort::Long => &self.long,
+            Effort::Search => &self.searches,
+            Effort::Tiny | Effort::Block | Effort::Bounded => &self.rows,
+        };
         pool.spawn(move || {
             let _ = sender.send(work());
             drop(long);

@@ -113,8 +113,11 @@ impl Profile {
             laps.iter().sum(),
             format_args!(r#","args":{{"ids":{ids},"bytes":{bytes}}}"#),
         )?;
-        let working =
-            if matches!(work, Work::Pull | Work::GraphRead) { "lookup" } else { "update" };
+        let working = if matches!(work, Work::Pull | Work::GraphRead | Work::Search) {
+            "lookup"
+        } else {
+            "update"
+        };
         for (name, nanos) in
             ["queueing", "network", "queueing", working, "backups", "network"].into_iter().zip(laps)
         {

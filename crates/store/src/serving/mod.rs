@@ -1,5 +1,7 @@
-//! Rows as they are served: without optimizer state, and in few bytes.
+//! Rows as they are served: in few bytes, and searched for those that are nearest to a query.
 
 mod quantize;
+mod search;
 
 pub use self::quantize::RowFormat;
+pub use self::search::{Hit, Queries, TopK};

@@ -359,6 +359,35 @@ impl Index {
         (position < self.directory.len()).then_some((position as u64) << (32 - self.depth))
     }
 
+    /// As [`visit`](Self::visit), for one segment, whose entries replace `ids` and `rows`.
+    pub(crate) fn copy_segment(
+        &self,
+        from: u64,
+        ids: &mut Vec<i64>,
+        rows: &mut Vec<u32>,
+    ) -> Option<u64> {
+        let (segments, _) = self.buckets.as_chunks::<SEGMENT_BUCKETS>();
+        let number = self.directory[(from >> (32 - self.depth)) as usize] as usize;
+        let keys = 1 << (32 - self.segments.get(number)?.depth);
+        ids.resize(SEGMENT_BUCKETS * BUCKET_ENTRIES, 0);
+        rows.resize(SEGMENT_BUCKETS * BUCKET_ENTRIES, 0);
+        let mut len = 0;
+        // Whole buckets are copied, since their lengths cannot be predicted.
+        for bucket in &segments[number] {
+            ids[len..][..BUCKET_ENTRIES].copy_from_slice(&bucket.ids);
+            rows[len..][..BUCKET_ENTRIES].copy_from_slice(&bucket.rows);
+            len += usize::from(bucket.len);
+        }
+        ids.truncate(len);
+        rows.truncate(len);
+        // After a `clear`, or on another server, the segment may begin before `from`.
+        if !from.is_multiple_of(keys) {
+            let entries = ids.iter().zip(&*rows);
+            (*ids, *rows) = entries.filter(|&(&id, _)| key(self.hash(id)) >= from).unzip();
+        }
+        Some((from + 1).next_multiple_of(keys)).filter(|&next| next < 1 << 32)
+    }
+
     /// Names the ids whose keys are in a stretch of `0..POSITIONS`.
     pub(crate) fn visit_between(&self, keys: Range<u64>, mut visit: impl FnMut(i64)) {
         let (segments, _) = self.buckets.as_chunks::<SEGMENT_BUCKETS>();

@@ -20,6 +20,7 @@ mod waiting;
 pub use self::changes::{Cut, Overtaken};
 pub use self::layout::Table;
 pub use self::records::{RecordBuffer, Records, Tally};
+pub use self::rows::blocks::Walk;
 pub use self::rows::{
     Absent, Batch, Change, Losses, POSITIONS, RowImages, Rows, evict, refit, slots_at, stretch_of,
 };

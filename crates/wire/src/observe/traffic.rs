@@ -25,7 +25,7 @@ pub struct Span {
 }
 
 impl Work {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Pull,
         Self::Push,
         Self::Write,
@@ -33,6 +33,7 @@ impl Work {
         Self::GraphRead,
         Self::GraphWrite,
         Self::Feed,
+        Self::Search,
     ];
 
     pub fn name(self) -> String {

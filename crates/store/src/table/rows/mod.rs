@@ -1,5 +1,6 @@
 //! The rows of one table in one stripe.
 
+pub(super) mod blocks;
 mod images;
 mod mean;
 mod pack;

@@ -1,0 +1,5 @@
+//! Searches and exports.
+
+mod search;
+
+pub(crate) use self::search::nearest;

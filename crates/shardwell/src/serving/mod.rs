@@ -1,0 +1,5 @@
+//! Using what was trained.
+
+mod search;
+
+pub use search::{Exclude, Metric, Nearest};
