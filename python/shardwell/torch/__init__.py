@@ -17,6 +17,7 @@ from ._checkpoint import restore, save
 from ._collection import EmbeddingCollection
 from ._convert import convert
 from ._dense import refresh
+from ._freeze import freeze
 from ._holders import leave_out_rows
 from ._modules import Embedding, EmbeddingBag
 from ._optimizer import Optimizer
@@ -29,6 +30,7 @@ __all__ = [
     "EmbeddingCollection",
     "Optimizer",
     "convert",
+    "freeze",
     "leave_out_rows",
     "prefetch",
     "refresh",

@@ -159,6 +159,11 @@ class EmbeddingBagCollection(abc.ABC, torch.nn.Module):
         calls = self._calls(packed, device)
         return torch.cat(call_all(calls, functools.partial(look_up_all, device=device)), dim=1)
 
+    def _dims(self) -> list[int]:
+        if torch.compiler.is_compiling():
+            return [module.embedding_dim for module in self.values()]
+        return self._plan().dims
+
     def _plan(self) -> Plan:
         members = self._modules["embedding_bags"]._modules  # type: ignore[union-attr]
         return self._plans.get(None, members.values(), members) or self._plans.make(

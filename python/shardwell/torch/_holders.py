@@ -19,6 +19,14 @@ def attach(module: torch.nn.Module) -> None:
         module.register_load_state_dict_pre_hook(_take_rows)  # type: ignore[no-untyped-call]
 
 
+def detach(module: torch.nn.Module) -> None:
+    """For a module that no longer holds a table's weight."""
+    for hooks in (module._state_dict_hooks, module._load_state_dict_pre_hooks):
+        for key, hook in list(hooks.items()):
+            if getattr(hook, "hook", hook) in (_put_rows, _take_rows):
+                del hooks[key]
+
+
 def _on_parameter(module: torch.nn.Module, name: str, parameter: Any) -> None:
     if isinstance(parameter, Weight):
         attach(module)

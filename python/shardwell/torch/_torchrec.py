@@ -28,13 +28,7 @@ def pool_keyed(collection: EmbeddingBagCollection, features: Any) -> Any:
     if collection._configs is not None:
         # As the module does that it was converted from.
         values = values.float()
-    is_compiling = torch.compiler.is_compiling()
-    dims = (
-        [it.embedding_dim for it in collection.values()]
-        if is_compiling
-        else collection._plan().dims
-    )
-    return KeyedTensor(collection._names, dims, values)
+    return KeyedTensor(collection._names, collection._dims(), values)
 
 
 def as_jagged(features: Any) -> Any:

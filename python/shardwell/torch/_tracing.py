@@ -21,5 +21,5 @@ def check_not_traced() -> None:
 def raise_traced() -> None:
     raise InvalidInputError(
         "a model with tables cannot be traced or exported, since its rows are on the servers. "
-        "Use torch.compile, or load its state_dict() into a model with nn.Embedding and export that"
+        "Use torch.compile, or export shardwell.torch.freeze(model)"
     )
