@@ -21,6 +21,7 @@ BENCHMARKS = {
     "launch": "launch.startup",
     "replicas": "replication.replicas",
     "federated": "federated.rounds",
+    "exports": "serving.exports",
     "search": "serving.search",
     "production": "cluster.production",
     "endurance": "table.endurance",

@@ -76,14 +76,24 @@ def train(
             save(job, url, model, optimizer, extra=b"%d" % (epoch + 1), keep=2)
 
 
-def recommend(model: Factorisation, users: torch.Tensor, movies: torch.Tensor) -> dict[int, float]:
+def recommend(
+    cluster: sw.Cluster, model: Factorisation, users: torch.Tensor, movies: torch.Tensor
+) -> dict[int, float]:
     """The best five movies that the first user has not rated, with their predicted ratings."""
+    user = users[:1]
     candidates, counts = movies.unique(return_counts=True)
-    unseen = ~torch.isin(candidates, movies[users == users[0]])
-    candidates = candidates[unseen & (counts >= min(LEAST_RATINGS, counts.max() // 2))]
-    predicted, _ = model(users[0].expand_as(candidates), candidates)
-    best = predicted.topk(min(5, len(candidates)))
-    return dict(zip(candidates[best.indices].tolist(), best.values.tolist(), strict=True))
+    candidates = candidates[counts >= min(LEAST_RATINGS, counts.max() // 2)]
+    rows = model.rows(
+        {"user": user, "user_bias": user, "movie": candidates, "movie_bias": candidates}
+    )
+    # With the bias as one more column, a movie's part in a rating is a single dot product.
+    catalogue = cluster.sparse_table("movie_catalogue", rows["movie"].shape[1] + 1, replace=True)
+    catalogue.assign(candidates, torch.cat([rows["movie"], rows["movie_bias"]], dim=1))
+    query = torch.cat([rows["user"][0], torch.ones(1)])
+    best, scores = catalogue.search(query, 5, exclude=movies[users == user])
+    cluster.drop(catalogue.name)
+    ratings = model.mean + rows["user_bias"].item() + scores
+    return dict(zip(best.tolist(), ratings.tolist(), strict=True))
 
 
 def positive(text: str) -> int:
@@ -131,7 +141,7 @@ def main() -> None:
             predicted, _ = model(users[test], movies[test])
             print(f"test RMSE {(predicted - stars[test]).square().mean().sqrt():.4f}")
             print("recommended to the first user:")
-            for movie, rating in recommend(model, users, movies).items():
+            for movie, rating in recommend(cluster, model, users, movies).items():
                 print(f"  {rating:.2f}  {ratings.titles.get(movie, f'movie {movie}')}")
 
 

@@ -71,6 +71,9 @@ def frame() -> Iterator[bytes]:
         strategy = {1: kind, 2: 0.5, 5: 0.1, 8: 1}
         yield framed({44: {2: {1: {**settings, 8: strategy}}}}, bytes(8) + b"<" * 1080)
     yield framed({45: {3: {5: 1, 6: {1: "loss", 2: 0.5}}}})
+    for metric, count in [(0, 1), (1, 2), (2, 5)]:
+        search = {1: {2: 2, 3: count}, 2: 3, 3: metric, 4: 1}
+        yield framed({70: search}, words(1) + struct.pack("<ff", 0.5, -2) * count)
     servers, slots = [{1: 1.0, 2: "a"}, {1: 2.0}], [{1: 1.0, 2: {1: 2.0}}, {1: 2.0}]
     yield framed({5: {5: servers, 6: {2: slots}, 7: {1: "g", 8: schema}}})
 
@@ -132,6 +135,11 @@ def edges() -> Iterator[bytes]:
     yield from (b"\x08\0" + it for it in parquets({"src": ["a", "b"], "dst": ["c", None]}))
 
 
+def export() -> Iterator[bytes]:
+    for path in sorted(HERE.parent.glob("tests/golden/export-*/*.safetensors")):
+        yield from (mends + path.read_bytes() for mends in (b"\0", b"\1"))
+
+
 def nodes() -> Iterator[bytes]:
     paddle = "u\t1\tx 1 2\ts a b\tn 7\ti -1\ni\t9\tx 1\nu\t2\tn 8 9\td 1e3\tl 1 2 3 4\n"
     yield from files(63, paddle)
@@ -157,7 +165,7 @@ def paddle() -> Iterator[bytes]:
         yield bytes([rule, 3, 2]) + gzip.compress(long.encode(), mtime=0)
 
 
-for target in (checkpoint, edges, frame, manifest, nodes, paddle):
+for target in (checkpoint, edges, export, frame, manifest, nodes, paddle):
     corpus = HERE / "corpus" / target.__name__
     corpus.mkdir(parents=True, exist_ok=True)
     for seed in target():

@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 use bytemuck::pod_read_unaligned;
 use prost::Message;
 use serde_json::json;
-use shardwell_checkpoint::{Chain, Manifest, Stamp, export, record_bytes, verify};
+use shardwell_checkpoint::{Chain, Manifest, RowFormat, Stamp, export, record_bytes, verify};
 use shardwell_fuzz::checkpoints::{envelope, manifest_name, open, restore};
 use shardwell_fuzz::{scratch, write};
 use shardwell_model::{SlotSet, slot_of};
@@ -149,6 +149,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let _ = restore(&chain, "t", &slots);
     if form & EXPORT == EXPORT {
         let out = if old_form & EXPORT == 0 { "out.safetensors" } else { "out.parquet" };
-        let _ = export(&storage, &chain, "t", &FOLDER.join(out));
+        let _ =
+            export(&storage, &chain, "t", &FOLDER.join(out), RowFormat::ALL[usize::from(form & 3)]);
     }
 });

@@ -9,6 +9,7 @@ use shardwell_federated::{Aggregator, Format, Source, Worth, begin_state, check_
 use shardwell_fuzz::Aligned;
 use shardwell_model::{SLOTS, SlotSet};
 use shardwell_store::Table;
+use shardwell_store::serving::{Queries, TopK};
 use shardwell_wire::federated::command::Action;
 use shardwell_wire::federated::participant_call;
 use shardwell_wire::federated::{Command, ParticipantCall, Settings};
@@ -47,6 +48,7 @@ impl Seen {
             Call::ParticipantCall(ParticipantCall {
                 action: Some(participant_call::Action::Upload(upload)),
             }) => drop(upload.check()),
+            Call::Search(it) => search(&it, payload),
             Call::GraphRead(read) => {
                 let inputs = payload.chunks_exact(16).map(bytemuck::pod_read_unaligned);
                 self.read = Some((read, inputs.collect()));
@@ -184,6 +186,18 @@ fn federate(settings: &Settings, payload: &[u8]) {
 }
 
 /// No proof can be right, since the nonce is new.
+/// Searches rows that are made of the payload too.
+fn search(search: &messages::Search, payload: &[u8]) {
+    let Ok(queries) = Queries::new(search, payload) else { return };
+    let dim = search.part.as_ref().unwrap().dim as usize;
+    let rows = payload.chunks_exact(4 * dim).take(20);
+    let mut top = TopK::new(&queries);
+    for (id, row) in (0..).zip(rows.map(bytemuck::pod_collect_to_vec::<u8, f32>)) {
+        top.feed(&[id], &row);
+    }
+    assert!(top.into_reply().unwrap().0.iter().all(|&count| count <= search.k));
+}
+
 fn listen(call: &Call) {
     for token in TOKENS {
         let _ = Listener::handle_hello(token, call.clone());

@@ -6,7 +6,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
-use shardwell_checkpoint::{Chain, export, find, verify};
+use shardwell_checkpoint::{Chain, RowFormat, export, find, verify};
 use shardwell_fuzz::checkpoints::{envelope, manifest_name, open, restore};
 use shardwell_fuzz::{scratch, write};
 use shardwell_model::SlotSet;
@@ -41,6 +41,6 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Ok(chain) = Chain::open(&storage, head) else { return };
     for name in &summary.tables {
         let _ = restore(&chain, name, &SlotSet::all());
-        let _ = export(&storage, &chain, name, &FOLDER.join("out.safetensors"));
+        let _ = export(&storage, &chain, name, &FOLDER.join("out.safetensors"), RowFormat::Float32);
     }
 });

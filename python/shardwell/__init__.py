@@ -25,6 +25,7 @@ from ._errors import (
     UnavailableError,
     WorkerLostError,
 )
+from ._exports import Export, open_export
 from ._graph import Graph
 from ._job import Bounded, Geo, Job, Step
 from ._local import LocalCluster, local_cluster
@@ -46,6 +47,7 @@ __all__ = [
     "Constant",
     "CorruptCheckpointError",
     "DenseTable",
+    "Export",
     "Ftrl",
     "Geo",
     "Graph",
@@ -72,6 +74,7 @@ __all__ = [
     "connect",
     "hash_ids",
     "local_cluster",
+    "open_export",
 ]
 
 # Tracebacks name the public module.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from . import _checks, _native, _search, _table_settings
 from ._arrays import Ids, Rows, as_clicks, as_ids, as_rows
 from ._checks import Missing
+from ._exports import ExportDtype
 from ._search import Exclude, Metric
 
 if TYPE_CHECKING:
@@ -124,6 +126,15 @@ class SparseTable:
         in ids of -1 with infinite scores.
         """
         return _search.search(self._native, self._name, queries, k, metric, exclude)
+
+    def export(self, path: str | os.PathLike[str], dtype: ExportDtype = "float32") -> int:
+        """Writes a `.safetensors` file for `open_export`, and gives the number of rows.
+
+        `"int8"` and `"int4"` are FBGEMM's rows. The file is on this machine, and appears whole or
+        not at all. It has the rows that `items` gives, and no optimizer state.
+        """
+        _checks.choice("dtype", dtype, ExportDtype)
+        return _native.write_export(self._native, _checks.path("path", path), dtype)
 
     def __len__(self) -> int:
         return self._native.count()

@@ -1,87 +1,119 @@
-//! A table's ids and float32 weights, for other programs.
+//! A checkpoint's tables as files for serving, and for other programs.
 
-use std::fs::{File, Metadata, Permissions};
-use std::io::{BufWriter, Write};
-use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
-use std::path::Path;
+use std::fs::File;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use bytemuck::cast_slice;
 use parquet::data_type::{FloatType, Int64Type};
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
-use serde_json::json;
+use shardwell_export::{Draft, Finished, Tensor, Writer, check_range, encode_header, file_name};
 use shardwell_model::{Error, SlotSet};
+use shardwell_store::serving::RowFormat;
 use shardwell_store::{Records, Table};
 use shardwell_wire::table::dense::Blocks;
 
-use crate::{Chain, Result, Storage};
+use crate::{Chain, Result, Storage, TableEntry};
 
-/// Room for any safetensors header of ours, which is written last.
-const HEADER_BYTES: usize = 2048;
 const ROW_GROUP_NUMBERS: usize = 2 << 20;
 const SCHEMA: &str = "message table {
     required int64 id;
     required group weights (LIST) { repeated group list { required float element; } }
 }";
 
+/// One table's file.
+pub struct Exported {
+    pub path: PathBuf,
+    pub rows: u64,
+    pub format: RowFormat,
+}
+
 struct Export<'a> {
     chain: &'a Chain,
     name: &'a str,
     table: Table,
-    out: &'a Path,
 }
 
-/// Writes the format that `out`'s extension names, and gives the number of rows. The file appears
-/// whole or not at all.
-pub fn export(storage: &Storage, chain: &Chain, name: &str, out: &Path) -> Result<u64> {
-    let parquet = match out.extension().and_then(|it| it.to_str()) {
-        Some("safetensors") => false,
-        Some("parquet") => true,
-        _ => return Err(Error::invalid(format!("{out:?} must end in .safetensors or .parquet"))),
-    };
+/// Writes the kind of file that `out`'s extension names. It appears whole or not at all.
+pub fn export(
+    storage: &Storage,
+    chain: &Chain,
+    name: &str,
+    out: &Path,
+    format: RowFormat,
+) -> Result<Exported> {
+    if out.extension().is_none_or(|it| it != "safetensors" && it != "parquet") {
+        return Err(Error::invalid(format!("{out:?} must end in .safetensors or .parquet")));
+    }
     let entry = chain.entry(name)?;
     if entry.schema.is_some() {
         return Err(Error::invalid(format!(
             "{name:?} is a graph, and only tables can be exported"
         )));
     }
+    storage.meter().expect(chain.bytes(name, &SlotSet::all())?);
+    let (file, exported) = write(chain, entry, out.into(), format)?;
+    file.publish().map(|()| exported)
+}
+
+/// Writes a safetensors file for each table into a folder. None appears until all are written.
+/// Only sparse tables have rows to quantize, so for that the dense ones stay in float32.
+pub fn export_all(
+    storage: &Storage,
+    chain: &Chain,
+    folder: &Path,
+    format: RowFormat,
+) -> Result<Vec<Exported>> {
+    if folder.extension().is_some_and(|it| it == "safetensors" || it == "parquet") {
+        let why = format!("{folder:?} can hold one table; name it, or export all into a folder");
+        return Err(Error::invalid(why));
+    }
+    let tables = || chain.head().tables.iter().filter(|entry| entry.schema.is_none());
+    if tables().next().is_none() {
+        let number = chain.head().stamp.number;
+        return Err(Error::invalid(format!("checkpoint {number} has no table to export")));
+    }
+    for entry in tables() {
+        storage.meter().expect(chain.bytes(&entry.name, &SlotSet::all())?);
+    }
+    std::fs::create_dir_all(folder)
+        .map_err(|error| Error::unavailable(format!("cannot write {folder:?}: {error}")))?;
+    let write_one = |entry: &TableEntry| {
+        let stays = entry.shape.is_some() && format != RowFormat::Float16;
+        let path = folder.join(file_name(&entry.name));
+        write(chain, entry, path, if stays { RowFormat::Float32 } else { format })
+    };
+    let written: Vec<_> = tables().map(write_one).collect::<Result<_>>()?;
+    written.into_iter().map(|(file, exported)| file.publish().map(|()| exported)).collect()
+}
+
+fn write(
+    chain: &Chain,
+    entry: &TableEntry,
+    path: PathBuf,
+    format: RowFormat,
+) -> Result<(Finished, Exported)> {
+    let name = &entry.name;
     let table = Table::new(name, &entry.settings).map_err(Error::invalid)?;
-    let export = Export { chain, name, table, out };
-    storage.meter().expect(
-        chain.bytes(name, &SlotSet::all())? * if parquet || entry.shape.is_some() { 1 } else { 2 },
-    );
-    let folder = out.parent().filter(|it| *it != Path::new("")).unwrap_or(Path::new("."));
-    let draft =
-        tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder);
-    let draft = export.name_error(draft)?;
-    let rows = match (entry.blocks().map_err(Error::invalid)?, parquet) {
+    let export = Export { chain, name, table };
+    let is_parquet = path.extension().is_some_and(|it| it == "parquet");
+    let (file, rows) = match (entry.blocks().map_err(Error::invalid)?, is_parquet) {
         (Some(_), true) => {
             Err(Error::invalid(format!("table {name:?} is dense; export it to .safetensors")))
         }
         (Some(blocks), false) => {
-            export.dense(draft.as_file(), blocks, entry.shape.as_deref().unwrap_or_default())
+            export.dense(&path, format, blocks, entry.shape.as_deref().unwrap_or_default())
         }
-        (None, true) => export.parquet(draft.as_file()),
-        (None, false) => export.safetensors(draft.as_file()),
+        (None, true) if format != RowFormat::Float32 => {
+            Err(Error::invalid(format!("Parquet gets float32; export {format} to .safetensors")))
+        }
+        (None, true) => export.parquet(&path),
+        (None, false) => export.sparse(&path, format),
     }?;
-    export.name_error(draft.as_file().sync_all())?;
-    let written = export.name_error(draft.as_file().metadata())?;
-    let is_written = |found: Metadata| (found.dev(), found.ino()) == (written.dev(), written.ino());
-    match draft.persist(out) {
-        // Over NFS, a rename whose reply was lost is made again, and fails because it has succeeded.
-        Err(_) if out.metadata().is_ok_and(is_written) => {}
-        renamed => drop(export.name_error(renamed)?),
-    }
-    Ok(rows)
+    Ok((file, Exported { path, rows, format }))
 }
 
 impl Export<'_> {
-    /// Makes an error say which file could not be written.
-    fn name_error<T, E: std::fmt::Display>(&self, result: std::result::Result<T, E>) -> Result<T> {
-        result.map_err(|error| Error::unavailable(format!("cannot write {:?}: {error}", self.out)))
-    }
-
     /// Gives `take` ids and their weights, and counts them.
     fn each(&self, mut take: impl FnMut(&[i64], &[f32]) -> Result<()>) -> Result<u64> {
         let dim = self.table.dim();
@@ -97,69 +129,70 @@ impl Export<'_> {
         Ok(rows)
     }
 
-    /// Two passes, since where the weights start depends on the number of rows.
-    fn safetensors(&self, file: &File) -> Result<u64> {
-        let mut file = BufWriter::new(file);
-        self.name_error(file.write_all(&[0; HEADER_BYTES]))?;
-        let rows = self.each(|ids, _| self.name_error(file.write_all(cast_slice(ids))))?;
-        self.each(|_, weights| self.name_error(file.write_all(cast_slice(weights))))?;
-        let dim = self.table.dim() as u64;
-        let middle = 8 * rows;
-        let header = json!({
-            "__metadata__": {"table": self.name},
-            "ids": {"dtype": "I64", "shape": [rows], "data_offsets": [0, middle]},
-            "weights": {"dtype": "F32", "shape": [rows, dim], "data_offsets": [middle, middle + 4 * rows * dim]},
-        });
-        self.name_error(file.flush())?;
-        self.header(file.get_ref(), &header).map(|()| rows)
+    fn sparse(&self, out: &Path, format: RowFormat) -> Result<(Finished, u64)> {
+        let mut writer = Writer::new(out, self.name, &self.table, format)?;
+        let rows = self.each(|ids, weights| writer.add(ids, weights))?;
+        Ok((writer.finish(|| Ok::<_, Error>(()))?, rows))
     }
 
-    fn dense(&self, file: &File, blocks: Blocks, shape: &[u64]) -> Result<u64> {
+    fn dense(
+        &self,
+        out: &Path,
+        format: RowFormat,
+        blocks: Blocks,
+        shape: &[u64],
+    ) -> Result<(Finished, u64)> {
+        let dtype = match format {
+            RowFormat::Float32 => "F32",
+            RowFormat::Float16 => "F16",
+            RowFormat::Int8 | RowFormat::Int4 => {
+                let why =
+                    format!("table {:?} is dense; export it as float32 or float16", self.name);
+                return Err(Error::invalid(why));
+            }
+        };
+        let tensor = Tensor::new(dtype, shape.into(), 0..format.row_bytes(blocks.size));
+        let header = encode_header(&[("table", self.name)], vec![("weights", tensor)], 0);
+        let draft = Draft::new(out)?;
+        draft.write_at(&header, 0)?;
+        let mut bytes = Vec::new();
         self.each(|ids, weights| {
+            check_range(self.name, format, weights, |_| None)?;
             ids.iter().zip(weights.chunks(blocks.dim)).try_for_each(|(&id, weights)| {
                 let numbers = blocks.numbers(id);
-                let offset = HEADER_BYTES + 4 * blocks.numbers(id).start;
-                self.name_error(
-                    file.write_all_at(cast_slice(&weights[..numbers.len()]), offset as u64),
-                )
+                bytes.resize(format.row_bytes(numbers.len()), 0);
+                format.quantize(1, &weights[..numbers.len()], &mut bytes);
+                draft.write_at(&bytes, header.len() + format.row_bytes(numbers.start))
             })
         })?;
-        let weights = json!({"dtype": "F32", "shape": shape, "data_offsets": [0, 4 * blocks.size]});
-        self.header(file, &json!({"__metadata__": {"table": self.name}, "weights": weights}))?;
-        Ok(shape.first().copied().unwrap_or(1))
+        Ok((draft.finish()?, shape.first().copied().unwrap_or(1)))
     }
 
-    fn header(&self, file: &File, header: &serde_json::Value) -> Result<()> {
-        let mut header = header.to_string().into_bytes();
-        let length = HEADER_BYTES - 8;
-        header.resize(length, b' ');
-        self.name_error(
-            file.write_all_at(&[&(length as u64).to_le_bytes()[..], &header].concat(), 0),
-        )
-    }
-
-    fn parquet(&self, file: &File) -> Result<u64> {
+    fn parquet(&self, out: &Path) -> Result<(Finished, u64)> {
+        let draft = Draft::new(out)?;
         let schema = Arc::new(parquet::schema::parser::parse_message_type(SCHEMA).expect("valid"));
         let properties = WriterProperties::builder().set_dictionary_enabled(false);
         let properties =
             Arc::new(properties.set_statistics_enabled(EnabledStatistics::None).build());
-        let mut writer = self.name_error(SerializedFileWriter::new(file, schema, properties))?;
+        let mut writer =
+            draft.named(SerializedFileWriter::new(draft.file(), schema, properties))?;
         let mut ids = Vec::new();
         let mut weights = Vec::new();
         let rows = self.each(|more_ids, more_weights| {
             ids.extend_from_slice(more_ids);
             weights.extend_from_slice(more_weights);
             if weights.len() >= ROW_GROUP_NUMBERS {
-                self.name_error(row_group(&mut writer, &ids, &weights))?;
+                draft.named(row_group(&mut writer, &ids, &weights))?;
                 ids.clear();
                 weights.clear();
             }
             Ok(())
         })?;
         if !ids.is_empty() {
-            self.name_error(row_group(&mut writer, &ids, &weights))?;
+            draft.named(row_group(&mut writer, &ids, &weights))?;
         }
-        self.name_error(writer.close()).map(|_| rows)
+        draft.named(writer.close())?;
+        Ok((draft.finish()?, rows))
     }
 }
 

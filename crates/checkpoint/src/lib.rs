@@ -23,13 +23,14 @@ pub use catalog::{find, list, numbers};
 pub use chain::{Chain, Sink, verify};
 pub use data::{FileWriter, TableWriter, record_bytes};
 pub use draft::Draft;
-pub use export::export;
+pub use export::{Exported, export, export_all};
 pub use health::Inspection;
 pub use location::{Access, Location};
 pub use manifest::{Manifest, Origin, OriginId, Share, TableEntry};
 pub use meter::Meter;
 pub use names::Stamp;
 pub use prune::{Pruned, prune};
+pub use shardwell_store::serving::RowFormat;
 pub use storage::Storage;
 
 /// Errors are of the type that servers send to clients, since most of them end up there.

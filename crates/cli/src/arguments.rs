@@ -159,14 +159,18 @@ pub(crate) enum Checkpoint {
         #[arg(long, value_name = "N")]
         number: Option<u64>,
     },
-    /// Write a table's ids and float32 weights for other programs
+    /// Write tables' ids and weights, for serving and for other programs
     Export {
         url: String,
+        /// The table [default: all, each into a file of its own]
         #[arg(long, value_name = "NAME")]
-        table: String,
-        /// Ends in .safetensors or .parquet
-        #[arg(long, value_name = "FILE")]
+        table: Option<String>,
+        /// A file that ends in .safetensors or .parquet, or without --table a folder
+        #[arg(long, value_name = "PATH")]
         out: PathBuf,
+        /// float32, float16, or FBGEMM's rows as int8 or int4
+        #[arg(long, default_value_t)]
+        dtype: shardwell::RowFormat,
         /// The checkpoint [default: the latest]
         #[arg(long, value_name = "N")]
         number: Option<u64>,

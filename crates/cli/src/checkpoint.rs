@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use chrono::{DateTime, SecondsFormat};
 use shardwell_checkpoint::paddle::{self, Layout, Rule};
-use shardwell_checkpoint::{Access, Bar, Chain, Manifest, Storage, find, numbers};
+use shardwell_checkpoint::{
+    Access, Bar, Chain, Exported, Manifest, Storage, export, export_all, find, numbers,
+};
 use shardwell_model::Error;
 
 use crate::arguments::{self, Checkpoint, ImportPaddle};
@@ -19,13 +21,20 @@ pub(crate) fn checkpoint(command: Checkpoint) -> Result<(), Failure> {
     match command {
         Checkpoint::List { url } => list(&open(&url)?),
         Checkpoint::Verify { url, number } => verify(&open(&url)?, number),
-        Checkpoint::Export { url, table, out, number } => {
+        Checkpoint::Export { url, table, out, dtype, number } => {
             let storage = open(&url)?;
             let chain = Chain::open(&storage, find(&storage, number)?)?;
-            let export = || shardwell_checkpoint::export(&storage, &chain, &table, &out);
-            let rows = with_bar("exporting", &storage, export)?;
+            let work = || match &table {
+                Some(table) => export(&storage, &chain, table, &out, dtype).map(|it| vec![it]),
+                None => export_all(&storage, &chain, &out, dtype),
+            };
             let number = chain.head().stamp.number;
-            print(&format!("wrote {rows} rows of checkpoint {number} to {}", out.display()))
+            for Exported { path, rows, format } in with_bar("exporting", &storage, work)? {
+                let note = if format == dtype { "" } else { ", in float32 since it is dense" };
+                let path = path.display();
+                print(&format!("wrote {rows} rows of checkpoint {number} to {path}{note}"))?;
+            }
+            Ok(())
         }
         Checkpoint::ImportPaddle(import) => {
             let storage = open(&import.url)?;

@@ -43,7 +43,7 @@ mod _native {
     #[pymodule_export]
     use crate::processes::{LocalCluster, PrivateServer, main};
     #[pymodule_export]
-    use crate::serving::nearest;
+    use crate::serving::{Export, nearest, write_export};
     #[pymodule_export]
     use crate::table::{Items, Table, check_init, check_optimizer, hash_ids};
 

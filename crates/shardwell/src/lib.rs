@@ -42,6 +42,7 @@ mod transport;
 mod txn;
 
 pub use shardwell_ingest::Column;
+pub use shardwell_store::serving::RowFormat;
 pub use shardwell_wire::messages::{EdgeSet, EdgeType, Feature, Schema};
 pub use shardwell_wire::observe::status::{
     FederationStatus, JobStatus, RoundStatus, ServerRole, ServerStatus, Standing, Status,
@@ -61,7 +62,7 @@ pub use crate::graph::{
 };
 pub use crate::job::{Job, JobOptions, Mode, OnLost, Step};
 pub use crate::options::Options;
-pub use crate::serving::{Exclude, Metric, Nearest};
+pub use crate::serving::{Exclude, Export, Metric, Nearest};
 pub use crate::table::{DenseTable, Items, Missing, Pull, Push, SparseTable};
 
 /// The id of a name: XXH3-64 of its UTF-8 bytes, with seed 0.

@@ -31,7 +31,7 @@ pub enum Missing {
 }
 
 impl Missing {
-    fn on_wire(self) -> messages::Missing {
+    pub(crate) fn on_wire(self) -> messages::Missing {
         match self {
             Self::Init => messages::Missing::Init,
             Self::Zeros => messages::Missing::Zeros,
