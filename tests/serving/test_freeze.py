@@ -56,13 +56,10 @@ def offsets(bags, count, last=False):
     return torch.tensor([0, *inner, *[count] * last])
 
 
-def exported(frozen, example, last=None):
+def exported(frozen, example):
     shapes = torch.export.ShapesCollection()
     for tensor in tree_leaves(example):
         shapes[tensor] = [torch.export.Dim.DYNAMIC] + [torch.export.Dim.AUTO] * (tensor.ndim - 1)
-    if last is not None:
-        shapes = shapes.dynamic_shapes(frozen, example)
-        shapes["bounds"] = [last]
     program = torch.export.export(frozen, example, dynamic_shapes=shapes)
     assert {getattr(it.target, "namespace", "aten") for it in program.graph.nodes} == {"aten"}
     return program
@@ -190,7 +187,9 @@ def batch(size, count):
 def test_a_model_of_every_kind_exports_for_any_size(trained, tmp_path):
     model, example = Everything(trained).eval(), batch(5, 12)
     frozen = freeze(model)
-    program = exported(frozen, example, 2 * torch.export.Dim("batch") + 1)
+    # PyTorch would otherwise assume that a size which it has computed is at least 2.
+    with torch.fx.experimental._config.patch(backed_size_oblivious=True):
+        program = exported(frozen, example)
     torch.export.save(program, tmp_path / "model.pt2")
     forms = frozen, torch.export.load(tmp_path / "model.pt2").module(), in_onnx(program)
     for arguments in (example, batch(40, 9), batch(2, 300), batch(1, 1), batch(3, 0)):

@@ -6,7 +6,7 @@
 
 use multiversion::multiversion;
 use multiversion::target::target_cfg_f;
-use shardwell_memory::with_constant_dim;
+use shardwell_memory::largest_magnitude;
 use shardwell_wire::messages::Metric;
 
 use super::Queries;
@@ -68,14 +68,17 @@ pub(super) struct Sieve<'a> {
     gains: Vec<f32>,
     offsets: Vec<f32>,
     dots: Vec<f32>,
+    /// Room for [`multiply_rows`].
+    partial: Vec<f32>,
 }
 
 impl<'a> Sieve<'a> {
     pub(super) fn new(queries: &'a Queries) -> Self {
         let mut bars = vec![f32::NEG_INFINITY; queries.len()];
         bars.resize(queries.len().next_multiple_of(PANEL), f32::INFINITY);
-        let strip = vec![0.0; (STRIP_NUMBERS / queries.dim).max(1).next_multiple_of(8)];
-        Self { queries, bars, gains: strip.clone(), offsets: strip.clone(), dots: strip }
+        let strip = vec![0.0; (STRIP_NUMBERS / queries.dim).clamp(1, 128).next_multiple_of(8)];
+        let partial = vec![0.0; strip.len() * (LANES + LANES / 2)];
+        Self { queries, bars, gains: strip.clone(), offsets: strip.clone(), dots: strip, partial }
     }
 
     /// Passes every pair that is at least as near as the last that `pass` returned for its query.
@@ -153,21 +156,18 @@ fn sift_strip(sieve: &mut Sieve<'_>, strip: &[f32], pass: &mut Pass<'_>) {
     let queries = sieve.queries;
     let dim = queries.dim;
     let rows = strip.len() / dim;
-    with_constant_dim!(dim, {
-        for (square, row) in sieve.offsets.iter_mut().zip(strip.chunks_exact(dim)) {
-            *square = dot::<FUSED>(row, row);
-        }
-    });
+    if queries.metric == Metric::Dot {
+        // Here a length only bounds the rounding, so one that no row exceeds will do.
+        sieve.offsets.fill(dim as f32 * largest_magnitude(strip).powi(2));
+    } else {
+        multiply_rows::<FUSED>(strip, None, &mut sieve.partial, &mut sieve.offsets[..rows]);
+    }
     sieve.weigh(rows);
     match &queries.probes {
         Probes::Few(probes) => {
             let mut dots = std::mem::take(&mut sieve.dots);
             for (query, probe) in probes.chunks(dim).enumerate() {
-                with_constant_dim!(dim, {
-                    for (out, row) in dots.iter_mut().zip(strip.chunks_exact(dim)) {
-                        *out = dot::<FUSED>(&probe[..dim], row);
-                    }
-                });
+                multiply_rows::<FUSED>(strip, Some(probe), &mut sieve.partial, &mut dots[..rows]);
                 let bar = sieve.bars[query];
                 let terms = dots[..rows].iter().zip(&sieve.gains).zip(&sieve.offsets);
                 let values = terms.map(|((dot, gain), offset)| dot * gain + offset);
@@ -264,17 +264,43 @@ fn add_products<const FUSED: bool>(
     }
 }
 
+/// Each row's product with `probe`, or else with itself.
 #[inline(always)]
-fn dot<const FUSED: bool>(left: &[f32], right: &[f32]) -> f32 {
-    let mut sums = [0.0; LANES];
-    let (left, left_rest) = left.as_chunks();
-    let (right, right_rest) = right.as_chunks();
-    for (left, right) in left.iter().zip(right) {
-        add_products::<FUSED>(&mut sums, left, right);
+fn multiply_rows<const FUSED: bool>(
+    strip: &[f32],
+    probe: Option<&[f32]>,
+    partial: &mut [f32],
+    out: &mut [f32],
+) {
+    let count = out.len();
+    let dim = strip.len() / count;
+    let (wide, narrow) = partial.split_at_mut(count * LANES);
+    // With a constant `dim`, the compiler would gather each vector from many rows, which is slow.
+    for (row, out) in strip.chunks_exact(dim).zip(wide.as_chunks_mut().0) {
+        let mut sums = [0.0; LANES];
+        for (left, right) in row.as_chunks().0.iter().zip(probe.unwrap_or(row).as_chunks().0) {
+            add_products::<FUSED>(&mut sums, left, right);
+        }
+        *out = sums;
     }
-    for half in [8, 4, 2, 1] {
-        (0..half).for_each(|lane| sums[lane] += sums[lane + half]);
+    // The lanes of all rows are summed together, which takes few shuffles.
+    add_pairs(wide, &mut narrow[..8 * count]);
+    add_pairs(narrow, &mut wide[..4 * count]);
+    add_pairs(wide, &mut narrow[..2 * count]);
+    add_pairs(narrow, out);
+    let whole = dim - dim % LANES;
+    if whole < dim {
+        for (row, out) in strip.chunks_exact(dim).zip(out) {
+            let rest = row[whole..].iter().zip(&probe.unwrap_or(row)[whole..]);
+            *out = rest.fold(*out, |sum, (&left, &right)| multiply_add::<FUSED>(left, right, sum));
+        }
     }
-    let rest = left_rest.iter().zip(right_rest);
-    rest.fold(sums[0], |sum, (&left, &right)| multiply_add::<FUSED>(left, right, sum))
+}
+
+/// As a function of its own, it knows that its slices do not overlap.
+#[multiversion(targets = "simd")]
+fn add_pairs(numbers: &[f32], out: &mut [f32]) {
+    for (out, [first, second]) in out.iter_mut().zip(numbers.as_chunks().0) {
+        *out = first + second;
+    }
 }
