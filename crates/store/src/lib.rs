@@ -2,10 +2,12 @@
 //! here.
 
 mod graph;
+pub mod serving;
 mod table;
 mod work;
 
 pub use graph::{Addition, Class, Doomed, Export, Graph, Nodes, Page, Values, encode_value};
+pub use table::Walk;
 pub use table::{
     Absent, Batch, Change, Cut, Losses, Overtaken, POSITIONS, RecordBuffer, Records, RowImages,
     Rows, Table, Tally, evict, refit, slots_at, stretch_of, tick,

@@ -76,6 +76,12 @@ impl Shard {
                     if self.stripes.has_cold_rows() { Effort::Long } else { Effort::Bounded };
                 self.read(view, effort, move |shard, view| shard.tables().scan(view, &scan)).await
             }
+            Call::Search(search) => {
+                self.read(view, Effort::Search, move |shard, view| {
+                    shard.tables().search(view, &search, &payload)
+                })
+                .await
+            }
             Call::GraphRead(read) => {
                 let effort = Effort::of(graph_read::work(&read, payload.len()));
                 let (pin, effort) = self.warm_values(&view, &read, &payload, effort).await?;

@@ -25,6 +25,7 @@ pub use self::changes::{Cut, Overtaken};
 pub use self::cold::{Pins, Tier};
 pub use self::layout::Table;
 pub use self::records::{RecordBuffer, Records, Tally};
+pub use self::rows::blocks::Walk;
 pub use self::rows::{
     Absent, Batch, Change, Lack, Losses, Misplaced, POSITIONS, Pass, Places, RowImages, Rows,
     evict, fill_digests, fill_state, fill_weights, refit, slots_at, stretch_of,
