@@ -157,7 +157,13 @@ def paddle() -> Iterator[bytes]:
         yield bytes([rule, 3, 2]) + gzip.compress(long.encode(), mtime=0)
 
 
-for target in (checkpoint, edges, frame, manifest, nodes, paddle):
+def resp() -> Iterator[bytes]:
+    yield b"\0*2\r\n$4\r\nAUTH\r\n$61\r\nshardwell-ro-" + b"1f" * 24 + b"\r\n"
+    yield b"\3*3\r\n$4\r\nMGET\r\n$6\r\na:b:-7\r\n$22\r\nt:18446744073709551615\r\n*0\r\n"
+    yield b"\7get  t:1\r\n\r\nPING\n"
+
+
+for target in (checkpoint, edges, frame, manifest, nodes, paddle, resp):
     corpus = HERE / "corpus" / target.__name__
     corpus.mkdir(parents=True, exist_ok=True)
     for seed in target():

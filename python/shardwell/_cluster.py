@@ -229,6 +229,25 @@ class Cluster:
         self._native.drop_table(_checks.text("a table's name", name))
         self._forget(name)
 
+    def create_token(
+        self, name: str, *, tables: Iterable[Any] | None = None, follower: bool = False
+    ) -> str:
+        """A new token that can only read, on this cluster and its followers. It is shown once.
+
+        `tables` limits it to some tables and graphs, which need not exist yet. With `follower` it
+        is for `serve --follow`, which then admits the holders of the other tokens.
+        """
+        name = _checks.text("a token's name", name)
+        return self._native.create_token(name, _checkpoints.as_names(tables), bool(follower))
+
+    def revoke_token(self, name: str) -> None:
+        """Ends a read-only token, also on the connections that use it."""
+        self._native.revoke_token(_checks.text("a token's name", name))
+
+    def tokens(self) -> dict[str, list[str] | None]:
+        """Each read-only token's name, with the tables that it is limited to."""
+        return dict(self._native.tokens())
+
     def pull(
         self, ids: Mapping[SparseTable, ArrayLike], /, *, missing: Missing = "init"
     ) -> dict[SparseTable, Rows]:

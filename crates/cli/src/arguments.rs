@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::builder::BoolishValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use shardwell_model::limits::{MAX_REPLICAS, MAX_SERVERS};
-use shardwell_server::parse_max_memory;
+use shardwell_server::{Upstream, parse_max_memory};
 use shardwell_wire::transport::DEFAULT_ADDRESS;
 
 /// A parameter server for PyTorch.
@@ -30,7 +30,7 @@ pub(crate) enum Command {
         srun --mpi=pmix -n 64 shardwell run --servers 16 train.py"
     )]
     Run(Run),
-    /// Run one server of a standing cluster
+    /// Run one server of a standing cluster, or a follower that serves its tables
     #[command(after_help = "Example, with the same SHARDWELL_TOKEN on two machines:\n  \
         shardwell serve --listen 0.0.0.0:7470 --servers 2\n  \
         shardwell serve --listen 0.0.0.0:7470 --join first-machine:7470")]
@@ -89,12 +89,78 @@ pub(crate) enum Command {
         after_help = "Example:\n  shardwell graph load follows edges/*.csv --undirected"
     )]
     Graph(Graph),
+    /// Create, list and revoke a cluster's read-only tokens
+    #[command(
+        subcommand,
+        after_help = "Example:\n  shardwell token create ranker --tables users,items > ranker.token"
+    )]
+    Token(Token),
     /// Decide who may take part in a federation that is open
     #[command(
         subcommand,
         after_help = "Example:\n  shardwell federation enroll words phone-7 > phone-7.token"
     )]
     Federation(Federation),
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Token {
+    /// Print a new read-only token. It cannot be shown again
+    Create {
+        #[command(flatten)]
+        target: Target,
+        /// What to call it
+        name: String,
+        /// The tables and graphs that it may read [default: all]
+        #[arg(long, value_name = "A,B", value_delimiter = ',')]
+        tables: Vec<String>,
+        /// It is for a follower, which admits the holders of the other tokens
+        #[arg(long)]
+        follower: bool,
+    },
+    /// Show the read-only tokens' names and tables
+    List {
+        #[command(flatten)]
+        target: Target,
+    },
+    /// End a read-only token, also on the connections that use it
+    Revoke {
+        #[command(flatten)]
+        target: Target,
+        name: String,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct Following {
+    /// Serve a read-only copy of a cluster, of another follower, or of the latest checkpoint in a place
+    #[arg(long, value_name = "HOST:PORT|URL", env = "SHARDWELL_FOLLOW", value_parser = Upstream::parse,
+        conflicts_with_all = ["servers", "join", "etcd", "replicas", "machine", "data", "sync", "storage"])]
+    pub(crate) follow: Option<Upstream>,
+    /// The tables to follow [default: all that are sparse or dense]
+    #[arg(
+        long,
+        value_name = "A,B",
+        env = "SHARDWELL_TABLES",
+        value_delimiter = ',',
+        requires = "follow"
+    )]
+    pub(crate) tables: Vec<String>,
+    /// Keep sparse tables' weights in fewer bits [default: exactly]
+    #[arg(long, env = "SHARDWELL_DTYPE", value_parser = ["float16", "int8"], requires = "follow")]
+    pub(crate) dtype: Option<String>,
+    /// All the followers that split the rows among them, this one included, in the same order on each
+    #[arg(
+        long,
+        value_name = "HOST:PORT,...",
+        env = "SHARDWELL_SPLIT",
+        value_delimiter = ',',
+        requires = "follow"
+    )]
+    pub(crate) split: Vec<String>,
+    /// Also answer GET and MGET for `table:id` here, in the Redis protocol
+    #[arg(long, value_name = "HOST:PORT", env = "SHARDWELL_RESP", requires = "follow")]
+    pub(crate) resp: Option<String>,
 }
 
 #[derive(Subcommand)]
@@ -357,6 +423,8 @@ pub(crate) struct Serve {
     pub(crate) idle_timeout: Option<u32>,
     #[command(flatten)]
     pub(crate) watching: Watching,
+    #[command(flatten)]
+    pub(crate) following: Following,
     /// Ends the server when the parent with this pid is gone
     #[arg(long, hide = true)]
     pub(crate) parent: Option<u32>,

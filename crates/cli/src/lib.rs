@@ -10,6 +10,7 @@ mod logging;
 mod run;
 mod serve;
 mod status;
+mod token;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -39,6 +40,7 @@ pub fn main(program: &Program, arguments: Vec<OsString>) -> u8 {
         Command::Profile { target, seconds, out } => control::profile(&target, seconds, &out),
         Command::Completions { shell } => completions(shell),
         Command::Graph(arguments::Graph::Load(load)) => graph::load(load),
+        Command::Token(command) => token::token(command),
         Command::Federation(command) => control::federation(command),
         Command::Checkpoint(command) => checkpoint::checkpoint(command),
     };

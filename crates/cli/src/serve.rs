@@ -8,13 +8,13 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use shardwell_checkpoint::{Access, Location};
 use shardwell_model::limits::IDLE_TIMEOUT;
 use shardwell_server::{
-    Config, DataConfig, EtcdConfig, HttpConfig, Phase, Role, Server, TlsConfig,
+    Config, DataConfig, EtcdConfig, FollowConfig, HttpConfig, Phase, Role, Server, TlsConfig,
 };
 use shardwell_wire::transport::{DefaultToken, find_token, state_folder, variable};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tracing::level_filters::LevelFilter;
 
-use crate::arguments::Serve;
+use crate::arguments::{Following, Serve};
 use crate::failure::Failure;
 
 const TICK: Duration = Duration::from_millis(50);
@@ -135,7 +135,7 @@ fn config(serve: Serve) -> Result<Config, Failure> {
 }
 
 fn data(serve: &Serve) -> Result<Option<DataConfig>, Failure> {
-    if serve.in_memory {
+    if serve.in_memory || serve.following.follow.is_some() {
         if serve.data.is_some() || serve.sync.is_some() {
             return Err(Failure::wrong_call("--in-memory goes with neither --data nor --sync"));
         }
@@ -155,6 +155,7 @@ fn data(serve: &Serve) -> Result<Option<DataConfig>, Failure> {
 fn announce(server: &Server) -> Result<(), Failure> {
     let mut lines = vec![format!("listening on {}", server.address())];
     lines.extend(server.page().map(|url| format!("status page at {url}")));
+    lines.extend(server.resp_address().map(|address| format!("the Redis protocol on {address}")));
     lines.extend(server.data_folder().map(|folder| format!("keeping its data in {folder:?}")));
     crate::print(&lines.join("\n"))
 }
@@ -164,7 +165,9 @@ fn token(serve: &Serve) -> Result<String, Failure> {
     if let Some(given) = find_token(serve.token_file.as_deref()).map_err(Failure::wrong_call)? {
         return Ok(given);
     }
-    for listen in std::iter::once(&serve.listen).chain(&serve.watching.http) {
+    for listen in
+        std::iter::once(&serve.listen).chain(&serve.watching.http).chain(&serve.following.resp)
+    {
         shardwell_server::check_loopback(listen)?;
     }
     let default = DefaultToken::locate().map_err(Failure::wrong_call)?;
@@ -174,6 +177,15 @@ fn token(serve: &Serve) -> Result<String, Failure> {
 }
 
 fn role(serve: &Serve) -> Result<Role, Failure> {
+    if let Following { follow: Some(upstream), tables, dtype, split, resp } = &serve.following {
+        return Ok(Role::Follow(FollowConfig {
+            upstream: upstream.clone(),
+            tables: tables.clone(),
+            dtype: dtype.as_deref().map(str::parse).transpose().map_err(Failure::wrong_call)?,
+            split: split.clone(),
+            resp: resp.clone(),
+        }));
+    }
     let servers = serve.servers.map_or(serve.replicas.unwrap_or(1) as usize, usize::from);
     let Some(url) = serve.etcd.clone() else {
         return Ok(serve

@@ -17,6 +17,9 @@ pub(crate) fn status(target: &Target, json: bool) -> Result<(), Failure> {
 }
 
 fn describe(status: &Status) -> String {
+    if let Some(source) = &status.follows {
+        return describe_followers(status, source);
+    }
     let up = status.servers.iter().filter(|server| server.error.is_none()).count();
     let mut paragraphs = vec![format!(
         "{}: {up} of {} servers are up, with the coordinator at {}",
@@ -132,6 +135,53 @@ fn describe(status: &Status) -> String {
     let lost = status.tables.iter().filter(|table| table.lost_slots > 0);
     paragraphs.extend(lost.map(|it| Error::lost(&it.name, it.lost_slots).message));
     paragraphs.extend(status.servers.iter().filter_map(|server| server.error.clone()));
+    paragraphs.join("\n\n")
+}
+
+fn describe_followers(status: &Status, source: &str) -> String {
+    let state = if status.ready { "ready" } else { "not ready" };
+    let followers = status.servers.iter().enumerate().map(|(index, it)| {
+        let following = it.following.as_ref();
+        let lag = following.and_then(|following| following.lag_seconds);
+        let state = match (following, lag) {
+            (None, _) => "down",
+            (_, None) => "copying",
+            _ => "up",
+        };
+        let checkpoint = following.and_then(|following| following.checkpoint);
+        [
+            index.to_string(),
+            it.address.clone(),
+            it.pid.to_string(),
+            state.into(),
+            lag.map(|seconds| format!("{seconds:.2} s")).unwrap_or_default(),
+            it.rows.to_string(),
+            size(it.bytes),
+            size(it.max_memory),
+            checkpoint.map(|number| format!("checkpoint {number}")).unwrap_or_default(),
+        ]
+    });
+    let mut paragraphs = vec![
+        format!("{state}: a read-only copy of {source}"),
+        columns(
+            ["FOLLOWER", "ADDRESS", "PID", "STATE", "LAG", "ROWS", "MEMORY", "BUDGET", ""],
+            followers,
+        ),
+    ];
+    if !status.tables.is_empty() {
+        let tables = status.tables.iter().map(|it| {
+            let (dim, rows) = match it.dim {
+                Some(dim) => (dim.to_string(), it.rows.to_string()),
+                None => (format!("{:?}", it.shape.as_deref().unwrap_or_default()), "dense".into()),
+            };
+            [it.name.clone(), dim, rows, size(it.bytes), it.dtype.clone()]
+        });
+        paragraphs.push(columns(["TABLE", "DIM", "ROWS", "MEMORY", "DTYPE"], tables));
+    }
+    for server in &status.servers {
+        let problems = server.following.iter().flat_map(|following| &following.problems);
+        paragraphs.extend(server.error.iter().chain(problems).cloned());
+    }
     paragraphs.join("\n\n")
 }
 

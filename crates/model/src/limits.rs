@@ -16,6 +16,10 @@ pub const MAX_CONNECTIONS: usize = 65_536;
 pub const MAX_HTTP_CONNECTIONS: usize = 64;
 /// Requests that a server keeps in one profile.
 pub const MAX_SPANS: usize = 500_000;
+/// Read-only tokens of a cluster.
+pub const MAX_TOKENS: usize = 1024;
+/// Their names and those of their tables, together.
+pub const MAX_TOKENS_BYTES: usize = 512 << 10;
 /// Copies of a slot.
 pub const MAX_REPLICAS: u32 = 3;
 /// Ids for one table in one call, since positions among them take 32 bits.

@@ -109,6 +109,28 @@ impl Cluster {
         detached(py, || self.0.sparse_table_with(name, settings, how)).map(Table)
     }
 
+    fn create_token(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        tables: Option<Vec<String>>,
+        follower: bool,
+    ) -> PyResult<String> {
+        let mut options = shardwell::TokenOptions::default();
+        options.tables = tables;
+        options.follower = follower;
+        detached(py, || self.0.create_token(name, options))
+    }
+
+    fn revoke_token(&self, py: Python<'_>, name: &str) -> PyResult<()> {
+        detached(py, || self.0.revoke_token(name))
+    }
+
+    fn tokens(&self, py: Python<'_>) -> PyResult<Vec<(String, Option<Vec<String>>)>> {
+        let tokens = detached(py, || self.0.tokens())?;
+        Ok(tokens.into_iter().map(|(name, options)| (name, options.tables)).collect())
+    }
+
     fn hold(&self, name: &str) -> PyResult<()> {
         self.0.hold(name).map_err(exception)
     }

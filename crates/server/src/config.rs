@@ -1,11 +1,15 @@
 //! What a node is started with.
 
-use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
+use std::{fmt, io};
 
 use shardwell_checkpoint::Access;
 use shardwell_model::limits::{IDLE_TIMEOUT, MAX_REPLICAS, MAX_SERVERS};
+use shardwell_store::serving::RowFormat;
+use shardwell_wire::messages::Token;
+use shardwell_wire::table::settings::check_name;
+use shardwell_wire::transport::check_address;
 
 /// What a node does.
 #[derive(Clone)]
@@ -18,6 +22,65 @@ pub enum Role {
     Join { coordinator: String },
     /// Serves, and coordinates when it is elected. A new cluster waits for this many servers.
     Elected { etcd: EtcdConfig, servers: usize },
+    /// Serves a read-only copy of tables that are trained elsewhere.
+    Follow(FollowConfig),
+}
+
+#[derive(Clone)]
+pub struct FollowConfig {
+    pub upstream: Upstream,
+    /// Empty for all.
+    pub tables: Vec<String>,
+    /// By default the weights are kept exactly.
+    pub dtype: Option<RowFormat>,
+    /// The addresses of all the followers that split the rows, or none.
+    pub split: Vec<String>,
+    /// Where it answers in the Redis protocol.
+    pub resp: Option<String>,
+}
+
+/// What a follower follows.
+#[derive(Clone)]
+pub enum Upstream {
+    /// Any of these nodes of a cluster, or of other followers.
+    Cluster(Vec<String>),
+    Checkpoints(String),
+}
+
+impl Upstream {
+    /// Whatever is not a list of addresses is a place for checkpoints.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let addresses: Vec<String> = text.split(',').map(|address| address.trim().into()).collect();
+        match addresses.iter().try_for_each(|address| check_address(address)) {
+            Ok(()) => Ok(Self::Cluster(addresses)),
+            Err(why) if text.is_empty() || text.contains(':') && !text.contains('/') => Err(why),
+            Err(_) => match shardwell_checkpoint::Location::parse(text) {
+                Ok(_) => Ok(Self::Checkpoints(text.into())),
+                Err(error) => Err(error.message),
+            },
+        }
+    }
+}
+
+impl fmt::Display for Upstream {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cluster(addresses) => formatter.write_str(&addresses.join(",")),
+            Self::Checkpoints(url) => write!(formatter, "{}", url.escape_debug()),
+        }
+    }
+}
+
+impl FollowConfig {
+    fn check(&self) -> Result<(), String> {
+        self.tables.iter().try_for_each(|name| check_name(name))?;
+        self.split.iter().try_for_each(|address| check_address(address))?;
+        check_sizes(self.split.len().max(1), 1)?;
+        match self.split.iter().enumerate().find(|(at, it)| self.split[..*at].contains(it)) {
+            Some((_, address)) => Err(format!("--split lists {address} twice")),
+            None => Ok(()),
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -128,10 +191,14 @@ pub struct TlsConfig {
 impl Config {
     pub(crate) fn check(&self) -> Result<(), String> {
         match &self.role {
+            Role::Follow(follow) => follow.check(),
+            _ if self.token.as_deref().and_then(Token::of).is_some() => {
+                Err("the token is read-only, so only a follower can be started with it".into())
+            }
             Role::First { servers }
             | Role::Coordinator { servers }
             | Role::Elected { servers, .. } => check_sizes(*servers, self.replicas.unwrap_or(1)),
-            Role::Join { coordinator } => shardwell_wire::transport::check_address(coordinator),
+            Role::Join { coordinator } => check_address(coordinator),
         }
     }
 }

@@ -15,11 +15,14 @@ mod memory;
 mod node;
 mod observe;
 mod rpc;
+mod serving;
 mod shard;
 mod sync;
 mod transport;
 
-pub use config::{Config, DataConfig, EtcdConfig, HttpConfig, Role, StartError, TlsConfig};
+pub use config::{
+    Config, DataConfig, EtcdConfig, FollowConfig, HttpConfig, Role, StartError, TlsConfig, Upstream,
+};
 pub use lifecycle::Phase;
 pub use memory::{default_max_memory, parse_max_memory};
 pub use node::Server;

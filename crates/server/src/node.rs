@@ -17,7 +17,7 @@ use crate::checkpoint::task::Tasks;
 use crate::cluster::member::Membership;
 use crate::cluster::peers::Peers;
 use crate::cluster::restart::Restart;
-use crate::config::{Config, HttpConfig, Role, StartError};
+use crate::config::{Config, FollowConfig, HttpConfig, Role, StartError, Upstream};
 use crate::coordinator::Leadership;
 use crate::coordinator::election::Candidate;
 use crate::coordinator::meta_store::{Etcd, InFile, InMemory, MetaStore};
@@ -35,6 +35,9 @@ use crate::rpc::dispatch::Services;
 use crate::rpc::listener::{Acceptor, Security};
 use crate::rpc::request::Shared;
 use crate::rpc::window::Windows;
+use crate::serving::follower::{Follower, Split};
+use crate::serving::resp::Resp;
+use crate::serving::tokens::Tokens;
 use crate::shard::Shard;
 use crate::transport::address;
 use crate::transport::peer::Connector;
@@ -46,6 +49,9 @@ pub struct Server {
     direct: Arc<Direct>,
     address: SocketAddr,
     page: Option<String>,
+    resp: Option<SocketAddr>,
+    /// A follower copies on threads of its own, so that no request waits behind that.
+    following: Option<Runtime>,
     pid: u32,
 }
 
@@ -61,6 +67,8 @@ struct Node {
     counters: Arc<Counters>,
     budgets: Budgets,
     shard: Option<Arc<Shard>>,
+    follower: Option<Arc<Follower>>,
+    tokens: Arc<Tokens>,
     peers: Arc<Peers>,
     leadership: Arc<Leadership>,
     tasks: Arc<Tasks>,
@@ -82,11 +90,16 @@ impl Node {
             cores: cores as u32,
             ..Member::default()
         };
+        let follow = match &config.role {
+            Role::Follow(follow) => Some((follow, Split::new(follow, &member, &config.listen)?)),
+            _ => None,
+        };
+        let member = follow.as_ref().map_or(member, |(_, split)| split.own().clone());
         let lifecycle = Arc::new(Lifecycle::new());
         let counters = Arc::<Counters>::default();
         let budgets = Budgets::new(config.max_memory.unwrap_or_else(default_max_memory));
         let shard = match config.role {
-            Role::Coordinator { .. } => None,
+            Role::Coordinator { .. } | Role::Follow(_) => None,
             _ => Some(Arc::new(Shard::new(
                 member.node_id,
                 cores,
@@ -110,6 +123,7 @@ impl Node {
                 None => (Box::new(InMemory), None),
             },
             Role::Join { coordinator } => (Box::new(InMemory), Some(coordinator.clone())),
+            Role::Follow(_) => (Box::new(InMemory), None),
             Role::Elected { etcd, .. } => {
                 (Box::new(Etcd::new(etcd).map_err(StartError::Invalid)?), None)
             }
@@ -126,7 +140,20 @@ impl Node {
             idle_timeout: config.idle_timeout,
             in_flight: counters.in_flight.clone(),
         });
+        let follower = follow.map(|(follow, split)| {
+            let follow = follow.clone();
+            Follower::new(
+                follow,
+                split,
+                budgets.clone(),
+                counters.clone(),
+                lifecycle.clone(),
+                leadership.clone(),
+            )
+        });
         Ok(Self {
+            follower: follower.map(Arc::new),
+            tokens: Arc::new(Tokens::new(leadership.clone(), config.token.as_deref())),
             member,
             hosts_coordinator,
             is_returning: folder.as_ref().is_some_and(|folder| folder.cluster_id() != 0),
@@ -146,6 +173,8 @@ impl Node {
         let services = Services {
             leadership: self.leadership.clone(),
             shard: self.shard.clone(),
+            follower: self.follower.clone(),
+            tokens: self.tokens.clone(),
             peers: self.peers.clone(),
             tasks: self.tasks.clone(),
             federations: self.federations.clone(),
@@ -188,7 +217,7 @@ impl Node {
     ) {
         let surveyor = Surveyor {
             member: self.member.clone(),
-            holds_rows: self.shard.is_some(),
+            holds_rows: self.holds_rows(),
             leadership: self.leadership.clone(),
             peers: self.peers.clone(),
             federations: self.federations.clone(),
@@ -202,6 +231,37 @@ impl Node {
             surveyor,
         };
         self.lifecycle.supervise(http.run(listener));
+    }
+
+    fn holds_rows(&self) -> bool {
+        self.shard.is_some() || self.follower.is_some()
+    }
+
+    fn serve_resp(
+        &self,
+        config: &Config,
+        (listener, address): (TcpListener, SocketAddr),
+        tls: Option<&Tls>,
+    ) {
+        let resp = Resp {
+            follower: self.follower.clone().expect("only a follower has the port"),
+            peers: self.peers.clone(),
+            tokens: self.tokens.clone(),
+            token: config.token.clone(),
+            tls: tls.map(|tls| tls.acceptor.clone()),
+            is_exposed: tls.is_none() && !address.ip().to_canonical().is_loopback(),
+            idle_timeout: config.idle_timeout,
+        };
+        self.lifecycle.supervise(resp.run(listener));
+    }
+
+    fn follow(&self, follower: &Arc<Follower>) -> Result<Runtime, StartError> {
+        let runtime = start_threads("shardwell-follow", self.member.cores as usize)?;
+        let _entered = runtime.enter();
+        // A connection belongs to the runtime that opened it.
+        let peers = Arc::new(Peers::new(self.peers.connector.clone(), None));
+        self.lifecycle.supervise(crate::serving::follow(follower.clone(), peers));
+        Ok(runtime)
     }
 
     fn join(&self, config: &Config) {
@@ -243,6 +303,12 @@ impl Node {
     }
 }
 
+fn start_threads(name: &str, count: usize) -> Result<Runtime, StartError> {
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    let built = builder.worker_threads(count).thread_name(name).enable_all().build();
+    built.map_err(|error| StartError::Threads(error.to_string()))
+}
+
 impl Server {
     /// Returns once the node listens. It joins its cluster in the background.
     pub fn start(config: Config) -> Result<Self, StartError> {
@@ -250,6 +316,7 @@ impl Server {
         let (listener, address) = data::bind(&config)?;
         let entrances = match &config.role {
             Role::Join { coordinator } => std::slice::from_ref(coordinator),
+            Role::Follow(FollowConfig { upstream: Upstream::Cluster(addresses), .. }) => addresses,
             _ => &[],
         };
         let tls = config.tls.as_ref().map(|tls| Tls::new(tls, entrances));
@@ -260,20 +327,37 @@ impl Server {
         let scheme = if tls.is_some() { "https" } else { "http" };
         let page = http.as_ref().map(|(_, address)| format!("{scheme}://{address}"));
         let node = Node::new(&config, address, tls.as_ref())?;
-        let runtime = tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(if node.shard.is_some() { node.member.cores as usize } else { 1 })
-            .thread_name("shardwell-io")
-            .enable_all()
-            .build()
-            .map_err(|error| StartError::Threads(error.to_string()))?;
+        let resp = match &config.role {
+            Role::Follow(FollowConfig { resp: Some(resp), .. }) => {
+                Some(address::bind(resp, config.token.is_some())?)
+            }
+            _ => None,
+        };
+        let resp_address = resp.as_ref().map(|&(_, address)| address);
+        let runtime = start_threads(
+            "shardwell-io",
+            if node.holds_rows() { node.member.cores as usize } else { 1 },
+        )?;
+        let following = node.follower.as_ref().map(|follower| node.follow(follower)).transpose()?;
         let entered = runtime.enter();
         node.join(&config);
         let direct = node.serve(&config, listener, tls.as_ref()).into();
         if let Some((config, bound)) = config.http.as_ref().zip(http) {
             node.serve_http(config, bound, tls.as_ref());
         }
+        if let Some(bound) = resp {
+            node.serve_resp(&config, bound, tls.as_ref());
+        }
         drop(entered);
-        Ok(Self { running: Some((runtime, node)), direct, address, page, pid: std::process::id() })
+        Ok(Self {
+            running: Some((runtime, node)),
+            direct,
+            address,
+            page,
+            resp: resp_address,
+            following,
+            pid: std::process::id(),
+        })
     }
 
     /// Where the node listens.
@@ -312,6 +396,11 @@ impl Server {
     /// The URL of its status page.
     pub fn page(&self) -> Option<&str> {
         self.page.as_deref()
+    }
+
+    /// Where it answers in the Redis protocol.
+    pub fn resp_address(&self) -> Option<SocketAddr> {
+        self.resp
     }
 
     /// Waits for the saves and restores that run, and then for the requests in flight.
@@ -359,12 +448,13 @@ impl Drop for Server {
                 self.direct.close();
                 node.tasks.cancel_all();
                 node.lifecycle.closing.store(true, Relaxed);
+                self.following.take().into_iter().for_each(Runtime::shutdown_background);
                 runtime.shutdown_timeout(Duration::from_secs(5));
                 node.shard.iter().for_each(|shard| shard.wal().close());
                 node.folder.iter().for_each(|folder| folder.unlock());
             }
             // A fork has the runtime's memory but none of its threads.
-            inherited => std::mem::forget(inherited),
+            inherited => std::mem::forget((inherited, self.following.take())),
         }
     }
 }

@@ -43,15 +43,15 @@ mod txn;
 pub use shardwell_ingest::Column;
 pub use shardwell_wire::messages::{EdgeSet, EdgeType, Feature, Schema};
 pub use shardwell_wire::observe::status::{
-    FederationStatus, JobStatus, RoundStatus, ServerRole, ServerStatus, Standing, Status,
-    TableStatus, WorkerStatus,
+    FederationStatus, FollowerStatus, JobStatus, RoundStatus, ServerRole, ServerStatus, Standing,
+    Status, TableStatus, WorkerStatus,
 };
 pub use shardwell_wire::table::settings::{
     Adagrad, Adam, AdamW, Constant, Dtype, Ftrl, Init, Normal, Optimizer, RowwiseAdagrad, Sgd,
     SparseSettings, Uniform,
 };
 
-pub use crate::admin::Profile;
+pub use crate::admin::{Profile, TokenOptions};
 pub use crate::checkpoint::{Checkpoint, RestoreOptions, SaveOptions};
 pub use crate::cluster::Cluster;
 pub use crate::error::{Error, ErrorKind, Result};

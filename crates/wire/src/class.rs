@@ -8,6 +8,7 @@ use crate::messages::graph_read::{Op, Sample};
 use crate::messages::request::Call;
 use crate::messages::write::Action;
 use crate::messages::{GraphRead, Part, Precision, Work};
+use crate::serving::LISTED_BYTES;
 
 /// The share of a server's memory that a request's arrays are admitted to.
 ///
@@ -102,6 +103,14 @@ impl Class {
                 is_from_node: true,
                 ..plain
             },
+            Call::FetchRows(fetch) => {
+                let ids = payload_bytes / size_of::<i64>();
+                let reply_bytes = ids.saturating_mul(fetch.words as usize * size_of::<f32>() + 1);
+                Self { reply_bytes, work: Some((Work::Feed, ids as u64)), ..inert }
+            }
+            Call::ListRows(_) => Self { reply_bytes: LISTED_BYTES, ..inert },
+            Call::ListChanges(_) => inert,
+            Call::Grant(_) | Call::Revoke(_) => plain,
             Call::Compare(_) => Self { is_from_node: true, ..inert },
             Call::JobSnapshot(_) => Self { pool: Pool::JobSnapshot, ..plain },
             Call::Heartbeat(_) => Self { is_from_node: true, ..plain },

@@ -9,6 +9,7 @@ pub mod graph;
 pub mod messages;
 pub mod observe;
 mod precision;
+pub mod serving;
 pub mod table;
 pub mod transport;
 

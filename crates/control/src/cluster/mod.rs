@@ -7,6 +7,7 @@ mod membership;
 mod placement;
 mod quotas;
 mod restarts;
+mod tokens;
 
 use std::collections::{BTreeMap, HashMap};
 

@@ -25,6 +25,12 @@ pub struct Entry<R> {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tenure(u64);
 
+impl Tenure {
+    pub fn number(self) -> u64 {
+        self.0
+    }
+}
+
 /// A place in the log, which every follower must reach before a request is answered.
 #[derive(Clone, Copy, Debug)]
 pub struct Barrier {

@@ -34,6 +34,8 @@ pub(crate) struct Leadership {
     pub(crate) address: watch::Sender<Option<String>>,
     /// It has the last state that any coordinator told this node.
     shard: Option<Arc<Shard>>,
+    /// A follower has no coordinator, and puts the state that it shows here.
+    pub(crate) shown: watch::Sender<Option<State>>,
 }
 
 impl Leadership {
@@ -47,6 +49,7 @@ impl Leadership {
             current: watch::Sender::new(None),
             address: watch::Sender::new(address),
             shard,
+            shown: watch::Sender::new(None),
         }
     }
 
@@ -71,10 +74,17 @@ impl Leadership {
 
     /// The same, unless it is no newer than the version `known`.
     pub(crate) fn state_after(&self, known: u64) -> Option<State> {
+        self.with_state(|state| (known == 0 || state.version > known).then(|| state.clone()))?
+    }
+
+    /// Looks at the newest state, if there is any, without copying it.
+    pub(crate) fn with_state<T>(&self, look: impl FnOnce(&State) -> T) -> Option<T> {
+        if let Some(shown) = &*self.shown.borrow() {
+            return Some(look(shown));
+        }
         let published = self.current.borrow().as_ref().map(|current| current.cluster.published());
         let view = self.shard.as_ref().map(|shard| shard.views.current());
         let states = published.iter().map(|it| &it.state).chain(view.iter().map(|it| &it.state));
-        let newest = states.max_by_key(|state| state.version)?;
-        (known == 0 || newest.version > known).then(|| newest.clone())
+        states.max_by_key(|state| state.version).map(look)
     }
 }

@@ -9,7 +9,7 @@ use shardwell_model::limits::{CATCH_UP_TIMEOUT, HEARTBEAT, HEARTBEAT_INTERVAL};
 use shardwell_model::{Error, ErrorKind, SlotSet, wall_micros};
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{
-    Changed, Drain, Heartbeat, HeartbeatReply, Join, Lease, Open, State, Table,
+    Changed, Drain, Heartbeat, HeartbeatReply, Join, Lease, Open, State, Table, Token,
 };
 use tokio::sync::watch::{Receiver, Sender};
 use tokio::time::timeout;
@@ -186,6 +186,16 @@ impl ClusterState {
 
     pub(crate) async fn drop_table(&self, id: u64) -> Result<Answer, Error> {
         self.change(|machine, _| machine.handle_drop(id));
+        self.settled(None).await
+    }
+
+    pub(crate) async fn grant(&self, token: Token) -> Result<Answer, Error> {
+        self.change(|machine, _| machine.handle_grant(token))?;
+        self.settled(None).await
+    }
+
+    pub(crate) async fn revoke(&self, id: u64) -> Result<Answer, Error> {
+        self.change(|machine, _| machine.handle_revoke(id));
         self.settled(None).await
     }
 

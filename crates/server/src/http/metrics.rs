@@ -7,7 +7,7 @@ use prometheus::proto::{
 };
 use shardwell_model::ErrorKind;
 use shardwell_wire::federated;
-use shardwell_wire::messages::{JobUsage, Slot, State, Traffic, Usage};
+use shardwell_wire::messages::{Following, JobUsage, Slot, State, Traffic, Usage};
 use shardwell_wire::observe::traffic::LATENCY_BOUNDS;
 
 use super::survey::Survey;
@@ -105,6 +105,9 @@ impl Families {
                 [("max_memory_bytes", "The server's budget.", usage.max_memory)],
             );
         }
+        if let Some(following) = &usage.following {
+            self.of_follower(server, following);
+        }
         for table in &usage.tables {
             self.add_all(
                 &[("server", server), ("table", &table.name)],
@@ -132,6 +135,33 @@ impl Families {
             );
         }
         usage.traffic.iter().for_each(|traffic| self.of_traffic(server, traffic));
+    }
+
+    fn of_follower(&mut self, server: &str, following: &Following) {
+        let labels = [("server", server)];
+        self.add_all(
+            &labels,
+            [
+                (
+                    "follower_ready",
+                    "Whether the follower has all its tables.",
+                    following.lag_micros.is_some().into(),
+                ),
+                (
+                    "follower_problems",
+                    "What keeps it from catching up.",
+                    following.problems.len() as u64,
+                ),
+            ],
+        );
+        if let Some(micros) = following.lag_micros {
+            let help = "The follower has every change that is older than this.";
+            self.add("follower_lag_seconds", help, &labels, micros as f64 / 1e6);
+        }
+        if following.checkpoint > 0 {
+            let help = "The number of the checkpoint that the follower serves.";
+            self.add("follower_checkpoint", help, &labels, following.checkpoint as f64);
+        }
     }
 
     fn of_traffic(&mut self, server: &str, traffic: &Traffic) {

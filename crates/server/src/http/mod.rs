@@ -178,6 +178,9 @@ impl Http {
             if *self.lifecycle.leaving.borrow() || *self.lifecycle.phase.borrow() == Phase::Stopped
             {
                 "it is leaving\n"
+            } else if state.is_of_follower() {
+                // While its source is down, it is ready with what it has.
+                state.map.is_none().then_some("it does not have all its tables yet\n")?
             } else if state.map.is_none() {
                 "the cluster waits for its servers\n"
             } else if *holds_rows && state.member(member.node_id).is_none() {

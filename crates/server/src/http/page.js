@@ -128,17 +128,23 @@ function showState(text, isGood) {
   Object.assign(byId("state"), { textContent: text, className: isGood ? "" : "bad" });
 }
 
+function summaryOfFollowers({ follows, servers }) {
+  const lags = servers.map((it) => it.lag_seconds).filter((it) => it != null);
+  const checkpoint = servers.find((it) => it.checkpoint)?.checkpoint;
+  return [`follows ${follows}`, checkpoint && `checkpoint ${checkpoint}`, lags.length && `lag ${duration(1e6 * Math.max(...lags))}`].filter(Boolean);
+}
+
 function show({ status, counters, micros, saved }) {
   showState(status.ready ? "ready" : "not ready", status.ready);
-  byId("summary").textContent = [
+  byId("summary").textContent = (status.follows ? summaryOfFollowers(status) : [
     `coordinator ${status.coordinator}`,
     `replicas ${status.replicas}`,
     `missing copies ${status.missing_copies}`,
     `moving slots ${status.moving_slots}`,
     saved ? `checkpoint ${duration(Math.max(micros - saved, 0))} ago` : "no checkpoint yet",
-  ].join(" · ");
+  ]).join(" · ");
   const lost = status.tables.filter((it) => it.lost_slots).map((it) => `${it.name} has lost ${it.lost_slots} slots`);
-  const problems = [...status.servers.map((it) => it.error).filter(Boolean), ...lost];
+  const problems = [...status.servers.flatMap((it) => it.error ?? it.problems ?? []), ...lost];
   byId("problems").replaceChildren(...problems.map((text) => element("li", text)));
   fill(
     "servers",

@@ -33,8 +33,9 @@ pub(super) struct Connection<'a> {
 }
 
 impl<'a> Connection<'a> {
-    pub(super) fn new(shared: &'a Shared, number: u64) -> Self {
-        let caller = Caller::new(shared, number);
+    pub(super) fn new(shared: &'a Shared, number: u64, token_id: Option<u64>) -> Self {
+        let mut caller = Caller::new(shared, number);
+        caller.token_id = token_id;
         Self { shared, caller, last_heartbeat: None, last_lease: None, memory: None }
     }
 
@@ -78,9 +79,10 @@ impl<'a> Connection<'a> {
         let most = Lengths { payload_bytes: MAX_REPLICATION_BYTES, ..Lengths::MOST };
         let (request, frame_bytes) = stream.read_header::<Request>(most).await?;
         let call = request.call.ok_or_else(|| Error::invalid("the request is of no known kind"))?;
-        if let Call::RankHeartbeat(heartbeat) = &call {
+        let may_write = self.caller.token_id.is_none();
+        if let (Call::RankHeartbeat(heartbeat), true) = (&call, may_write) {
             self.last_heartbeat = Some(*heartbeat);
-        } else if let Call::Lease(lease) = &call {
+        } else if let (Call::Lease(lease), true) = (&call, may_write) {
             self.last_lease = Some((lease.client, lease.serial));
         } else if let Call::ShareMemory(share) = &call
             && frame_bytes == 0
@@ -94,7 +96,7 @@ impl<'a> Connection<'a> {
             };
             return Ok(send(stream, answer, &[]).await?);
         }
-        let is_stop = matches!(call, Call::Stop(_));
+        let is_stop = may_write && matches!(call, Call::Stop(_));
         let window = request.window.map(|it| Window::new(self.memory.as_ref(), it, frame_bytes));
         let window = window.transpose()?;
         let payload_bytes = frame_bytes + window.as_ref().map_or(0, Window::payload_bytes);

@@ -17,6 +17,9 @@ use crate::cluster::peers::Peers;
 use crate::coordinator::{Leadership, capacity};
 use crate::federated::Federations;
 use crate::observe::profile::Profiler;
+use crate::serving::follower::Follower;
+use crate::serving::read_only;
+use crate::serving::tokens::{self, Tokens};
 use crate::shard::Shard;
 use crate::transport::reply::{DONE, Outcome, bare};
 
@@ -24,6 +27,8 @@ pub(crate) struct Services {
     pub(crate) leadership: Arc<Leadership>,
     /// A node that only coordinates has none.
     pub(crate) shard: Option<Arc<Shard>>,
+    pub(crate) follower: Option<Arc<Follower>>,
+    pub(crate) tokens: Arc<Tokens>,
     pub(crate) peers: Arc<Peers>,
     pub(crate) tasks: Arc<Tasks>,
     pub(crate) federations: Arc<Federations>,
@@ -51,6 +56,41 @@ impl Payload {
 }
 
 impl Services {
+    /// [`answer`](Self::answer), for a caller who has proved the read-only token with this id.
+    pub(crate) async fn answer_reader(
+        &self,
+        token_id: u64,
+        call: Call,
+        version: u64,
+        payload: Buffer<u8>,
+        room: Option<Buffer<u8>>,
+    ) -> Result<(Answer, Payload), Error> {
+        let token = self.tokens.find(token_id)?;
+        let refuse = |what| tokens::refuse(&token, what);
+        let answer = match call {
+            Call::Open(open) if self.follower.is_none() => {
+                tokens::check_table(&token, &open.name)?;
+                let published = self.leadership.coordinator()?.cluster.published();
+                let mut answer = read_only::open(published.state.table(&open.name), &open, refuse)?;
+                if let Answer::Changed(changed) = &mut answer {
+                    changed.state_version = published.state.version;
+                }
+                answer
+            }
+            // A follower opens nothing for writing either.
+            call if tokens::is_allowed_read(&token, &call)? || matches!(call, Call::Open(_)) => {
+                if let Call::Open(open) = &call {
+                    tokens::check_table(&token, &open.name)?;
+                }
+                let (mut answer, arrays) = self.answer(call, version, payload, room).await?;
+                tokens::hide(&token, &mut answer);
+                return Ok((answer, arrays));
+            }
+            call => read_only::answer_other(&call).map_err(refuse)?,
+        };
+        Ok((answer, Payload::Own(Buffer::default())))
+    }
+
     /// `version` is that of the newest state which the caller has seen. A reply may be made in `room`.
     pub(crate) async fn answer(
         &self,
@@ -60,12 +100,21 @@ impl Services {
         room: Option<Buffer<u8>>,
     ) -> Result<(Answer, Payload), Error> {
         let coordinator = || self.leadership.coordinator();
+        if let Some(follower) = &self.follower
+            && !matches!(call, Call::Describe(_) | Call::Profile(_) | Call::Stop(_))
+        {
+            let (answer, arrays) = follower.answer(call, payload, room).await?;
+            return Ok((answer, Payload::Own(arrays)));
+        }
         let (answer, arrays) = match call {
             Call::GraphRead(read) if read.relay => {
                 relay(self.shard()?, &self.peers, read, version, payload).await
             }
             Call::Pull(pull) => self.shard()?.pull(pull, version, payload, room).await,
+            Call::FetchRows(fetch) => self.shard()?.fetch_rows(fetch, version, payload, room).await,
             Call::Contains(_)
+            | Call::ListChanges(_)
+            | Call::ListRows(_)
             | Call::Write(_)
             | Call::Scan(_)
             | Call::Measure(_)
@@ -93,6 +142,8 @@ impl Services {
                 bare(cluster.open(open).await?)
             }
             Call::DropTable(table) => bare(coordinator()?.cluster.drop_table(table.id).await?),
+            Call::Grant(token) => bare(coordinator()?.cluster.grant(token).await?),
+            Call::Revoke(token) => bare(coordinator()?.cluster.revoke(token.id).await?),
             Call::Lease(lease) => bare(coordinator()?.cluster.lease(lease).await?),
 
             Call::Commit(commit) => bare(coordinator()?.sequencer.commit(commit).await?),

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use shardwell_model::limits::{HANDSHAKE_TIMEOUT, MAX_CONNECTIONS};
 use shardwell_model::{Error, ErrorKind};
-use shardwell_wire::messages::Request;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
+use shardwell_wire::messages::{Request, Token};
 use shardwell_wire::transport::frame::Lengths;
 use shardwell_wire::transport::handshake::{Listener, needs_bound_tls};
 use socket2::SockRef;
@@ -52,6 +52,13 @@ impl Security {
             None => Self::None,
         }
     }
+}
+
+/// Whose token a peer has proved.
+enum Holder {
+    /// The cluster's, or the read-only one with this id.
+    Client(Option<u64>),
+    Participant(Participant),
 }
 
 pub(crate) struct Acceptor {
@@ -121,11 +128,13 @@ impl Acceptor {
         let served = async {
             let greeted = self.shake_hands(&mut stream, lacks_tls.or(refusal));
             match timeout(HANDSHAKE_TIMEOUT, greeted).await.map_err(io::Error::from)?? {
-                Some(participant) => {
+                Holder::Participant(participant) => {
                     Box::pin(participant.serve(&mut stream, &self.shared.services.federations))
                         .await
                 }
-                None => Connection::new(&self.shared, number).serve(&mut stream).await,
+                Holder::Client(token_id) => {
+                    Connection::new(&self.shared, number, token_id).serve(&mut stream).await
+                }
             }
         };
         match served.await {
@@ -156,12 +165,11 @@ impl Acceptor {
         Ok((Framed::new(socket, Encryption::None).await?, refusal))
     }
 
-    /// Returns the participant, if the peer has proved a federation's token and not the cluster's.
     async fn shake_hands(
         &self,
         stream: &mut Framed,
         refusal: Option<Error>,
-    ) -> Result<Option<Participant>, Disconnect> {
+    ) -> Result<Holder, Disconnect> {
         let hello = read_greeting(stream).await?;
         refusal.map_or(Ok(()), Err)?;
         let (mut listener, mut challenge) = Listener::handle_hello(self.token.as_deref(), hello)?;
@@ -178,20 +186,34 @@ impl Acceptor {
             let why = "it encrypts what leaves its machine; upgrade Shardwell on this side";
             return Err(Error::new(ErrorKind::Unauthorized, why).into());
         }
-        let (participant, mut welcome) = match listener.participant {
+        let (holder, mut welcome) = match listener.participant {
             Some(claim) => {
                 let federations = &self.shared.services.federations;
                 let (participant, welcome) =
                     federations.admit(listener, claim, proof, self.node_id)?;
-                (Some(participant), welcome)
+                (Holder::Participant(participant), welcome)
             }
-            None => (None, listener.handle_proof(proof, self.node_id)?),
+            None if listener.token_id != 0 => {
+                let token = self.shared.services.tokens.wait_for(listener.token_id).await?;
+                let welcome =
+                    listener.handle_participant_proof(proof, &[token.verifier], self.node_id)?;
+                (Holder::Client(Some(token.id)), welcome)
+            }
+            // A follower's own read-only token must not pass for one that can stop it.
+            None if self.token.as_deref().and_then(Token::of).is_some() => {
+                return Err(Error::new(
+                    ErrorKind::Unauthorized,
+                    "this follower takes only read-only tokens",
+                )
+                .into());
+            }
+            None => (Holder::Client(None), listener.handle_proof(proof, self.node_id)?),
         };
-        if let (None, Answer::Welcome(welcome)) = (&participant, &mut welcome) {
+        if let (Holder::Client(_), Answer::Welcome(welcome)) = (&holder, &mut welcome) {
             welcome.local_port = stream.local_port().map_or(0, u32::from);
         }
         send(stream, welcome, &[]).await?;
-        Ok(participant)
+        Ok(holder)
     }
 }
 

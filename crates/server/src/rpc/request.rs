@@ -61,11 +61,13 @@ pub(super) struct Caller<'a> {
     /// A write was for another server. Later ones must be refused too, or its resend would be skipped.
     has_moved: bool,
     pub(super) is_node: bool,
+    /// Of the read-only token that it has proved.
+    pub(super) token_id: Option<u64>,
 }
 
 impl<'a> Caller<'a> {
     pub(super) fn new(shared: &'a Shared, number: u64) -> Self {
-        Self { shared, number, has_moved: false, is_node: false }
+        Self { shared, number, has_moved: false, is_node: false, token_id: None }
     }
 
     pub(super) async fn serve(
@@ -76,6 +78,10 @@ impl<'a> Caller<'a> {
         let Shared { services, admission, counters, .. } = self.shared;
         let class = Class::of(&call, payload_bytes);
         check_sizes(&class, payload_bytes)?;
+        if class.is_from_node && self.token_id.is_some() {
+            let why = "a read-only token cannot act as a server";
+            return Err(Error::new(ErrorKind::Unauthorized, why).into());
+        }
         self.is_node |= class.is_from_node;
         let _in_flight = class.work.map(|_| Counted::new(&counters.in_flight));
         let is_profiled = services.profiler.is_on();
@@ -95,8 +101,16 @@ impl<'a> Caller<'a> {
         transport.read(&mut payload).await?;
         let received = mark();
 
-        let answer =
-            services.answer(call, state_version, payload, transport.room(class.reply_bytes));
+        let room = transport.room(class.reply_bytes);
+        let token_id = self.token_id;
+        let answer = async move {
+            match token_id {
+                Some(id) => {
+                    Box::pin(services.answer_reader(id, call, state_version, payload, room)).await
+                }
+                None => services.answer(call, state_version, payload, room).await,
+            }
+        };
         let (outcome, working) = if class.is_sequenced && self.has_moved {
             (Err(Error::moved("an earlier write on this connection must be sent again")), None)
         } else if is_profiled {

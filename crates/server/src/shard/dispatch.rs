@@ -11,10 +11,11 @@ use shardwell_wire::class::Class;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::write::Action;
-use shardwell_wire::messages::{Part, Pull, Table, TableUsage, Usage, edit};
+use shardwell_wire::messages::{FetchRows, Part, Pull, Table, TableUsage, Usage, edit};
 
 use super::graph::read as graph_read;
 use super::replication::follower;
+use super::serving::feed::{Feed, Primary};
 use super::table::batch::widen;
 use super::view::View;
 use super::workers::Effort;
@@ -49,6 +50,28 @@ impl Shard {
         .await
     }
 
+    /// Rows for a follower. It gets none that a failover or a restart could still take back.
+    pub(crate) async fn fetch_rows(
+        self: &Arc<Self>,
+        fetch: FetchRows,
+        state_version: u64,
+        payload: Buffer<u8>,
+        room: Option<Buffer<u8>>,
+    ) -> Outcome {
+        self.lifecycle.check()?;
+        let view = self.views.at(state_version).await?;
+        let tenure = view.tenure;
+        let effort = self.effort_of_rows(payload.len() / 2 * fetch.words as usize);
+        let room = Cell::new(room);
+        let fetched = self.read(view, effort, move |shard, view| {
+            Primary { stripes: &shard.stripes, view }.fetch_rows(&fetch, &payload, room.take())
+        });
+        let fetched = fetched.await?;
+        self.replication.wal.logged(false, async {}).await?;
+        self.replication.flush(tenure, &self.views).await?;
+        Ok(fetched)
+    }
+
     pub(crate) async fn answer(
         self: &Arc<Self>,
         call: Call,
@@ -70,6 +93,18 @@ impl Shard {
             Call::Scan(scan) => {
                 self.read(view, Effort::Bounded, move |shard, view| {
                     shard.tables().scan(view, &scan)
+                })
+                .await
+            }
+            Call::ListChanges(list) => {
+                self.read(view, Effort::Bounded, move |shard, view| {
+                    Primary { stripes: &shard.stripes, view }.list_changes(&list)
+                })
+                .await
+            }
+            Call::ListRows(list) => {
+                self.read(view, Effort::Bounded, move |shard, view| {
+                    Primary { stripes: &shard.stripes, view }.list_rows(&list)
                 })
                 .await
             }

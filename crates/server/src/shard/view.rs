@@ -8,7 +8,7 @@ use shardwell_control::cluster::quota_of_server;
 use shardwell_control::replication::{Roles, Tenure};
 use shardwell_memory::Budget;
 use shardwell_model::limits::CATCH_UP_TIMEOUT;
-use shardwell_model::{Error, ErrorKind, SlotSet, mix};
+use shardwell_model::{Error, ErrorKind, SlotSet};
 use shardwell_store::{RowImages, Rows, Table};
 use shardwell_wire::messages::{self, Part, RowCount, Schema, SharedTable, State, TableKind};
 use tokio::sync::watch;
@@ -166,7 +166,7 @@ impl View {
 
     pub(crate) fn new_rows(&self, held: &HeldTable, budget: &Budget) -> Rows {
         // The same seed on every server, and after a restart, lets a scan or a copy go on there.
-        Rows::new(&held.table, mix(self.state.cluster_id ^ held.id), budget)
+        Rows::new(&held.table, self.state.seed_of(held.id), budget)
     }
 
     pub(crate) fn live_or_staged(&self, id: u64) -> Option<&HeldTable> {

@@ -1,9 +1,10 @@
-//! What an operator asks of a cluster: its status, a profile, a drain, a stop.
+//! What an operator asks of a cluster: its status, a profile, a drain, a stop, a token.
 
 mod drain;
 mod profile;
 mod status;
 mod stop;
+mod tokens;
 
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ pub(crate) use self::drain::drain;
 pub use self::profile::Profile;
 pub(crate) use self::status::status_at;
 pub(crate) use self::stop::stop_at;
+pub use self::tokens::TokenOptions;
 use crate::routing::Client;
 use crate::transport::Deadline;
 

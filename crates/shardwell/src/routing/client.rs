@@ -144,6 +144,9 @@ impl Client {
         let name = &self.router.bootstrap.name;
         let joined = state.servers.len();
         Error::unavailable(match state.expected_servers {
+            _ if state.is_of_follower() => {
+                format!("{name} is not ready: that follower does not have all its tables yet")
+            }
             0 => format!("{name} is not ready: that server has not reached its coordinator"),
             expected => {
                 format!("{name} is not ready: {joined} of its {expected} servers have joined")

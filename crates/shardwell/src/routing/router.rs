@@ -110,7 +110,14 @@ impl Router {
         self.note_version(state.version);
         if topology.as_ref().is_none_or(|old| old.state.version < state.version) {
             let via = topology.as_ref().map_or(via, |old| &old.via);
-            *topology = Some(Arc::new(Topology::new(state, via, topology.as_deref())?));
+            let mut new = Topology::new(state, via, topology.as_deref())?;
+            if let ([server], true) = (&mut new.servers[..], state.is_of_follower()) {
+                // Followers that each have all the rows can stand in for one another.
+                let others = self.bootstrap.addresses.iter().filter(|&it| *it != via.addresses[0]);
+                server.addresses.extend(others.cloned());
+                new.coordinator.addresses.clone_from(&server.addresses);
+            }
+            *topology = Some(Arc::new(new));
         }
         Ok(())
     }

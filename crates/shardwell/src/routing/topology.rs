@@ -64,7 +64,8 @@ impl Topology {
             routes.chunk_bytes = CACHED_BLOCK_BYTES;
         }
         let same = old.map(|old| old.routes.clone()).filter(|old| **old == routes);
-        let state = State { tables: Vec::new(), staged: Vec::new(), ..state.clone() };
+        let state =
+            State { tables: Vec::new(), staged: Vec::new(), tokens: Vec::new(), ..state.clone() };
         Ok(Self {
             state,
             coordinator,

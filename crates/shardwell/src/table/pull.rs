@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use shardwell_memory::Buffer;
@@ -116,7 +117,7 @@ impl Shared {
     /// In float32, whatever the connection's precision.
     pub(crate) fn pull_from_servers(&self, readings: Vec<Reading<'_, f32>>) -> Result<()> {
         let asking = Asking::Rows { precision: Precision::Float32, cursors: None };
-        self.client.scatter(&mut Read::new(readings, asking)?, Purpose::Read, &self.begin()?)
+        Read::new(readings, asking)?.run(&self.client, &self.begin()?)
     }
 
     /// Sets a byte for each distinct id, which is 0 unless the servers have a row for it.
@@ -137,7 +138,7 @@ pub(crate) fn read_rows(
     cursors: Option<&mut Cursors>,
     deadline: &Deadline,
 ) -> Result<()> {
-    client.scatter(&mut Read::of_rows(client, readings, cursors)?, Purpose::Read, deadline)
+    Read::of_rows(client, readings, cursors)?.run(client, deadline)
 }
 
 enum Asking<'a> {
@@ -185,6 +186,8 @@ pub(crate) struct Read<'a, 'b, T> {
     paddings: Vec<Vec<T>>,
     chunks: Chunks<'a>,
     asking: Asking<'b>,
+    /// The checkpoints that its replies came from, if they came from followers of checkpoints.
+    checkpoint_ids: Vec<u64>,
 }
 
 impl<'a, 'b> Read<'a, 'b, f32> {
@@ -213,7 +216,23 @@ impl<'a, 'b, T: Pod> Read<'a, 'b, T> {
             None => Vec::new(),
         };
         let paddings = readings.iter().map(padding).collect();
-        Ok(Self { readings, paddings, chunks, asking })
+        Ok(Self { readings, paddings, chunks, asking, checkpoint_ids: Vec::new() })
+    }
+
+    /// Begins again if followers have switched to another checkpoint between its requests.
+    fn run(mut self, client: &Client, deadline: &Deadline) -> Result<()> {
+        let mut mixed_since = None;
+        loop {
+            client.scatter(&mut self, Purpose::Read, deadline)?;
+            if self.checkpoint_ids.len() < 2 {
+                return Ok(());
+            }
+            if mixed_since.get_or_insert_with(Instant::now).elapsed() > deadline.timeout {
+                return Err(Error::unavailable("the followers serve different checkpoints"));
+            }
+            deadline.pause(Duration::from_millis(5))?;
+            self = Self::new(self.readings, self.asking)?;
+        }
     }
 
     pub(super) fn names(&self) -> Vec<&'a str> {
@@ -271,6 +290,9 @@ impl<T: Pod> Split for Read<'_, '_, T> {
         response: Response,
     ) -> Result<()> {
         if let Answer::Pulled(pulled) = response.answer {
+            if pulled.checkpoint_id != 0 && !self.checkpoint_ids.contains(&pulled.checkpoint_id) {
+                self.checkpoint_ids.push(pulled.checkpoint_id);
+            }
             if !self.asking.is_plain(&piece) {
                 self.decode(&piece, pulled.precision(), &response.arrays)?;
             }

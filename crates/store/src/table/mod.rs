@@ -12,6 +12,7 @@ mod layout;
 mod narrow;
 mod optimizer;
 mod recency;
+mod recent;
 mod records;
 mod rows;
 mod stamps;

@@ -218,7 +218,7 @@ impl State {
 
     /// What it means that this server cannot be reached, unless others can take its place.
     pub fn describe_loss(&self, node_id: u64) -> Option<String> {
-        let index = self.position(node_id)?;
+        let index = self.position(node_id).filter(|_| self.follows.is_empty())?;
         let count = self.only_on(node_id).len();
         let advice = match self.servers[index].is_durable() {
             true => ", in its data folder, so start it again with that",

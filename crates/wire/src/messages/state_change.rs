@@ -11,6 +11,7 @@ impl State {
     pub fn changes_since(&self, old: &State) -> StateChange {
         let keeps_servers = self.servers == old.servers;
         let keeps_staged = self.staged == old.staged;
+        let keeps_tokens = !self.tokens.is_empty() && self.tokens == old.tokens;
         let (tables, dropped) = self.tables_since(old);
         let slots = self.slots();
         let is_comparable = slots.len() == old.slots().len() && slots.len() <= SLOTS;
@@ -33,6 +34,8 @@ impl State {
             coordinator: self.coordinator.clone(),
             servers: if keeps_servers { Vec::new() } else { self.servers.clone() },
             staged: if keeps_staged { Vec::new() } else { self.staged.clone() },
+            tokens: if keeps_tokens { Vec::new() } else { self.tokens.clone() },
+            follows: self.follows.clone(),
             map,
             tables,
             ..*self
@@ -42,6 +45,7 @@ impl State {
             state: Some(state),
             keeps_servers,
             keeps_staged,
+            keeps_tokens,
             changed_slots: changed.map(SlotSet::to_bytes),
             dropped,
             kept_origins: kept.len() as u32,
@@ -83,6 +87,9 @@ impl State {
         self.dropped.splice(..0, old.dropped[first_kept..].iter().copied());
         if change.keeps_servers {
             self.servers = old.servers;
+        }
+        if change.keeps_tokens {
+            self.tokens = old.tokens;
         }
         if change.keeps_staged {
             self.staged = old.staged;
@@ -129,6 +136,7 @@ mod tests {
             map: (below(4, 4) > 0).then_some(SlotMap { version: seed, slots }),
             tables: named.map(|name| table(name, below(name + 10, 2)).into()).collect(),
             staged: vec![table(0, 9); below(5, 2) as usize],
+            tokens: vec![Default::default(); below(6, 3) as usize],
             dropped: (30..34).filter(|&origin| below(origin, 3) > 0).collect(),
             ..State::default()
         }

@@ -12,6 +12,9 @@ use crate::table::settings::{kind_of, name_of};
 pub struct Status {
     /// Whether every expected server has joined, every server answers, and no table has lost slots.
     pub ready: bool,
+    /// The address or URL that these servers follow, if they are followers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub follows: Option<String>,
     /// The coordinator's address.
     pub coordinator: String,
     /// The version of the slot map, or 0 until every server has joined.
@@ -158,6 +161,20 @@ pub enum ServerRole {
     Coordinator,
     /// It is handing its slots over, and will leave.
     Draining,
+    /// It serves a read-only copy.
+    Follower,
+}
+
+/// How a follower is doing.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct FollowerStatus {
+    /// It has every change that is older than this. `None` until it is ready.
+    pub lag_seconds: Option<f64>,
+    /// The number of the checkpoint that it serves, if it follows checkpoints.
+    pub checkpoint: Option<u64>,
+    /// What keeps it from catching up.
+    pub problems: Vec<String>,
 }
 
 /// One server. Its counts are 0 if it did not answer.
@@ -188,6 +205,9 @@ pub struct ServerStatus {
     pub staged_steps: u64,
     /// The sessions whose writes it remembers.
     pub sessions: u64,
+    /// Present if it is a follower, and has answered.
+    #[serde(flatten)]
+    pub following: Option<FollowerStatus>,
 }
 
 /// One table, counted over the servers that answered.
@@ -227,6 +247,10 @@ pub fn summarize(state: State, usages: Vec<Result<Usage, String>>, list: JobList
     let tables = state.tables.iter().map(|table| table.to_table()).map(|table| {
         let settings = table.settings.unwrap_or_default();
         let optimizer = settings.optimizer.map(|optimizer| kind_of(Some(&optimizer)).into());
+        let dtype = match table.served_dtype.as_str() {
+            "" => name_of(settings.dtype()),
+            served => served.into(),
+        };
         TableStatus {
             dim: (table.kind() == TableKind::Sparse).then_some(settings.dim),
             name: table.name,
@@ -234,7 +258,7 @@ pub fn summarize(state: State, usages: Vec<Result<Usage, String>>, list: JobList
             shape: table.shape.map(|shape| shape.sizes),
             optimizer,
             lost_slots: table.lost,
-            dtype: name_of(settings.dtype()),
+            dtype,
             ..TableStatus::default()
         }
     });
@@ -269,9 +293,10 @@ pub fn summarize(state: State, usages: Vec<Result<Usage, String>>, list: JobList
         }
         servers.push(ServerStatus {
             address: member.address.clone(),
-            pid: member.pid,
+            pid: usage.following.as_ref().map_or(member.pid, |following| following.pid),
             error,
             role: match member.draining {
+                _ if state.is_of_follower() => ServerRole::Follower,
                 1.. => ServerRole::Draining,
                 0 if node_id == coordinator.node_id => ServerRole::Coordinator,
                 0 => ServerRole::Server,
@@ -286,12 +311,20 @@ pub fn summarize(state: State, usages: Vec<Result<Usage, String>>, list: JobList
             max_memory: usage.max_memory,
             staged_steps: usage.steps,
             sessions: usage.sessions,
+            following: usage.following.map(|following| FollowerStatus {
+                lag_seconds: following.lag_micros.map(|micros| micros as f64 / 1e6),
+                checkpoint: (following.checkpoint > 0).then_some(following.checkpoint),
+                problems: following.problems,
+            }),
         });
     }
+    let mut followers = servers.iter().filter_map(|server| server.following.as_ref());
     Status {
         ready: state.map.is_some()
             && answering.len() == servers.len()
+            && followers.all(|follower| follower.lag_seconds.is_some())
             && tables.iter().all(|it| it.lost_slots == 0),
+        follows: state.is_of_follower().then(|| state.follows.clone()),
         coordinator: coordinator.address,
         map_version: state.map_version(),
         replicas: state.replicas,

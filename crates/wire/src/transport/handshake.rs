@@ -2,8 +2,8 @@
 //!
 //! The dialler sends `Hello` and gets `Challenge`, then sends `Proof` and gets `Welcome`. A proof
 //! is an HMAC-SHA-256 of the prover's role and both nonces, so none can be replayed or reflected.
-//! A participant's is keyed by its verifier, and XORed with its key. Under TLS whose certificate
-//! nobody vouches for, proofs also cover the session's channel binding.
+//! That of a participant or a read-only token is keyed by its verifier, and XORed with its key. Under
+//! TLS whose certificate nobody vouches for, proofs also cover the session's channel binding.
 
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
@@ -13,7 +13,7 @@ use super::participant::hash;
 use crate::federated::Participant;
 use crate::messages::reply::Answer;
 use crate::messages::request::Call;
-use crate::messages::{Challenge, Hello, Proof, Welcome};
+use crate::messages::{Challenge, Hello, Proof, Token, Welcome};
 
 const PROTOCOL: u32 = 2;
 /// Protocol 2 only adds to what a client can ask, so servers can be upgraded before their clients.
@@ -93,12 +93,17 @@ pub struct Dialler {
 impl Dialler {
     /// Starts a handshake, and gives the first call to send.
     pub fn start(token: Option<&str>) -> (Self, Call) {
+        if let Some((text, Token { id, verifier, .. })) = token.zip(token.and_then(Token::of)) {
+            let transcript = Transcript { key: verifier, ..Transcript::default() };
+            let dialler = Self { transcript, has_token: true, participant_key: Some(hash(text)) };
+            return dialler.greet(None, id);
+        }
         Self {
             transcript: Transcript::new(token),
             has_token: token.is_some(),
             participant_key: None,
         }
-        .greet(None)
+        .greet(None, 0)
     }
 
     /// The same with the token of a federation's client.
@@ -106,10 +111,10 @@ impl Dialler {
         let transcript = Transcript { key: hash(hash(token)), ..Transcript::default() };
         let participant = Participant::of(token).unwrap_or_default();
         Self { transcript, has_token: true, participant_key: Some(hash(token)) }
-            .greet(Some(participant))
+            .greet(Some(participant), 0)
     }
 
-    fn greet(mut self, participant: Option<Participant>) -> (Self, Call) {
+    fn greet(mut self, participant: Option<Participant>, token_id: u64) -> (Self, Call) {
         let nonce = random_bytes::<NONCE_BYTES>().to_vec();
         self.transcript.dialler_nonce.clone_from(&nonce);
         (
@@ -119,6 +124,7 @@ impl Dialler {
                 newest_protocol: PROTOCOL,
                 nonce,
                 participant,
+                token_id,
             }),
         )
     }
@@ -161,6 +167,8 @@ pub struct Listener {
     transcript: Transcript,
     /// Who the dialler says that it is.
     pub participant: Option<Participant>,
+    /// The read-only token that the dialler says it has, or 0.
+    pub token_id: u64,
 }
 
 impl Listener {
@@ -190,7 +198,9 @@ impl Listener {
             listener_nonce: nonce,
             ..Transcript::new(token)
         };
-        Ok((Self { transcript, participant: hello.participant }, Answer::Challenge(challenge)))
+        let listener =
+            Self { transcript, participant: hello.participant, token_id: hello.token_id };
+        Ok((listener, Answer::Challenge(challenge)))
     }
 
     /// See [`Dialler::bind`].
@@ -206,7 +216,7 @@ impl Listener {
         self.transcript.verify("dialler", &proof.mac).map(|()| self.welcome(node_id))
     }
 
-    /// The same for a participant.
+    /// The same for a participant, or a read-only token.
     pub fn handle_participant_proof(
         mut self,
         call: Call,

@@ -5,6 +5,7 @@ pub mod frame;
 pub mod handshake;
 pub mod local;
 pub mod participant;
+mod read_only;
 mod state;
 mod token;
 

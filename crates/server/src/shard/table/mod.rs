@@ -2,7 +2,7 @@
 
 pub(crate) mod batch;
 mod limits;
-mod pull;
+pub(crate) mod pull;
 mod read;
 pub(crate) mod redo;
 pub(crate) mod write;

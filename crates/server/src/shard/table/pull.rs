@@ -53,7 +53,11 @@ impl Tables<'_> {
         let flags_start = row_bytes / size_of::<f32>() * precision.bytes();
         reply.truncate(flags_start + flags.len());
         reply[flags_start..].copy_from_slice(flags);
-        let pulled = Answer::Pulled(Pulled { cursor: Some(now), precision: precision.into() });
+        let pulled = Answer::Pulled(Pulled {
+            cursor: Some(now),
+            precision: precision.into(),
+            checkpoint_id: 0,
+        });
         let is_plain = !pull.watches && changes.is_none() && pull.precision() == Precision::Float32;
         Ok((if is_plain { DONE } else { pulled }, reply))
     }
@@ -120,7 +124,7 @@ impl Tables<'_> {
 }
 
 /// Packs the rows at their own start, unless some number is too large. Gives how they now are.
-fn narrow(precision: Precision, rows: &mut [f32]) -> Precision {
+pub(crate) fn narrow(precision: Precision, rows: &mut [f32]) -> Precision {
     const BLOCK: usize = 1024;
     if precision == Precision::Float32 {
         return precision;

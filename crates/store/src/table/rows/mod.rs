@@ -5,6 +5,7 @@ mod mean;
 mod pack;
 mod read;
 mod removal;
+mod serving;
 mod state;
 mod stretch;
 #[cfg(test)]
@@ -28,6 +29,7 @@ use crate::table::by_slot::BySlot;
 use crate::table::changes::Changes;
 use crate::table::index::Index;
 use crate::table::recency::{Link, Recency};
+use crate::table::recent::Recent;
 use crate::table::stamps::Stamps;
 use crate::table::waiting::Waiting;
 use crate::table::{Table, Tally};
@@ -49,6 +51,7 @@ pub struct Rows {
     waiting: Waiting,
     changes: Changes,
     stamps: Stamps,
+    recent: Recent,
     /// The number of rows in each slot.
     counts: BySlot<u32>,
     packing: Packing,
@@ -68,6 +71,7 @@ impl Rows {
             waiting: Waiting::new(seed, budget),
             changes: Changes::new(budget),
             stamps: Stamps::new(budget),
+            recent: Recent::new(budget),
             counts: BySlot::new(budget),
             packing: Packing::Idle,
             losses: Losses::default(),
@@ -148,6 +152,7 @@ impl Rows {
             + self.waiting.bytes()
             + self.changes.bytes()
             + self.stamps.bytes()
+            + self.recent.bytes()
             + self.recency.as_ref().map_or(0, Recency::bytes)
             + self.scores.as_ref().map_or(0, Column::bytes)
     }

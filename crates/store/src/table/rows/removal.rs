@@ -27,6 +27,7 @@ impl Rows {
     /// Removes everything, and returns the memory to the system.
     pub fn clear(&mut self) {
         self.index.clear();
+        self.recent.note_all();
         let budget = self.index.budget();
         self.counts = BySlot::new(budget);
         self.stamps = Stamps::new(budget);
@@ -118,6 +119,7 @@ impl Rows {
     pub(super) fn remove_one(&mut self, id: i64) {
         let row = self.index.remove(id);
         if let Some(row) = row {
+            self.recent.note(&[id], self.count());
             self.arena.release(row);
             *self.counts.entry(slot_of(id)) -= 1;
             if let Some(recency) = &mut self.recency {

@@ -73,6 +73,7 @@ impl Rows {
         let width = self.arena.width();
         assert_eq!(records.words.len(), records.ids.len() * width);
         self.stamps.stamp_all();
+        self.recent.note(records.ids, self.count());
         // Where rows came and went, the saved table had a denser index. It must fit again.
         let budget = self.index.budget();
         if self.recency.is_some() && budget.used() > budget.limit() / 4 {

@@ -41,6 +41,7 @@ impl Rows {
         assert_eq!(self.arena.width(), table.width());
         assert!(batch.tallies.is_empty() || batch.tallies.len() == batch.ids.len());
         self.stamps.stamp(batch.ids);
+        self.recent.note(batch.ids, self.count());
         let mut writing = Writing { rows: self, table, batch, change, refused: Vec::new() };
         match (change, table.settings.optimizer) {
             (Change::Push(lr), optimizer) => match optimizer.expect("callers check") {

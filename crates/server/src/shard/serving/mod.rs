@@ -1,0 +1,3 @@
+//! The requests of those who serve a model.
+
+pub(crate) mod feed;
