@@ -84,7 +84,7 @@ wheel: .venv/demo
 
 # Programs that some tests run against, and skip without. It needs Debian, root and micromamba.
 DEBIAN := chromium etcd-client etcd-server iproute2 libopenmpi-dev libpmix-dev munge openmpi-bin \
-	openssl pkg-config slurm-client slurmctld slurmd
+	openssl pkg-config redis-tools slurm-client slurmctld slurmd
 CONDA := kubernetes-client kubernetes-server minio-server
 services:
 	dpkg --status $(DEBIAN) >/dev/null 2>&1 || { apt-get update -qq && \

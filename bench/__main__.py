@@ -20,6 +20,8 @@ BENCHMARKS = {
     "graph": "graph.sampling",
     "launch": "launch.startup",
     "replicas": "replication.replicas",
+    "freshness": "serving.freshness",
+    "lookups": "serving.reads",
     "federated": "federated.rounds",
     "production": "cluster.production",
     "endurance": "table.endurance",

@@ -140,3 +140,23 @@ def test_the_base_servers_form_again_after_pod_0_and_their_probes_say_so(
             pods[gone] = pod(gone)
             wait_for(lambda: all(probe(it, "readinessProbe") == 200 for it in pods))
         assert counter(cluster).pull(range(100)).sum() == 100
+
+
+def test_the_followers_are_ready_once_they_have_the_tables(manifests, kubectl, serve):
+    done = kubectl("apply", "--dry-run=server", "-k", manifests / "followers", "-o", "json")
+    found = {it["metadata"]["name"]: it.get("spec") for it in json.loads(done.stdout)["items"]}
+    pod = found["shardwell-follower"]["template"]
+    assert found["shardwell-followers"]["selector"] == pod["metadata"]["labels"]
+    [container] = pod["spec"]["containers"]
+    env = {it["name"]: it["value"] for it in container["env"] if "value" in it}
+    ports = {int(it.split(":")[1]) for it in env.values()}
+    assert {it["port"] for it in found["shardwell-followers"]["ports"]} < ports
+
+    source = serve("--in-memory")
+    token = shardwell("token", "create", "followers", "--follower", "--address", source.address)
+    env = dict.fromkeys(env, "127.0.0.1:0") | {"SHARDWELL_TOKEN": token.stdout.strip()}
+    flags = (word.replace("shardwell:7470", source.address) for word in container["command"][2:])
+    follower = serve(*flags, "--http", "127.0.0.1:0", env=env)
+    ready = follower.page + container["readinessProbe"]["httpGet"]["path"]
+    wait_for(lambda: fetch(ready)[0] == 200)
+    assert "Redis" in follower.process.stdout.readline()
