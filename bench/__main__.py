@@ -23,6 +23,7 @@ BENCHMARKS = {
     "freshness": "serving.freshness",
     "lookups": "serving.reads",
     "federated": "federated.rounds",
+    "search": "serving.search",
     "production": "cluster.production",
     "endurance": "table.endurance",
 }

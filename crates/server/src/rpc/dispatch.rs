@@ -117,6 +117,7 @@ impl Services {
             | Call::ListRows(_)
             | Call::Write(_)
             | Call::Scan(_)
+            | Call::Search(_)
             | Call::Measure(_)
             | Call::EndSession(_)
             | Call::Decision(_)
