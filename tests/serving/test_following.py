@@ -129,6 +129,19 @@ def test_a_dtype_rounds_sparse_rows_once(trainer, source, follow, connect, dtype
     assert dtypes == {"dim-1": "float32", "dim-64": dtype, "dim-7": dtype, "w": "float32"}
 
 
+@pytest.mark.parametrize("flags", [(), ("--dtype", "int8")], ids=["exact", "int8"])
+def test_it_searches_the_rows_that_it_has(trainer, source, split, connect, flags):
+    random_table(trainer, dim=19)
+    reader = connect(split(source, 2, *flags)[0], token=trainer.create_token("a", tables=["t"]))
+    served = reader.sparse_table("t")
+    same = trainer.sparse_table("same", 19)
+    same.assign(IDS, served.pull(IDS))
+    queries = same.pull(IDS[:40])
+    for metric_name in ("dot", "cosine", "l2"):
+        found = [it.search(queries, 7, metric_name, exclude=[3]) for it in (served, same)]
+        np.testing.assert_equal(*found)
+
+
 def test_a_model_reads_from_it_unchanged(trainer, source, follow, connect):
     def model(cluster):
         table = cluster.sparse_table("bags", 4, optimizer=sw.Adagrad(lr=0.1))

@@ -17,6 +17,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::catalog::{Catalog, Served};
 use super::follower::{Follower, Topic};
 use crate::cluster::peers::Peers;
+use crate::shard::side_pool;
 use crate::sync::blocking;
 
 /// Between looks for a new checkpoint.
@@ -180,7 +181,9 @@ fn load(follower: &Follower, storage: &Storage, manifest: Manifest) -> Result<Ca
             Ok((entry.name.clone(), served))
         })
     };
-    let tables = chain.head().tables.par_iter().filter_map(load).collect::<Result<_, Error>>()?;
+    let load_all = || chain.head().tables.par_iter().filter_map(load).collect::<Result<_, Error>>();
+    // Searches must not wait for these threads, which wait for the storage.
+    let tables = side_pool(follower.split.own().cores as usize)?.install(load_all)?;
     Ok(Catalog { tables, checkpoint: Some(stamp) })
 }
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, RwLock, Weak};
 use std::time::Instant;
 
 use shardwell_memory::{Budget, OutOfMemory};
-use shardwell_model::{Error, ErrorKind, SlotSet};
+use shardwell_model::{Error, ErrorKind, SLOTS, SlotSet};
 use shardwell_store::Rows;
 use shardwell_store::serving::Layout;
 
@@ -61,6 +61,15 @@ impl TableCopy {
             }
         }
         Ok(())
+    }
+
+    /// The stripes that have any of `slots`, each with those.
+    pub(super) fn split(&self, slots: &SlotSet) -> Vec<(usize, SlotSet)> {
+        let width = SLOTS / self.stripes.len();
+        let within =
+            |stripe| SlotSet::range(stripe * width..(stripe + 1) * width).intersection(slots);
+        let all = (0..self.stripes.len()).map(|stripe| (stripe, within(stripe)));
+        all.filter(|(_, slots)| !slots.is_empty()).collect()
     }
 
     fn no_room(&self) -> Error {

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use bytemuck::{cast_slice, cast_slice_mut};
 use shardwell_memory::Buffer;
 use shardwell_model::limits::CACHED_BLOCK_BYTES;
-use shardwell_model::{Error, ErrorKind, SLOTS, SlotSet, slot_of};
+use shardwell_model::{Error, ErrorKind, SlotSet, slot_of};
 use shardwell_store::serving::RowFormat;
 use shardwell_wire::class::Class;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::{
-    Contains, Followed, Measure, Missing, Page, Part, Precision, Pull, Pulled, Scan, TableUsage,
-    Usage,
+    Contains, Followed, Measure, Missing, Page, Part, Precision, Pull, Pulled, Scan, Search,
+    TableUsage, Usage,
 };
 
 use super::catalog::{Catalog, Served};
@@ -20,6 +20,7 @@ use super::follower::Follower;
 use super::read_only;
 use crate::memory::no_buffer;
 use crate::shard::serving::feed::{Feed, PROCESS, Weights, cut};
+use crate::shard::serving::search::take_turn;
 use crate::shard::{arrays, narrow};
 use crate::sync::blocking;
 use crate::transport::reply::{DONE, Outcome, bare};
@@ -36,7 +37,9 @@ impl Follower {
         room: Option<Buffer<u8>>,
     ) -> Outcome {
         self.lifecycle.check()?;
-        if Class::of(&call, payload.len()).reply_bytes <= INLINE_BYTES {
+        if !matches!(call, Call::Search(_))
+            && Class::of(&call, payload.len()).reply_bytes <= INLINE_BYTES
+        {
             return self.answer_now(call, &payload, room);
         }
         let follower = self.clone();
@@ -53,6 +56,7 @@ impl Follower {
             Call::Pull(pull) => reader()?.pull(&pull, payload, room),
             Call::Contains(contains) => reader()?.contains(&contains, payload),
             Call::Scan(scan) => reader()?.scan(&scan),
+            Call::Search(search) => reader()?.search(&search, payload),
             Call::ListChanges(list) => reader()?.list_changes(&list),
             Call::ListRows(list) => reader()?.list_rows(&list),
             Call::FetchRows(fetch) => reader()?.fetch_rows(&fetch, payload, room),
@@ -157,14 +161,25 @@ impl Reader<'_> {
         Ok((DONE, reply))
     }
 
+    fn search(&self, search: &Search, payload: &[u8]) -> Outcome {
+        let copy = &self.catalog.table(&search.part.clone().unwrap_or_default())?.copy;
+        let split = |slots: &[u8]| Ok(copy.split(&self.held(slots)?));
+        // In a pool, the stripes are searched side by side.
+        rayon::scope(|_| {
+            take_turn(search, payload, split, |stripe, _, walk, top| {
+                let (ids, words) =
+                    copy.with_rows(stripe, |rows| copy.layout.next_block(rows, walk))?;
+                copy.layout.decode(ids, words, |ids, weights| top.feed(ids, weights));
+                Ok(())
+            })
+        })
+    }
+
     fn scan(&self, scan: &Scan) -> Outcome {
         let part = scan.part.clone().unwrap_or_default();
         let copy = &self.catalog.table(&part)?.copy;
-        let asked = self.held(&scan.slots)?;
-        let stripe = copy.stripes_with(&asked).first().copied();
-        let stripe = stripe.ok_or_else(|| Error::invalid("the scan names no slot"))?;
-        let width = SLOTS / copy.stripes();
-        let slots = asked.intersection(&SlotSet::range(stripe * width..(stripe + 1) * width));
+        let first = copy.split(&self.held(&scan.slots)?).into_iter().next();
+        let (stripe, slots) = first.ok_or_else(|| Error::invalid("the scan names no slot"))?;
         copy.with_rows(stripe, |rows| {
             let (mut ids, next) = rows.scan(scan.position, part.count as usize);
             ids.retain(|&id| slots.contains(slot_of(id)));

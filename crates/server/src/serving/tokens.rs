@@ -80,6 +80,7 @@ pub(crate) fn is_allowed_read(token: &Token, call: &Call) -> Result<bool, Error>
         Call::Pull(pull) => check_parts(&pull.parts)?,
         Call::Contains(contains) => check_parts(&contains.parts)?,
         Call::Scan(scan) => check_parts(scan.part.as_slice())?,
+        Call::Search(search) => check_parts(search.part.as_slice())?,
         Call::GraphRead(read) => check_table(token, &read.graph)?,
         Call::ListChanges(list) => {
             list.tables.iter().try_for_each(|it| check_followed(&it.table))?

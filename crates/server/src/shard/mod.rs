@@ -28,6 +28,7 @@ use tokio::sync::watch;
 
 use self::checkpoint::load::Loader;
 use self::checkpoint::save::Saver;
+pub(crate) use self::checkpoint::side_pool;
 use self::graph::Graphs;
 pub(crate) use self::graph::read::found;
 use self::maintenance::adopt::Adopter;

@@ -9,7 +9,7 @@ use shardwell_wire::table::settings::{Constant, SparseSettings};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::RowFormat;
-use crate::table::{Absent, Records, Rows, Table};
+use crate::table::{Absent, Records, Rows, Table, Walk};
 
 /// So many numbers are converted at a time, which stay in the cache meanwhile.
 const CONVERTED_NUMBERS: usize = 16 << 10;
@@ -133,6 +133,25 @@ impl Layout {
                 _ => xxh3_64(cast_slice(row)).max(1),
             };
             out.extend(words.chunks(width).zip(&found).map(digest));
+        }
+    }
+
+    /// See [`Rows::next_block`]. The rows are still encoded.
+    pub fn next_block<'a>(&self, rows: &Rows, walk: &'a mut Walk) -> (&'a [i64], &'a [f32]) {
+        rows.next_block(&self.stored, walk)
+    }
+
+    /// Gives `take` the ids and the weights of encoded rows, a few at a time.
+    pub fn decode(&self, ids: &[i64], words: &[f32], mut take: impl FnMut(&[i64], &[f32])) {
+        if self.format == RowFormat::Float32 {
+            return take(ids, words);
+        }
+        let block = CONVERTED_NUMBERS.div_ceil(self.dim);
+        let mut weights = vec![0.0; block.min(ids.len()) * self.dim];
+        for (ids, words) in ids.chunks(block).zip(words.chunks(block * self.stored.dim())) {
+            let weights = &mut weights[..ids.len() * self.dim];
+            self.format.unpack(self.dim, words, weights);
+            take(ids, weights);
         }
     }
 

@@ -6,7 +6,7 @@ pub(crate) mod save;
 use shardwell_model::Error;
 
 /// Threads for a save or a restore, whose waits for storage must not hold requests up.
-fn side_pool(threads: usize) -> Result<rayon::ThreadPool, Error> {
+pub(crate) fn side_pool(threads: usize) -> Result<rayon::ThreadPool, Error> {
     let pool = rayon::ThreadPoolBuilder::new()
         .num_threads(threads)
         .thread_name(|_| "shardwell-files".into());

@@ -19,45 +19,61 @@ use crate::transport::reply::Outcome;
 
 impl Tables<'_> {
     pub(crate) fn search(&self, view: &View, search: &Search, payload: &[u8]) -> Outcome {
-        let end = Instant::now() + SEARCH_TURN;
         let held = view.table(&search.part.clone().unwrap_or_default())?;
-        let queries = Queries::new(search, payload)?;
-        let mut named = SlotSet::default();
-        let mut pieces = Vec::new();
-        for stretch in &search.stretches {
-            let slots = view.led(&stretch.slots)?;
+        let split = |slots: &[u8]| Ok(self.stripes.split(&view.led(slots)?));
+        take_turn(search, payload, split, |index, slots, walk, top| {
+            let stripe = self.stripes.read(index);
+            stripe.check_leads(slots)?;
+            let rows = stripe.tables.get(&held.id).ok_or_else(overtaken)?;
+            let (ids, weights) = rows.next_block(&held.table, walk);
+            drop(stripe);
+            top.feed(ids, weights);
+            Ok(())
+        })
+    }
+}
+
+/// Searches for a while. `split` cuts some slots by stripe, and `feed` gives a stripe's next block
+/// to the hits so far.
+pub(crate) fn take_turn(
+    search: &Search,
+    payload: &[u8],
+    split: impl Fn(&[u8]) -> Result<Vec<(usize, SlotSet)>, Error>,
+    feed: impl Fn(usize, &SlotSet, &mut Walk, &mut TopK<'_>) -> Result<(), Error> + Sync,
+) -> Outcome {
+    let end = Instant::now() + SEARCH_TURN;
+    let queries = Queries::new(search, payload)?;
+    let mut named = SlotSet::default();
+    let mut pieces = Vec::new();
+    for stretch in &search.stretches {
+        for (index, slots) in split(&stretch.slots)? {
             if slots.meets(&named) {
                 return Err(Error::invalid("the search names a slot twice"));
             }
             named = named.union(&slots);
-            pieces.extend(self.stripes.split(&slots).into_iter().map(|it| (it, stretch.position)));
+            pieces.push(((index, slots), stretch.position));
         }
-
-        // A stripe takes over from one that is done, whose hits rule most rows out at once.
-        let idle = Mutex::new(Vec::new());
-        let left = spread(pieces, |((index, slots), position)| {
-            let mut top = lock(&idle).pop().unwrap_or_else(|| TopK::new(&queries));
-            let mut walk = Walk::new(slots, position);
-            while !walk.is_done() {
-                let stripe = self.stripes.read(index);
-                stripe.check_leads(&slots)?;
-                let rows = stripe.tables.get(&held.id).ok_or_else(overtaken)?;
-                let (ids, weights) = rows.next_block(&held.table, &mut walk);
-                drop(stripe);
-                top.feed(ids, weights);
-                if walk.position().is_some() && Instant::now() >= end {
-                    break;
-                }
-            }
-            lock(&idle).push(top);
-            Ok(walk.position().map(|position| Unsearched { slots: slots.to_bytes(), position }))
-        });
-        let left = left.into_iter().filter_map(Result::transpose).collect::<Result<_, Error>>()?;
-
-        let mut tops = std::mem::take(&mut *lock(&idle));
-        let mut top = tops.pop().unwrap_or_else(|| TopK::new(&queries));
-        tops.into_iter().for_each(|other| top.merge(other));
-        let (counts, arrays) = top.into_reply().map_err(no_buffer)?;
-        Ok((Answer::Nearest(Nearest { counts, left }), arrays))
     }
+
+    // A stripe takes over from one that is done, whose hits rule most rows out at once.
+    let idle = Mutex::new(Vec::new());
+    let left = spread(pieces, |((index, slots), position)| {
+        let mut top = lock(&idle).pop().unwrap_or_else(|| TopK::new(&queries));
+        let mut walk = Walk::new(slots, position);
+        while !walk.is_done() {
+            feed(index, &slots, &mut walk, &mut top)?;
+            if walk.position().is_some() && Instant::now() >= end {
+                break;
+            }
+        }
+        lock(&idle).push(top);
+        Ok(walk.position().map(|position| Unsearched { slots: slots.to_bytes(), position }))
+    });
+    let left = left.into_iter().filter_map(Result::transpose).collect::<Result<_, Error>>()?;
+
+    let mut tops = std::mem::take(&mut *lock(&idle));
+    let mut top = tops.pop().unwrap_or_else(|| TopK::new(&queries));
+    tops.into_iter().for_each(|other| top.merge(other));
+    let (counts, arrays) = top.into_reply().map_err(no_buffer)?;
+    Ok((Answer::Nearest(Nearest { counts, left }), arrays))
 }
