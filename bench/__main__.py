@@ -22,6 +22,8 @@ BENCHMARKS = {
     "graph": "graph.sampling",
     "launch": "launch.startup",
     "replicas": "replication.replicas",
+    "freshness": "serving.freshness",
+    "lookups": "serving.reads",
     "federated": "federated.rounds",
     "exports": "serving.exports",
     "search": "serving.search",

@@ -197,3 +197,20 @@ def test_a_limit_on_the_disk_needs_a_folder_and_some_room(tmp_path):
     with pytest.raises(sw.InvalidInputError, match="at least 64MiB"):
         sw.local_cluster(max_disk=1000, data=tmp_path)
     assert "--max-disk" in shardwell("serve", "--in-memory", "--max-disk", "1GiB").stderr
+
+
+def test_searches_exports_and_followers_see_cold_rows(serve, tmp_path):
+    def work(cluster):
+        table = train(load(make(cluster)), 3)
+        found = table.search(np.random.default_rng(0).standard_normal((3, DIM)), 50)
+        table.export(tmp_path / "t.safetensors")
+        exported = sw.open_export(tmp_path / "t.safetensors").pull(np.arange(ROWS) * 7919 - 10**6)
+        return [it.tobytes() for it in (*found, exported)]
+
+    source = serve("--max-memory", BUDGET)
+    with sw.connect(source.address) as cluster:
+        assert work(cluster) == twin(work)
+        misses = total(cluster, "misses")
+        with sw.connect(serve("--follow", source.address).address) as follower:
+            assert bits(follower.sparse_table("t")) == bits(make(cluster))
+        assert total(cluster, "misses") == misses

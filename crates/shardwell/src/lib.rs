@@ -45,15 +45,15 @@ pub use shardwell_ingest::Column;
 pub use shardwell_store::serving::RowFormat;
 pub use shardwell_wire::messages::{EdgeSet, EdgeType, Feature, Schema};
 pub use shardwell_wire::observe::status::{
-    DiskStatus, FederationStatus, JobStatus, RoundStatus, ServerRole, ServerStatus, Standing,
-    Status, TableStatus, WorkerStatus,
+    DiskStatus, FederationStatus, FollowerStatus, JobStatus, RoundStatus, ServerRole, ServerStatus,
+    Standing, Status, TableStatus, WorkerStatus,
 };
 pub use shardwell_wire::table::settings::{
     Adagrad, Adam, AdamW, Constant, Dtype, Ftrl, Init, Normal, Optimizer, RowwiseAdagrad, Sgd,
     SparseSettings, Uniform,
 };
 
-pub use crate::admin::Profile;
+pub use crate::admin::{Profile, TokenOptions};
 pub use crate::checkpoint::{Checkpoint, RestoreOptions, SaveOptions};
 pub use crate::cluster::Cluster;
 pub use crate::error::{Error, ErrorKind, Result};

@@ -7,6 +7,7 @@ mod membership;
 mod placement;
 mod quotas;
 mod restarts;
+mod tokens;
 mod witnesses;
 
 use std::collections::{BTreeMap, HashMap};

@@ -11,11 +11,12 @@ use shardwell_wire::class::Class;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::write::Action;
-use shardwell_wire::messages::{Part, Pull, Table, TableUsage, Usage, edit};
+use shardwell_wire::messages::{FetchRows, Part, Pull, Table, TableUsage, Usage, edit};
 
 use super::cold::Cold;
 use super::graph::read as graph_read;
 use super::replication::follower;
+use super::serving::feed::{Feed, Primary};
 use super::table::batch::widen;
 use super::view::View;
 use super::workers::Effort;
@@ -53,6 +54,29 @@ impl Shard {
         .await
     }
 
+    /// Rows for a follower. It gets none that a failover or a restart could still take back.
+    pub(crate) async fn fetch_rows(
+        self: &Arc<Self>,
+        fetch: FetchRows,
+        state_version: u64,
+        payload: Buffer<u8>,
+        room: Option<Buffer<u8>>,
+    ) -> Outcome {
+        self.lifecycle.check()?;
+        let view = self.views.at(state_version).await?;
+        let tenure = view.tenure;
+        let effort =
+            self.unless_cold(self.effort_of_rows(payload.len() / 2 * fetch.words as usize));
+        let room = Cell::new(room);
+        let fetched = self.read(view, effort, move |shard, view| {
+            Primary { stripes: &shard.stripes, view }.fetch_rows(&fetch, &payload, room.take())
+        });
+        let fetched = fetched.await?;
+        self.replication.wal.logged(false, async {}).await?;
+        self.replication.flush(tenure, &self.views).await?;
+        Ok(fetched)
+    }
+
     pub(crate) async fn answer(
         self: &Arc<Self>,
         call: Call,
@@ -72,9 +96,22 @@ impl Shard {
                 .await
             }
             Call::Scan(scan) => {
-                let effort =
-                    if self.stripes.has_cold_rows() { Effort::Long } else { Effort::Bounded };
-                self.read(view, effort, move |shard, view| shard.tables().scan(view, &scan)).await
+                self.read(view, self.unless_cold(Effort::Bounded), move |shard, view| {
+                    shard.tables().scan(view, &scan)
+                })
+                .await
+            }
+            Call::ListChanges(list) => {
+                self.read(view, Effort::Bounded, move |shard, view| {
+                    Primary { stripes: &shard.stripes, view }.list_changes(&list)
+                })
+                .await
+            }
+            Call::ListRows(list) => {
+                self.read(view, self.unless_cold(Effort::Bounded), move |shard, view| {
+                    Primary { stripes: &shard.stripes, view }.list_rows(&list)
+                })
+                .await
             }
             Call::Search(search) => {
                 self.read(view, Effort::Search, move |shard, view| {
@@ -245,6 +282,11 @@ impl Shard {
             self.stop_if_torn();
             self.lifecycle.check().and(Err(bug()))
         })
+    }
+
+    /// Work that may wait for the disk keeps off the threads that serve hot rows.
+    fn unless_cold(&self, effort: Effort) -> Effort {
+        if self.stripes.has_cold_rows() { Effort::Long } else { effort }
     }
 
     /// With few cores and few clients, a block of rows stays on the thread that read it.

@@ -10,9 +10,9 @@ use shardwell_model::{Error, SLOTS, SlotSet};
 use shardwell_store::{Rows, Tier};
 use shardwell_wire::messages::JobSnapshot;
 
+use super::blobs::Blobs;
 use super::cold::Cold;
 use super::view::HeldTable;
-use super::blobs::Blobs;
 use crate::sync::{read_lock, write_lock};
 
 /// The error for a request about slots that this server does not lead.

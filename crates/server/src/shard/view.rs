@@ -8,7 +8,7 @@ use shardwell_control::cluster::quota_of_server;
 use shardwell_control::replication::{Roles, Tenure};
 use shardwell_memory::Budget;
 use shardwell_model::limits::CATCH_UP_TIMEOUT;
-use shardwell_model::{Error, ErrorKind, SlotSet, mix};
+use shardwell_model::{Error, ErrorKind, SlotSet};
 use shardwell_store::{RowImages, Rows, Table};
 use shardwell_wire::messages::{self, Part, RowCount, Schema, SharedTable, State, TableKind};
 use tokio::sync::watch;
@@ -164,13 +164,9 @@ impl View {
         self.tables.get(&id).map(|held| &**held)
     }
 
-    /// The same seed on every server, and after a restart, lets a scan or a copy go on there.
-    pub(crate) fn seed_of(&self, id: u64) -> u64 {
-        mix(self.state.cluster_id ^ id)
-    }
-
     pub(crate) fn new_rows(&self, held: &HeldTable, budget: &Budget) -> Rows {
-        Rows::new(&held.table, self.seed_of(held.id), budget)
+        // The same seed on every server, and after a restart, lets a scan or a copy go on there.
+        Rows::new(&held.table, self.state.seed_of(held.id), budget)
     }
 
     pub(crate) fn live_or_staged(&self, id: u64) -> Option<&HeldTable> {

@@ -16,6 +16,7 @@ mod layout;
 mod narrow;
 mod optimizer;
 mod recency;
+mod recent;
 mod records;
 mod rows;
 mod stamps;

@@ -55,16 +55,14 @@ impl Cold {
 
     /// The most that the folder may take. By default that leaves a tenth of the disk free.
     pub(super) fn allowance(&self) -> u64 {
-        self.max_disk.unwrap_or_else(|| {
-            // Some file systems give no sizes. A write then finds out.
-            let disk = rustix::fs::fstatvfs(&self.folder).ok().filter(|disk| disk.f_blocks > 0);
-            disk.map_or(u64::MAX, |disk| {
-                let own = self.file.space().total() + self.log_bytes.load(Relaxed);
-                let [free, all] =
-                    [disk.f_bavail, disk.f_blocks].map(|it| it.saturating_mul(disk.f_frsize));
-                own.saturating_add(free).saturating_sub(all / 10)
-            })
-        })
+        // Some file systems give no sizes. A write then finds out.
+        let Some(disk) = rustix::fs::fstatvfs(&self.folder).ok().filter(|disk| disk.f_blocks > 0)
+        else {
+            return self.max_disk.unwrap_or(u64::MAX);
+        };
+        let [free, all] = [disk.f_bavail, disk.f_blocks].map(|it| it.saturating_mul(disk.f_frsize));
+        let most = free.saturating_add(self.file.space().total() + self.log_bytes.load(Relaxed));
+        self.max_disk.map_or(most.saturating_sub(all / 10), |given| given.min(most))
     }
 
     /// What that leaves for the file, beside a log of all that is in memory.
@@ -105,6 +103,7 @@ impl Cold {
         }
         let folder = self.file.path().parent().unwrap_or(self.file.path());
         match self.max_disk {
+            Some(bytes) if self.allowance() < bytes => format!("the disk of {folder:?} is full"),
             Some(bytes) => format!("{folder:?} has used up its --max-disk of {bytes} bytes"),
             None => format!(
                 "its memory is full, and {folder:?} must leave a tenth of its disk free unless \

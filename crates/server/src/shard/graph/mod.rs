@@ -53,7 +53,7 @@ impl Graphs {
     ) {
         let new = || {
             let mut graph = Graph::new(budget);
-            tier.into_iter().for_each(|tier| graph.set_tier(tier, view.seed_of(id)));
+            tier.into_iter().for_each(|tier| graph.set_tier(tier, view.state.seed_of(id)));
             Arc::new(SharedGraph(graph.into()))
         };
         write_lock(&self.0).entry(id).or_insert_with(new);

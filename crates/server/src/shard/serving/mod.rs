@@ -1,3 +1,4 @@
 //! The requests of those who serve a model.
 
-mod search;
+pub(crate) mod feed;
+pub(crate) mod search;

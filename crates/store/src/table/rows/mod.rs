@@ -7,6 +7,7 @@ mod pack;
 mod places;
 mod read;
 mod removal;
+mod serving;
 mod single;
 mod spill;
 mod state;
@@ -43,6 +44,7 @@ use crate::table::cold::{ColdRows, Heat};
 use crate::table::columns::Columns;
 use crate::table::index::Index;
 use crate::table::recency::{Link, Recency};
+use crate::table::recent::Recent;
 use crate::table::stamps::Stamps;
 use crate::table::waiting::Waiting;
 use crate::table::{Table, Tally, Tier};
@@ -68,6 +70,7 @@ pub struct Rows {
     waiting: Waiting,
     changes: Changes,
     stamps: Stamps,
+    recent: Recent,
     /// The number of rows in each slot.
     counts: BySlot<u32>,
     packing: Packing,
@@ -94,6 +97,7 @@ impl Rows {
             waiting: Waiting::new(seed, budget),
             changes: Changes::new(budget),
             stamps: Stamps::new(budget),
+            recent: Recent::new(budget),
             counts: BySlot::new(budget),
             packing: Packing::Idle,
             losses: Losses::default(),
@@ -182,6 +186,7 @@ impl Rows {
             + self.columns.bytes()
             + self.cold.index.bytes()
             + self.heat.as_ref().map_or(0, Column::bytes)
+            + self.recent.bytes()
     }
 
     /// A row, with arbitrary words, for an id that has none.

@@ -28,6 +28,7 @@ impl Rows {
     /// Removes everything, and returns the memory to the system.
     pub fn clear(&mut self) {
         self.index.clear();
+        self.recent.note_all();
         let budget = self.index.budget();
         self.counts = BySlot::new(budget);
         self.stamps = Stamps::new(budget);
@@ -122,6 +123,7 @@ impl Rows {
         let hot = self.index.remove(id).inspect(|&row| self.arena.release(row));
         let row = hot.or_else(|| self.cold.index.remove(id).inspect(|&row| self.cold.release(row)));
         if let Some(row) = row {
+            self.recent.note(&[id], self.count());
             *self.counts.entry(slot_of(id)) -= 1;
             if let Some(recency) = &mut self.columns.recency {
                 recency.remove(row);

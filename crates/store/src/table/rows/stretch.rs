@@ -23,9 +23,23 @@ pub fn slots_at(positions: &Range<u64>) -> SlotSet {
 }
 
 impl Rows {
-    /// The ids in `slots` that have hot rows or counts in a stretch, in ascending order of slot.
+    /// The ids in `slots` that have rows or counts in a stretch, in ascending order of slot.
+    pub fn ids_at(&self, positions: Range<u64>, slots: &SlotSet) -> Vec<i64> {
+        let cold = self.cold.index.between(tops_of(positions.clone())).map(|(id, _)| id);
+        self.with_hot_ids(cold.collect(), positions, slots)
+    }
+
+    /// The same without the cold rows.
     pub fn hot_ids_at(&self, positions: Range<u64>, slots: &SlotSet) -> Vec<i64> {
-        let mut found = Vec::new();
+        self.with_hot_ids(Vec::new(), positions, slots)
+    }
+
+    fn with_hot_ids(
+        &self,
+        mut found: Vec<i64>,
+        positions: Range<u64>,
+        slots: &SlotSet,
+    ) -> Vec<i64> {
         if self.waiting() > 0 {
             let slots = slots_at(&positions).intersection(slots);
             found.extend(slots.iter().flat_map(|slot| self.waiting_in(slot)));

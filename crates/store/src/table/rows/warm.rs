@@ -92,6 +92,11 @@ impl Rows {
         (misses, first_absent)
     }
 
+    /// Whether none of the ids has a cold row.
+    pub fn are_hot(&self, ids: &[i64]) -> bool {
+        self.cold.is_empty() || self.misses(ids).0.is_empty()
+    }
+
     /// At most so many of the ids whose rows are cold.
     pub fn cold_ids(&self, most: usize) -> Vec<i64> {
         self.cold.index.entries().take(most).map(|(id, _)| id).collect()
