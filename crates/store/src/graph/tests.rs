@@ -127,7 +127,7 @@ fn a_restored_slot_is_no_larger_than_the_saved_one() {
     let words = Vec::from_iter((0..300_000).flat_map(|far| [far % 9000, far]));
     add(&mut saved, Kind::Out, false, &words);
     let mut restored = Graph::new(&Budget::new(usize::MAX));
-    for (edit, payload) in saved.export(SLOT) {
+    for (edit, payload) in saved.export(SLOT).finish() {
         apply(&mut restored, &edit, &payload);
     }
     restored.shrink_to_fit(SLOT);
