@@ -37,7 +37,7 @@ impl Tables<'_> {
         let idle = Mutex::new(Vec::new());
         let left = spread(pieces, |((index, slots), position)| {
             let mut top = lock(&idle).pop().unwrap_or_else(|| TopK::new(&queries));
-            let mut walk = Walk::new(slots, position).in_stretches_of(queries.stretch_ids());
+            let mut walk = Walk::new(slots, position);
             while !walk.is_done() {
                 let stripe = self.stripes.read(index);
                 stripe.check_leads(&slots)?;

@@ -72,11 +72,6 @@ impl Queries {
         Ok(Self { dim, k, metric, numbers, squares, probes, excluded })
     }
 
-    /// So many rows take a fraction of a second, even if every pair has to be scored.
-    pub fn stretch_ids(&self) -> usize {
-        ((1 << 30) / (self.dim.max(64) * self.len().max(16))).min(1 << 19)
-    }
-
     pub(super) fn len(&self) -> usize {
         self.squares.len()
     }

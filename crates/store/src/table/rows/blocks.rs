@@ -1,7 +1,4 @@
 //! A walk over the weights of all rows, a block at a time, between which the rows may change.
-//!
-//! Only the index knows whose a row is, but rows are far quicker to read in the arena's order. So a
-//! walk lists a stretch of the index, sorts it by row, and looks each id up again when its turn comes.
 
 use multiversion::multiversion;
 use shardwell_memory::with_constant_dim;
@@ -9,69 +6,40 @@ use shardwell_model::{SlotSet, slot_of};
 
 use super::Rows;
 use crate::table::Table;
-use crate::table::block::{BLOCK_IDS, Block};
+use crate::table::arena::NO_ROW;
+use crate::table::block::LOOKAHEAD;
 
 /// The most that one block holds, unless one row is more.
-const BLOCK_NUMBERS: usize = 64 << 10;
-/// A stretch is sorted into so many runs of neighbouring rows.
-const RUNS: usize = 4096;
+const BLOCK_NUMBERS: usize = 128 << 10;
 
 /// How far a walk has come, and the block that it read last.
 pub struct Walk {
     slots: SlotSet,
     /// Where the index goes on.
     next: Option<u64>,
-    stretch_ids: usize,
-    /// The ids of the stretch that is being listed, with the rows that they had then.
-    listed: Vec<(i64, u32)>,
-    /// Those of the stretch before it, of which the first `done` have been read.
-    sorted: Vec<i64>,
-    done: usize,
     ids: Vec<i64>,
     rows: Vec<u32>,
     /// It may be longer than the block's rows.
     weights: Vec<f32>,
+    /// Ids before `next` that did not fit a block.
+    later: Vec<i64>,
 }
 
 impl Walk {
     /// Over the rows of `slots`, from position 0 or one that another walk has reached.
     pub fn new(slots: SlotSet, position: u64) -> Self {
         let next = Some(position).filter(|&position| position < super::POSITIONS);
-        let (listed, sorted, ids, rows, weights) = Default::default();
-        Self { slots, next, stretch_ids: 1, listed, sorted, done: 0, ids, rows, weights }
-    }
-
-    /// Has it come to a position only after about so many ids, which take 24 bytes each. That is quicker.
-    pub fn in_stretches_of(self, stretch_ids: usize) -> Self {
-        Self { stretch_ids, ..self }
+        let (ids, rows, weights, later) = Default::default();
+        Self { slots, next, ids, rows, weights, later }
     }
 
     pub fn is_done(&self) -> bool {
-        self.next.is_none() && self.is_between_stretches()
+        self.next.is_none() && self.later.is_empty()
     }
 
-    /// Where a walk on any server could take over, unless this one is done or within a stretch.
+    /// Where a walk on any server could take over, unless this one is done or between positions.
     pub fn position(&self) -> Option<u64> {
-        self.next.filter(|_| self.is_between_stretches())
-    }
-
-    fn is_between_stretches(&self) -> bool {
-        self.listed.is_empty() && self.done == self.sorted.len()
-    }
-
-    fn sort(&mut self) {
-        let last = self.listed.iter().map(|&(_, row)| row).max().unwrap_or(0);
-        let shift = (u32::BITS - last.leading_zeros()).saturating_sub(RUNS.ilog2());
-        let mut starts = [0u32; RUNS + 1];
-        self.listed.iter().for_each(|&(_, row)| starts[(row >> shift) as usize + 1] += 1);
-        (0..RUNS).for_each(|run| starts[run + 1] += starts[run]);
-        self.sorted.resize(self.listed.len(), 0);
-        for (id, row) in self.listed.drain(..) {
-            let place = &mut starts[(row >> shift) as usize];
-            self.sorted[*place as usize] = id;
-            *place += 1;
-        }
-        self.done = 0;
+        self.next.filter(|_| self.later.is_empty())
     }
 }
 
@@ -79,52 +47,54 @@ impl Rows {
     /// Copies out the walk's next ids, perhaps none, and their weights as a pull gives them. A row
     /// that exists throughout a walk comes exactly once.
     pub fn next_block<'a>(&self, table: &Table, walk: &'a mut Walk) -> (&'a [i64], &'a [f32]) {
-        if walk.done == walk.sorted.len() {
-            self.list_more(walk);
-            return (&[], &[]);
-        }
-        let Walk { sorted, done, ids, weights, .. } = walk;
-        let count = (BLOCK_NUMBERS / table.dim).clamp(1, BLOCK_IDS).min(sorted.len() - *done);
-        weights.resize((count * table.dim).max(weights.len()), 0.0);
-        copy_rows(self, table, &sorted[*done..][..count], ids, weights);
-        *done += count;
-        (ids, &weights[..ids.len() * table.dim])
-    }
-
-    fn list_more(&self, walk: &mut Walk) {
-        let Some(position) = walk.next else { return };
-        let Walk { slots, next, stretch_ids, listed, ids, rows, .. } = walk;
-        if listed.capacity() == 0 {
-            listed.reserve(self.count().min(*stretch_ids) + 2 * BLOCK_IDS);
-        }
+        let Walk { slots, next, ids, rows, weights, later } = walk;
+        let most = (BLOCK_NUMBERS / table.dim).max(1);
         ids.clear();
-        *next = self.index.copy_segment(position, ids, rows);
-        let entries = ids.iter().copied().zip(rows.iter().copied());
-        listed.extend(entries.filter(|&(id, _)| slots.contains(slot_of(id))));
-        if next.is_none() || listed.len() >= *stretch_ids {
-            walk.sort();
+        rows.clear();
+        if !later.is_empty() {
+            ids.extend(later.drain(later.len().saturating_sub(most)..));
+            rows.extend(ids.iter().map(|&id| self.index.find(id)));
+        } else if let Some(position) = *next {
+            *next = self.index.copy_segment(position, ids, rows);
         }
+        keep_wanted(slots, ids, rows);
+        if ids.len() > most {
+            later.extend(ids.drain(most..));
+            rows.truncate(most);
+        }
+        let numbers = rows.len() * table.dim;
+        weights.resize(numbers.max(weights.len()), 0.0);
+        copy_weights(self, table, rows, &mut weights[..numbers]);
+        (ids, &weights[..numbers])
     }
 }
 
-/// Sets `ids` to those of `wanted` that still have a row, and the start of `out` to their weights.
+fn keep_wanted(slots: &SlotSet, ids: &mut Vec<i64>, rows: &mut Vec<u32>) {
+    let mut kept = 0;
+    for at in 0..ids.len() {
+        (ids[kept], rows[kept]) = (ids[at], rows[at]);
+        kept += usize::from((rows[at] != NO_ROW) & slots.contains(slot_of(ids[at])));
+    }
+    ids.truncate(kept);
+    rows.truncate(kept);
+}
+
 #[multiversion(targets = "simd")]
-fn copy_rows(rows: &Rows, table: &Table, wanted: &[i64], ids: &mut Vec<i64>, out: &mut [f32]) {
+fn copy_weights(source: &Rows, table: &Table, rows: &[u32], out: &mut [f32]) {
+    let arena = &source.arena;
     let dim = table.dim;
     let words = table.weight_words();
-    let mut block = Block::new();
-    block.find(&rows.index, wanted);
-    ids.resize(block.present, 0);
+    rows.iter().take(LOOKAHEAD).for_each(|&row| arena.prefetch(row, words));
     with_constant_dim!(dim, {
-        for (turn, (id, out)) in ids.iter_mut().zip(out.chunks_exact_mut(dim)).enumerate() {
-            let (at, row) = block.present(turn, &rows.arena, words);
-            *id = wanted[at];
+        for (at, (&row, out)) in rows.iter().zip(out.chunks_exact_mut(dim)).enumerate() {
+            if let Some(&coming) = rows.get(at + LOOKAHEAD) {
+                arena.prefetch(coming, words);
+            }
             if table.is_narrow() {
-                table.weights(rows.arena.row(row), out);
+                table.weights(arena.row(row), out);
             } else {
-                out.copy_from_slice(&rows.arena.row(row)[..dim]);
+                out.copy_from_slice(&arena.row(row)[..dim]);
             }
         }
     });
-    block.keep();
 }
