@@ -67,7 +67,7 @@ pub(crate) fn take_turn(
     let idle = Mutex::new(Vec::new());
     let left = spread(pieces, |((index, slots), position)| {
         let mut top = lock(&idle).pop().unwrap_or_else(|| TopK::new(&queries));
-        let mut walk = Walk::new(slots, position).in_stretches_of(queries.stretch_ids());
+        let mut walk = Walk::new(slots, position);
         while !walk.is_done() {
             feed(index, &slots, &mut walk, &mut top)?;
             if walk.position().is_some() && Instant::now() >= end {
