@@ -18,7 +18,7 @@ from ..driver import Server, serving, table
 from ..table.trainer import Trainer
 from ..table.workload import ROWS, Ids, draw_gradient, draw_ranks
 
-DIM, SECONDS, ROUNDS = 64, 4, 3
+DIM, SECONDS, ROUNDS = 64, 3, 3
 PROBE_SECONDS = 0.01
 FOLLOWERS = {"none": None, "float32": (), "int8": ("--dtype", "int8")}
 _probe_ids = itertools.count(-1, -1)
@@ -63,7 +63,9 @@ def run(trainer: Trainer, batches: Iterator[Ids], source: Server, flags: tuple |
 
         train(1)
         process, end = psutil.Process(source.pid), threading.Event()
-        probing = exits.enter_context(ThreadPoolExecutor(1)).submit(probe, trainer.table, served, end)
+        probing = exits.enter_context(ThreadPoolExecutor(1)).submit(
+            probe, trainer.table, served, end
+        )
         before = sum(process.cpu_times()[:2])
         steps = train(SECONDS)
         cpu = sum(process.cpu_times()[:2]) - before

@@ -39,9 +39,11 @@ def redis_server() -> Iterator[str]:
 
 def pulls(server: Server, transport: str = "tcp") -> dict[str, float]:
     batches = draw_batches()
-    with mock.patch.dict(os.environ, SHARDWELL_TRANSPORT=transport):
-        with sw.connect(server.address) as cluster:
-            return time_calls(cluster.sparse_table(TABLE).pull, batches, batches[-1])
+    with (
+        mock.patch.dict(os.environ, SHARDWELL_TRANSPORT=transport),
+        sw.connect(server.address) as cluster,
+    ):
+        return time_calls(cluster.sparse_table(TABLE).pull, batches, batches[-1])
 
 
 def redis_benchmark(address: str) -> dict[str, float]:

@@ -105,7 +105,7 @@ def test_a_restore_switches_all_tables_at_once_and_sends_what_differs(
     trainer.restore(tmp_path / "saved")
 
     def is_restored():
-        rows = copy.pull({table: IDS for table in served})
+        rows = copy.pull(dict.fromkeys(served, IDS))
         is_saved = np.concatenate([(it[:100] == saved[:100]).all(1) for it in rows.values()])
         assert is_saved.all() or not is_saved.any()
         return is_saved.all()

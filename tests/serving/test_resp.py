@@ -155,7 +155,9 @@ def test_off_loopback_without_tls_it_takes_only_read_only_tokens(serve, follow):
         )
         env = {"SHARDWELL_ADDRESS": source.address}
         token = run(*net.on(0), sys.executable, "-c", make, env=env).stdout.strip()
-        host, port = follow(source, "--resp", f"{net.address(0)}:0", under=net.on(0)).resp.split(":")
+        host, port = follow(source, "--resp", f"{net.address(0)}:0", under=net.on(0)).resp.split(
+            ":"
+        )
 
         def get(token):
             command = [*net.on(1), service("redis-cli"), "-h", host, "-p", port, "-a", token]
