@@ -61,7 +61,9 @@ impl Rows {
         rows.clear();
         if let (Some(position), true) = (*next, later.is_empty() && !self.cold.is_empty()) {
             let mut found = Vec::new();
-            *next = self.visit_rows(position, |id, row| found.extend(slots.contains(slot_of(id)).then_some((row, id))));
+            *next = self.visit_rows(position, |id, row| {
+                found.extend(slots.contains(slot_of(id)).then_some((row, id)))
+            });
             // Cold rows are read together only where they are close on the disk.
             found.sort_unstable();
             later.extend(found.into_iter().map(|(_, id)| id));
