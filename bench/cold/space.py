@@ -49,7 +49,8 @@ def bytes_a_row() -> None:
         # A hot row has its words, and about 24 bytes in its index and its heat.
         hot = (usage["rows"] - usage["cold_rows"]) * (4 * 8 + 24)
         print(f"A cold row takes {(usage['bytes'] - hot) / usage['cold_rows']:.1f} bytes.", end=" ")
-        print(f"The server's peak was {resident(server.pid, peak=True) / (256 << 20):.0%} of its budget.")
+        peak = resident(server.pid, peak=True) / (256 << 20)
+        print(f"The server's peak was {peak:.0%} of its budget.")
 
 
 def main() -> None:

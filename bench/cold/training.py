@@ -10,7 +10,7 @@ from .workload import BUDGET, TABLE_BYTES
 
 
 def fio_reads_per_s() -> float:
-    """Random direct reads of 4 KiB from one thread at a depth of 256, in a file as large as ours."""
+    """Random direct reads of 4 KiB from one thread at a depth of 256, in a file of our size."""
     with tempfile.TemporaryDirectory() as folder:
         flags = f"--name=reads --directory={folder} --size={TABLE_BYTES} --rw=randread --bs=4k"
         flags += " --direct=1 --ioengine=libaio --iodepth=256 --iodepth_batch_submit=32"
@@ -22,11 +22,11 @@ def fio_reads_per_s() -> float:
 def main() -> None:
     fio = fio_reads_per_s()
     cold, memory = (checked(None, "cold.layer", it) for it in ("cold", "memory"))
-    rocksdb = checked("rocksdb", "peers.rocksdb_layer")
+    peers = checked("rocksdb", "peers.rocksdb_layer"), checked("paddle", "peers.paddle_ssd")
     rows = []
     for name, run in cold["runs"].items():
         rate, plain = run["ids_per_s"], memory["runs"][name]["ids_per_s"]
-        peer = rocksdb["runs"][name.split(",")[0]]["ids_per_s"]
+        theirs = (peer["runs"][name.split(",")[0]]["ids_per_s"] for peer in peers)
         rows.append(
             [
                 name,
@@ -34,11 +34,12 @@ def main() -> None:
                 f"{rate / 1e6:.3f}",
                 f"{plain / 1e6:.2f} ({rate / plain:.1%})",
                 f"{run['reads_per_s'] / 1e3:.0f} ({run['reads_per_s'] / fio:.0%})",
-                f"{peer / 1e6:.3f} ({rate / peer:.1f}x)",
+                *(f"{it / 1e6:.3f} ({rate / it:.1f}x)" for it in theirs),
             ]
         )
-    header = ["ids", "hits", "Shardwell", "all in memory", "k reads/s (of fio's)", "RocksDB"]
+    header = ["ids", "hits", "Shardwell", "in memory", "k reads/s (of fio's)", "RocksDB", "Paddle"]
     table(f"26 tables of {TABLE_BYTES / 1e9:.1f} GB in all, M ids/s:", header, rows)
-    print(f"\nfio makes {fio / 1e3:.0f}k reads a second. Loading: {cold['loaded_per_s'] / 1e6:.2f}M rows/s.")
-    print(f"The server's peak was {cold['peak'] / BUDGET:.0%} of its budget of {BUDGET / 1e6:.0f} MB.")
+    print(f"\nfio makes {fio / 1e3:.0f}k reads a second.")
+    print(f"The rows were made at {cold['loaded_per_s'] / 1e6:.2f}M a second.")
+    print(f"The server's peak was {cold['peak'] / BUDGET:.0%} of its {BUDGET / 1e6:.0f} MB.")
     print(f"The folder took {cold['disk'] / TABLE_BYTES:.2f} times the rows' bytes.")

@@ -28,7 +28,9 @@ def draw(kind: str) -> tuple[Ids, Ids]:
 
 
 def distinct_per_step(work: Layer) -> float:
-    return float(np.mean([sum(len(np.unique(it)) for it in step) for step in work.batches[WARMUP:]]))
+    return float(
+        np.mean([sum(len(np.unique(it)) for it in step) for step in work.batches[WARMUP:]])
+    )
 
 
 def folder_bytes(folder: str) -> int:

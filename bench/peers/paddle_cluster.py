@@ -39,7 +39,7 @@ class Model:
         table.table_name, table.table_class, table.shard_num = "emb", "MemorySparseTable", 10
         table.accessor.embedx_threshold = 0
         if on_ssd:
-            # A save then moves every row to RocksDB, and a save of changes writes none to its files.
+            # A save then moves every row to RocksDB, and a save of changes writes no files.
             table.table_class = "SSDSparseTable"
             table.accessor.ctr_accessor_param.ssd_unseenday_threshold = -1
             table.accessor.ctr_accessor_param.base_threshold = 1e30

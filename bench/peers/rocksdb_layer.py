@@ -55,11 +55,15 @@ def train(store: rocksdict.Rdict) -> dict[str, object]:
         keys, rows = read(ids)
         rows[:, 0][places]
         order = np.argsort(places, kind="stable")
-        summed = np.add.reduceat(gradient[order], np.searchsorted(places[order], np.arange(len(ids))))
+        summed = np.add.reduceat(
+            gradient[order], np.searchsorted(places[order], np.arange(len(ids)))
+        )
         rows[:, 1] += summed**2
         rows[:, 0] -= LR * summed / (np.sqrt(rows[:, 1]) + EPS)
         writes = rocksdict.WriteBatch(raw_mode=True)
-        for key, row in zip(keys, rows.reshape(len(ids), -1).view(f"V{8 * DIM}").ravel().tolist(), strict=True):
+        for key, row in zip(
+            keys, rows.reshape(len(ids), -1).view(f"V{8 * DIM}").ravel().tolist(), strict=True
+        ):
             writes.put(key, row)
         store.write(writes)
 

@@ -22,7 +22,10 @@ def small(node):
     def small(servers=1, replicas=1, **options):
         flags = "--max-memory", BUDGET
         first = node(*flags, "--servers", servers, "--replicas", replicas, **options)
-        return [first, *(node(*flags, "--join", first.address, **options) for _ in range(servers - 1))]
+        return [
+            first,
+            *(node(*flags, "--join", first.address, **options) for _ in range(servers - 1)),
+        ]
 
     return small
 

@@ -145,7 +145,9 @@ def test_a_used_up_disk_refuses_only_new_rows(tmp_path):
             for start in range(0, 200_000, 2000):
                 table.push(np.arange(start, start + 2000), ones)
         assert len(table) == start + 2000 - len(raised.value.ids) > 40_000
-        for ids in np.random.default_rng(0).permutation(np.arange(start).repeat(2)).reshape(-1, 2000):
+        for ids in (
+            np.random.default_rng(0).permutation(np.arange(start).repeat(2)).reshape(-1, 2000)
+        ):
             table.push(ids, ones)
             assert disks(cluster)[0]["bytes"] <= 80 << 20
         assert (table.pull(np.arange(start)) == -3).all()

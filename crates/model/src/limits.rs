@@ -73,7 +73,7 @@ pub const MAX_CATALOG_BYTES: usize = 4 << 20;
 pub const MAX_HEADER_BYTES: usize = 12 << 20;
 /// The arrays of one frame.
 pub const MAX_PAYLOAD_BYTES: usize = 64 << 20;
-/// The arrays of one frame from a primary to a follower, which takes a slot's step whole.
+/// The arrays of one frame from a primary to a secondary, which takes a slot's step whole.
 pub const MAX_REPLICATION_BYTES: usize = 2 << 30;
 /// The client cuts a larger call into requests of about this size.
 pub const BLOCK_BYTES: usize = 16 << 20;
@@ -122,10 +122,10 @@ pub const READ_LEASE: Duration = Duration::from_millis(600);
 /// No server is replaced until it has been silent this long, even if it refuses connections: it may
 /// only be cut off, and still be answering reads under its lease.
 pub const FAILOVER_DELAY: Duration = READ_LEASE.saturating_add(Duration::from_millis(100));
-/// How long a primary tries to reach a follower before it asks to have it dropped.
+/// How long a primary tries to reach a secondary before it asks to have it dropped.
 pub const REPLICATION_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long a follower that was dropped for that gets no new copies.
-pub const FOLLOWER_BAN: Duration = Duration::from_secs(30);
+/// How long a secondary that was dropped for that gets no new copies.
+pub const SECONDARY_BAN: Duration = Duration::from_secs(30);
 /// How long a drain or a new server is waited for while no slot moves.
 pub const MOVE_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 /// How long `drain` waits for a server that is down, or for one that could take its slots.

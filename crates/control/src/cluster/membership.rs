@@ -4,13 +4,13 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use shardwell_model::limits::{
-    FAILOVER_DELAY, FAILURE_TIMEOUT, FOLLOWER_BAN, HEARTBEAT_INTERVAL, MAX_NAME_BYTES, MAX_SERVERS,
-    READ_LEASE,
+    FAILOVER_DELAY, FAILURE_TIMEOUT, HEARTBEAT_INTERVAL, MAX_NAME_BYTES, MAX_SERVERS, READ_LEASE,
+    SECONDARY_BAN,
 };
 use shardwell_model::{Error, ErrorKind, SLOTS, SlotSet};
 use shardwell_wire::messages::member::Health;
 use shardwell_wire::messages::{
-    Follower, Heartbeat, Join, LeaseGrant, Member, Slot, SlotMap, State, Table,
+    Heartbeat, Join, LeaseGrant, Member, Secondary, Slot, SlotMap, State, Table,
 };
 
 use super::Coordinator;
@@ -130,7 +130,7 @@ impl Coordinator {
         LeaseGrant { version: self.state.version, micros }
     }
 
-    /// Acts on the copies and transfers that a server has finished, and on its failing followers.
+    /// Acts on the copies and transfers that a server has finished, and on its failing secondaries.
     fn follow_report(&mut self, at: usize, heartbeat: &Heartbeat, now: Duration) {
         let copied = SlotSet::from_bytes(&heartbeat.copied);
         let has_copied = |number, slot: &Slot| {
@@ -139,34 +139,34 @@ impl Coordinator {
         let has_transferred = |slot: &Slot| {
             heartbeat.flushed && (1..=heartbeat.version).contains(&slot.transfer_since)
         };
-        let is_failing = |it: &Follower| {
+        let is_failing = |it: &Secondary| {
             heartbeat.failing.contains(&it.node_id) && it.since <= heartbeat.version
         };
         let concerned = |(number, slot): (usize, &Slot)| {
             slot.primary == heartbeat.node_id
                 && (has_copied(number, slot)
                     || has_transferred(slot)
-                    || slot.followers().any(is_failing))
+                    || slot.secondaries().any(is_failing))
         };
         if self.state.servers[at].is_up() && !self.state.slots().iter().enumerate().any(concerned) {
             return;
         }
         for (_, report) in self.reports.iter_mut().filter(|(it, _)| heartbeat.failing.contains(it))
         {
-            report.banned_until = now + FOLLOWER_BAN;
+            report.banned_until = now + SECONDARY_BAN;
         }
         self.revise(|it| {
             it.state.servers[at].set_health(Health::Up);
             for (number, slot) in
                 it.slots().iter_mut().enumerate().filter(|(_, it)| it.primary == heartbeat.node_id)
             {
-                drop_followers(slot, is_failing);
+                drop_secondaries(slot, is_failing);
                 if has_copied(number, slot) {
                     slot.backups.extend(slot.learner.take());
                 }
                 if has_transferred(slot) {
                     slot.backups.retain(|it| it.node_id != slot.transferee);
-                    slot.backups.push(Follower {
+                    slot.backups.push(Secondary {
                         node_id: slot.primary,
                         since: 0,
                         catches_up: false,
@@ -318,7 +318,7 @@ impl Coordinator {
                     .take_if(|it| down.contains(&it.node_id) || down.contains(&slot.primary));
                 continue;
             }
-            drop_followers(slot, |it| down.contains(&it.node_id));
+            drop_secondaries(slot, |it| down.contains(&it.node_id));
             if down.contains(&slot.primary) {
                 let primary = slot.backups.remove(0).node_id;
                 *slot =
@@ -385,15 +385,15 @@ impl Coordinator {
 }
 
 fn has_distinct_holders(slot: &Slot) -> bool {
-    let followers: BTreeSet<_> = slot.followers().map(|follower| follower.node_id).collect();
-    followers.len() == slot.followers().count() && !followers.contains(&slot.primary)
+    let secondaries: BTreeSet<_> = slot.secondaries().map(|secondary| secondary.node_id).collect();
+    secondaries.len() == slot.secondaries().count() && !secondaries.contains(&slot.primary)
 }
 
-fn drop_followers(slot: &mut Slot, doomed: impl Fn(&Follower) -> bool) {
-    let before = slot.followers().count();
+fn drop_secondaries(slot: &mut Slot, doomed: impl Fn(&Secondary) -> bool) {
+    let before = slot.secondaries().count();
     slot.backups.retain(|it| !doomed(it));
     slot.learner.take_if(|it| doomed(it));
-    if slot.followers().count() < before {
+    if slot.secondaries().count() < before {
         slot.leaving = 0;
         slot.transfer_since = 0;
         slot.transferee = 0;

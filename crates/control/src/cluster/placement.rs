@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use shardwell_model::{SLOTS, SlotSet};
-use shardwell_wire::messages::{Follower, Member, Slot, State};
+use shardwell_wire::messages::{Member, Secondary, Slot, State};
 
 /// The servers' shares, as they will be once what is under way is done.
 pub(super) struct Planner<'a> {
@@ -53,7 +53,7 @@ impl<'a> Planner<'a> {
             while slot.backups.len() + 1 < self.wanted
                 && let Some(node_id) = self.best_taker(&slot, 0, number)
             {
-                slot.backups.push(Follower { node_id, since: 0, catches_up: false });
+                slot.backups.push(Secondary { node_id, since: 0, catches_up: false });
                 count(&mut self.copies, node_id, 1);
             }
             slot
@@ -186,7 +186,7 @@ impl<'a> Planner<'a> {
     }
 
     fn begin_copy(&mut self, slot: &mut Slot, node_id: u64, leaving: u64) {
-        slot.learner = Some(Follower { node_id, since: self.version, catches_up: false });
+        slot.learner = Some(Secondary { node_id, since: self.version, catches_up: false });
         count(&mut self.copies, node_id, 1);
         self.set_leaving(slot, leaving);
     }

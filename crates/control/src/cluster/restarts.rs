@@ -1,7 +1,7 @@
 //! Lets in a server that has been started again from its data folder.
 //!
 //! It has every write that it acknowledged, or after a power cut nearly every one. But it no longer
-//! knows what its followers have. So it keeps a slot only if no running server holds that slot, and
+//! knows what its secondaries have. So it keeps a slot only if no running server holds that slot, and
 //! is then its only holder. Every other copy catches up as a learner.
 
 use std::collections::BTreeSet;

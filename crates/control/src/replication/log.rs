@@ -1,6 +1,6 @@
-//! A server's changes on their way to its followers, and its place in the history of each slot.
+//! A server's changes on their way to its secondaries, and its place in the history of each slot.
 //!
-//! A change goes to a slot's followers one after another, so each has all that the later ones
+//! A change goes to a slot's secondaries one after another, so each has all that the later ones
 //! have. The first can therefore take over, and repairs the others by sending them its last few
 //! changes again. Calls that concern a slot must be made under the lock of its rows.
 
@@ -31,23 +31,23 @@ impl Tenure {
     }
 }
 
-/// A place in the log, which every follower must reach before a request is answered.
+/// A place in the log, which every secondary must reach before a request is answered.
 #[derive(Clone, Copy, Debug)]
 pub struct Barrier {
     tenure: Tenure,
     index: u64,
 }
 
-/// An entry, and the followers that must have it first.
+/// An entry, and the secondaries that must have it first.
 type Queued<R> = (Entry<R>, Vec<u64>);
 
 pub struct Log<R> {
     index: u64,
-    /// By follower.
+    /// By secondary.
     queues: BTreeMap<u64, VecDeque<Queued<R>>>,
     /// Each slot's last stamp.
     stamps: Vec<(u64, u64)>,
-    /// What a later follower may yet lack, with the primary that sent it.
+    /// What a later secondary may yet lack, with the primary that sent it.
     tail: Vec<(u64, Entry<R>)>,
     /// How often slots were taken from this server.
     losses: u64,
@@ -70,7 +70,7 @@ impl<R: Clone> Log<R> {
         self.index
     }
 
-    /// Every entry up to this index has reached the followers that it is still meant for.
+    /// Every entry up to this index has reached the secondaries that it is still meant for.
     pub fn stable(&self) -> u64 {
         self.queues
             .values()
@@ -88,7 +88,7 @@ impl<R: Clone> Log<R> {
         Barrier { tenure, index: self.index }
     }
 
-    /// `None` while some follower has yet to reach the barrier. If slots were lost meanwhile, their
+    /// `None` while some secondary has yet to reach the barrier. If slots were lost meanwhile, their
     /// entries were dropped, and may have reached nobody.
     pub fn outcome(&self, barrier: Barrier) -> Option<Result<(), Error>> {
         if barrier.tenure != self.tenure() {
@@ -106,30 +106,30 @@ impl<R: Clone> Log<R> {
 
     fn enqueue(&mut self, chain: &[u64], entry: Entry<R>) {
         self.index += 1;
-        for (turn, &follower) in chain.iter().enumerate() {
+        for (turn, &secondary) in chain.iter().enumerate() {
             let entry = Entry { index: self.index, ..entry.clone() };
-            self.queues.entry(follower).or_default().push_back((entry, chain[..turn].into()));
+            self.queues.entry(secondary).or_default().push_back((entry, chain[..turn].into()));
         }
     }
 
-    /// What to send a follower now. Any first part of it will do, any number of times.
-    pub fn ready(&self, follower: u64) -> impl Iterator<Item = &Entry<R>> {
+    /// What to send a secondary now. Any first part of it will do, any number of times.
+    pub fn ready(&self, secondary: u64) -> impl Iterator<Item = &Entry<R>> {
         let has = |other: &u64, index| {
             self.queues.get(other).and_then(VecDeque::front).is_none_or(|(it, _)| it.index > index)
         };
-        let queue = self.queues.get(&follower).into_iter().flatten();
+        let queue = self.queues.get(&secondary).into_iter().flatten();
         queue.map_while(move |(entry, before)| {
             before.iter().all(|it| has(it, entry.index)).then_some(entry)
         })
     }
 
-    pub fn handle_ack(&mut self, follower: u64, index: u64) {
-        if let Some(queue) = self.queues.get_mut(&follower) {
+    pub fn handle_ack(&mut self, secondary: u64, index: u64) {
+        if let Some(queue) = self.queues.get_mut(&secondary) {
             queue.drain(..queue.partition_point(|(entry, _)| entry.index <= index));
         }
     }
 
-    /// As a follower: gives those of the entry's slots `within` that must now apply it.
+    /// As a secondary: gives those of the entry's slots `within` that must now apply it.
     pub fn handle_entry(
         &mut self,
         roles: &Roles,
@@ -141,7 +141,7 @@ impl<R: Clone> Log<R> {
         let mut kept = SlotSet::default();
         for number in entry.slots.intersection(within).iter() {
             let slot = roles.slots.get(number).filter(|slot| slot.primary == primary);
-            let mut later = slot.into_iter().flat_map(|slot| slot.followers());
+            let mut later = slot.into_iter().flat_map(|slot| slot.secondaries());
             if later
                 .find(|it| it.node_id == roles.node_id)
                 .is_none_or(|it| it.since > entry.stamp.0)
@@ -178,9 +178,9 @@ impl<R: Clone> Log<R> {
         let before = old.owned.intersection(within);
         let discarded = new.discarded_since(old).intersection(within);
         self.losses += u64::from(!before.is_subset(&new.owned));
-        for (&follower, queue) in &mut self.queues {
+        for (&secondary, queue) in &mut self.queues {
             let place = |roles: &Roles, slot: usize| {
-                roles.slots[slot].followers().find(|it| it.node_id == follower).copied()
+                roles.slots[slot].secondaries().find(|it| it.node_id == secondary).copied()
             };
             let stays =
                 |&slot: &usize| new.owned.contains(slot) && place(new, slot) == place(old, slot);

@@ -1,4 +1,4 @@
-//! What a primary keeps beside its log: which learners have their copies, which followers are
+//! What a primary keeps beside its log: which learners have their copies, which secondaries are
 //! failing, and what it has to tell the coordinator of both.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -40,7 +40,7 @@ pub struct Primary<R> {
     row_counts: Vec<RowCount>,
     /// By slot: the learner that has its copy, and since when it learns.
     copied: BTreeMap<usize, (u64, u64)>,
-    /// By follower: when the oldest message that it has not answered was sent.
+    /// By secondary: when the oldest message that it has not answered was sent.
     unanswered: BTreeMap<u64, Duration>,
     failing: BTreeSet<u64>,
 }
@@ -71,27 +71,27 @@ impl<R: Clone> Primary<R> {
         self.row_counts = row_counts;
     }
 
-    /// A follower has taken the entries up to `index`.
-    pub fn handle_ack(&mut self, follower: u64, index: u64) {
-        self.log.handle_ack(follower, index);
-        self.unanswered.remove(&follower);
-        self.failing.remove(&follower);
+    /// A secondary has taken the entries up to `index`.
+    pub fn handle_ack(&mut self, secondary: u64, index: u64) {
+        self.log.handle_ack(secondary, index);
+        self.unanswered.remove(&secondary);
+        self.failing.remove(&secondary);
     }
 
-    /// A follower has no memory for more. Returns whether it has just come to be failing.
-    pub fn handle_full(&mut self, follower: u64) -> bool {
-        self.failing.insert(follower)
+    /// A secondary has no memory for more. Returns whether it has just come to be failing.
+    pub fn handle_full(&mut self, secondary: u64) -> bool {
+        self.failing.insert(secondary)
     }
 
-    /// What was `sent` to a follower has not been taken. Returns whether it has just come to be failing.
-    pub fn handle_no_ack(&mut self, follower: u64, sent: Duration, now: Duration) -> bool {
-        let since = *self.unanswered.entry(follower).or_insert(sent);
-        now - since >= REPLICATION_TIMEOUT && self.failing.insert(follower)
+    /// What was `sent` to a secondary has not been taken. Returns whether it has just come to be failing.
+    pub fn handle_no_ack(&mut self, secondary: u64, sent: Duration, now: Duration) -> bool {
+        let since = *self.unanswered.entry(secondary).or_insert(sent);
+        now - since >= REPLICATION_TIMEOUT && self.failing.insert(secondary)
     }
 
-    /// There is nothing to send to this follower, so its silence does not count against it.
-    pub fn handle_idle(&mut self, follower: u64) {
-        self.unanswered.remove(&follower);
+    /// There is nothing to send to this secondary, so its silence does not count against it.
+    pub fn handle_idle(&mut self, secondary: u64) {
+        self.unanswered.remove(&secondary);
     }
 
     /// The oldest copy that is still to be made. The caller may narrow its slots.

@@ -20,7 +20,7 @@ pub struct Roles {
     pub learning: SlotSet,
     /// Of those, the ones whose old rows it keeps.
     pub catching_up: SlotSet,
-    /// Each list of followers, in the order in which changes reach them, with its owned slots.
+    /// Each list of secondaries, in the order in which changes reach them, with its owned slots.
     pub chains: Vec<(Vec<u64>, SlotSet)>,
 }
 
@@ -29,11 +29,11 @@ impl Roles {
         let owned = state.slots_where(|slot| slot.primary == node_id);
         let mut chains = BTreeMap::<Vec<_>, SlotSet>::new();
         for number in owned.iter() {
-            let chain = state.slots()[number].followers().map(|it| it.node_id).collect();
+            let chain = state.slots()[number].secondaries().map(|it| it.node_id).collect();
             chains.entry(chain).or_default().insert(number);
         }
         chains.remove(&Vec::new());
-        let followed = state.slots_where(|slot| slot.followers().any(|it| it.node_id == node_id));
+        let followed = state.slots_where(|slot| slot.secondaries().any(|it| it.node_id == node_id));
         Self {
             version: state.version,
             node_id,

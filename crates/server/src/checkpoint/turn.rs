@@ -17,7 +17,7 @@ const MOST_TRIES: usize = 5;
 
 pub(super) fn same_holders(left: &State, right: &State) -> bool {
     let same = |(left, right): (&Slot, &Slot)| {
-        left.primary == right.primary && left.followers().eq(right.followers())
+        left.primary == right.primary && left.secondaries().eq(right.secondaries())
     };
     left.slots().iter().zip(right.slots()).all(same)
 }

@@ -15,7 +15,7 @@ use shardwell_wire::messages::{FetchRows, Part, Pull, Table, TableUsage, Usage, 
 
 use super::cold::Cold;
 use super::graph::read as graph_read;
-use super::replication::follower;
+use super::replication::secondary;
 use super::serving::feed::{Feed, Primary};
 use super::table::batch::widen;
 use super::view::View;
@@ -213,12 +213,13 @@ impl Shard {
                 .map_err(to_be_repeated)
             }
             Call::Replicate(batch) => {
-                let effort = if follower::is_long(&batch) { Effort::Long } else { Effort::Bounded };
-                let must_sync = follower::must_sync(&batch, &view);
+                let effort =
+                    if secondary::is_long(&batch) { Effort::Long } else { Effort::Bounded };
+                let must_sync = secondary::must_sync(&batch, &view);
                 let pin = self.make_room(2 * payload.len()).await;
                 let follow = move |shard: &Self| {
                     let _pinned = pin;
-                    shard.follower().follow(&view, batch, payload)
+                    shard.secondary().follow(&view, batch, payload)
                 };
                 self.replication.wal.logged(must_sync, self.run(effort, follow)).await?
             }
@@ -256,7 +257,7 @@ impl Shard {
         outcome
     }
 
-    /// Answers only when the log on disk and the followers have the write.
+    /// Answers only when the log on disk and the secondaries have the write.
     async fn write(
         self: &Arc<Self>,
         view: Arc<View>,

@@ -41,7 +41,7 @@ use self::maintenance::sweep::{Sweep, Sweeper};
 use self::replication::Replication;
 use self::replication::apply::Applier;
 use self::replication::copy::Copier;
-use self::replication::follower::Follower;
+use self::replication::secondary::Secondary;
 use self::stripes::Stripes;
 pub(crate) use self::stripes::moved;
 pub(crate) use self::table::batch::arrays;
@@ -152,9 +152,9 @@ impl Shard {
         Sweep { sweeper, stripes, graphs, report_due: &replication.report_due }
     }
 
-    fn follower(&self) -> Follower<'_> {
+    fn secondary(&self) -> Secondary<'_> {
         let Self { stripes, replication, .. } = self;
-        Follower { stripes, replication, applier: self.applier(), sweep: self.sweep() }
+        Secondary { stripes, replication, applier: self.applier(), sweep: self.sweep() }
     }
 
     fn applier(&self) -> Applier<'_> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use shardwell_model::limits::{BLOCK_BYTES, CACHED_BLOCK_BYTES};
 use shardwell_model::{SLOTS, SlotSet};
 use shardwell_wire::messages::member::Health;
-use shardwell_wire::messages::{Follower, Member, Slot, State};
+use shardwell_wire::messages::{Member, Secondary, Slot, State};
 use shardwell_wire::transport::local::this_machine;
 
 use crate::error::Role;
@@ -104,7 +104,7 @@ impl Topology {
     /// Whether other nodes could take over all of a node's role.
     pub(super) fn has_successor(&self, role: Role) -> bool {
         let Role::Server { node_id } = role else { return self.has_succession() };
-        let is_alive = |backup: &Follower| {
+        let is_alive = |backup: &Secondary| {
             self.state.member(backup.node_id).is_some_and(|member| member.health() != Health::Dead)
         };
         let is_covered = |slot: &Slot| slot.primary != node_id || slot.backups.iter().any(is_alive);

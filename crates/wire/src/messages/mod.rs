@@ -90,7 +90,7 @@ impl Part {
 
 impl Slot {
     /// In the order in which a change reaches them.
-    pub fn followers(&self) -> impl Iterator<Item = &Follower> + Clone {
+    pub fn secondaries(&self) -> impl Iterator<Item = &Secondary> + Clone {
         self.backups.iter().chain(&self.learner)
     }
 
@@ -226,7 +226,7 @@ impl State {
 
     /// A server's slots of which no other that is up has a copy.
     pub fn only_on(&self, node_id: u64) -> SlotSet {
-        let is_up = |it: &Follower| self.member(it.node_id).is_some_and(Member::is_up);
+        let is_up = |it: &Secondary| self.member(it.node_id).is_some_and(Member::is_up);
         self.slots_where(|slot| slot.primary == node_id && !slot.backups.iter().any(is_up))
     }
 

@@ -67,7 +67,7 @@ impl World {
                 let Some((coordinator, _)) = self.coordinator.take() else { return };
                 let state = self.stored.clone();
                 self.deposed =
-                    Some(Deposed { coordinator, since: millis, until, follower: victim, state });
+                    Some(Deposed { coordinator, since: millis, until, secondary: victim, state });
                 self.firewall(victim, until);
                 self.note("was deposed");
             }

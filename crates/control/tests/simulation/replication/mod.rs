@@ -122,7 +122,7 @@ struct Deposed {
     coordinator: Coordinator,
     since: u64,
     until: u64,
-    follower: u64,
+    secondary: u64,
     state: Rc<State>,
 }
 
@@ -309,25 +309,25 @@ impl World {
         host.sync(millis);
         let (server, life) = (&mut host.server, host.life);
         server.copy();
-        for follower in server.state.servers.iter().map(|it| it.node_id) {
+        for secondary in server.state.servers.iter().map(|it| it.node_id) {
             let entries: Vec<_> = server
                 .primary
                 .log
-                .ready(follower)
+                .ready(secondary)
                 .take(1 + network.below(30) as usize)
                 .cloned()
                 .collect();
             if entries.is_empty() {
-                server.primary.handle_idle(follower);
+                server.primary.handle_idle(secondary);
                 continue;
             }
             let now = Duration::from_millis(millis);
-            server.primary.handle_no_ack(follower, now, now);
+            server.primary.handle_no_ack(secondary, now, now);
             let stable = server.primary.log.stable();
             let version = server.state.version;
             network.send((
                 node_id,
-                follower,
+                secondary,
                 Message::Replicate { entries, stable, version, life },
             ));
         }
@@ -394,7 +394,7 @@ impl World {
     fn answer_as_deposed(&mut self, heartbeat: &Heartbeat, asked: u64) -> bool {
         let (from, life) = (heartbeat.node_id, heartbeat.incarnation.max(1));
         let millis = self.network.millis;
-        let deposed = self.deposed.as_ref().filter(|it| it.follower == from && millis < it.until);
+        let deposed = self.deposed.as_ref().filter(|it| it.secondary == from && millis < it.until);
         let Some(Deposed { coordinator, since, state, .. }) = deposed else { return false };
         let age = if self.flaw == Some(Flaw::LeasesOutlastLeadership) { 0 } else { millis - since };
         let lease = Some(self.lease(coordinator.grant_lease(Duration::from_millis(age)), asked));

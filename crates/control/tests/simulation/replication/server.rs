@@ -31,7 +31,7 @@ pub(super) struct Server {
     pub(super) lease: ReadLease,
     /// The copy that has been sent, and what shows that the learner has it.
     copying: Option<(SlotCopy, Barrier)>,
-    /// Requests that wait for the followers, if at all, with what they read.
+    /// Requests that wait for the secondaries, if at all, with what they read.
     waiting: Vec<(Option<Barrier>, Request, [Counters; SLOTS])>,
     /// All that it held before the writes which it has neither answered nor put in its log.
     pub(super) unwritten: Option<Record>,

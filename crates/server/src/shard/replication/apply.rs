@@ -1,4 +1,4 @@
-//! Does to a stripe what a change says, for a follower or a replay.
+//! Does to a stripe what a change says, for a secondary or a replay.
 
 use std::time::Instant;
 

@@ -5,8 +5,8 @@
 pub(crate) mod apply;
 pub(crate) mod catch_up;
 pub(crate) mod copy;
-pub(crate) mod follower;
 pub(crate) mod record;
+pub(crate) mod secondary;
 pub(crate) mod sender;
 
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -34,7 +34,7 @@ pub(crate) struct Replication {
     lease: Mutex<ReadLease>,
     /// What the times in `primary` and `lease` are counted from.
     start: Instant,
-    /// Signalled when a follower may have more to be sent.
+    /// Signalled when a secondary may have more to be sent.
     sendable: watch::Sender<()>,
     /// Signalled when a barrier may have been reached.
     acknowledged: watch::Sender<()>,
@@ -73,7 +73,7 @@ impl Replication {
         self.start.elapsed()
     }
 
-    /// Whether a follower or the disk takes this stripe's changes.
+    /// Whether a secondary or the disk takes this stripe's changes.
     pub(crate) fn has_consumers(&self, stripe: &Stripe) -> bool {
         !stripe.roles.chains.is_empty() || self.wal.is_on()
     }
@@ -87,10 +87,10 @@ impl Replication {
         record: impl Fn(&SlotSet) -> Recorded,
     ) {
         self.wal.append(slots, || record(slots));
-        self.emit_to_followers(stripe, slots, bytes, record);
+        self.emit_to_secondaries(stripe, slots, bytes, record);
     }
 
-    pub(crate) fn emit_to_followers(
+    pub(crate) fn emit_to_secondaries(
         &self,
         stripe: &Stripe,
         slots: &SlotSet,
@@ -120,7 +120,7 @@ impl Replication {
         self.lifecycle.fail("there is no memory to keep the copies of its slots alike");
     }
 
-    /// Waits until the followers have all that is in the log now.
+    /// Waits until the secondaries have all that is in the log now.
     pub(crate) async fn flush(&self, tenure: Tenure, views: &Views) -> Result<(), Error> {
         let current = views.current();
         // A learner that comes later is copied the rows as they are then.
@@ -160,7 +160,7 @@ impl Replication {
                 for (index, slots) in stripes.split(&began.roles.led) {
                     let stripe = stripes.read(index);
                     stripe.check_leads(&slots)?;
-                    self.emit_to_followers(&stripe, &slots, 0, |_| {
+                    self.emit_to_secondaries(&stripe, &slots, 0, |_| {
                         Record::of(Change::default(), &[])
                     });
                 }

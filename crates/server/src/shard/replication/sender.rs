@@ -1,4 +1,4 @@
-//! Sends a primary's log to each of its followers.
+//! Sends a primary's log to each of its secondaries.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -20,15 +20,15 @@ use crate::shard::Shard;
 use crate::shard::view::Views;
 use crate::transport::peer::{Connector, Peer, PeerError};
 
-/// A batch takes no more entries once it has this much. A follower works on it while it is in cache.
+/// A batch takes no more entries once it has this much. A secondary works on it while it is in cache.
 const BATCH_BYTES: usize = 2 << 20;
 const BATCH_ENTRIES: usize = 256;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
-/// A follower that takes less than this in a second is failing.
+/// A secondary that takes less than this in a second is failing.
 const SLOWEST_BYTES: usize = 10 << 20;
 
-/// Keeps one sender running for each follower.
+/// Keeps one sender running for each secondary.
 pub(crate) async fn run(shard: Arc<Shard>, connector: Arc<Connector>) {
     let mut adopted = shard.replication.adopted.subscribe();
     let mut tasks = JoinSet::new();
@@ -47,7 +47,7 @@ pub(crate) async fn run(shard: Arc<Shard>, connector: Arc<Connector>) {
             senders.entry((server.node_id, server.incarnation)).or_insert_with(|| {
                 let shard = shard.clone();
                 let sender =
-                    Sender { connector: connector.clone(), follower: server.clone(), peer: None };
+                    Sender { connector: connector.clone(), secondary: server.clone(), peer: None };
                 tasks.spawn(async move { sender.run(&shard.replication, &shard.views).await })
             });
         }
@@ -59,7 +59,7 @@ pub(crate) async fn run(shard: Arc<Shard>, connector: Arc<Connector>) {
     }
 }
 
-/// Entries for one follower, with their records and the version of the state that it needs.
+/// Entries for one secondary, with their records and the version of the state that it needs.
 struct LogBatch {
     header: Replicate,
     records: Vec<Record>,
@@ -68,13 +68,13 @@ struct LogBatch {
 
 struct Sender {
     connector: Arc<Connector>,
-    follower: Member,
+    secondary: Member,
     peer: Option<Peer>,
 }
 
 impl Sender {
     async fn run(mut self, replication: &Replication, views: &Views) {
-        let node_id = self.follower.node_id;
+        let node_id = self.secondary.node_id;
         let mut sendable = replication.sendable.subscribe();
         let mut pause = SHORTEST_PAUSE;
         loop {
@@ -104,7 +104,7 @@ impl Sender {
                     .then_some(why),
             };
             if let Some(why) = has_begun_to_fail {
-                let address = &self.follower.address;
+                let address = &self.secondary.address;
                 tracing::warn!("server {address} cannot keep copies of this one's slots: {why}");
                 replication.report_due.send_replace(());
             }
@@ -126,7 +126,7 @@ impl Sender {
         let sent = async {
             let mut peer = match self.peer.take() {
                 Some(peer) => peer,
-                None => self.connector.dial_member(&self.follower).await?,
+                None => self.connector.dial_member(&self.secondary).await?,
             };
             let (answer, _) = peer.ask_with(Call::Replicate(header), version, &arrays).await?;
             self.peer = Some(peer);
@@ -140,7 +140,7 @@ impl Sender {
     }
 }
 
-fn next_batch(replication: &Replication, follower: u64, version: u64) -> Option<LogBatch> {
+fn next_batch(replication: &Replication, secondary: u64, version: u64) -> Option<LogBatch> {
     let mut primary = replication.primary();
     let header = Replicate {
         primary: replication.node_id,
@@ -149,7 +149,7 @@ fn next_batch(replication: &Replication, follower: u64, version: u64) -> Option<
     };
     let mut batch = LogBatch { header, records: Vec::new(), version };
     let mut bytes = 0;
-    for entry in primary.log.ready(follower).take(BATCH_ENTRIES) {
+    for entry in primary.log.ready(secondary).take(BATCH_ENTRIES) {
         if bytes >= BATCH_BYTES {
             break;
         }
@@ -168,7 +168,7 @@ fn next_batch(replication: &Replication, follower: u64, version: u64) -> Option<
         batch.records.push(entry.record.clone());
     }
     if batch.records.is_empty() {
-        primary.handle_idle(follower);
+        primary.handle_idle(secondary);
         return None;
     }
     Some(batch)

@@ -53,7 +53,7 @@ impl Tables<'_> {
         }
     }
 
-    /// Followers expire their rows themselves, by the times that came with those.
+    /// Secondaries expire their rows themselves, by the times that came with those.
     pub(crate) fn expire(&self, entry: &HeldTable, own: &SlotSet) {
         let Some(ttl) = entry.table.settings.ttl else { return };
         let before = entry.clock(wall_micros()).saturating_sub((ttl * 1e6) as u64);

@@ -180,7 +180,7 @@ impl Tables<'_> {
             .map(|it| Touched { entry: it.entry, ids: it.ids, removed })
             .collect();
         let images = |slots: &SlotSet| stripe.record(change.clone(), &touched, slots);
-        self.replication.emit_to_followers(stripe, fresh, Touched::bytes(&touched), images);
+        self.replication.emit_to_secondaries(stripe, fresh, Touched::bytes(&touched), images);
         let is_whole = *fresh == in_stripe.slots && effect.refused.is_empty();
         if is_whole && redo::suits(write, &in_stripe.pieces) {
             self.replication.wal.append(fresh, || redo::record(change.clone(), &in_stripe.pieces));

@@ -1,4 +1,4 @@
-//! Writes that wait, with their memory reserved, for their transaction to be decided. Followers
+//! Writes that wait, with their memory reserved, for their transaction to be decided. Secondaries
 //! keep them too, so a transaction outlives a server.
 
 use std::sync::{Arc, Mutex, MutexGuard, RwLock, RwLockReadGuard};

@@ -1,4 +1,4 @@
-//! Row images: the current contents of some ids, as a primary sends them to its followers.
+//! Row images: the current contents of some ids, as a primary sends them to its secondaries.
 
 use std::ops::Range;
 
@@ -178,7 +178,7 @@ impl Rows {
         true
     }
 
-    /// Makes the next save a full one. A new primary needs that, since followers track no changes.
+    /// Makes the next save a full one. A new primary needs that, since secondaries track no changes.
     pub fn forget_checkpoints(&mut self) {
         self.changes.forget();
     }

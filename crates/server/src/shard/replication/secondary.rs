@@ -1,4 +1,4 @@
-//! A follower's side of replication: applies a primary's changes, in order.
+//! A secondary's side of replication: applies a primary's changes, in order.
 
 use std::sync::Arc;
 
@@ -44,7 +44,7 @@ pub(crate) fn must_sync(batch: &Replicate, view: &View) -> bool {
     })
 }
 
-pub(crate) struct Follower<'a> {
+pub(crate) struct Secondary<'a> {
     pub(crate) stripes: &'a Stripes,
     pub(crate) applier: Applier<'a>,
     pub(crate) replication: &'a Replication,
@@ -54,7 +54,7 @@ pub(crate) struct Follower<'a> {
 /// A log entry whose arrays fit its header, with the write that it prepares, if any.
 type Received = (Entry<Record>, Option<Prepared<PreparedWrite>>);
 
-impl Follower<'_> {
+impl Secondary<'_> {
     pub(crate) fn follow(&self, view: &View, batch: Replicate, payload: Buffer<u8>) -> Outcome {
         let is_full = self.applier.budgets.is_exceeded()
             || self.replication.wal.check_copy_room(payload.len()).is_err();
