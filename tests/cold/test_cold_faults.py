@@ -115,6 +115,7 @@ def test_a_bad_block_is_named_and_never_reads_as_a_new_row(small, tmp_path):
         damage(server.data / "cold")
         for call in (
             lambda: table.pull([5]),
+            lambda: table.pull([6]),
             lambda: table.push([5, 7], np.ones((2, 32))),
             lambda: list(table.items()),
             lambda: cluster.save(tmp_path / "saves"),

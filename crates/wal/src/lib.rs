@@ -18,6 +18,6 @@ mod writer;
 
 pub use folder::{DataFolder, replace_file};
 pub use frame::{Cursor, Entry};
-pub use log::{Log, OpenRequest, Ticket};
+pub use log::{Log, OpenRequest, Size, Ticket};
 pub use recovery::{Recovered, recover};
 pub use segment::Place;

@@ -51,6 +51,16 @@ impl Drop for OpenRequest<'_> {
     }
 }
 
+/// Tells what a log's files take at any moment.
+pub struct Size(Arc<Shared>);
+
+impl Size {
+    pub fn bytes(&self) -> u64 {
+        let state = self.0.lock();
+        state.segments.front().map_or(0, |first| state.written.position - first.base)
+    }
+}
+
 impl Log {
     /// Goes on where a replay has ended.
     pub fn start(recovered: Recovered) -> io::Result<Self> {
@@ -188,10 +198,8 @@ impl Log {
         state.synced.start..state.written.position
     }
 
-    /// The size of its files.
-    pub fn bytes(&self) -> u64 {
-        let state = self.shared.lock();
-        state.segments.front().map_or(0, |first| state.written.position - first.base)
+    pub fn size(&self) -> Size {
+        Size(self.shared.clone())
     }
 
     /// Writes and syncs what is queued, and ends the threads.

@@ -123,7 +123,11 @@ impl Restart {
             }
         };
         if let Some(log) = self.shard.wal().log().filter(|_| self.has_data()) {
-            tracing::info!("replayed {} bytes of log in {:.1?}", log.bytes(), start.elapsed());
+            tracing::info!(
+                "replayed {} bytes of log in {:.1?}",
+                log.size().bytes(),
+                start.elapsed()
+            );
         }
         *self.found.lock().await = Some(found);
         Ok(())

@@ -42,6 +42,9 @@ struct Hurry {
 impl Shard {
     /// Must follow the start of the log.
     pub(crate) fn start_compacting(self: &Arc<Self>) {
+        if let (Some(cold), Some(log)) = (&self.stripes.cold, self.wal().log()) {
+            cold.log_size.get_or_init(|| log.size());
+        }
         self.lifecycle.supervise(self.clone().compact());
     }
 
@@ -103,7 +106,6 @@ impl Shard {
             let Range { start, end } = log.span();
             cold.file.release(count, end, start);
         }
-        cold.log_bytes.store(log.bytes(), Relaxed);
         let space = cold.file.space();
         let is_short = cold.wants_round.swap(false, Relaxed);
         if is_due

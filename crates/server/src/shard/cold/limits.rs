@@ -53,6 +53,10 @@ impl Cold {
         (self.limit() - self.margin()).min(loggable).saturating_sub(self.budgets.tables.used())
     }
 
+    pub(super) fn folder_bytes(&self) -> u64 {
+        self.file.space().total() + self.log_size.get().map_or(0, |size| size.bytes())
+    }
+
     /// The most that the folder may take. By default that leaves a tenth of the disk free.
     pub(super) fn allowance(&self) -> u64 {
         // Some file systems give no sizes. A write then finds out.
@@ -61,7 +65,7 @@ impl Cold {
             return self.max_disk.unwrap_or(u64::MAX);
         };
         let [free, all] = [disk.f_bavail, disk.f_blocks].map(|it| it.saturating_mul(disk.f_frsize));
-        let most = free.saturating_add(self.file.space().total() + self.log_bytes.load(Relaxed));
+        let most = free.saturating_add(self.folder_bytes());
         self.max_disk.map_or(most.saturating_sub(all / 10), |given| given.min(most))
     }
 

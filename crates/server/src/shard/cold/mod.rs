@@ -18,7 +18,7 @@ use std::io;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
 use shardwell_cold::{ColdFile, Misses};
@@ -46,8 +46,8 @@ const MOST_DAMAGE_NOTED: usize = 1 << 16;
 pub(crate) struct Cold {
     pub(crate) file: ColdFile,
     pub(crate) tier: Arc<Tier>,
-    /// The size of the log's files, which count against `max_disk` too.
-    pub(crate) log_bytes: AtomicU64,
+    /// The log's files count against `max_disk` too.
+    pub(crate) log_size: OnceLock<shardwell_wal::Size>,
     /// The disk is short of room, so the log should let go of retired extents at once.
     pub(crate) wants_round: AtomicBool,
     /// The log may yet name any record, and no other server can be asked.
@@ -98,7 +98,7 @@ impl Cold {
             folder: File::open(path.parent().unwrap_or(path))?,
             pins: PinBook::new(tier.clone()),
             tier,
-            log_bytes: 0.into(),
+            log_size: OnceLock::new(),
             wants_round: false.into(),
             is_replaying: false.into(),
             budgets,
@@ -130,7 +130,7 @@ impl Cold {
     pub(crate) fn usage(&self) -> DiskUsage {
         let counts = &self.counts;
         DiskUsage {
-            bytes: self.file.space().total() + self.log_bytes.load(Relaxed),
+            bytes: self.folder_bytes(),
             max_bytes: self.allowance(),
             hits: counts.hits.load(Relaxed),
             misses: counts.misses.load(Relaxed),
