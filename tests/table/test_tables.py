@@ -226,7 +226,7 @@ def test_a_push_that_does_not_wait_has_copied_its_arrays(cluster):
 def test_opening_again_changes_only_the_settings_that_are_named(cluster):
     named = {"optimizer": sw.Adam(betas=(0.5, 0.6)), "init": sw.Uniform(), "dtype": "float16"}
     named |= {"admit_after": 3, "max_waiting": 9, "ttl": 5.0, "max_rows": 7000}
-    named |= {"dim": 2, "track_scores": True, "on_full": "drop"}
+    named |= {"dim": 2, "track_scores": True, "on_full": "drop", "resident": True}
     table = cluster.sparse_table("t", **named)
     assert [cluster.sparse_table("t", dim).settings for dim in (2, None)] == [named] * 2
     cluster.sparse_table("t", max_rows=None, admit_after=1)

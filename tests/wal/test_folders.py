@@ -75,7 +75,7 @@ def test_the_log_stays_about_twice_the_data_and_shrinks_with_it(node):
 def test_a_budget_that_is_too_small_is_refused_and_loses_nothing(node):
     server = node()
     with connect([server]) as cluster:
-        table = cluster.sparse_table("t", 64, optimizer=sw.Adam())
+        table = cluster.sparse_table("t", 64, optimizer=sw.Adam(), resident=True)
         fill(table, 30_000)
         server.kill()
         assert "larger --max-memory" in server.start("--max-memory", "8MiB").failure()
