@@ -1,6 +1,7 @@
 //! A search's request, checked and in the form that the kernels use.
 
 use bytemuck::pod_collect_to_vec;
+use pulp::Arch;
 use shardwell_memory::first_beyond;
 use shardwell_model::Error;
 use shardwell_model::limits::{MAX_DIM, MAX_SEARCH_K};
@@ -18,6 +19,8 @@ pub struct Queries {
     /// Each one's squared length.
     pub(super) squares: Vec<f64>,
     pub(super) probes: Probes,
+    /// The widest vectors that the processor has.
+    pub(super) arch: Arch,
     /// None, one list for all queries, or one for each. They are sorted.
     excluded: Vec<Vec<i64>>,
 }
@@ -69,7 +72,7 @@ impl Queries {
         let excluded = lengths().map(sorted).collect();
         let squares: Vec<f64> = numbers.chunks(dim).map(square).collect();
         let probes = Probes::new(metric, dim, &numbers, &squares);
-        Ok(Self { dim, k, metric, numbers, squares, probes, excluded })
+        Ok(Self { dim, k, metric, numbers, squares, probes, arch: Arch::new(), excluded })
     }
 
     pub(super) fn len(&self) -> usize {

@@ -3,18 +3,21 @@
 //! Every metric comes down to `probe · row * gain + offset >= bar`. A query has a probe and a bar,
 //! and a row has a gain and an offset. Those allow for the most that float32 sums can be off by, in
 //! any order. Where a square overflows or vanishes they are NaN, and then the pair passes.
+//!
+//! The vectors are spelled out, since the compiler does not reliably find them in a product of
+//! matrices. What takes a `Simd` must be inlined, to be compiled for the processor that it runs on.
 
-use multiversion::multiversion;
-use multiversion::target::target_cfg_f;
+use bytemuck::cast_slice;
+use pulp::{Simd, WithSimd};
 use shardwell_memory::largest_magnitude;
 use shardwell_wire::messages::Metric;
 
 use super::Queries;
 
-/// The numbers that are worked on together.
-const LANES: usize = 16;
-/// The queries that meet each row together, with the widest vectors.
-const PANEL: usize = 2 * LANES;
+/// The vectors of queries that meet each row together.
+const VECTORS: usize = 2;
+/// The queries in those, if they are of the widest kind.
+const PANEL: usize = VECTORS * 16;
 /// Fewer queries than this go one by one, since they would leave most of a panel empty.
 const LEAST_IN_PANELS: usize = 4;
 /// Rows of about so many numbers stay in the nearest cache while all the queries pass them.
@@ -23,19 +26,18 @@ const STRIP_NUMBERS: usize = 4096;
 const LEAST_SQUARE: f32 = 1e-30;
 const MOST_SQUARE: f32 = 1e37;
 
+/// One number of each query of a panel.
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
-struct Lanes([f32; LANES]);
+pub(super) struct Column([f32; PANEL]);
 
 /// The queries, scaled to length 1 unless the metric is a distance.
 pub(super) enum Probes {
     /// One after another.
     Few(Vec<f32>),
     /// For each panel, its queries' first numbers, then their second ones, and so on.
-    Panels(Vec<Panel>),
+    Panels(Vec<Column>),
 }
-
-pub(super) struct Panel(Vec<[Lanes; PANEL / LANES]>);
 
 impl Probes {
     pub(super) fn new(metric: Metric, dim: usize, numbers: &[f32], squares: &[f64]) -> Self {
@@ -46,11 +48,10 @@ impl Probes {
         if squares.len() < LEAST_IN_PANELS {
             return Self::Few((0..numbers.len()).map(probe).collect());
         }
-        let empty = |_| Panel(vec![[Lanes([0.0; LANES]); _]; dim]);
-        let mut panels: Vec<_> = (0..squares.len().div_ceil(PANEL)).map(empty).collect();
+        let mut panels = vec![Column([0.0; PANEL]); squares.len().div_ceil(PANEL) * dim];
         for at in 0..numbers.len() {
             let query = at / dim;
-            panels[query / PANEL].0[at % dim][query % PANEL / LANES].0[query % LANES] = probe(at);
+            panels[query / PANEL * dim + at % dim].0[query % PANEL] = probe(at);
         }
         Self::Panels(panels)
     }
@@ -68,8 +69,6 @@ pub(super) struct Sieve<'a> {
     gains: Vec<f32>,
     offsets: Vec<f32>,
     dots: Vec<f32>,
-    /// Room for [`multiply_rows`].
-    partial: Vec<f32>,
 }
 
 impl<'a> Sieve<'a> {
@@ -77,15 +76,15 @@ impl<'a> Sieve<'a> {
         let mut bars = vec![f32::NEG_INFINITY; queries.len()];
         bars.resize(queries.len().next_multiple_of(PANEL), f32::INFINITY);
         let strip = vec![0.0; (STRIP_NUMBERS / queries.dim).clamp(1, 128).next_multiple_of(8)];
-        let partial = vec![0.0; strip.len() * (LANES + LANES / 2)];
-        Self { queries, bars, gains: strip.clone(), offsets: strip.clone(), dots: strip, partial }
+        Self { queries, bars, gains: strip.clone(), offsets: strip.clone(), dots: strip }
     }
 
     /// Passes every pair that is at least as near as the last that `pass` returned for its query.
     pub(super) fn sift(&mut self, weights: &[f32], pass: &mut Pass<'_>) {
         let rows = self.gains.len();
         for (turn, strip) in weights.chunks(rows * self.queries.dim).enumerate() {
-            sift_strip(self, strip, &mut |query, at| pass(query, turn * rows + at));
+            let pass = &mut |query, at| pass(query, turn * rows + at);
+            self.queries.arch.dispatch(Sifting { sieve: self, strip, pass });
         }
     }
 
@@ -150,157 +149,139 @@ fn reaches(value: f32, bar: f32) -> bool {
     !(value < bar)
 }
 
-#[multiversion(targets = "simd")]
-fn sift_strip(sieve: &mut Sieve<'_>, strip: &[f32], pass: &mut Pass<'_>) {
-    const FUSED: bool = target_cfg_f!(any(target_feature = "fma", target_arch = "aarch64"));
-    let queries = sieve.queries;
-    let dim = queries.dim;
-    let rows = strip.len() / dim;
-    if queries.metric == Metric::Dot {
-        // Here a length only bounds the rounding, so one that no row exceeds will do.
-        sieve.offsets.fill(dim as f32 * largest_magnitude(strip).powi(2));
-    } else {
-        multiply_rows::<FUSED>(strip, None, &mut sieve.partial, &mut sieve.offsets[..rows]);
-    }
-    sieve.weigh(rows);
-    match &queries.probes {
-        Probes::Few(probes) => {
-            let mut dots = std::mem::take(&mut sieve.dots);
-            for (query, probe) in probes.chunks(dim).enumerate() {
-                multiply_rows::<FUSED>(strip, Some(probe), &mut sieve.partial, &mut dots[..rows]);
-                let bar = sieve.bars[query];
-                let terms = dots[..rows].iter().zip(&sieve.gains).zip(&sieve.offsets);
-                let values = terms.map(|((dot, gain), offset)| dot * gain + offset);
-                if values.fold(false, |any, value| any | reaches(value, bar)) {
-                    sieve.offer(query, 0, &dots[..rows], pass);
-                }
+struct Sifting<'a, 'queries> {
+    sieve: &'a mut Sieve<'queries>,
+    strip: &'a [f32],
+    pass: &'a mut Pass<'a>,
+}
+
+impl WithSimd for Sifting<'_, '_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self { sieve, strip, pass } = self;
+        let queries = sieve.queries;
+        let dim = queries.dim;
+        if queries.metric == Metric::Dot {
+            // Here a length only bounds the rounding, so one that no row exceeds will do.
+            sieve.offsets.fill(dim as f32 * largest_magnitude(strip).powi(2));
+        } else {
+            for (square, row) in sieve.offsets.iter_mut().zip(strip.chunks_exact(dim)) {
+                *square = dot(simd, row, row);
             }
-            sieve.dots = dots;
         }
-        // As many sums as the registers hold.
-        Probes::Panels(panels) if target_cfg_f!(target_feature = "avx512f") => {
-            sift_panels::<FUSED, 2, 8>(sieve, panels, strip, pass);
+        sieve.weigh(strip.len() / dim);
+        match &queries.probes {
+            Probes::Few(probes) => sift_few(simd, sieve, probes, strip, pass),
+            // As many sums as the registers hold.
+            Probes::Panels(panels) if S::REGISTER_COUNT >= 32 => {
+                sift_panels::<S, 8>(simd, sieve, panels, strip, pass);
+            }
+            Probes::Panels(panels) => sift_panels::<S, 4>(simd, sieve, panels, strip, pass),
         }
-        Probes::Panels(panels) => sift_panels::<FUSED, 1, 4>(sieve, panels, strip, pass),
     }
+}
+
+#[inline(always)]
+fn sift_few<S: Simd>(
+    simd: S,
+    sieve: &mut Sieve<'_>,
+    probes: &[f32],
+    strip: &[f32],
+    pass: &mut Pass<'_>,
+) {
+    let dim = sieve.queries.dim;
+    let mut room = std::mem::take(&mut sieve.dots);
+    let dots = &mut room[..strip.len() / dim];
+    for (query, probe) in probes.chunks(dim).enumerate() {
+        for (out, row) in dots.iter_mut().zip(strip.chunks_exact(dim)) {
+            *out = dot(simd, probe, row);
+        }
+        let bar = sieve.bars[query];
+        let terms = dots.iter().zip(&sieve.gains).zip(&sieve.offsets);
+        let values = terms.map(|((dot, gain), offset)| dot * gain + offset);
+        if values.fold(false, |any, value| any | reaches(value, bar)) {
+            sieve.offer(query, 0, dots, pass);
+        }
+    }
+    sieve.dots = room;
 }
 
 /// Multiplies `VECTORS` vectors of queries by `ROWS` rows at a time.
 #[inline(always)]
-fn sift_panels<const FUSED: bool, const VECTORS: usize, const ROWS: usize>(
+fn sift_panels<S: Simd, const ROWS: usize>(
+    simd: S,
     sieve: &mut Sieve<'_>,
-    panels: &[Panel],
+    panels: &[Column],
     strip: &[f32],
     pass: &mut Pass<'_>,
 ) {
     let dim = sieve.queries.dim;
     let count = strip.len() / dim;
-    for first_query in (0..sieve.queries.len()).step_by(VECTORS * LANES) {
-        let panel = &panels[first_query / PANEL].0[..dim];
-        let vector = first_query % PANEL / LANES / VECTORS * VECTORS;
+    let [zeros, ones] = [simd.splat_f32s(0.0), simd.splat_f32s(1.0)];
+    for first_query in (0..sieve.queries.len()).step_by(VECTORS * S::F32_LANES) {
+        let panel = &panels[first_query / PANEL * dim..][..dim];
+        let vector = first_query % PANEL / S::F32_LANES;
         for first in (0..count).step_by(ROWS) {
             // The last row stands in for those beyond it.
             let places: [usize; ROWS] = std::array::from_fn(|row| (first + row).min(count - 1));
             let mut rows = [strip; ROWS];
             (0..ROWS).for_each(|row| rows[row] = &strip[places[row] * dim..][..dim]);
-            let mut sums = [[[0.0; LANES]; VECTORS]; ROWS];
+            let mut sums = [[zeros; VECTORS]; ROWS];
             for (column, probes) in panel.iter().enumerate() {
+                let probes = &S::as_simd_f32s(&probes.0).0[vector..][..VECTORS];
                 for row in 0..ROWS {
-                    let weights = [rows[row][column]; LANES];
+                    let weights = simd.splat_f32s(rows[row][column]);
                     for at in 0..VECTORS {
-                        add_products::<FUSED>(&mut sums[row][at], &probes[vector + at].0, &weights);
+                        sums[row][at] = simd.mul_add_e_f32s(probes[at], weights, sums[row][at]);
                     }
                 }
             }
-            let bars = &sieve.bars[first_query..].as_chunks::<LANES>().0[..VECTORS];
-            let mut reached = [[0u32; LANES]; VECTORS];
+            let bars = &S::as_simd_f32s(&sieve.bars[first_query..]).0[..VECTORS];
+            let mut reached = [zeros; VECTORS];
             for row in 0..ROWS {
-                let gain = sieve.gains[places[row]];
-                let offset = sieve.offsets[places[row]];
+                let gain = simd.splat_f32s(sieve.gains[places[row]]);
+                let offset = simd.splat_f32s(sieve.offsets[places[row]]);
                 for at in 0..VECTORS {
-                    for lane in 0..LANES {
-                        let value = multiply_add::<FUSED>(sums[row][at][lane], gain, offset);
-                        reached[at][lane] |= u32::from(reaches(value, bars[at][lane]));
-                    }
+                    let values = simd.mul_add_e_f32s(sums[row][at], gain, offset);
+                    let are_below = simd.less_than_f32s(values, bars[at]);
+                    reached[at] = simd.select_f32s(are_below, reached[at], ones);
                 }
             }
-            if reached.as_flattened().iter().fold(0, |any, lane| any | lane) != 0 {
-                offer_tile(sieve, first_query, first..count, sums, reached, pass);
+            if simd.reduce_sum_f32s(simd.add_f32s(reached[0], reached[1])) > 0.0 {
+                offer_tile::<S, ROWS>(sieve, first_query, first..count, sums, reached, pass);
             }
         }
     }
 }
 
 #[inline(never)]
-fn offer_tile<const VECTORS: usize, const ROWS: usize>(
+fn offer_tile<S: Simd, const ROWS: usize>(
     sieve: &mut Sieve<'_>,
     first_query: usize,
     rows: std::ops::Range<usize>,
-    sums: [[[f32; LANES]; VECTORS]; ROWS],
-    reached: [[u32; LANES]; VECTORS],
+    sums: [[S::f32s; VECTORS]; ROWS],
+    reached: [S::f32s; VECTORS],
     pass: &mut Pass<'_>,
 ) {
-    for (lane, query) in (first_query..sieve.queries.len()).take(VECTORS * LANES).enumerate() {
-        if reached.as_flattened()[lane] != 0 {
-            let dots = sums.each_ref().map(|sums| sums.as_flattened()[lane]);
+    let reached: &[f32] = cast_slice(&reached);
+    for (lane, query) in (first_query..sieve.queries.len()).take(reached.len()).enumerate() {
+        if reached[lane] > 0.0 {
+            let dots: [f32; ROWS] = sums.each_ref().map(|sums| cast_slice(sums)[lane]);
             sieve.offer(query, rows.start, &dots[..rows.len().min(ROWS)], pass);
         }
     }
 }
 
 #[inline(always)]
-fn multiply_add<const FUSED: bool>(left: f32, right: f32, sum: f32) -> f32 {
-    if FUSED { left.mul_add(right, sum) } else { left * right + sum }
-}
-
-#[inline(always)]
-fn add_products<const FUSED: bool>(
-    sums: &mut [f32; LANES],
-    left: &[f32; LANES],
-    right: &[f32; LANES],
-) {
-    for lane in 0..LANES {
-        sums[lane] = multiply_add::<FUSED>(left[lane], right[lane], sums[lane]);
+fn dot<S: Simd>(simd: S, left: &[f32], right: &[f32]) -> f32 {
+    let (left, left_rest) = S::as_simd_f32s(left);
+    let (right, right_rest) = S::as_simd_f32s(right);
+    let mut sums = simd.splat_f32s(0.0);
+    for (&left, &right) in left.iter().zip(right) {
+        sums = simd.mul_add_e_f32s(left, right, sums);
     }
-}
-
-/// Each row's product with `probe`, or else with itself.
-#[inline(always)]
-fn multiply_rows<const FUSED: bool>(
-    strip: &[f32],
-    probe: Option<&[f32]>,
-    partial: &mut [f32],
-    out: &mut [f32],
-) {
-    let count = out.len();
-    let dim = strip.len() / count;
-    let (wide, narrow) = partial.split_at_mut(count * LANES);
-    // With a constant `dim`, the compiler would gather each vector from many rows, which is slow.
-    for (row, out) in strip.chunks_exact(dim).zip(wide.as_chunks_mut().0) {
-        let mut sums = [0.0; LANES];
-        for (left, right) in row.as_chunks().0.iter().zip(probe.unwrap_or(row).as_chunks().0) {
-            add_products::<FUSED>(&mut sums, left, right);
-        }
-        *out = sums;
-    }
-    // The lanes of all rows are summed together, which takes few shuffles.
-    add_pairs(wide, &mut narrow[..8 * count]);
-    add_pairs(narrow, &mut wide[..4 * count]);
-    add_pairs(wide, &mut narrow[..2 * count]);
-    add_pairs(narrow, out);
-    let whole = dim - dim % LANES;
-    if whole < dim {
-        for (row, out) in strip.chunks_exact(dim).zip(out) {
-            let rest = row[whole..].iter().zip(&probe.unwrap_or(row)[whole..]);
-            *out = rest.fold(*out, |sum, (&left, &right)| multiply_add::<FUSED>(left, right, sum));
-        }
-    }
-}
-
-/// As a function of its own, it knows that its slices do not overlap.
-#[multiversion(targets = "simd")]
-fn add_pairs(numbers: &[f32], out: &mut [f32]) {
-    for (out, [first, second]) in out.iter_mut().zip(numbers.as_chunks().0) {
-        *out = first + second;
-    }
+    let rest = left_rest.iter().zip(right_rest);
+    rest.fold(simd.reduce_sum_f32s(sums), |sum, (left, right)| sum + left * right)
 }

@@ -1,6 +1,7 @@
 //! The sieve must never drop a pair that scoring every pair would keep.
 
 use bytemuck::cast_slice;
+use pulp::Arch;
 use shardwell_model::Random;
 use shardwell_wire::messages::{Part, Search};
 
@@ -33,6 +34,12 @@ fn vectors(random: &mut Random, kind: u64, dim: usize, count: usize) -> Vec<f32>
 
 #[test]
 fn it_finds_what_scoring_every_row_finds() {
+    let arches = [
+        Arch::Scalar,
+        #[cfg(target_arch = "x86_64")]
+        pulp::x86::V3::try_new().map_or(Arch::Scalar, Arch::V3),
+        Arch::new(),
+    ];
     for seed in 0..600 {
         let mut random = Random::new(seed, 0);
         let mut pick = |choices: &[usize]| choices[random.below(choices.len() as u64) as usize];
@@ -45,7 +52,9 @@ fn it_finds_what_scoring_every_row_finds() {
         let weights = vectors(&mut random, seed % 6, dim, 150);
         let ids: Vec<i64> = (0..150).map(|_| random.bits() as i64).collect();
 
-        let queries = Queries::new(&search(metric, dim, count, k), cast_slice(&numbers)).unwrap();
+        let search = search(metric, dim, count, k);
+        let mut queries = Queries::new(&search, cast_slice(&numbers)).unwrap();
+        queries.arch = arches[random.below(arches.len() as u64) as usize];
         let mut tops = [TopK::new(&queries), TopK::new(&queries)];
         for (ids, weights) in ids.chunks(block).zip(weights.chunks(block * dim)) {
             tops[random.below(2) as usize].feed(ids, weights);
