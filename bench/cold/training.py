@@ -22,11 +22,11 @@ def fio_reads_per_s() -> float:
 def main() -> None:
     fio = fio_reads_per_s()
     cold, memory = (checked(None, "cold.layer", it) for it in ("cold", "memory"))
-    peers = checked("rocksdb", "peers.rocksdb_layer"), checked("paddle", "peers.paddle_ssd")
+    rocksdb = checked("rocksdb", "peers.rocksdb_layer")
     rows = []
     for name, run in cold["runs"].items():
         rate, plain = run["ids_per_s"], memory["runs"][name]["ids_per_s"]
-        theirs = (peer["runs"][name.split(",")[0]]["ids_per_s"] for peer in peers)
+        theirs = rocksdb["runs"][name.split(",")[0]]["ids_per_s"]
         rows.append(
             [
                 name,
@@ -34,10 +34,10 @@ def main() -> None:
                 f"{rate / 1e6:.3f}",
                 f"{plain / 1e6:.2f} ({rate / plain:.1%})",
                 f"{run['reads_per_s'] / 1e3:.0f} ({run['reads_per_s'] / fio:.0%})",
-                *(f"{it / 1e6:.3f} ({rate / it:.1f}x)" for it in theirs),
+                f"{theirs / 1e6:.3f} ({rate / theirs:.1f}x)",
             ]
         )
-    header = ["ids", "hits", "Shardwell", "in memory", "k reads/s (of fio's)", "RocksDB", "Paddle"]
+    header = ["ids", "hits", "Shardwell", "in memory", "k reads/s (of fio's)", "RocksDB"]
     table(f"26 tables of {TABLE_BYTES / 1e9:.1f} GB in all, M ids/s:", header, rows)
     print(f"\nfio makes {fio / 1e3:.0f}k reads a second.")
     print(f"The rows were made at {cold['loaded_per_s'] / 1e6:.2f}M a second.")

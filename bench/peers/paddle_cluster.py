@@ -18,7 +18,7 @@ PORT = 36000
 class Model:
     """The smallest program that pulls and pushes one sparse table, with a given gradient."""
 
-    def __init__(self, dim: int, gradient: Rows, on_ssd: bool = False) -> None:
+    def __init__(self, dim: int, gradient: Rows) -> None:
         import paddle
         from paddle.distributed import fleet
 
@@ -38,11 +38,6 @@ class Model:
         table = strategy.strategy.downpour_table_param.add()
         table.table_name, table.table_class, table.shard_num = "emb", "MemorySparseTable", 10
         table.accessor.embedx_threshold = 0
-        if on_ssd:
-            # A save then moves every row to RocksDB, and a save of changes writes no files.
-            table.table_class = "SSDSparseTable"
-            table.accessor.ctr_accessor_param.ssd_unseenday_threshold = -1
-            table.accessor.ctr_accessor_param.base_threshold = 1e30
         for part in (table.accessor.embed_sgd_param, table.accessor.embedx_sgd_param):
             part.name = "SparseAdaGradSGDRule"
             part.adagrad.learning_rate, part.adagrad.initial_range = LR, 0
