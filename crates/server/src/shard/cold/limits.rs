@@ -9,6 +9,7 @@ use crate::shard::stripes::Stripes;
 const LEAST_LOG_BYTES: u64 = 24 << 20;
 /// For the runs that are being written, and for extents that are not yet full.
 const SLACK_BYTES: u64 = 8 << 20;
+const MOST_BUFFER_BYTES: usize = 64 << 20;
 
 /// What all tables have.
 #[derive(Default)]
@@ -29,8 +30,9 @@ impl Cold {
         survey
     }
 
+    /// The tables' budget, less the buffers that reading, spilling and moving rows take.
     pub(super) fn limit(&self) -> usize {
-        self.budgets.tables.limit()
+        self.budgets.tables.limit() - self.budgets.allowance.overdraft.min(MOST_BUFFER_BYTES)
     }
 
     /// The memory that is kept free, so that requests need not wait for rows to be spilled.

@@ -1,7 +1,7 @@
 //! Finds a cold row: short sorted arrays of hashes, with next to no spare room.
 //!
 //! It is several times slower than the hot rows' index, which matters little beside a read from
-//! the disk, and takes 13 or 14 bytes a row where that takes 22. The hash gives the id back.
+//! the disk, and takes 15 or 16 bytes a row where that takes 22. The hash gives the id back.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -51,9 +51,9 @@ impl Leaf {
         self.entries.get(at).is_some_and(|entry| entry.hash == hash).then_some(at)
     }
 
-    /// The heap loses about a sixteenth between blocks that keep changing their sizes.
+    /// The heap loses about a sixth between blocks that keep changing their sizes.
     fn bytes(&self) -> usize {
-        LEAF_BYTES + self.entries.capacity() * size_of::<Entry>() / 16 * 17
+        LEAF_BYTES + self.entries.capacity() * size_of::<Entry>() / 6 * 7
     }
 }
 
@@ -182,7 +182,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn it_agrees_with_a_map_and_takes_under_15_bytes_a_row() {
+    fn it_agrees_with_a_map_and_takes_under_16_bytes_a_row() {
         let mut index = ColdIndex::new(7, &Budget::new(0));
         let mut model = HashMap::new();
         for turn in 0..150_000 {
@@ -196,7 +196,7 @@ mod tests {
             }
         }
         assert_eq!(HashMap::from_iter(index.entries()), model);
-        assert!(index.onward(0).is_sorted() && index.bytes() < 15 * index.len());
+        assert!(index.onward(0).is_sorted() && index.bytes() < 16 * index.len());
         model.keys().for_each(|&id| _ = index.remove(id));
         assert!(index.len() == 0 && index.bytes() < 1000);
     }
