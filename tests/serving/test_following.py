@@ -229,11 +229,30 @@ def test_a_table_without_memory_is_named_and_holds_no_other_up(trainer, source, 
     copy = connect(follower)
     large.assign(IDS, np.ones((len(IDS), 1024)))
     wait_for(lambda: 'no memory for table "large"' in problems(follower))
+    served = copy.sparse_table("large")
+    for read in (served.pull, served.contains, lambda _: served.search(np.ones((1, 1024)), 1)):
+        with pytest.raises(sw.MemoryFullError, match='no memory for table "large"'):
+            read(IDS[:10])
     small.remove(IDS[::2])
     catches_up(copy, small)
     large.remove(IDS[100:])
-    catches_up(copy, large)
     wait_for(lambda: not problems(follower))
+    catches_up(copy, large)
+
+
+@pytest.mark.parametrize("flags", [("--dtype", "int8"), ("--tables", "t"), ()])
+def test_split_followers_whose_flags_differ_are_not_mixed(
+    trainer, source, serve, follow, connect, flags
+):
+    other = source if flags else serve("--in-memory")
+    random_table(trainer)
+    random_table(connect(other))
+    addresses = [free_address() for _ in range(2)]
+    first = follow(source, "--split", ",".join(addresses), listen=addresses[0])
+    connect(follow(other, "--split", ",".join(addresses), *flags, listen=addresses[1]))
+    connect(first)
+    with pytest.raises(sw.UnavailableError, match="differs from the other followers"):
+        connect(first, timeout=2).sparse_table("t").pull(IDS)
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def test_a_bad_checkpoint_leaves_the_last_good_one(single, follow, connect, tmp_
     table.add(IDS, np.ones((len(IDS), 8)))
 
     single.save(url, tables=["other"])
-    wait_for(lambda: 'has no table "t"' in problems(follower))
+    wait_for(lambda: checkpoint_of(copy) == {2})
     shutil.copytree(url, draft)
     single.save(draft, tables=["t"])
     [manifest] = [it for it in draft.glob("*.json") if not (url / it.name).exists()]
@@ -64,11 +64,31 @@ def test_a_bad_checkpoint_leaves_the_last_good_one(single, follow, connect, tmp_
         path.write_bytes(path.read_bytes()[::-1])
     manifest.rename(url / manifest.name)
     wait_for(lambda: "checkpoint 3: " in problems(follower))
-    assert (contents(copy.sparse_table("t")), checkpoint_of(copy)) == (first, {1})
+    for it in (copy, connect(follow(url))):
+        assert (contents(it.sparse_table("t")), checkpoint_of(it)) == (first, {2})
 
     single.save(url)
     catches_up(copy, table)
     wait_for(lambda: not problems(follower))
+    single.drop("t")
+    single.save(url)
+    wait_for(lambda: 'dense table "t"' in problems(follower))
+    assert checkpoint_of(copy) == {4}
+
+
+def test_a_save_of_some_tables_leaves_the_others(single, follow, connect, tmp_path):
+    url, ones = tmp_path / "saved", np.ones((len(IDS), 8))
+    tables = [random_table(single, name) for name in "abcd"]
+    single.save(url)
+    running = connect(follow(url))
+    single.drop(tables.pop().name)
+    for table in tables[:2]:
+        table.add(IDS, ones)
+        single.save(url, tables=[table.name])
+    for copy in (running, connect(follow(url))):
+        wait_for(lambda copy=copy: checkpoint_of(copy) == {3})
+        assert copy.tables() == ["a", "b", "c"]
+        assert all(contents(copy.sparse_table(it.name)) == contents(it) for it in tables)
 
 
 @pytest.mark.parametrize("parts", [1, 3])

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from following import IDS, catches_up, problems, random_table, status
+from following import IDS, catches_up, problems, random_table
 from support import contents, free_address, shardwell, wait_for
 
 import shardwell as sw
@@ -124,7 +124,26 @@ def test_followers_need_only_such_a_token_and_hear_of_revocations(
     trainer.revoke_token("ranker")
     wait_for(lambda: all(is_refused(lambda it=it: it.pull([1])) for it in served))
     trainer.revoke_token("followers")
-    wait_for(lambda: "revoked" in str(status(first, SHARDWELL_TOKEN=own)["servers"]))
+    assert (wait_for(first.process.poll), "revoked" in first.log.read_text()) == (1, True)
+
+
+def test_tokens_of_a_source_that_lost_its_data_read_only_what_is_left_of_it(
+    trainer, source, serve, follow, connect
+):
+    rows = random_table(trainer).pull(IDS)
+    follower = follow(source)
+    reader = connect(follower, token=trainer.create_token("ranker"))
+    served = reader.sparse_table("t")
+    source.kill()
+    trainer = connect(serve("--in-memory", listen=source.address))
+    catches_up(connect(follower), random_table(trainer, "new"))
+    wait_for(lambda: 'without the tokens ["ranker"]' in problems(follower))
+    assert (served.pull(IDS) == rows).all()
+    with pytest.raises(sw.UnauthorizedError, match='may not read table "new"'):
+        reader.sparse_table("new")
+    again = trainer.create_token("ranker")
+    wait_for(lambda: is_refused(lambda: served.pull([1])))
+    assert (connect(follower, token=again).sparse_table("t").pull(IDS) == rows).all()
 
 
 def test_a_follower_keeps_tokens_to_their_tables(trainer, source, follow, connect):

@@ -49,7 +49,7 @@ pub struct Manifest {
     pub tables: Vec<TableEntry>,
     /// The tables of earlier checkpoints that are known to have been dropped, oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub(crate) dropped: Vec<OriginId>,
+    pub dropped: Vec<OriginId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

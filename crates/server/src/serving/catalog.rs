@@ -78,8 +78,10 @@ impl Served {
 }
 
 impl Catalog {
+    /// A table that is to be read.
     pub(super) fn named(&self, name: &str) -> Result<&Arc<Served>, Error> {
-        self.tables.get(name).ok_or_else(|| Error::no_table(name))
+        let served = self.tables.get(name).ok_or_else(|| Error::no_table(name))?;
+        served.copy.check_whole().map(|()| served)
     }
 
     /// The table that a part of a request means, if it is still as the client thinks.

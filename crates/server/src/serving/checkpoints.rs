@@ -1,10 +1,11 @@
 //! Follows the checkpoints in one place: loads the latest beside the one it serves, and switches.
 
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rayon::prelude::*;
-use shardwell_checkpoint::{Access, Chain, Manifest, Meter, Stamp, Storage, TableEntry};
+use shardwell_checkpoint::{Access, Chain, Manifest, Meter, Storage, TableEntry};
 use shardwell_model::limits::PROBE_TIMEOUT;
 use shardwell_model::{Error, ErrorKind, mix};
 use shardwell_store::Records;
@@ -27,6 +28,10 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(30);
 /// Between questions to the followers with which it splits the rows.
 const SPLIT_INTERVAL: Duration = Duration::from_millis(20);
 
+type Tables = BTreeMap<String, Arc<Served>>;
+/// By their ids, the checkpoints that could not be loaded: when, and why.
+type Failed = HashMap<u64, (Instant, Error)>;
+
 pub(super) struct Checkpoints {
     pub(super) follower: Arc<Follower>,
     pub(super) peers: Arc<Peers>,
@@ -48,9 +53,20 @@ impl Checkpoints {
         follower.admit(&[]);
         let meter = Cancelling(Arc::default());
         let mut storage = None;
-        let mut failed = None;
+        let mut failed = Failed::new();
         loop {
-            match self.look(&mut storage, &meter.0, &mut failed).await {
+            failed.retain(|_, (time, _)| time.elapsed() < RETRY_INTERVAL);
+            let looked = self.look(None, &mut storage, &meter.0, &mut failed).await;
+            // An earlier checkpoint is better than none, and is what a running follower has.
+            if looked.as_ref().is_err_and(|error| error.kind == ErrorKind::Corrupt) {
+                for number in self.numbers().await.into_iter().rev().skip(1) {
+                    if follower.catalog().is_some() {
+                        break;
+                    }
+                    let _ = self.look(Some(number), &mut storage, &meter.0, &mut failed).await;
+                }
+            }
+            match looked {
                 Ok(()) => follower.end_problems(|_| true),
                 Err(error) => {
                     follower.note_problem(
@@ -64,12 +80,13 @@ impl Checkpoints {
         }
     }
 
-    /// Serves the latest checkpoint. `failed` is the last that could not be loaded, when, and why.
+    /// Serves the checkpoint with this number, or else the latest.
     async fn look(
         &self,
+        mut number: Option<u64>,
         storage: &mut Option<Storage>,
         meter: &Arc<Meter>,
-        failed: &mut Option<(Stamp, Instant, Error)>,
+        failed: &mut Failed,
     ) -> Result<(), Error> {
         let began = Instant::now();
         let url = self.url.clone();
@@ -79,7 +96,6 @@ impl Checkpoints {
             opened.map_or_else(|| Storage::open(&url, &Access::Anywhere, meter), Ok)
         });
         let storage = storage.insert(opened.await?).clone();
-        let mut number = None;
         loop {
             let found = storage.clone();
             // The number alone would not tell a checkpoint from that of a run which began anew.
@@ -89,9 +105,7 @@ impl Checkpoints {
                 self.follower.note_confirmed(began);
                 return Ok(());
             }
-            if let Some((_, _, error)) =
-                failed.as_ref().filter(|it| it.0 == stamp && it.1.elapsed() < RETRY_INTERVAL)
-            {
+            if let Some((_, error)) = failed.get(&stamp.id) {
                 return Err(error.clone());
             }
             let follower = self.follower.clone();
@@ -99,7 +113,8 @@ impl Checkpoints {
             let catalog =
                 blocking(move || load(&follower, &storage, manifest)).await.map_err(|error| {
                     let error = error.within(format_args!("checkpoint {}", stamp.number));
-                    failed.insert((stamp, Instant::now(), error)).2.clone()
+                    failed.insert(stamp.id, (Instant::now(), error.clone()));
+                    error
                 })?;
             self.follower.note_loaded(stamp.number);
             number = self.until_others_have(stamp.number).await?;
@@ -128,7 +143,7 @@ impl Checkpoints {
                 // Unless the numbers have begun anew, and it still serves one from before.
                 if following.loaded > number
                     && (following.loaded != following.checkpoint
-                        || self.exists(following.loaded).await)
+                        || self.numbers().await.contains(&following.loaded))
                 {
                     return Ok(Some(following.loaded));
                 }
@@ -146,45 +161,90 @@ impl Checkpoints {
         Ok(None)
     }
 
-    async fn exists(&self, number: u64) -> bool {
+    async fn numbers(&self) -> Vec<u64> {
         let url = self.url.clone();
         let list = move || {
             shardwell_checkpoint::numbers(&Storage::open(&url, &Access::Anywhere, Arc::default())?)
         };
-        blocking(list).await.is_ok_and(|numbers| numbers.contains(&number))
+        blocking(list).await.unwrap_or_default()
     }
 }
 
+/// A save of some tables leaves the others as they were, so each table that was not dropped comes
+/// from the newest checkpoint that has it.
 fn load(follower: &Follower, storage: &Storage, manifest: Manifest) -> Result<Catalog, Error> {
-    let chain = Chain::open(storage, manifest)?;
-    let stamp = chain.head().stamp;
-    for name in &follower.config.tables {
-        if chain.entry(name)?.schema.is_some() {
-            return Err(Error::new(ErrorKind::NotFound, format!("{name:?} is a graph")));
+    let stamp = manifest.stamp;
+    let dropped = HashSet::<u64>::from_iter(manifest.dropped.iter().map(|origin| origin.0));
+    let named = &follower.config.tables;
+    let old = follower.catalog().unwrap_or_default();
+    let mut tables = Tables::new();
+    let mut earlier = shardwell_checkpoint::numbers(storage)?;
+    earlier.retain(|&number| number < stamp.number);
+    let mut next = Some(manifest);
+    while let Some(manifest) = next.take() {
+        if old.checkpoint == Some(manifest.stamp) {
+            let stays = |served: &Served| {
+                served.description.origin.is_none_or(|it| !dropped.contains(&it.id))
+            };
+            for (name, served) in old.tables.iter().filter(|(_, served)| stays(served)) {
+                tables.entry(name.clone()).or_insert_with(|| served.clone());
+            }
+            break;
+        }
+        let is_due = |entry: &TableEntry| {
+            entry.schema.is_none()
+                && (named.is_empty() || named.contains(&entry.name))
+                && !tables.contains_key(&entry.name)
+                && !dropped.contains(&entry.origin().id.0)
+        };
+        if manifest.tables.iter().any(is_due) {
+            let mut more = load_tables(follower, &old, &Chain::open(storage, manifest)?, is_due)?;
+            tables.append(&mut more);
+        }
+        while next.is_none()
+            && (named.is_empty() || named.iter().any(|name| !tables.contains_key(name)))
+            && let Some(number) = earlier.pop()
+        {
+            next = match Manifest::read(storage, number) {
+                // It has been pruned, or can restore nothing.
+                Err(error) if matches!(error.kind, ErrorKind::NotFound | ErrorKind::Corrupt) => {
+                    None
+                }
+                read => Some(read?),
+            };
         }
     }
-    let old = follower.catalog().unwrap_or_default();
+    if let Some(name) = named.iter().find(|&name| !tables.contains_key(name)) {
+        let why = format!("neither it nor an earlier one has a sparse or dense table {name:?}");
+        return Err(Error::new(ErrorKind::NotFound, why));
+    }
+    Ok(Catalog { tables, checkpoint: Some(stamp) })
+}
+
+fn load_tables(
+    follower: &Follower,
+    old: &Catalog,
+    chain: &Chain,
+    is_due: impl Fn(&TableEntry) -> bool + Sync,
+) -> Result<Tables, Error> {
+    let stamp = chain.head().stamp;
     let load = |entry: &TableEntry| {
         let origin = entry.origin();
         let table = Table {
             name: entry.name.clone(),
             settings: Some(entry.settings),
             shape: entry.shape.clone().map(|sizes| Shape { sizes }),
-            schema: entry.schema.clone(),
             origin: Some(Origin { id: origin.id.0, created_micros: origin.created }),
             ..Table::default()
         };
-        follower.wants(&table).then(|| {
-            let id = mix(xxh3_64_with_seed(entry.name.as_bytes(), stamp.id));
-            let served = follower.describe(&table, 0, id, [], old.tables.get(&entry.name))?;
-            fill(follower, &chain, entry, &served)?;
-            Ok((entry.name.clone(), served))
-        })
+        let id = mix(xxh3_64_with_seed(entry.name.as_bytes(), stamp.id));
+        let served = follower.describe(&table, 0, id, [], old.tables.get(&entry.name))?;
+        fill(follower, chain, entry, &served)?;
+        Ok((entry.name.clone(), served))
     };
-    let load_all = || chain.head().tables.par_iter().filter_map(load).collect::<Result<_, Error>>();
+    let load_all = || chain.head().tables.par_iter().filter(|it| is_due(it)).map(load).collect();
     // Searches must not wait for these threads, which wait for the storage.
-    let tables = side_pool(follower.split.own().cores as usize)?.install(load_all)?;
-    Ok(Catalog { tables, checkpoint: Some(stamp) })
+    side_pool(follower.split.own().cores as usize)?.install(load_all)
 }
 
 fn fill(

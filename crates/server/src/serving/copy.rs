@@ -24,6 +24,8 @@ pub(super) struct TableCopy {
     pub(super) predecessor: Weak<TableCopy>,
     /// Sets of slots, each with a time from before which it has every change.
     current: Mutex<Vec<(SlotSet, Instant)>>,
+    /// The slots in which some rows have found no memory.
+    lacking: Mutex<SlotSet>,
 }
 
 impl TableCopy {
@@ -44,6 +46,7 @@ impl TableCopy {
             stripes: (0..stripes).map(|_| layout.new_rows(id, budget).into()).collect(),
             predecessor: predecessor.filter(is_alike).map(Arc::downgrade).unwrap_or_default(),
             current: Mutex::default(),
+            lacking: Mutex::default(),
         }
     }
 
@@ -89,8 +92,20 @@ impl TableCopy {
         self.stripes.iter().for_each(|rows| write_lock(rows).end_import(None));
     }
 
+    pub(super) fn note_lacking(&self, slots: SlotSet) {
+        let mut lacking = lock(&self.lacking);
+        *lacking = lacking.union(&slots);
+    }
+
+    /// A row that found no memory would read as one that was never trained.
+    pub(super) fn check_whole(&self) -> Result<(), Error> {
+        if lock(&self.lacking).is_empty() { Ok(()) } else { Err(self.no_room()) }
+    }
+
     /// Notes that these slots have every change from before `time`.
     pub(super) fn note_current(&self, slots: SlotSet, time: Instant) {
+        let mut lacking = lock(&self.lacking);
+        *lacking = lacking.difference(&slots);
         let mut current = lock(&self.current);
         current.retain_mut(|(others, _)| {
             *others = others.difference(&slots);

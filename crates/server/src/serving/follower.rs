@@ -3,7 +3,7 @@
 //! Followers that split the rows need no coordinator. Each knows the others from its flags, so any
 //! of them can be started again alone, or stand in for another that has the same flags.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, RwLock};
 use std::time::{Duration, Instant};
 
@@ -47,8 +47,15 @@ impl Split {
                 own.address
             ))
         })?;
+        // Followers whose flags differ get other ids, so that no answer mixes their rows.
+        let mut flags = Vec::new();
+        if addresses.len() > 1 {
+            flags.extend([config.upstream.to_string(), addresses.len().to_string()]);
+            flags.push(config.dtype.unwrap_or_default().name().into());
+            flags.extend(BTreeSet::from_iter(config.tables.iter().cloned()));
+        }
         let member = |(number, address): (usize, &String)| Member {
-            node_id: xxh3_64_with_seed(&addresses.len().to_le_bytes(), number as u64).max(1),
+            node_id: xxh3_64_with_seed(flags.join("\n").as_bytes(), number as u64).max(1),
             address: address.clone(),
             // Clients then wait for it to be started again.
             incarnation: 1,
@@ -71,6 +78,7 @@ impl Split {
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Topic {
     Source,
+    Tokens,
     Server(u64),
     Table(String),
     Memory(u64),

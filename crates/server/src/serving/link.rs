@@ -309,7 +309,7 @@ impl Link {
         self.store(at, ids, cast_slice(rows), found)
     }
 
-    /// A table that finds no memory falls behind, and does not hold the others up.
+    /// A table that finds no memory is out of service, and does not hold the others up.
     fn store(
         &mut self,
         at: usize,
@@ -321,6 +321,7 @@ impl Link {
         match table.copy.store(ids, words, found) {
             Err(error) if error.kind == ErrorKind::MemoryFull => {
                 self.follower.note_problem(Topic::Memory(self.server.node_id), error.message);
+                table.copy.note_lacking(self.slots);
                 table.was_full = Some(Instant::now());
                 table.has_gap = true;
                 Ok(())

@@ -59,7 +59,13 @@ impl Follower {
             Call::Search(search) => reader()?.search(&search, payload),
             Call::ListChanges(list) => reader()?.list_changes(&list),
             Call::ListRows(list) => reader()?.list_rows(&list),
-            Call::FetchRows(fetch) => reader()?.fetch_rows(&fetch, payload, room),
+            Call::FetchRows(fetch) => {
+                let reader = reader()?;
+                let served =
+                    fetch.table.as_ref().and_then(|it| reader.catalog.tables.get(&it.name));
+                served.map_or(Ok(()), |served| served.copy.check_whole())?;
+                reader.fetch_rows(&fetch, payload, room)
+            }
             Call::Measure(measure) => self.measure(&measure),
             Call::Open(open) if open.schema.is_some() => {
                 Err(Error::invalid(format!("a follower has no graphs, and so no {:?}", open.name)))
@@ -211,11 +217,8 @@ impl Feed for Reader<'_> {
     }
 
     fn table(&self, Followed { name, id }: &Followed) -> Option<impl Weights> {
-        self.catalog
-            .tables
-            .get(name)
-            .map(|served| served.copy.clone())
-            .filter(|copy| copy.id == *id)
+        let served = self.catalog.named(name).ok();
+        served.map(|served| served.copy.clone()).filter(|copy| copy.id == *id)
     }
 
     fn lag_micros(&self) -> Option<u64> {

@@ -8,7 +8,7 @@ use shardwell_model::limits::{FAILURE_TIMEOUT, HEARTBEAT_INTERVAL};
 use shardwell_model::{Error, ErrorKind, SlotSet};
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
-use shardwell_wire::messages::{Describe, Member, State, Table};
+use shardwell_wire::messages::{Describe, Member, State, Table, Token};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
@@ -36,6 +36,8 @@ pub(super) struct Source {
     /// The node that answered at one of them, which may be a tunnel or a proxy.
     via: Option<(u64, String)>,
     state: State,
+    /// Those of earlier clusters at the source's address that it still admits.
+    old_tokens: Vec<Token>,
     /// The node that is asked for the state, and its address.
     asked: Option<(Peer, String)>,
     /// Goes round the nodes while something is wrong.
@@ -63,6 +65,7 @@ impl Source {
             entrances,
             via: None,
             state: State::default(),
+            old_tokens: Vec::new(),
             asked: None,
             turn: 0,
             wanted: BTreeMap::new(),
@@ -77,6 +80,7 @@ impl Source {
         loop {
             let began = Instant::now();
             let address = self.choose_node();
+            let was_admitted = self.asked.as_ref().is_some_and(|(_, at)| *at == address);
             match self.describe(&address).await {
                 Ok(state) => {
                     self.follower.end_problems(|topic| *topic == Topic::Source);
@@ -87,14 +91,7 @@ impl Source {
                         return self.follower.lifecycle.fail(error.message);
                     }
                 }
-                // The source may start later, so only its refusal is final, and only at the start.
-                Err(PeerError::Refused(error))
-                    if self.state.version == 0
-                        && matches!(
-                            error.kind,
-                            ErrorKind::Unauthorized | ErrorKind::InvalidInput
-                        ) =>
-                {
+                Err(PeerError::Refused(error)) if self.is_final(&error, was_admitted) => {
                     return self
                         .follower
                         .lifecycle
@@ -112,6 +109,16 @@ impl Source {
             self.follower.problems();
             let is_copying = self.is_behind && !self.has_trouble();
             sleep(if is_copying { COPYING_INTERVAL } else { HEARTBEAT_INTERVAL }).await;
+        }
+    }
+
+    /// The source may start later, or lose its data, so few refusals are final. One on a connection
+    /// that was admitted is a revocation, after which this follower must not admit that token either.
+    fn is_final(&self, refusal: &Error, was_admitted: bool) -> bool {
+        match refusal.kind {
+            ErrorKind::Unauthorized => self.state.version == 0 || was_admitted,
+            ErrorKind::InvalidInput => self.state.version == 0,
+            _ => false,
         }
     }
 
@@ -178,9 +185,12 @@ impl Source {
 
     async fn adopt(&mut self, state: State) -> Result<(), Error> {
         let is_new_cluster = state.cluster_id != self.state.cluster_id;
-        self.state = state;
-        self.follower.admit(&self.state.tokens);
+        let old = std::mem::replace(&mut self.state, state);
+        if is_new_cluster {
+            self.old_tokens.extend(old.tokens);
+        }
         self.choose_tables()?;
+        self.admit_tokens();
 
         let shares =
             self.state.shares().into_iter().map(|led| led.intersection(&self.follower.share));
@@ -216,6 +226,27 @@ impl Source {
             self.links.insert(node_id, Linked { address, slots, task });
         }
         Ok(())
+    }
+
+    /// A cluster that has lost its data has lost its tokens. Each goes on reading the tables that
+    /// are left of it, until the new cluster has a token of that name.
+    fn admit_tokens(&mut self) {
+        let Self { follower, state, wanted, old_tokens, .. } = self;
+        let left = || wanted.iter().filter(|(_, it)| it.cluster_id != state.cluster_id);
+        old_tokens.retain_mut(|old| {
+            old.tables = left().map(|it| it.0).filter(|name| old.may_read(name)).cloned().collect();
+            !old.tables.is_empty() && state.tokens.iter().all(|new| new.name != old.name)
+        });
+        follower.admit(&[&state.tokens[..], old_tokens].concat());
+        if old_tokens.is_empty() {
+            return follower.end_problems(|topic| *topic == Topic::Tokens);
+        }
+        let names = Vec::from_iter(old_tokens.iter().map(|old| &old.name));
+        let why = format!(
+            "the source is a new cluster without the tokens {names:?}, which will not read what is \
+             restored there; create them again first"
+        );
+        follower.note_problem(Topic::Tokens, why);
     }
 
     fn choose_tables(&mut self) -> Result<(), Error> {

@@ -36,7 +36,7 @@ impl Client {
             return Err(Error::invalid("the timeout must be above zero"));
         }
         let credentials = Credentials::new(&options, &addresses)?.into();
-        let bootstrap = Endpoint { name, addresses, node_id: None, role: None };
+        let bootstrap = Endpoint { name, addresses, node_id: None, role: None, is_follower: false };
         let router = Router::new(bootstrap, credentials, options.clone(), cluster_id).into();
         Ok(Self { router, options, idle: Mutex::default(), closed: false.into() })
     }

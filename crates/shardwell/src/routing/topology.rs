@@ -44,7 +44,12 @@ pub(crate) fn endpoints(state: &State, via: &Endpoint) -> (Endpoint, Vec<Endpoin
     let endpoint = |member: &Member, title: &str, role| {
         let address =
             if Some(member.node_id) == via.node_id { &via.addresses[0] } else { &member.address };
-        Endpoint { role: Some(role), ..Endpoint::of_node(title, address, member.node_id) }
+        let is_follower = state.is_of_follower();
+        Endpoint {
+            role: Some(role),
+            is_follower,
+            ..Endpoint::of_node(title, address, member.node_id)
+        }
     };
     let coordinator = state.coordinator.clone().unwrap_or_default();
     let servers = state.servers.iter().enumerate().map(|(index, server)| {

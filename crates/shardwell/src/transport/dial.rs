@@ -38,12 +38,15 @@ pub(crate) struct Endpoint {
     pub(crate) node_id: Option<u64>,
     /// Set if another node could take its place.
     pub(crate) role: Option<Role>,
+    /// Followers' ids follow from their flags.
+    pub(crate) is_follower: bool,
 }
 
 impl Endpoint {
     pub(crate) fn of_node(title: &str, address: &str, node_id: u64) -> Self {
         let name = format!("{title} at {address}");
-        Self { name, addresses: vec![address.into()], node_id: Some(node_id), role: None }
+        let addresses = vec![address.into()];
+        Self { name, addresses, node_id: Some(node_id), role: None, is_follower: false }
     }
 
     pub(super) fn unavailable(&self, why: impl std::fmt::Display) -> Error {
@@ -209,7 +212,13 @@ impl Attempt<'_> {
             Failure::Final(credentials.explain(refusal.into()).within(&endpoint.name))
         })?;
         if endpoint.node_id.is_some_and(|expected| expected != node_id) {
-            return Err(Failure::Protocol("it was restarted, and what it held is gone".into()));
+            let why = match endpoint.is_follower {
+                true => {
+                    "its --follow, --split, --tables or --dtype differs from the other followers'"
+                }
+                false => "it was restarted, and what it held is gone",
+            };
+            return Err(Failure::Protocol(why.into()));
         }
         Ok((connection, node_id))
     }

@@ -103,6 +103,10 @@ impl<'a> Session<'a> {
             ("AUTH" | "GET" | "MGET" | "PING" | "ECHO" | "SELECT", _) => {
                 return Err(Refusal("ERR", format!("wrong number of arguments for {name}")));
             }
+            ("MULTI" | "EXEC", _) => {
+                let why = "there are no transactions; in redis-py, use pipeline(transaction=False)";
+                return Err(Refusal("ERR", why.into()));
+            }
             _ if WRITES.contains(&name) => {
                 return Err(Refusal(
                     "READONLY",
