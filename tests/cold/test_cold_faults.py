@@ -1,6 +1,7 @@
 """Cold rows through restarts, failovers, moves and damage."""
 
 import os
+import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -139,6 +140,24 @@ def test_bad_blocks_are_mended_from_a_replica(small):
             lambda plain: bits(train(load(make(plain), 6000), 2, rows=6000))
         )
         assert total(cluster, "mended_rows") > 2000
+
+
+def test_a_bad_row_is_mended_from_a_server_that_has_come_back(small):
+    servers = small(2, 2, env=ALL_COLD)
+    with connect(servers) as cluster:
+        table = load(make(cluster), 6000)
+        before, rows = bits(table), table.pull(np.arange(0, 6000, 500) * 7919 - 10**6)
+        until_cold(cluster, 12_000)
+        stored = (path := servers[1].data / "cold").read_bytes()
+        with path.open("r+b") as file:
+            for row in rows:
+                for found in re.finditer(re.escape(row.tobytes()), stored):
+                    file.seek(found.start())
+                    file.write(bytes(4))
+        servers[0].restart()
+        wait_for(lambda: total(cluster, "mended_rows") >= len(rows))
+        settled(cluster, 2)
+        assert bits(table) == before
 
 
 def test_a_missing_file_is_named_at_the_start(small):

@@ -134,6 +134,31 @@ def test_a_resident_table_stays_in_memory_and_can_become_one(tight):
     train(make(tight), 1, rows=ROWS // 2)
 
 
+def test_a_table_that_would_not_fit_cannot_become_resident(tight):
+    table = load(make(tight))
+    with pytest.raises(sw.MemoryFullError, match="the new settings of table"):
+        make(tight, resident=True)
+    assert not table.settings["resident"]
+
+
+def test_a_table_that_is_no_longer_resident_makes_room(tight):
+    table = make(tight, resident=True)
+    with pytest.raises(sw.MemoryFullError):
+        load(table)
+    assert len(load(make(tight, resident=False))) == ROWS
+
+
+def test_removed_cold_rows_give_back_the_memory_of_their_times_and_scores(tight):
+    table = tight.sparse_table("t", 64, optimizer=sw.SGD(), ttl=999, track_scores=True)
+    for ids in np.arange(60_000).reshape(-1, 2000):
+        table.push(ids, np.ones((2000, 64)), clicks=ids % 2)
+    before = usage(tight, table)
+    table.remove(np.arange(48_000))
+    wait_for(lambda: usage(tight, table)["bytes"] < before["bytes"] - 48_000 * 30)
+    assert (table.shrink(min_score=0.5), len(table)) == (6000, 6000)
+    assert table.contains(np.arange(48_001, 60_000, 2)).all()
+
+
 def test_a_used_up_disk_refuses_only_new_rows(tmp_path):
     with (
         sw.local_cluster(max_memory=BUDGET, data=tmp_path, max_disk="80MiB") as local,

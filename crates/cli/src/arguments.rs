@@ -44,7 +44,7 @@ pub(crate) enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Stop every server of a cluster, which discards its tables
+    /// Stop every server of a cluster. Those with data folders keep their tables
     #[command(after_help = "Example:\n  shardwell stop --address first-machine:7470")]
     Stop {
         #[command(flatten)]

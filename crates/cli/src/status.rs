@@ -148,9 +148,11 @@ fn describe(status: &Status) -> String {
     }
     paragraphs.extend(status.federations.iter().map(describe_federation));
     let short = status.tables.iter().filter(|table| table.dropped > 0);
-    paragraphs.extend(short.map(|it| {
-        format!("table {:?} has found no memory for a row {} times", it.name, it.dropped)
-    }));
+    paragraphs.extend(
+        short.map(|it| {
+            format!("table {:?} has found no room for a row {} times", it.name, it.dropped)
+        }),
+    );
     let lost = status.tables.iter().filter(|table| table.lost_slots > 0);
     paragraphs.extend(lost.map(|it| Error::lost(&it.name, it.lost_slots).message));
     paragraphs.extend(status.servers.iter().filter_map(|server| server.error.clone()));

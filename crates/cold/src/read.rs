@@ -60,6 +60,8 @@ pub struct Damage {
     pub position: usize,
     /// In the file.
     pub offset: u64,
+    /// What its record has. That may be the part that is damaged.
+    pub checksum: [u8; 4],
     pub why: String,
 }
 
@@ -132,7 +134,8 @@ impl RowReader {
                             (_, Err(error)) => error.to_string(),
                             (None, Ok(())) => "its checksum is wrong".into(),
                         };
-                    damage.push(Damage { batch, position, offset: row.offset, why });
+                    let checksum = Layout::stored_checksum(record);
+                    damage.push(Damage { batch, position, offset: row.offset, checksum, why });
                 }
             }
         }

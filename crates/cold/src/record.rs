@@ -42,14 +42,19 @@ impl Layout {
         pod_read_unaligned(&record[..ID_BYTES])
     }
 
-    fn checksum(&self, id: i64, words: &[u8]) -> [u8; 4] {
+    /// The checksum that a record has.
+    pub(crate) fn stored_checksum(record: &[u8]) -> [u8; 4] {
+        pod_read_unaligned(&record[ID_BYTES..HEAD_BYTES])
+    }
+
+    pub fn checksum(&self, id: i64, words: &[u8]) -> [u8; 4] {
         (xxh3_64_with_seed(words, self.seed ^ id as u64) as u32).to_le_bytes()
     }
 
     /// A record's words, if it is sound and is that of `id`.
     pub(crate) fn words<'a>(&self, id: i64, record: &'a [u8]) -> Option<&'a [u8]> {
         let words = &record[HEAD_BYTES..];
-        (record[ID_BYTES..HEAD_BYTES] == self.checksum(id, words)).then_some(words)
+        (Self::stored_checksum(record) == self.checksum(id, words)).then_some(words)
     }
 }
 

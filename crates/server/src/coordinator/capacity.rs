@@ -11,8 +11,9 @@ use tokio::time::timeout;
 
 use crate::cluster::peers::Peers;
 
-/// Times and scores are columns that a server adds for all existing rows at once, and a server
-/// cannot refuse a state that has been published. So each is asked beforehand.
+/// Times and scores are columns that a server adds for all existing rows at once, and a resident
+/// table's rows all come into memory. A server cannot refuse a state that has been published,
+/// so each is asked beforehand.
 pub(crate) async fn check_settings(peers: &Peers, state: &State, open: &Open) -> Result<(), Error> {
     let old = state.table(&open.name).and_then(|table| table.settings);
     let (Some(old), Some(new), false) = (old, open.settings, open.replace) else { return Ok(()) };
@@ -20,7 +21,8 @@ pub(crate) async fn check_settings(peers: &Peers, state: &State, open: &Open) ->
     let is_timed = |settings: SparseSettings| settings.ttl.is_some() || settings.max_rows.is_some();
     let adds_times = is_timed(new) && !is_timed(old);
     let adds_scores = new.track_scores && !old.track_scores;
-    if !adds_times && !adds_scores {
+    let becomes_resident = new.resident() && !old.resident();
+    if !adds_times && !adds_scores && !becomes_resident {
         return Ok(());
     }
     for server in state.servers.iter().filter(|server| server.is_up()) {
@@ -28,13 +30,21 @@ pub(crate) async fn check_settings(peers: &Peers, state: &State, open: &Open) ->
         let Some(table) = usage.tables.iter().find(|table| table.name == open.name) else {
             continue;
         };
-        let needed = u64::from(adds_times) * table.bytes_for_times
+        let mut needed = u64::from(adds_times) * table.bytes_for_times
             + u64::from(adds_scores) * table.bytes_for_scores;
-        if needed > usage.bytes_for_settings {
+        let mut left = usage.bytes_for_settings;
+        if becomes_resident && table.cold_rows > 0 {
+            // Other resident tables may have yet to bring their rows in.
+            let is_resident = |name| state.table(name)?.settings.map(|it| it.resident());
+            let others = usage.tables.iter().filter(|it| is_resident(&it.name) == Some(true));
+            left = usage.bytes_for_resident.saturating_sub(others.map(|it| it.cold_bytes).sum());
+            needed += table.bytes + table.cold_bytes;
+        }
+        if needed > left {
             let why = format!(
                 "the new settings of table {:?} need {needed} more bytes on the server at {}, \
-                 which has {} left; remove rows first, or add memory or servers",
-                open.name, server.address, usage.bytes_for_settings
+                 which has {left} left; remove rows first, or add memory or servers",
+                open.name, server.address
             );
             return Err(Error::new(ErrorKind::MemoryFull, why));
         }
@@ -67,8 +77,8 @@ pub(crate) async fn check_drain(peers: &Peers, state: &State, node_id: u64) -> R
         return Ok(());
     }
     let why = format!(
-        "the server at {} holds {needed} bytes, and the others have room for {left}; add a server \
-         or remove rows first",
+        "the server at {} holds {needed} bytes, and the others have room for {left} in their \
+         memory or on their disks; add a server or remove rows first",
         leaving.address
     );
     Err(Error::new(ErrorKind::MemoryFull, why))

@@ -246,8 +246,9 @@ impl Split for Outgoing<'_> {
             let name = &writing.table.name;
             let error = self.memory_full.get_or_insert_with(|| {
                 let server = &topology.servers[server].name;
+                let room = if written.why_full.is_empty() { "memory" } else { "room" };
                 let mut why = format!(
-                    "{server} has no memory for new rows of table {name:?}, such as id {id}; \
+                    "{server} has no {room} for new rows of table {name:?}, such as id {id}; \
                      every other row was written"
                 );
                 if !written.why_full.is_empty() {

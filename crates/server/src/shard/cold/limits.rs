@@ -10,6 +10,8 @@ const LEAST_LOG_BYTES: u64 = 24 << 20;
 /// For the runs that are being written, and for extents that are not yet full.
 const SLACK_BYTES: u64 = 8 << 20;
 const MOST_BUFFER_BYTES: usize = 64 << 20;
+/// A budget this small cannot bound the whole process anyway, so it pays for no buffers.
+const SMALL_BYTES: usize = 128 << 20;
 
 /// What all tables have.
 #[derive(Default)]
@@ -32,7 +34,8 @@ impl Cold {
 
     /// The tables' budget, less the buffers that reading, spilling and moving rows take.
     pub(super) fn limit(&self) -> usize {
-        self.budgets.tables.limit() - self.budgets.allowance.overdraft.min(MOST_BUFFER_BYTES)
+        let tables = self.budgets.tables.limit();
+        tables - (tables.saturating_sub(SMALL_BYTES) / 4 * 3).min(MOST_BUFFER_BYTES)
     }
 
     /// The memory that is kept free, so that requests need not wait for rows to be spilled.
@@ -104,7 +107,8 @@ impl Cold {
         let survey = self.survey(stripes);
         if survey.cold_bytes / 4 * 5 + 4 * SLACK_BYTES < self.file_allowance() {
             return "its --max-memory is taken by what cannot go to disk: resident and dense tables, \
-                    a graph's edges, and the index of the rows on disk"
+                    a graph's edges, and the index of the rows on disk. One write to a graph must \
+                    fit in the rest"
                 .into();
         }
         let folder = self.file.path().parent().unwrap_or(self.file.path());
@@ -123,5 +127,12 @@ impl Stripes {
     /// The memory that could be freed by spilling rows.
     pub(crate) fn spillable_bytes(&self) -> usize {
         self.cold.as_ref().map_or(0, |cold| cold.survey(self).spillable)
+    }
+
+    /// What can yet stay in memory, and leave enough of it for hot rows.
+    pub(crate) fn bytes_for_resident(&self) -> usize {
+        let Some(cold) = &self.cold else { return 0 };
+        let fixed = cold.budgets.tables.used().saturating_sub(self.spillable_bytes());
+        cold.limit().saturating_sub(fixed + 2 * cold.margin())
     }
 }

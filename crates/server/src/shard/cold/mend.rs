@@ -6,7 +6,7 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, Mutex};
 
 use bytemuck::{cast_slice, try_cast_slice};
-use shardwell_cold::Misses;
+use shardwell_cold::{Layout, Misses};
 use shardwell_memory::Buffer;
 use shardwell_model::limits::{BLOCK_BYTES, REPLICATION_TIMEOUT, STALL_TIMEOUT};
 use shardwell_model::{Error, ErrorKind, slot_of};
@@ -29,8 +29,10 @@ use crate::transport::reply::{DONE, Outcome};
 
 struct Job {
     owner: Owner,
-    width: usize,
+    layout: Layout,
     ids: Vec<i64>,
+    /// Those of the damaged records.
+    checksums: Vec<[u8; 4]>,
     why: String,
     words: SyncSender<Result<Vec<f32>, Error>>,
 }
@@ -50,12 +52,13 @@ impl Mender {
     pub(super) fn mend(
         &self,
         owner: Owner,
-        width: usize,
+        layout: Layout,
         ids: Vec<i64>,
+        checksums: Vec<[u8; 4]>,
         why: String,
     ) -> Result<Vec<f32>, Error> {
         let (words, mended) = sync_channel(1);
-        let _ = self.0.send(Job { owner, width, ids, why: why.clone(), words });
+        let _ = self.0.send(Job { owner, layout, ids, checksums, why: why.clone(), words });
         mended
             .recv_timeout(STALL_TIMEOUT)
             .unwrap_or_else(|_| Err(Error::new(ErrorKind::Corrupt, why)))
@@ -75,23 +78,36 @@ impl Shard {
     }
 
     async fn mend(self: &Arc<Self>, job: &Job, connector: &Connector) -> Result<Vec<f32>, Error> {
-        let &Job { owner, width, ref ids, .. } = job;
+        let &Job { owner, layout, ref ids, .. } = job;
         let table_id = owner.id;
         let view = self.views.current();
         let key =
             |class: usize| Some(self.graphs.get(table_id)?.read().classes()[class].key.clone());
-        let fetch = MendRows { table_id, width: width as u32, feature: owner.class.and_then(key) };
+        let feature = owner.class.and_then(key);
+        let fetch = MendRows { table_id, width: layout.width as u32, feature, is_checked: false };
         // A row that is still cold when its copy comes has not changed, if it was pinned before.
         let wanted = Wanted::of(owner, ids.clone());
         let pin = move |shard: &Self| shard.cold().pin(&shard.stripes, &wanted, Need::Copy);
         let mut warming = self.run(Effort::Bounded, pin).await?;
         self.replication.flush(view.tenure, &self.views).await?;
-        let found = self.fetch(&view, &fetch, ids, connector).await;
+        let mut found = self.fetch(&view, &fetch, ids, connector).await;
+        // A server that has come back may have old rows, but the damaged record's checksum tells.
+        let left = Vec::from_iter(ids.iter().copied().filter(|id| !found.contains_key(id)));
+        let fetch = MendRows { is_checked: true, ..fetch };
+        let mut old = self.fetch(&view, &fetch, &left, connector).await;
+        for (&id, &checksum) in ids.iter().zip(&job.checksums) {
+            let is_current = |words: &Vec<f32>| layout.checksum(id, cast_slice(words)) == checksum;
+            found.extend(old.remove(&id).filter(is_current).map(|words| (id, words)));
+        }
         if let Some(id) = ids.iter().find(|id| !found.contains_key(id)) {
             let table = view.state.tables.iter().find(|table| table.id == table_id);
             let name = table.map_or("", |table| &table.name);
+            let first = match view.state.replicas {
+                0 | 1 => "",
+                _ => "if a server is away, try again once it is back, and else ",
+            };
             let why = format!(
-                "{}. No replica has a sound row for id {id}; remove it from {name:?}, or \
+                "{}. No replica has a sound row for id {id}; {first}remove it from {name:?}, or \
                  restore a checkpoint",
                 job.why
             );
@@ -108,7 +124,7 @@ impl Shard {
         .await
     }
 
-    /// A primary asks its backups in turn. The others ask the primary, since a backup may be behind.
+    /// A primary asks its backups in turn, or its learners for rows that it checks. The others ask the primary, since a backup may be behind.
     async fn fetch(
         &self,
         view: &View,
@@ -120,7 +136,10 @@ impl Shard {
         for &id in ids {
             let slot = &view.state.slots()[slot_of(id)];
             let mut holders = Vec::from_iter(slot.backups.iter().map(|it| it.node_id));
-            if slot.primary != self.replication.node_id {
+            if fetch.is_checked {
+                let learner = slot.learner.filter(|it| it.catches_up).map(|it| it.node_id);
+                holders = Vec::from_iter(learner.filter(|&it| it != self.replication.node_id));
+            } else if slot.primary != self.replication.node_id {
                 holders = vec![slot.primary];
             }
             holders.into_iter().for_each(|node| by_holder.entry(node).or_default().push(id));
@@ -159,8 +178,10 @@ impl Shard {
             let own =
                 Vec::from_iter(ids.iter().copied().filter(|&id| slots.contains(&slot_of(id))));
             let stripe = self.stripes.read(index);
-            let whole =
-                stripe.roles.held.difference(&stripe.roles.learning).difference(&stripe.unswept);
+            let mut whole = stripe.roles.held.difference(&stripe.unswept);
+            if !fetch.is_checked {
+                whole = whole.difference(&stripe.roles.learning);
+            }
             if !own.iter().all(|&id| whole.contains(slot_of(id))) {
                 return Err(moved());
             }

@@ -166,7 +166,8 @@ impl Cold {
             if self.is_replaying.load(Relaxed) {
                 return Err(Error::new(ErrorKind::Corrupt, why));
             }
-            let words = self.mender.mend(*owner, misses.layout.width, ids, why)?;
+            let checksums = Vec::from_iter(damage.iter().map(|it| it.checksum));
+            let words = self.mender.mend(*owner, misses.layout, ids, checksums, why)?;
             for (row, words) in damage.iter().zip(words.chunks_exact(misses.layout.width)) {
                 misses.row_mut(row.position).copy_from_slice(words);
             }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use shardwell_store::Rows;
 use tokio::time::{sleep, timeout};
 
 use super::spill::Stuck;
@@ -59,6 +60,13 @@ impl Cold {
         }
         let hand = lock(&self.hand);
         self.collect(stripes, HELD_RATIO, gives_way)?;
+        let mut loose = Vec::new();
+        self.for_each_rows(stripes, |owner, rows| {
+            loose.extend(rows.is_worth_packing_cold().then_some(owner))
+        });
+        for owner in loose {
+            self.with_rows(stripes, owner, Rows::pack_cold);
+        }
         if self.file.space().held == 0
             && self.easy_room() > self.margin()
             && !self.assess(stripes, 0, 0)

@@ -164,6 +164,10 @@ impl ColdIndex {
         inside.map(|(hash, row)| (self.id(hash), row))
     }
 
+    pub(crate) fn rows_mut(&mut self) -> impl Iterator<Item = &mut u32> {
+        self.leaves.values_mut().flat_map(|leaf| &mut leaf.entries).map(|entry| &mut entry.row)
+    }
+
     pub(crate) fn entries(&self) -> impl Iterator<Item = (i64, u32)> {
         self.between(0..1 << 32)
     }

@@ -26,6 +26,8 @@ pub(crate) struct ColdRows {
     pub(crate) layout: Layout,
     extents: Vec<Option<Held>>,
     vacant: BTreeSet<usize>,
+    /// The greatest length of `extents` since they were last packed.
+    most_extents: usize,
     /// Positions in `extents`, by the extents' numbers.
     positions: HashMap<u32, usize>,
     /// The one that runs are appended to.
@@ -39,6 +41,7 @@ impl ColdRows {
             layout,
             extents: Vec::new(),
             vacant: BTreeSet::new(),
+            most_extents: 0,
             positions: HashMap::new(),
             open: None,
         }
@@ -75,6 +78,7 @@ impl ColdRows {
             let position = self.vacant.pop_first().unwrap_or(self.extents.len());
             self.extents.resize_with(self.extents.len().max(position + 1), || None);
             self.extents[position] = Some(Held { extent: extent.clone(), live: 0 });
+            self.most_extents = self.most_extents.max(self.extents.len());
             position
         });
         self.extents[position].as_mut().expect("it has a position").live += 1;
@@ -94,6 +98,34 @@ impl ColdRows {
             while self.extents.last().is_some_and(Option::is_none) {
                 self.extents.pop();
                 self.vacant.pop_last();
+            }
+        }
+    }
+
+    /// Whether over an eighth of the numbers are those of extents that have gone.
+    pub(crate) fn has_spare_numbers(&self) -> bool {
+        8 * (self.most_extents - self.positions.len()) > self.most_extents
+    }
+
+    /// Gives the extents the lowest positions, and tells each row's old number and its new one.
+    pub(crate) fn pack(&mut self, mut renumber: impl FnMut(u32, u32)) {
+        let (count, each) = (self.positions.len(), self.layout.extent_rows());
+        let mut targets = Vec::new();
+        for held in self.extents.split_off(count) {
+            targets.push(held.map_or(0, |held| {
+                let position = self.vacant.pop_first().expect("a lower one is vacant");
+                self.positions.insert(held.extent.number(), position);
+                self.extents[position] = Some(held);
+                position
+            }));
+        }
+        self.vacant.clear();
+        self.most_extents = count;
+        for row in self.index.rows_mut() {
+            let at = (*row - COLD) as usize;
+            if let Some(beyond) = (at / each).checked_sub(count) {
+                let to = COLD + (targets[beyond] * each + at % each) as u32;
+                renumber(std::mem::replace(row, to), to);
             }
         }
     }

@@ -115,6 +115,17 @@ impl Rows {
         Ok(())
     }
 
+    /// Whether the columns have much room for cold rows that have gone.
+    pub fn is_worth_packing_cold(&self) -> bool {
+        self.cold.has_spare_numbers() && self.columns.bytes() > 0
+    }
+
+    /// Gives that room back.
+    pub fn pack_cold(&mut self) {
+        self.cold.pack(|from, to| self.columns.renumber(from, to));
+        self.release_pages();
+    }
+
     /// The caller frees the row `from`.
     fn move_to(
         &mut self,
