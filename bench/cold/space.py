@@ -12,7 +12,7 @@ from ..table.trainer import make_table
 from .workload import DIM, ROW_BYTES, folder_bytes
 
 ROWS, REWRITES, BATCH = 1_000_000, 10, 20_000
-NARROW_ROWS = 9_000_000
+NARROW_ROWS = 8_000_000
 
 
 def rewrite() -> None:
