@@ -12,7 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 HERE = Path(__file__).parent
-GOLDEN = sorted(it for it in (HERE.parent / "tests/golden").iterdir() if any(it.glob("*.json")))
+GOLDEN = sorted(
+    it for it in (HERE.parent / "tests/golden").iterdir() if any(it.glob("checkpoint-*.json"))
+)
 
 
 def varint(number: int) -> bytes:
