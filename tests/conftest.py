@@ -33,6 +33,11 @@ if os.environ.get("TEST_COLD"):
         data = data or tempfile.mkdtemp(dir=STATE.name)
         return in_memory_cluster(*arguments, data=data, **options)
 
+    @pytest.fixture(autouse=True)
+    def _in_memory_if_marked(request, monkeypatch):
+        if request.node.get_closest_marker("in_memory"):
+            monkeypatch.setattr(sw, "local_cluster", in_memory_cluster)
+
     sw.local_cluster = cold_cluster
 
 

@@ -148,6 +148,7 @@ def test_a_stray_404_does_not_mean_that_there_is_no_checkpoint(url, monkeypatch)
 
 
 @pytest.mark.parametrize("fault", ["short outage", "long outage", "dead server"])
+@pytest.mark.in_memory
 def test_trouble_in_mid_save(minio, url, fault):
     with sw.local_cluster(2) as local, local.connect() as cluster, ThreadPoolExecutor() as pool:
         fill(table := counter(cluster, dim=256), 100)

@@ -107,6 +107,7 @@ def test_an_error_discards_the_whole_step(cluster, mode):
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
+@pytest.mark.in_memory
 def test_a_step_that_finds_no_memory_is_discarded_whole(mode):
     with sw.local_cluster(2, max_memory="16MiB") as local, local.connect() as cluster:
         table, job, ones = counter(cluster, dim=64), cluster.job(mode=mode), np.ones((2001, 64))

@@ -235,6 +235,7 @@ def test_loading_replaces_the_table_whole(cluster, tmp_path):
     assert_close(model.state_dict(), plain)
 
 
+@pytest.mark.in_memory
 def test_a_load_that_finds_no_memory_changes_nothing():
     with sw.local_cluster(max_memory="64MiB") as local, local.connect() as cluster:
         model = Embedding(cluster.sparse_table("t", 256))

@@ -290,6 +290,7 @@ def test_the_state_in_the_optimizer_says_where_the_rows_state_is(cluster):
     compare(cluster, habit)
 
 
+@pytest.mark.in_memory
 def test_a_first_step_that_finds_no_memory_names_the_optimizers_state():
     def step(model):
         model(IDS).sum().backward()

@@ -150,6 +150,7 @@ def small():
         yield cluster
 
 
+@pytest.mark.in_memory
 def test_a_full_server_refuses_new_rows_and_does_all_else(small, tmp_path):
     table, ids = counter(small, dim=64), np.arange(150_000)
     touch(table, ids[:1000])
@@ -168,6 +169,7 @@ def test_a_full_server_refuses_new_rows_and_does_all_else(small, tmp_path):
     assert small.restore(tmp_path).rows == len(table) == rows
 
 
+@pytest.mark.in_memory
 def test_freed_memory_serves_other_tables(small):
     first = small.sparse_table("a", 64, optimizer=sw.SGD(), on_full="drop")
     touch(first, range(1000))

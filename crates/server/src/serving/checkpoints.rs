@@ -58,12 +58,12 @@ impl Checkpoints {
             failed.retain(|_, (time, _)| time.elapsed() < RETRY_INTERVAL);
             let looked = self.look(None, &mut storage, &meter.0, &mut failed).await;
             // An earlier checkpoint is better than none, and is what a running follower has.
-            if looked.as_ref().is_err_and(|error| error.kind == ErrorKind::Corrupt) {
+            let is_damaged = looked.as_ref().is_err_and(|error| error.kind == ErrorKind::Corrupt);
+            if is_damaged && follower.catalog().is_none() {
                 for number in self.numbers().await.into_iter().rev().skip(1) {
-                    if follower.catalog().is_some() {
+                    if self.look(Some(number), &mut storage, &meter.0, &mut failed).await.is_ok() {
                         break;
                     }
-                    let _ = self.look(Some(number), &mut storage, &meter.0, &mut failed).await;
                 }
             }
             match looked {

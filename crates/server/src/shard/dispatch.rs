@@ -314,7 +314,7 @@ impl Shard {
             max_memory: self.budgets.allowance.total,
             bytes_for_settings: self.budgets.left_for_settings() as u64 + spillable_bytes,
             spillable_bytes,
-            bytes_for_resident: self.stripes.bytes_for_resident() as u64,
+            bytes_for_resident: self.stripes.bytes_for_resident(spillable_bytes as usize) as u64,
             disk: self.stripes.cold.as_ref().map(Cold::usage),
             steps: self.prepared.lock().waiting() as u64,
             ..Usage::default()

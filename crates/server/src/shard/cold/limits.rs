@@ -80,9 +80,14 @@ impl Cold {
         self.allowance().saturating_sub(log)
     }
 
+    /// The memory in use that spilling could not free.
+    pub(super) fn fixed_bytes(&self, spillable: usize) -> usize {
+        self.budgets.tables.used().saturating_sub(spillable)
+    }
+
     /// Whether what cannot be spilled leaves too little memory for hot rows, with `more` bytes.
     pub(super) fn is_memory_full(&self, survey: &Survey, more: usize) -> bool {
-        let fixed = self.budgets.tables.used().saturating_sub(survey.spillable);
+        let fixed = self.fixed_bytes(survey.spillable);
         let least_hot = (survey.spillable + survey.cold_bytes as usize).min(2 * self.margin());
         fixed + more + least_hot > self.limit()
     }
@@ -130,9 +135,8 @@ impl Stripes {
     }
 
     /// What can yet stay in memory, and leave enough of it for hot rows.
-    pub(crate) fn bytes_for_resident(&self) -> usize {
+    pub(crate) fn bytes_for_resident(&self, spillable: usize) -> usize {
         let Some(cold) = &self.cold else { return 0 };
-        let fixed = cold.budgets.tables.used().saturating_sub(self.spillable_bytes());
-        cold.limit().saturating_sub(fixed + 2 * cold.margin())
+        cold.limit().saturating_sub(cold.fixed_bytes(spillable) + 2 * cold.margin())
     }
 }

@@ -124,7 +124,8 @@ impl Shard {
         .await
     }
 
-    /// A primary asks its backups in turn, or its learners for rows that it checks. The others ask the primary, since a backup may be behind.
+    /// A primary asks its backups in turn, or its learners for rows that it checks. The others ask
+    /// the primary, since a backup may be behind.
     async fn fetch(
         &self,
         view: &View,

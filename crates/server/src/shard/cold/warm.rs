@@ -199,8 +199,7 @@ impl Cold {
         let is_promised = matches!(need, Need::Apply | Need::Copy);
         match stuck {
             Stuck::Pinned if self.is_memory_full(&self.survey(stripes), wanted.bytes) => {
-                let fixed =
-                    self.budgets.tables.used().saturating_sub(self.survey(stripes).spillable);
+                let fixed = self.fixed_bytes(self.survey(stripes).spillable);
                 let is_refused = need == Need::Load && fixed + wanted.bytes > self.limit();
                 if is_refused { full(&self.why_full(stripes)) } else { Ok(true) }
             }
