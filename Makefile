@@ -53,7 +53,7 @@ fuzz: .venv/dev
 			-timeout=10 -entropic_scale_per_exec_time=1 || exit; \
 	done
 
-bench: build .venv/dev $(foreach peer,torch paddle dgl deepgnn flower redis rocksdb,.venvs/$(peer)/done)
+bench: build .venv/dev .venvs/pyg-lib $(foreach peer,torch paddle dgl deepgnn flower redis rocksdb,.venvs/$(peer)/done)
 	$(BIN)/python -m bench $(ONLY)
 
 chart: .venv/chart
@@ -87,11 +87,16 @@ wheel: .venv/demo
 	$(BIN)/uv pip install --compile-bytecode --python $(@D)/bin/python -r $<
 	touch $@
 
+# The oracle and peer of PyG's loaders, which PyPI lacks. It needs micromamba.
+PYG_LIB := python=3.11 pyg-lib=0.4.0 'pytorch=2.7.1=cpu_generic*' pytorch_geometric=2.7.0 pytorch_sparse
+.venvs/pyg-lib:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge $(PYG_LIB)
+
 # Programs that some tests run against, and skip without. It needs Debian, root and micromamba.
 DEBIAN := chromium etcd-client etcd-server iproute2 libopenmpi-dev libpmix-dev munge openmpi-bin \
 	openssl pkg-config redis-tools slurm-client slurmctld slurmd
 CONDA := kubernetes-client kubernetes-server minio-server
-services:
+services: .venvs/pyg-lib
 	dpkg --status $(DEBIAN) >/dev/null 2>&1 || { apt-get update -qq && \
 		DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $(DEBIAN); }
 	micromamba create --yes --quiet --prefix $(CURDIR)/.venvs/services --channel conda-forge $(CONDA)

@@ -20,6 +20,7 @@ BENCHMARKS = {
     "space": "cold.space",
     "jobs": "job.steps",
     "graph": "graph.sampling",
+    "pyg": "graph.temporal",
     "launch": "launch.startup",
     "replicas": "replication.replicas",
     "freshness": "serving.freshness",

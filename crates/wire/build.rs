@@ -29,7 +29,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     for message in ["Schema", "EdgeSet", "EdgeType", "Feature"].into_iter().chain(of_jobs) {
         config.type_attribute(format!(".messages.{message}"), serde);
     }
-    config.message_attribute(".messages.ListKey", "#[derive(PartialOrd, Ord)]");
+    // Manifests before format 4 lack the later fields.
+    config.message_attribute(".messages.EdgeSet", "#[serde(default)]");
+    config.field_attribute(".messages.Feature.edge_type", if_set);
     config.btree_map([".federated"]);
     config.compile_fds(files)?;
     Ok(())

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use shardwell_checkpoint::{Access, Chain, Result, Sink, Storage};
 use shardwell_memory::Budget;
 use shardwell_model::{Error, SlotSet};
-use shardwell_store::{Addition, Graph, RecordBuffer, Records, Rows, Table};
+use shardwell_store::{Graph, RecordBuffer, Records, Rows, SlotEdit, Table};
 use shardwell_wire::messages::Edit;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -47,7 +47,7 @@ impl Sink for GraphSink {
     fn edit(&mut self, slot: usize, edit: &Edit, payload: &[u8]) -> Result<()> {
         let key = edit.list.as_ref().unwrap();
         let records = edit.records(payload).unwrap();
-        self.0.add(key, slot, Addition::new(key.kind(), &[records]));
+        self.0.apply(key, slot, SlotEdit::new(key.kind(), edit.action(), &[records]));
         self.1.push(slot);
         Ok(())
     }

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use shardwell_ingest::Format;
+use shardwell_ingest::{Format, Source};
 use shardwell_model::Error;
 
 /// What the reader takes at once.
@@ -23,8 +23,8 @@ pub fn gzip(bytes: &[u8]) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
-/// The Parquet library panics on some damaged files, and believes the sizes in others. Both unwind
-/// here, and are findings only if the reader lets them through.
+/// The Parquet library panics on some damaged files. That is a finding only if the reader lets it
+/// through.
 fn excuse_parquet() {
     let abort = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -33,8 +33,6 @@ fn excuse_parquet() {
             abort(panic);
         }
     }));
-    #[cfg(fuzzing)]
-    std::alloc::set_alloc_error_hook(|layout| panic!("{} bytes were asked for", layout.size()));
 }
 
 /// Reads `bytes` as a file: as they are, through gzip, or with a block ending among them.
@@ -56,7 +54,12 @@ pub fn read<F: Format>(format: &F, wrapping: u8, bytes: &[u8], mut check: impl F
         batches.extend(batch);
         if batches.len() < 2 || wrapping == b'b' { Ok(()) } else { Err(Error::cancelled()) }
     };
-    let _ = shardwell_ingest::read(std::slice::from_ref(&*PATH), format, |batch| batch, take);
+    let _ = shardwell_ingest::read(
+        Source::Files(std::slice::from_ref(&*PATH)),
+        format,
+        |batch| batch,
+        take,
+    );
     IS_PARQUET.store(false, Relaxed);
     batches.into_iter().for_each(&mut check);
 }

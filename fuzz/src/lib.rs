@@ -1,5 +1,4 @@
 //! What the fuzz targets share. `seed.py` writes their first inputs.
-#![cfg_attr(fuzzing, feature(alloc_error_hook))]
 
 pub mod checkpoints;
 pub mod files;

@@ -52,13 +52,14 @@ fn schema() -> Schema {
         dtype: dtype.into(),
         shape: Vec::new(),
         ragged: dtype == "str",
+        edge_type: None,
     };
     Schema {
         in_edges: true,
         node_types: vec!["user".into(), "item".into()],
         edges: vec![EdgeSet {
             edge_type: Some(EdgeType::new("user", "buys", "item")),
-            undirected: false,
+            ..EdgeSet::default()
         }],
         features: vec![feature("name", "str"), feature("age", "int64")],
     }

@@ -1,45 +1,51 @@
 //! Two bytes give the options and the wrapping, and the file follows.
 #![no_main]
 
-use shardwell_ingest::{Column, EdgeFormat, Edges, Format};
+use shardwell_ingest::{Column, EdgeColumns, EdgeFormat, Edges};
+use shardwell_wire::messages::Feature;
 
-fn columns(choice: u8) -> Vec<Column> {
+fn columns(choice: u8) -> EdgeColumns {
     let at = Column::Position;
     let named = |name: &str| Column::Name(name.into());
-    match choice % 8 {
-        1 => vec![at(0), at(1)],
-        2 => vec![at(0), at(1), at(2)],
-        3 => vec![at(2), at(0), at(usize::MAX)],
-        4 => vec![at(3), at(3), at(1)],
-        5 => vec![named("user"), named("item"), named("rating")],
-        6 => vec![named("src"), at(5)],
-        _ => Vec::new(),
-    }
-}
-
-/// The quick way through ordinary lines must agree with the careful one.
-fn compare(format: &EdgeFormat, text: &str) {
-    let Some((Ok((layout, _)), rest)) =
-        text.split_once('\n').map(|(first, rest)| (format.detect(first, None), rest))
-    else {
-        return;
+    let mut columns = EdgeColumns::default();
+    (columns.ends, columns.weight) = match choice % 8 {
+        1 => (Some([at(0), at(1)]), None),
+        2 => (Some([at(0), at(1)]), Some(at(2))),
+        3 => (Some([at(2), at(0)]), Some(at(usize::MAX))),
+        4 => (Some([at(3), at(3)]), Some(at(1))),
+        5 => (Some([named("user"), named("item")]), Some(named("rating"))),
+        6 => (Some([named("src"), at(5)]), None),
+        _ => (None, None),
     };
-    let mut quick = Edges::default();
-    let mut careful = Edges::default();
-    let (bytes, lines) = format.skim(&layout, rest.as_bytes(), &mut quick);
-    rest[..bytes].lines().for_each(|line| format.line(&layout, line, &mut careful).unwrap());
-    assert_eq!(lines, careful.ends.len() as u64);
-    assert_eq!((quick.ends, quick.weights), (careful.ends, careful.weights));
+    columns.time = (choice & 64 != 0).then(|| at(3));
+    columns
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((&[options, wrapping], file)) = input.split_first_chunk() else { return };
-    let format = EdgeFormat { columns: columns(options), names: options & 8 != 0 };
-    shardwell_fuzz::files::read(&format, wrapping, file, |Edges { ends, weights }| {
-        assert!(weights.len() <= ends.len());
-        assert!(weights.iter().all(|it| it.is_finite() && it.is_sign_positive()));
-    });
-    if let Ok(text) = std::str::from_utf8(file) {
-        compare(&format, text);
-    }
+    let list = Feature {
+        name: "features".into(),
+        dtype: "float32".into(),
+        ragged: true,
+        ..Feature::default()
+    };
+    let features =
+        Vec::from_iter((options >= 128).then(|| (list, Column::Name("features".into()))));
+    let format = EdgeFormat {
+        columns: columns(options),
+        features,
+        names: options & 8 != 0,
+        undirected: false,
+    };
+    shardwell_fuzz::files::read(
+        &format,
+        wrapping,
+        file,
+        |Edges { ends, weights, times, values, .. }| {
+            assert!(weights.len() <= ends.len());
+            assert!(weights.iter().all(|it| it.is_finite() && it.is_sign_positive()));
+            assert!(times.is_empty() || times.len() == ends.len());
+            assert!(values.iter().all(|values| values.lengths.len() == ends.len()));
+        },
+    );
 });

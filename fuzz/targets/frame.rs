@@ -150,6 +150,7 @@ impl Seen {
             let counts = all.counts.iter().filter(|&&it| it != ABSENT && read.has_items());
             let items: usize = counts.map(|&it| it as usize).sum();
             assert_eq!((all.counts.len(), all.items.len()), (inputs.len(), items));
+            assert!(all.columns.iter().all(|it| it.is_empty() || it.len() == items));
             assert!(all.weights.is_empty() || all.weights.len() == items);
         }
     }

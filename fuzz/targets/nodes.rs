@@ -1,7 +1,7 @@
 //! Two bytes give the options and the wrapping, and the file follows.
 #![no_main]
 
-use shardwell_ingest::{NodeFormat, Nodes};
+use shardwell_ingest::{Column, NodeFormat, Nodes};
 use shardwell_wire::messages::Feature;
 
 /// Without a shape, a feature is ragged.
@@ -23,15 +23,18 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         dtype: dtype.into(),
         shape: shape.unwrap_or_default().into(),
         ragged: shape.is_none(),
+        edge_type: None,
     });
-    let format =
-        NodeFormat { node_type: "u".into(), features: features.collect(), names: options >= 128 };
-    shardwell_fuzz::files::read(&format, wrapping, file, |Nodes { values, .. }| {
-        for (at, _, value) in values {
-            let feature = &format.features[at];
-            let bytes = value.len();
-            let item = feature.item_bytes().unwrap();
-            assert!(if feature.ragged { bytes % item == 0 } else { bytes == item });
+    let features =
+        features.map(|feature| (feature.clone(), Some(Column::Name(feature.name)))).collect();
+    let id = (options & 64 != 0).then_some(Column::Position(1));
+    let format = NodeFormat { node_type: Some("u".into()), id, features, names: options >= 128 };
+    shardwell_fuzz::files::read(&format, wrapping, file, |Nodes { ids, values }| {
+        for ((feature, _), values) in format.features.iter().zip(values) {
+            let item = feature.item_bytes().unwrap() as u32;
+            let fits =
+                |&bytes: &u32| if feature.ragged { bytes % item == 0 } else { bytes == item };
+            assert!(values.lengths.len() == ids.len() && values.lengths.iter().flatten().all(fits));
         }
     });
 });

@@ -27,9 +27,10 @@ from ._errors import (
 )
 from ._exports import Export, open_export
 from ._graph import Graph
+from ._graph_schema import FeatureType
 from ._job import Bounded, Geo, Job, Step
 from ._local import LocalCluster, local_cluster
-from ._samples import Neighbors, Subgraph, Walks
+from ._samples import Edges, Neighbors, Subgraph, Walks
 from ._settings import SGD, Adagrad, Adam, AdamW, Constant, Ftrl, Normal, RowwiseAdagrad, Uniform
 from ._sparse import SparseTable
 from ._values import SparseRows
@@ -47,7 +48,9 @@ __all__ = [
     "Constant",
     "CorruptCheckpointError",
     "DenseTable",
+    "Edges",
     "Export",
+    "FeatureType",
     "Ftrl",
     "Geo",
     "Graph",

@@ -13,46 +13,51 @@ from numpy.typing import NDArray
 from . import _checks, _native
 from ._arrays import Ids, as_exact_array
 from ._errors import InvalidInputError, NotFoundError
+from ._graph_checks import Owner
 
-_FILE_DTYPES = ("float32", "float64", "int32", "int64", "uint64")
+_BITS = (8, 16, 32, 64)
+_FILE_DTYPES = (
+    *(f"float{bits}" for bits in _BITS[1:]),
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in _BITS),
+    "bool",
+)
 
 
-def _kind(
-    name: str, node_type: str, dtype: str, shape: Any = (), ragged: bool = False
+def described(
+    name: str, owner: Owner, dtype: str, shape: Any = (), ragged: bool = False
 ) -> dict[str, Any]:
+    """A feature as the extension takes it."""
     name = _checks.text("a feature's name", name)
-    return {
-        "node_type": node_type,
-        "name": name,
-        "dtype": dtype,
-        "shape": list(shape),
-        "ragged": ragged,
-    }
+    kind = {"name": name, "dtype": dtype, "shape": list(shape), "ragged": ragged}
+    if isinstance(owner, str):
+        return kind | {"node_type": owner}
+    edge_type = dict(zip(("source", "relation", "target"), owner, strict=True))
+    return kind | {"node_type": "", "edge_type": edge_type}
 
 
-def of_file(features: Mapping[str, Any] | None, node_type: str) -> str:
-    """From `{name: "string" | dtype | (dtype, length)}`."""
+def of_file(features: Mapping[str, Any] | None, owner: Owner) -> dict[str, str]:
+    """From `{name: "string" | "bytes" | dtype | (dtype, *shape)}`."""
     if not isinstance(features, Mapping | None):
         raise InvalidInputError(f"features must be a dict from names to types, not {features!r}")
-    kinds = []
+    kinds = {}
     for name, given in (features or {}).items():
-        dtype, *shape = given if isinstance(given, tuple) else (given,)
+        dtype, *shape = (given or (None,)) if isinstance(given, tuple) else (given,)
         dtype = getattr(dtype, "__name__", str(dtype))
-        if dtype in ("string", "str") and not shape:
-            kinds.append(_kind(name, node_type, "str", ragged=True))
+        if dtype in ("string", "str", "bytes") and not shape:
+            kinds[name] = described(name, owner, dtype.replace("string", "str"), ragged=True)
         elif dtype in _FILE_DTYPES:
             shape = [_checks.integer("a feature's length", it, 1) for it in shape]
-            kinds.append(_kind(name, node_type, dtype, shape, ragged=not isinstance(given, tuple)))
+            kinds[name] = described(name, owner, dtype, shape, not isinstance(given, tuple))
         else:
             raise InvalidInputError(
-                f'feature {name!r} must be "string", one of {_FILE_DTYPES} for any number of them, '
-                f"or (dtype, length), not {given!r}"
+                f'feature {name!r} must be "string", "bytes", a dtype such as "int64" for any '
+                f"number of them, (dtype,) for one, or (dtype, length), not {given!r}"
             )
-    return json.dumps(kinds)
+    return {name: json.dumps(kind) for name, kind in kinds.items()}
 
 
 def encode(
-    name: str, node_type: str, values: Any, ids: Ids, known: dict[str, Any] | None, ragged: bool
+    name: str, owner: Owner, values: Any, ids: Ids, known: dict[str, Any] | None, ragged: bool
 ) -> _native.Feature:
     """`known` is the feature's type, if it has one yet."""
     listed = isinstance(values, list | tuple) or str(getattr(values, "dtype", ""))[:2] in (
@@ -70,7 +75,7 @@ def encode(
                 f"feature {name!r} mixes {'text' if text else 'bytes'} with other values"
             )
         parts = [_checks.text("a value", it).encode() for it in values] if text else values
-        kind = _kind(name, node_type, "str" if text else "bytes", ragged=True)
+        kind = described(name, owner, "str" if text else "bytes", ragged=True)
         lengths, flat = [len(it) for it in parts], np.frombuffer(b"".join(parts), np.uint8)
     elif (
         ragged
@@ -84,7 +89,7 @@ def encode(
             )
         flat = _cast(name, np.concatenate([it for it in rows if it.size] or [np.zeros(0)]), known)
         kind, lengths = (
-            _kind(name, node_type, flat.dtype.name, ragged=True),
+            described(name, owner, flat.dtype.name, ragged=True),
             [len(it) * flat.itemsize for it in rows],
         )
     else:
@@ -93,10 +98,10 @@ def encode(
             raise InvalidInputError(
                 f"feature {name!r} has shape {flat.shape}, for ids of {ids.shape}"
             )
-        kind = _kind(name, node_type, flat.dtype.name, flat.shape[ids.ndim :])
+        kind = described(name, owner, flat.dtype.name, flat.shape[ids.ndim :])
         return (
             json.dumps(kind),
-            np.full(ids.size, flat.nbytes // ids.size),
+            np.full(ids.size, flat.nbytes // max(1, ids.size)),
             flat.reshape(-1).view(np.uint8),
         )
     if len(lengths) != ids.size:
@@ -117,14 +122,17 @@ def _cast(name: str, array: Any, known: dict[str, Any] | None) -> Any:
     return cast
 
 
+def missing(kind: dict[str, Any], id: Any) -> NotFoundError:
+    what = "node" if kind["node_type"] else "edge"
+    return NotFoundError(f"{what} {id} has no feature {kind['name']!r}; give a default")
+
+
 def decode(found: _native.Feature, ids: Ids, default: Any) -> Any:
     (described, lengths, flat), absent = found, found[1] < 0
     kind = json.loads(described)
     name, dtype, shape = kind["name"], kind["dtype"], tuple(kind["shape"])
     if default is None and absent.any():
-        raise NotFoundError(
-            f"node {ids.flat[absent.argmax()]} has no feature {name!r}; give a default"
-        )
+        raise missing(kind, ids.flat[absent.argmax()])
     if kind["ragged"]:
         ends = np.concatenate([[0], np.maximum(lengths, 0).cumsum()]).tolist()
         parts = (flat[start:end] for start, end in pairwise(ends))

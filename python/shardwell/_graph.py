@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
-from . import _checks, _features, _native
+from . import _checks, _features, _frames, _native
 from . import _graph_checks as check
-from ._arrays import Ids, as_ids, as_rows
+from ._arrays import Ids, as_ids
 from ._errors import InvalidInputError
-from ._graph_checks import EDGE_TYPE, NODE_TYPE, Direction, EdgeType, IdKind, Path
-from ._samples import Neighbors, Subgraph, Walks
+from ._graph_checks import EDGE_TYPE, NODE_TYPE, Column, Direction, EdgeType, IdKind, Owner
+from ._graph_sampling import NODE_TIME, Options, Strategy, TimeOf, TimeOrder, sample_subgraph
+from ._graph_schema import FeatureType, Schema
+from ._samples import Edges, Neighbors, Subgraph, Walks, if_kept, or_ones
+from ._times import as_times, as_window
 
 if TYPE_CHECKING:
     from ._cluster import Cluster
 
 
 class Graph:
-    """Nodes and edges with types, weights and features, from `Cluster.graph`.
+    """Nodes and edges with types, weights, times and features, from `Cluster.graph`.
 
     Ids are any 64 bits, scoped by node type. A write is applied once, and one that is refused
     changes nothing. The same graph, call and `seed` always give the same sample.
@@ -35,40 +38,78 @@ class Graph:
         """The graph's name."""
         return self._name
 
+    @property
+    def node_types(self) -> list[str]:
+        """In the order in which they came."""
+        return self._schema().node_types
+
+    @property
+    def edge_types(self) -> list[EdgeType]:
+        """In the order in which they came."""
+        return list(self._schema().edges)
+
+    def feature_types(
+        self, *, node_type: str = NODE_TYPE, edge_type: EdgeType | None = None
+    ) -> dict[str, FeatureType]:
+        """By name, the features of one type of nodes, or of edges."""
+        owner = check.owner(node_type, edge_type)
+        # It raises if there is no such type.
+        self.num_edges(edge_type=edge_type) if edge_type else self.num_nodes(node_type=node_type)
+        return {
+            name: FeatureType(it["dtype"], tuple(it["shape"]), it["ragged"])
+            for name, it in self._schema().features(owner).items()
+        }
+
     def load_edges(
         self,
-        paths: Path | Iterable[Path],
+        paths: Any,
         *,
         edge_type: EdgeType = EDGE_TYPE,
         reverse: bool = False,
         undirected: bool = False,
-        columns: Sequence[int | str] | None = None,
-        ids: IdKind = "int",
-    ) -> int:
-        """Adds the edges in files, folders or globs of text, gzip or Parquet, and counts them.
-
-        `columns` picks the source, the target and perhaps the weight, by name or position.
-        `reverse` swaps the ends, and `ids="hash"` reads names through `hash_ids`.
-        """
-        switches = bool(reverse), bool(undirected), check.hashes(ids)
-        return self._native.load_edges(
-            check.paths(paths), check.edge_type(edge_type), check.columns(columns), switches
-        )
-
-    def load_nodes(
-        self,
-        paths: Path | Iterable[Path],
-        *,
-        node_type: str = NODE_TYPE,
+        columns: Sequence[Column] | Mapping[str, Column] | None = None,
         features: Mapping[str, Any] | None = None,
         ids: IdKind = "int",
     ) -> int:
-        """Adds the nodes of one type in files, and gives the number that were new.
+        """Adds and counts the edges in files, folders, globs, a data frame or an Arrow stream.
 
-        `features` maps names to `"string"`, to a dtype for lists, or to `(dtype, length)`.
+        `columns` picks the source, the target and perhaps the weight, by name or position. As a
+        dict its keys are `src`, `dst`, `weight`, `time`, `edge_id` and those of `features`, which
+        is as in `load_nodes`. `reverse` swaps the ends, and `ids="hash"` reads them as names.
         """
-        kinds = _features.of_file(features, check.node_type(node_type))
-        return self._native.load_nodes(check.paths(paths), node_type, kinds, check.hashes(ids))
+        kind = check.edge_type(edge_type)
+        types = _features.of_file(features, kind)
+        named = check.edge_columns(columns, types)
+        loaded = self._native.load_edges(
+            _frames.source(paths),
+            kind,
+            [named.pop(role, None) for role in check.EDGE_ROLES],
+            [(it, named.get(name, name)) for name, it in types.items()],
+            (bool(reverse), bool(undirected), check.hashes(ids)),
+        )
+        return _frames.logged(loaded)
+
+    def load_nodes(
+        self,
+        paths: Any,
+        *,
+        node_type: str = NODE_TYPE,
+        columns: Mapping[str, Column] | None = None,
+        features: Mapping[str, Any] | None = None,
+        ids: IdKind = "int",
+    ) -> int:
+        """Adds the nodes of one type in files or a frame, and gives the number that were new.
+
+        `features` maps names to `"string"`, to a dtype for lists, or to `(dtype, *shape)`.
+        `columns` says where `id` and any feature are, if not under their own names.
+        """
+        types = _features.of_file(features, check.node_type(node_type))
+        named = check.columns(columns, ["id"], types.keys() - {"id"})
+        wanted = [(it, named.get(name, name)) for name, it in types.items()]
+        source, hashes = _frames.source(paths), check.hashes(ids)
+        return _frames.logged(
+            self._native.load_nodes(source, node_type, named.get("id"), wanted, hashes)
+        )
 
     def add_edges(
         self,
@@ -76,46 +117,89 @@ class Graph:
         dst: ArrayLike,
         weights: ArrayLike | None = None,
         *,
+        times: Any = None,
+        features: Mapping[str, Any] | None = None,
+        edge_ids: ArrayLike | None = None,
         edge_type: EdgeType = EDGE_TYPE,
         undirected: bool = False,
     ) -> None:
-        """Adds edges and their ends. `undirected` adds each both ways, and a self-loop once."""
-        sources = as_ids(src)
-        flat = None if weights is None else as_rows("the weights", weights, sources.shape)
+        """Adds edges and their ends. `undirected` adds each both ways, and a self-loop once.
+
+        `features` is `{name: values}`, as for `set_features`. A type whose first edges have times,
+        features or `edge_ids` keeps an id for each edge, by default the order of adding.
+        """
+        sources, kind = as_ids(src), check.edge_type(edge_type)
+        if not isinstance(features, Mapping | None):
+            raise InvalidInputError(f"features must be a dict of values, not {features!r:.80}")
         self._native.add_edges(
             (sources.reshape(-1), check.flat(dst)),
-            flat,
-            check.edge_type(edge_type),
-            bool(undirected),
+            None if weights is None else check.weights(weights, sources.shape),
+            (
+                None if times is None else as_times(times, sources.size),
+                None if edge_ids is None else check.flat(edge_ids),
+            ),
+            self._encode(features, sources, kind) if features and sources.size else [],
+            kind,
+            (bool(undirected), False),
         )
 
     def remove_edges(
         self,
-        src: ArrayLike,
-        dst: ArrayLike,
+        src: ArrayLike | None = None,
+        dst: ArrayLike | None = None,
         *,
+        edge_ids: ArrayLike | None = None,
+        before: Any = None,
         edge_type: EdgeType = EDGE_TYPE,
         undirected: bool = False,
     ) -> None:
-        """Removes every edge from each source to its target. The nodes stay."""
-        self._native.remove_edges(
-            (check.flat(src), check.flat(dst)), check.edge_type(edge_type), bool(undirected)
-        )
+        """Removes edges with their features: every edge from each source to its target, those with
+        some ids, or those whose time is earlier than `before`. The nodes stay.
+        """
+        kind = check.edge_type(edge_type)
+        given = [it is not None for it in (src, dst, edge_ids, before)]
+        if src is not None and dst is not None and sum(given) == 2:
+            self._native.remove_edges((check.flat(src), check.flat(dst)), kind, bool(undirected))
+        elif edge_ids is not None and sum(given) == 1 and not undirected:
+            self._native.remove_edges_by_id(check.flat(edge_ids), kind)
+        elif before is not None and sum(given) == 1 and not undirected:
+            self._native.remove_edges_before(int(as_times(before, 1)[0]), kind)
+        else:
+            raise InvalidInputError(
+                "give src and dst and perhaps undirected, or only edge_ids, or only before"
+            )
 
-    def add_nodes(self, ids: ArrayLike, *, node_type: str = NODE_TYPE) -> None:
-        """Adds nodes. One that exists is no error."""
-        self._native.add_nodes(check.flat(ids), check.node_type(node_type))
+    def add_nodes(self, ids: ArrayLike, *, times: Any = None, node_type: str = NODE_TYPE) -> None:
+        """Adds nodes. One that exists is no error. `times` become their feature `"time"`."""
+        flat = check.flat(ids)
+        if times is None or not flat.size:
+            self._native.add_nodes(flat, check.node_type(node_type))
+        else:
+            self.set_features(NODE_TIME, flat, as_times(times, flat.size), node_type=node_type)
 
     def remove_nodes(self, ids: ArrayLike, *, node_type: str = NODE_TYPE) -> None:
         """Removes nodes with their features and edges, in and out. Each call passes over edges."""
         self._native.remove_nodes(check.flat(ids), check.node_type(node_type))
 
     def clear(self, *, node_type: str | None = None, edge_type: EdgeType | None = None) -> None:
-        """Removes a type's nodes with their edges, a type's edges, or with neither everything."""
-        self._native.clear(
-            None if node_type is None else check.node_type(node_type),
-            None if edge_type is None else check.edge_type(edge_type),
-        )
+        """Removes a type's nodes with their edges, a type's edges, or with neither everything.
+
+        Their features go too, and may come again in other shapes. The types stay.
+        """
+        self._empty(node_type, edge_type, drops=False)
+
+    def drop_type(self, *, node_type: str | None = None, edge_type: EdgeType | None = None) -> None:
+        """Removes a type with all that it has. A node type takes its edge types with it."""
+        if node_type is None and edge_type is None:
+            raise InvalidInputError("give node_type or edge_type")
+        self._empty(node_type, edge_type, drops=True)
+
+    def drop_feature(
+        self, name: str, *, node_type: str = NODE_TYPE, edge_type: EdgeType | None = None
+    ) -> None:
+        """Removes a feature of nodes, or of edges, with all its values."""
+        name = _checks.text("a feature's name", name)
+        self._native.drop_feature(name, check.owner(node_type, edge_type))
 
     def num_nodes(self, *, node_type: str = NODE_TYPE) -> int:
         """The number of nodes of a type."""
@@ -142,6 +226,29 @@ class Graph:
         start, step = _checks.integer("start", start, 0), _checks.integer("step", step, 1)
         return self._native.nodes(check.node_type(node_type), start, limit, step)
 
+    def has_nodes(self, ids: ArrayLike, *, node_type: str = NODE_TYPE) -> NDArray[np.bool_]:
+        """Whether each id is a node."""
+        array = as_ids(ids)
+        found = self._native.contains(array.reshape(-1), check.node_type(node_type))
+        return found.reshape(array.shape)
+
+    def edges(
+        self, *, edge_type: EdgeType = EDGE_TYPE, batch_size: int = 1 << 20
+    ) -> Iterator[Edges]:
+        """All edges of a type, at most `batch_size` at a time and in no particular order."""
+        size = _checks.integer("batch_size", batch_size, 1)
+        kind = check.edge_type(edge_type)
+        parts = min(1024, self.num_edges(edge_type=kind) // max(size, 1 << 16) + 1)
+
+        def batches(part: int) -> Iterator[Edges]:
+            src, dst, weights, ids, times = self._native.edges(kind, part, parts)
+            count = len(src)
+            whole = src, dst, or_ones(weights, count), if_kept(times, count), if_kept(ids, count)
+            for start in range(0, count, size):
+                yield Edges._make(it if it is None else it[start : start + size] for it in whole)
+
+        return (batch for part in range(parts) for batch in batches(part))
+
     def sample_nodes(
         self, k: int, *, node_type: str = NODE_TYPE, replace: bool = False, seed: int | None = None
     ) -> Ids:
@@ -162,17 +269,25 @@ class Graph:
         replace: bool = False,
         seed: int | None = None,
         via: int | None = None,
+        times: Any = None,
+        strategy: Strategy = "uniform",
+        window: Any = None,
+        time_of: TimeOf = "edges",
     ) -> Neighbors:
         """Up to `k` neighbours of each node, or with -1 all. Repeats are sampled independently.
 
         Weighted sampling never gives an edge of weight 0, and without replacement draws in
         proportion to the weight that remains. `via` is a server that asks the others.
+
+        With `times`, one for each node or for all, it draws from the edges whose time is at most
+        that, and at most `window` earlier. `strategy="last"` takes the latest of them.
+        `time_of="nodes"` goes by the neighbours' times instead.
         """
-        how = check.sampling(direction, weighted, replace, seed, via)
+        how = Options(direction, weighted, replace, seed, via, times, strategy, window, time_of)
+        flat, relation = check.flat(ids), how.relation(check.edge_type(edge_type))
+        at = None if times is None else as_times(times, len(flat))
         return Neighbors(
-            *self._native.sample_neighbors(
-                check.flat(ids), check.fanout(k), check.edge_type(edge_type), how
-            )
+            *self._native.sample_neighbors(flat, at, check.fanout(k), relation, how.native)
         )
 
     def sample_subgraph(
@@ -186,41 +301,22 @@ class Graph:
         replace: bool = False,
         seed: int | None = None,
         via: int | None = None,
+        disjoint: bool = False,
+        times: Any = None,
+        strategy: Strategy = "uniform",
+        window: Any = None,
+        time_of: TimeOf = "edges",
     ) -> Subgraph:
         """Samples one hop for each of `fanouts`, from the nodes that the last hop found.
 
         For several types, give the seeds as a dict by node type. The edge types are then a list,
         the keys of `fanouts`, or by default all, and the result's fields are dicts.
+
+        `disjoint` gives each seed nodes of its own. `times` implies that: they are the seeds', as
+        in `sample_neighbors`, and hold at every hop.
         """
-        how, typed = (
-            check.sampling(direction, weighted, replace, seed, via),
-            isinstance(seeds, Mapping),
-        )
-        if isinstance(fanouts, Mapping):
-            if edge_type is not None:
-                raise InvalidInputError("give the edge types in fanouts or in edge_type, not both")
-            hops = {check.edge_type(it): ks for it, ks in fanouts.items()}
-        else:
-            given = edge_type or (list(self._edge_types()) if typed else EDGE_TYPE)
-            hops = dict.fromkeys(check.edge_types(given), fanouts)
-        if not all(isinstance(ks, Iterable) for ks in hops.values()):
-            raise InvalidInputError(
-                f"fanouts must be a list with a k for each hop, not {fanouts!r}"
-            )
-        if not isinstance(seeds, Mapping):
-            if len(starts := {it[2 if how[0] else 0] for it in hops}) != 1:
-                raise InvalidInputError("for several node types, give the seeds as {type: ids}")
-            seeds = {starts.pop(): seeds}
-        nodes, edges = self._native.sample_subgraph(
-            [(check.node_type(name), check.flat(ids)) for name, ids in seeds.items()],
-            [(it, [check.fanout(k) for k in ks]) for it, ks in hops.items()],
-            how,
-        )
-        index = {it: ends.reshape(2, -1) for it, (ends, _) in zip(hops, edges, strict=True)}
-        weights = {it: found for it, (_, found) in zip(hops, edges, strict=True)}
-        if typed or len(nodes) > 1 or len(hops) > 1:
-            return Subgraph(nodes, index, weights)
-        return Subgraph(*nodes.values(), *index.values(), *weights.values())
+        how = Options(direction, weighted, replace, seed, via, times, strategy, window, time_of)
+        return sample_subgraph(self, seeds, fanouts, edge_type, times, bool(disjoint), how)
 
     def random_walks(
         self,
@@ -232,14 +328,25 @@ class Graph:
         p: float = 1.0,
         q: float = 1.0,
         seed: int | None = None,
+        times: Any = None,
+        time_order: TimeOrder = "forward",
+        window: Any = None,
     ) -> Walks:
         """A walk of at most `length` nodes from each start, which ends where there is no edge.
 
-        A list of edge types is followed over and over. `p` and `q` are node2vec's.
+        A list of edge types is followed over and over. `p` and `q` are node2vec's. With `times` to
+        start at, no edge is earlier than the one before it, or going `"backward"` later, and they
+        are at most `window` apart.
         """
-        how = bool(weighted), _checks.real("p", p), _checks.real("q", q), check.seed(seed)
+        _checks.choice("time_order", time_order, TimeOrder)
+        if times is None and (time_order, window) != ("forward", None):
+            raise InvalidInputError("time_order and window need times")
+        biases = bool(weighted), _checks.real("p", p), _checks.real("q", q)
+        how = *biases, check.seed(seed), time_order == "backward", as_window(window)
         length, path = _checks.integer("length", length, 1, 2**31), check.edge_types(edge_type)
-        return Walks(*self._native.random_walks(check.flat(starts), length, path, how))
+        flat = check.flat(starts)
+        at = None if times is None else as_times(times, len(flat))
+        return Walks(*self._native.random_walks(flat, at, length, path, how))
 
     def set_features(
         self,
@@ -248,27 +355,21 @@ class Graph:
         values: Any = None,
         *,
         node_type: str = NODE_TYPE,
+        edge_type: EdgeType | None = None,
         ragged: bool = False,
     ) -> None:
         """Sets one feature, or those of a dict `{name: values}`, and adds the nodes if need be.
+        With `edge_type`, the ids are those of edges, which must exist.
 
-        A node's value is an array of a fixed shape, text, bytes, or a list of any length. The
-        first call decides which; `ragged` says that lists which are equally long need not stay so.
+        A value is an array of a fixed shape, text, bytes, or a list of any length. The first call
+        decides which; `ragged` says that lists which are equally long need not stay so.
         """
         if isinstance(name, Mapping) != (values is None):
             raise InvalidInputError("give a name, ids and values, or {name: values} and ids")
         array, given = as_ids(ids), name if isinstance(name, Mapping) else {name: values}
-        known = {
-            it["name"]: it
-            for it in self._schema()["features"]
-            if it["node_type"] == check.node_type(node_type)
-        }
+        owner = check.owner(node_type, edge_type)
         if array.size:
-            encoded = [
-                _features.encode(key, node_type, it, array, known.get(key), ragged)
-                for key, it in given.items()
-            ]
-            self._native.set_features(array.reshape(-1), encoded)
+            self._native.set_features(array.reshape(-1), self._encode(given, array, owner, ragged))
 
     def features(
         self,
@@ -276,22 +377,23 @@ class Graph:
         ids: ArrayLike,
         *,
         node_type: str = NODE_TYPE,
+        edge_type: EdgeType | None = None,
         default: Any = None,
     ) -> Any:
-        """One feature's values, or for a list of names a dict of them, in one request.
+        """One feature's values, or for a list of names a dict of them, in one request. With
+        `edge_type`, the ids are those of edges.
 
-        Those of a fixed shape come as one array, and others as a list. A node without a value
+        Those of a fixed shape come as one array, and others as a list. An id without a value
         raises `NotFoundError`, unless there is a `default`: one for all, or a dict by name.
         """
         several, array = isinstance(name, list | tuple), as_ids(ids)
         names = [_checks.text("a feature's name", it) for it in (name if several else [name])]
         defaults = default if isinstance(default, Mapping) else dict.fromkeys(names, default)
-        found = zip(
-            names,
-            self._native.features(names, array.reshape(-1), check.node_type(node_type)),
-            strict=True,
-        )
-        values = {key: _features.decode(it, array, defaults.get(key)) for key, it in found}
+        found = self._native.features(names, array.reshape(-1), check.owner(node_type, edge_type))
+        values = {
+            key: _features.decode(it, array, defaults.get(key))
+            for key, it in zip(names, found, strict=True)
+        }
         return values if several else values[names[0]]
 
     def __repr__(self) -> str:
@@ -303,11 +405,21 @@ class Graph:
     def __deepcopy__(self, memo: dict[int, Any]) -> Graph:
         return self
 
-    def _schema(self) -> dict[str, Any]:
-        schema: dict[str, Any] = json.loads(self._native.schema())
-        return schema
+    def _schema(self) -> Schema:
+        return Schema(self._native.schema())
 
-    def _edge_types(self) -> dict[EdgeType, bool]:
-        """With whether each is undirected."""
-        types = ((it["edge_type"], it["undirected"]) for it in self._schema()["edges"])
-        return {(it["source"], it["relation"], it["target"]): both for it, both in types}
+    def _encode(
+        self, given: Mapping[str, Any], ids: Ids, owner: Owner, ragged: bool = False
+    ) -> list[_native.Feature]:
+        known = self._schema().features(owner)
+        return [
+            _features.encode(name, owner, values, ids, known.get(name), ragged)
+            for name, values in given.items()
+        ]
+
+    def _empty(self, node_type: str | None, edge_type: EdgeType | None, drops: bool) -> None:
+        self._native.clear(
+            None if node_type is None else check.node_type(node_type),
+            None if edge_type is None else check.edge_type(edge_type),
+            drops,
+        )

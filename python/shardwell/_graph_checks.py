@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
+import numpy as np
 from numpy.typing import ArrayLike
 
-from . import _checks, _native
-from ._arrays import Ids, as_id, as_ids
+from . import _checks
+from ._arrays import Ids, Rows, as_exact_array, as_id, as_ids, as_rows
 from ._errors import InvalidInputError
 
 EdgeType = tuple[str, str, str]
 Direction = Literal["out", "in"]
 IdKind = Literal["int", "hash"]
-Path = str | os.PathLike[str]
+# Whose features they are: a type of nodes, or of edges.
+Owner = str | EdgeType
+Column = int | str
 
 NODE_TYPE = "node"
 EDGE_TYPE = (NODE_TYPE, "to", NODE_TYPE)
@@ -41,6 +43,31 @@ def edge_types(value: Any) -> list[EdgeType]:
     return [edge_type(it) for it in (value if several else [value])]
 
 
+def owner(nodes: Any, edges: Any) -> Owner:
+    if edges is None:
+        return node_type(nodes)
+    if nodes != NODE_TYPE:
+        raise InvalidInputError("give node_type or edge_type, not both")
+    return edge_type(edges)
+
+
+def weights(given: ArrayLike, shape: tuple[int, ...]) -> Rows:
+    """Refuses a whole number that float32 would change, since that is likely a time or an id."""
+    exact = as_exact_array(given)
+    rounded = as_rows("the weights", exact, shape)
+    if exact.dtype != np.float32 and rounded.max(initial=0) >= 2**24:
+        large = exact.reshape(-1)[(rounded >= 2**24) & (rounded < 2**63)]
+        changed = large[
+            (large == large // 1) & (large.astype(np.float32).astype(large.dtype) != large)
+        ]
+        if len(changed):
+            raise InvalidInputError(
+                f"the weight {changed[0]} would be rounded, as weights are float32; give times as "
+                "times= and other whole numbers as features=, or convert the weights yourself"
+            )
+    return rounded
+
+
 def flat(ids: ArrayLike) -> Ids:
     return as_ids(ids).reshape(-1)
 
@@ -60,28 +87,41 @@ def incoming(direction: Direction) -> bool:
     return direction == "in"
 
 
-def sampling(
-    direction: Direction, weighted: bool, replace: bool, given_seed: int | None, via: int | None
-) -> _native.Sampling:
-    via = None if via is None else _checks.integer("via", via, 0)
-    return incoming(direction), bool(weighted), bool(replace), seed(given_seed), via
-
-
 def hashes(ids: IdKind) -> bool:
     _checks.choice("ids", ids, IdKind)
     return ids == "hash"
 
 
-def paths(given: Any) -> list[str]:
-    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    if not all(isinstance(it, str | os.PathLike) for it in listed):
-        raise InvalidInputError(
-            f"paths must be a file, a folder, a glob or a list, not {given!r:.80}"
-        )
-    return [os.path.expanduser(it) for it in listed]
+def column(given: Any) -> Column:
+    return given if isinstance(given, str) else _checks.integer("a column", given, 0)
 
 
-def columns(given: Any) -> list[int | str]:
-    if not isinstance(given, tuple | list | None):
-        raise InvalidInputError(f"columns must be two or three names or positions, not {given!r}")
-    return [it if isinstance(it, str) else _checks.integer("a column", it, 0) for it in given or ()]
+def columns(given: Any, roles: Iterable[str], features: Iterable[str] = ()) -> dict[str, Column]:
+    """From a dict whose keys are among the roles and the features."""
+    if not isinstance(given, Mapping | None):
+        raise InvalidInputError(f"columns must be a dict of names or positions, not {given!r:.80}")
+    known = [*roles, *features]
+    for key in given or {}:
+        if known.count(key) != 1:
+            raise InvalidInputError(
+                f"columns has {key!r}, which must be either one of {list(roles)} or a feature "
+                "whose type is in features"
+            )
+    return {key: column(it) for key, it in (given or {}).items()}
+
+
+EDGE_ROLES = ("src", "dst", "weight", "time", "edge_id")
+
+
+def edge_columns(given: Any, features: Iterable[str]) -> dict[str, Column]:
+    """From a dict, or from the source, the target and perhaps the weight."""
+    if isinstance(given, tuple | list):
+        if len(given) not in (0, 2, 3):
+            raise InvalidInputError(
+                "columns are the source, the target and perhaps the weight; name others in a dict"
+            )
+        return {role: column(it) for role, it in zip(EDGE_ROLES, given, strict=False)}
+    named = columns(given, EDGE_ROLES, features)
+    if ("src" in named) != ("dst" in named):
+        raise InvalidInputError("columns must have both src and dst, or neither")
+    return named

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from . import _checks, _native, _search, _table_settings
+from . import _checks, _frames, _graph_checks, _native, _search, _table_settings
 from ._arrays import Ids, Rows, as_clicks, as_ids, as_rows
 from ._checks import Missing
 from ._exports import ExportDtype
+from ._graph_checks import Column, IdKind
 from ._search import Exclude, Metric
 
 if TYPE_CHECKING:
@@ -77,6 +78,18 @@ class SparseTable:
     def assign(self, ids: ArrayLike, rows: ArrayLike) -> None:
         """Sets rows, and keeps the optimizer's state. Of a repeated id, the last row counts."""
         self._native.assign(*self._flat(ids, "rows", rows))
+
+    def load(
+        self, paths: Any, *, columns: Mapping[str, Column] | None = None, ids: IdKind = "int"
+    ) -> int:
+        """Assigns the rows in files, a data frame or an Arrow stream, and counts them.
+
+        `columns` says where the `id` and the `vector` are. By default the vector is all that is
+        beside the id: a list, or a column for each number. Nothing is set unless all is sound.
+        """
+        named = _graph_checks.columns(columns, ["id", "vector"])
+        wanted, hashes = [named.get("id"), named.get("vector")], _graph_checks.hashes(ids)
+        return _frames.logged(self._native.load(_frames.source(paths), wanted, hashes))
 
     def add(self, ids: ArrayLike, deltas: ArrayLike) -> None:
         """Adds to rows. One that does not exist starts from its initial value."""

@@ -43,7 +43,6 @@ def written(header, form):
         b"# caf\xe9\n% more\n\n" + CLEAN.encode() + b"#end",
         CLEAN.replace("200", "2E+2").replace("0.5", "5e-1").replace("18446744073709551615", "-1"),
         written("", '"{0}","{1}","{2}",'),
-        written("", "{0} {1} {2} 2024-01-01 x"),
         written("Weight;note;TO;From\n", '{2};"a; ""b""";{1};{0}'),
         written(",Source,Target,weight\n", "7,{0},{1},{2}"),
     ],
@@ -72,9 +71,17 @@ def test_every_form_gives_the_same_graph(graph, tmp_path, content):
         ("1,2,\n3,4,5\n", ":2: .*an empty weight"),
         (CLEAN + "1\n", ":4: it has 1 fields"),
         (CLEAN + '"1\t2\t1\n', ":4: a quote is not closed"),
-        ("%%MatrixMarket matrix\n2 2 1\n1 2\n", ":1: a Matrix Market"),
-        ("", " has no edges"),
-        ("# nothing\nsrc,dst\n", " has no edges"),
+        ("%%MatrixMarket matrix array real general\n2 1\n1\n2\n", ":2: of Matrix Market's"),
+        ("%%MatrixMarket matrix coordinate real general\n9 9 2\n1 2 3\n", ": .*2"),
+        ("1 2 0.5 2024-01-01 x\n", ":1: it has 5 fields and no header"),
+        ("# SRC DST UNIXTS\n1 2 1082040961\n", ':1: is "UNIXTS" the weight'),
+        ("1 2 1082040961\n", ":1: 1082040961 may be a time"),
+        ("src,dst,rating\n1,2,5\n", ':1: is "rating" the weight'),
+        ("src,dst,weight\n1,2,1\n#N/A,3,1\n", ':3: the id "#N/A"'),
+        ("src,dst,weight\n1,2,1\nsrc,dst,weight\n", ":3: it repeats the header"),
+        ("#1,2,3\n4,5,6\n", ":1: this could be a comment or a row"),
+        ("1.23457E+11,2,1\n", ":1: .*may have lost digits"),
+        (",src,dst,weight\n0,5,6,1\n", ": .*/a"),
         (zipped(CLEAN)[:-5], ":1: the file is cut"),
         (CLEAN.encode("utf-16")[:-1], r":\d: .*not valid UTF-16"),
         (b"PAR1 and no more", ": it is not valid Parquet"),
@@ -91,6 +98,13 @@ def test_what_is_wrong_is_refused_with_its_line_and_adds_nothing(
         0,
         [0, 0],
     )
+
+
+@pytest.mark.parametrize("content", ["", "# nothing\nsrc,dst\n"])
+def test_a_load_without_any_edge_is_refused(graph, tmp_path, content):
+    (tmp_path / "a").write_text(content)
+    with pytest.raises(sw.InvalidInputError, match="no edges"):
+        graph.load_edges(tmp_path)
 
 
 def test_lines_are_counted_across_blocks(graph, tmp_path):
@@ -139,7 +153,7 @@ def test_options(local, cluster, graph, tmp_path):
     assert (done.returncode, "/e:1: " in done.stderr) == (1, True)
 
 
-@pytest.mark.parametrize("compression", ["snappy", "zstd", "gzip", None])
+@pytest.mark.parametrize("compression", ["snappy", "zstd", "gzip", "lz4", "brotli", None])
 def test_parquet(graph, tmp_path, compression):
     frame = pd.DataFrame(
         {"Weight": [0.5, 200, 0], "dst": np.int32([2, 3, 2]), "src": np.uint64([1, 2**64 - 1, 1])}

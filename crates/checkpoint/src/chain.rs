@@ -23,7 +23,7 @@ pub trait Sink {
         Ok(())
     }
 
-    /// A part of a graph, which has been checked.
+    /// A part of a graph, or a change to it, which has been checked and is no broadcast.
     fn edit(&mut self, _slot: usize, _edit: &Edit, _payload: &[u8]) -> Result<()> {
         Ok(())
     }
@@ -107,7 +107,11 @@ impl Chain {
 
     /// Gives `sink` what these slots of a table hold, in ascending order of slot.
     pub fn read(&self, name: &str, slots: &SlotSet, sink: &mut impl Sink) -> Result<()> {
-        let layers = self.layers(name, slots)?;
+        let mut layers = self.layers(name, slots)?;
+        // A graph's changes are made again in their order.
+        if self.entry(name)?.schema.is_some() {
+            layers.reverse();
+        }
         let open = |layer: &Layer<'_>| {
             layer.segments().map(|segment| self.segment(layer, segment)).collect()
         };
@@ -128,7 +132,7 @@ impl Chain {
             cursors.push(kinds.into_iter().flat_map(of_kind).collect());
         }
 
-        // Newest first, so that each row is stored once and memory never exceeds the result's.
+        // Rows come newest first, so that each row is stored once and memory never exceeds the result's.
         let mut settled = HashSet::new();
         let mut named = Vec::new();
         let mut kept = RecordBuffer::default();

@@ -16,7 +16,7 @@ use crate::names::{self, Stamp, hex};
 use crate::{Result, Storage};
 
 /// Raised whenever an older Shardwell would misread what a newer one writes.
-pub(crate) const FORMAT: u32 = 3;
+pub(crate) const FORMAT: u32 = 4;
 const MOST_BYTES: u64 = 1 << 30;
 
 #[derive(Serialize, Deserialize)]

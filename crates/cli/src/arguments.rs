@@ -200,6 +200,12 @@ pub(crate) struct Load {
     /// The source, the target and perhaps the weight: names, or positions from 0
     #[arg(long, value_name = "SRC,DST[,WEIGHT]", value_delimiter = ',')]
     pub(crate) columns: Vec<String>,
+    /// The column of the edges' times
+    #[arg(long, value_name = "COLUMN")]
+    pub(crate) time: Option<String>,
+    /// The column of the edges' ids
+    #[arg(long, value_name = "COLUMN")]
+    pub(crate) edge_id: Option<String>,
     /// Whether ids are integers, or names to hash
     #[arg(long, default_value = "int", value_parser = ["int", "hash"])]
     pub(crate) ids: String,

@@ -1,18 +1,26 @@
-//! Node files: Paddle's `type TAB id [TAB name value ...]...`, a bare list of ids, or a table
-//! whose header names an id and features.
+//! Nodes, from rows: Paddle's `type TAB id [TAB name value ...]...`, a bare list of ids, or columns
+//! with an id and features.
 
 use shardwell_wire::messages::Feature;
 
-use crate::columnar::Parquet;
-use crate::fields::{self, SEPARATORS, plain, shown, split, used};
-use crate::{Format, Parsed};
+use crate::cells::{Cell, Row, is_number, shown};
+use crate::columns::Header;
+use crate::head::{Head, InLine, Reading};
+use crate::lines::Lines;
+use crate::pipeline::Start;
+use crate::records::Dialect;
+use crate::{Column, Format, Parsed, Values};
 
-const ID_NAMES: [&str; 4] = ["id", "node", "nodeid", "ids"];
-const BATCH_NODES: usize = 16 << 10;
+const ID_NAMES: &[&str] = &["id", "node", "nodeid", "ids"];
+const PADDLE: Dialect = Dialect::Plain("\t");
 
 pub struct NodeFormat {
-    pub node_type: String,
-    pub features: Vec<Feature>,
+    /// Of a Paddle file's lines, only those of this type are read. Without one, no file is Paddle's.
+    pub node_type: Option<String>,
+    /// By default the one with a usual name.
+    pub id: Option<Column>,
+    /// A feature without a column has all those beside the id.
+    pub features: Vec<(Feature, Option<Column>)>,
     /// Whether ids are names to hash.
     pub names: bool,
 }
@@ -20,84 +28,128 @@ pub struct NodeFormat {
 #[derive(Default)]
 pub struct Nodes {
     pub ids: Vec<i64>,
-    /// A feature's position, a node, and its value.
-    pub values: Vec<(usize, i64, Vec<u8>)>,
+    /// By feature.
+    pub values: Vec<Values>,
 }
 
-pub enum Layout {
-    Paddle,
-    /// The separator, the number of fields, and the columns of the id and of each feature.
-    Table(char, usize, Vec<usize>),
+pub struct Layout {
+    /// The id's column and each feature's, unless the lines are Paddle's.
+    columns: Option<(usize, Vec<Vec<usize>>)>,
+    description: String,
 }
 
 impl NodeFormat {
-    /// The columns, if `names` is a header.
-    fn header(&self, names: &[impl AsRef<str>]) -> Parsed<Option<Vec<usize>>> {
-        let names: Vec<_> = names.iter().map(|name| plain(name.as_ref())).collect();
-        let Some(id) = names.iter().position(|name| ID_NAMES.contains(&&**name)) else {
-            return Ok(None);
-        };
-        let column = |it: &Feature| {
-            names
-                .iter()
-                .position(|name| *name == plain(&it.name))
-                .ok_or_else(|| format!("the header has no column for feature {:?}", it.name))
-        };
-        std::iter::once(Ok(id))
-            .chain(self.features.iter().map(column))
-            .collect::<Parsed<_>>()
-            .map(Some)
+    fn find_id(&self, header: &Header) -> Parsed<Option<usize>> {
+        match &self.id {
+            Some(column) => header.find(column),
+            None => header
+                .usual(&ID_NAMES[..1])?
+                .map_or_else(|| header.usual(ID_NAMES), |at| Ok(Some(at))),
+        }
     }
 
-    fn row<'a>(
-        &self,
-        columns: &[usize],
-        field: impl Fn(usize) -> Option<&'a str>,
-        nodes: &mut Nodes,
-    ) -> Parsed<()> {
-        let id = fields::id(field(columns[0]).unwrap_or_default(), self.names)?;
+    fn named_columns(&self) -> impl Iterator<Item = &Column> {
+        let all = self.id.iter().chain(self.features.iter().flat_map(|(_, column)| column));
+        all.filter(|column| matches!(column, Column::Name(_)))
+    }
+
+    fn is_header(&self, header: &Header) -> bool {
+        match self.id {
+            Some(Column::Position(_)) => {
+                header.usual(ID_NAMES) != Ok(None)
+                    || self.named_columns().any(|column| header.find(column) != Ok(None))
+            }
+            _ => self.find_id(header) != Ok(None),
+        }
+    }
+
+    fn is_paddle(&self, head: &Head<'_>) -> bool {
+        let (Ok(reading), Some(own)) = (head.read(PADDLE, 50), &self.node_type) else {
+            return false;
+        };
+        let [kind, id, ..] = &reading.rows[0][..] else { return false };
+        let is_own = |kind: &Vec<u8>| kind == own.as_bytes();
+        let could_be = self.id.is_none()
+            && (is_own(kind) || !is_number(kind))
+            && Cell::Text(id).id(self.names).is_ok();
+        // A header's first name may be `node`, which is also a type, but does not come again.
+        let is_header = reading.header(&reading.rows[0], 1).is_ok_and(|it| self.is_header(&it))
+            && !reading.rows[1..].iter().any(|row| row[0] == *kind || is_own(&row[0]))
+            && (!is_number(id) || reading.is_numeric(0, 1));
+        could_be && !is_header
+    }
+
+    fn start(&self, mut lines: Lines, layout: Layout, skipped: usize) -> Start<Layout> {
+        lines.needs_only(&Self::columns(&layout));
+        lines.starts_with_number = !self.names && matches!(layout.columns, Some((0, _)));
+        Start { lines, layout, skipped }
+    }
+
+    fn without_header(&self, head: &Head<'_>, reading: Reading) -> InLine<Start<Layout>> {
+        let commented = head.commented_header(&reading).filter(|(_, it)| self.is_header(it));
+        let layout = match &commented {
+            Some((line, header)) => self.of_header(header).map_err(|why| (*line, why))?,
+            None => self.by_order(&reading).map_err(head.here())?,
+        };
+        let start = self.start(reading.lines, layout, 0);
+        head.check_comments(&start.lines, commented.map(|(line, _)| line))?;
+        Ok(start)
+    }
+
+    fn by_order(&self, reading: &Reading) -> Parsed<Layout> {
+        let header = reading.header(&[], 0)?;
+        let id = match &self.id {
+            Some(column) => header.get(column)?,
+            None if reading.lines.width == 1 && self.features.is_empty() => 0,
+            None => return Err("a node file is Paddle's (type, tab, id), a list of ids, or has a header with a column called id; name any other with columns, and start a title with \"# \"".into()),
+        };
+        match reading.rows[0].get(id) {
+            Some(first) if !is_number(first) && reading.is_numeric(id, 1) => Err(format!(
+                "{} stands above numbers; if it is a header, name the id with columns",
+                shown(first)
+            )),
+            _ => self.layout(&header, id),
+        }
+    }
+
+    fn layout(&self, header: &Header, id: usize) -> Parsed<Layout> {
+        let mut roles = vec![("the id".into(), id)];
+        let mut features = Vec::new();
+        for (feature, column) in &self.features {
+            let is_other =
+                |&at: &usize| at != id && !header.names[at].starts_with("__index_level_");
+            let own = match column {
+                Some(column) => vec![header.get(column)?],
+                None => Vec::from_iter((0..header.names.len()).filter(is_other)),
+            };
+            roles.extend(own.iter().map(|&at| (format!("feature {:?}", feature.name), at)));
+            features.push(own);
+        }
+        Ok(Layout { columns: Some((id, features)), description: header.describe(&roles) })
+    }
+
+    fn paddle_row(&self, row: &impl Row, nodes: &mut Nodes) -> Parsed<()> {
+        let id = row.cell(1).id(self.names)?;
+        if !matches!(row.cell(0), Cell::Text(kind) if Some(kind) == self.node_type.as_deref().map(str::as_bytes))
+        {
+            return Ok(());
+        }
         nodes.ids.push(id);
-        for (at, (feature, &column)) in self.features.iter().zip(&columns[1..]).enumerate() {
-            nodes.values.extend(
-                field(column).map(|text| value(feature, text)).transpose()?.map(|it| (at, id, it)),
-            );
+        for ((feature, column), values) in self.features.iter().zip(&mut nodes.values) {
+            let name = if let Some(Column::Name(name)) = column { name } else { &feature.name };
+            let cells = (2..).map(|at| row.cell(at)).take_while(|it| !matches!(it, Cell::Absent));
+            let own = cells.filter_map(|cell| {
+                let Cell::Text(text) = cell else { return None };
+                match text.strip_prefix(name.as_bytes())? {
+                    [] => Some(Cell::Text(&[])),
+                    [b' ', value @ ..] => Some(Cell::Text(value)),
+                    _ => None,
+                }
+            });
+            values.push(feature, own.last().into_iter())?;
         }
         Ok(())
     }
-}
-
-fn value(feature: &Feature, text: &str) -> Parsed<Vec<u8>> {
-    if matches!(&*feature.dtype, "str" | "bytes") {
-        return Ok(text.into());
-    }
-    let mut bytes = Vec::new();
-    for number in text.split_whitespace() {
-        macro_rules! parse {
-            ($($name:literal $kind:ty),*) => {
-                match &*feature.dtype {
-                    $($name => number.parse::<$kind>().map(|it| bytes.extend(it.to_le_bytes())).is_ok(),)*
-                    other => return Err(format!("a file's feature cannot have the dtype {other}")),
-                }
-            };
-        }
-        if !parse!("float32" f32, "float64" f64, "int32" i32, "int64" i64, "uint64" u64) {
-            return Err(format!(
-                "feature {:?} has {}, which is no {}",
-                feature.name,
-                shown(number),
-                feature.dtype
-            ));
-        }
-    }
-    if !feature.ragged && bytes.len() != feature.item_bytes()? {
-        return Err(format!(
-            "feature {:?} has {} numbers, not the shape {:?}",
-            feature.name,
-            text.split_whitespace().count(),
-            feature.shape
-        ));
-    }
-    Ok(bytes)
 }
 
 impl Format for NodeFormat {
@@ -105,85 +157,67 @@ impl Format for NodeFormat {
     type Batch = Nodes;
     const WHAT: &str = "nodes";
 
-    fn reads_names(&self) -> bool {
-        self.names
+    fn of_header(&self, header: &Header) -> Parsed<Layout> {
+        let id = match &self.id {
+            Some(column) => header.get(column)?,
+            None => self.find_id(header)?.ok_or_else(|| {
+                format!("which of {:.400} is the id? Name it with columns", header.list())
+            })?,
+        };
+        self.layout(header, id)
     }
 
-    fn detect(&self, first: &str, _: Option<&str>) -> Parsed<(Layout, bool)> {
-        let typed = first
-            .split_once('\t')
-            .filter(|(kind, _)| fields::id(kind, false).is_err() || *kind == self.node_type);
-        let id = typed.map(|(_, rest)| rest.split('\t').next().unwrap_or_default().trim());
-        if id.is_some_and(|id| fields::id(id, false).is_ok())
-            || typed.is_some_and(|(kind, _)| kind == self.node_type)
-        {
-            return Ok((Layout::Paddle, false));
+    fn of_text(&self, head: &Head<'_>, _: bool) -> InLine<Start<Layout>> {
+        if self.is_paddle(head) {
+            let lines =
+                Lines { least: 2, starts_with_number: true, ..Lines::new(PADDLE, usize::MAX) };
+            let description = "the lines are Paddle's".into();
+            return Ok(Start { lines, layout: Layout { columns: None, description }, skipped: 0 });
         }
-        let separator = SEPARATORS.into_iter().find(|&it| first.trim().contains(it)).unwrap_or(',');
-        let fields = split(first, separator)?;
-        match self.header(&fields)? {
-            Some(columns) => Ok((Layout::Table(separator, used(&fields), columns), true)),
-            None if typed.is_some() && self.names => Ok((Layout::Paddle, false)),
-            None if self.features.is_empty() && (used(&fields) == 1 || self.names && separator == ' ') => Ok((Layout::Table(',', 1, vec![0]), false)),
-            None => Err("a node file is Paddle's (type, tab, id), a list of ids, or has a header with a column called id; if this is a title, start it with \"# \"".into()),
+        let mut readings = Vec::from_iter(head.readings());
+        // A name may have spaces.
+        if self.names && self.features.is_empty() && self.id.is_none() {
+            let is_named =
+                |it: &Reading| it.header(&it.rows[0], 1).is_ok_and(|it| self.is_header(&it));
+            readings
+                .retain(|reading| reading.lines.dialect != Dialect::Csv(b' ') || is_named(reading));
         }
-    }
-
-    fn line(&self, layout: &Layout, line: &str, nodes: &mut Nodes) -> Parsed<()> {
-        if let Layout::Table(separator, width, columns) = layout {
-            let fields = split(line, *separator)?;
-            if used(&fields) > *width {
-                return Err(format!(
-                    "it has {} fields where the first line has {width}; is a quote missing?",
-                    used(&fields)
-                ));
-            }
-            return self.row(
-                columns,
-                |at| fields.get(at).map(|it| &**it).filter(|it| !it.is_empty()),
-                nodes,
-            );
+        if readings.is_empty() {
+            readings.push(head.read(Dialect::Csv(b','), 50).map_err(head.here())?);
         }
-        let mut parts = line.split('\t');
-        let (kind, id) = parts
-            .next()
-            .zip(parts.next())
-            .ok_or("a line of Paddle's node file is a type, a tab and an id")?;
-        let id = fields::id(id.trim(), self.names)?;
-        if kind.trim() != self.node_type {
-            return Ok(());
-        }
-        nodes.ids.push(id);
-        for (name, text) in parts.map(|part| part.split_once(' ').unwrap_or((part, ""))) {
-            if let Some(at) = self.features.iter().position(|feature| feature.name == name) {
-                nodes.values.push((at, id, value(&self.features[at], text)?));
+        for at in 0..readings.len() {
+            if let Ok(header) = readings[at].header(&readings[at].rows[0], 1)
+                && self.is_header(&header)
+            {
+                let layout = self.of_header(&header).map_err(head.here())?;
+                let mut reading = readings.swap_remove(at);
+                reading.take_header();
+                return Ok(self.start(reading.lines, layout, reading.first_bytes));
             }
         }
-        Ok(())
+        self.without_header(head, readings.swap_remove(0))
     }
 
-    fn parquet(
-        &self,
-        file: &Parquet,
-        take: &mut dyn FnMut(Nodes) -> bool,
-    ) -> Result<(), (u64, String)> {
-        let columns = self
-            .header(&file.names())
-            .and_then(|it| it.ok_or("no column is called id".into()))
-            .map_err(|why| (0, why))?;
-        if file.is_real(columns[0]) {
-            return Err((
-                0,
-                "the ids are floating-point numbers, which may have lost digits".into(),
-            ));
-        }
-        let mut nodes = Nodes::default();
-        file.rows(&columns, |row| {
-            self.row(&columns, |at| row[at].as_deref(), &mut nodes)?;
-            Ok(nodes.ids.len() < BATCH_NODES || take(std::mem::take(&mut nodes)))
-        })?;
-        if !nodes.ids.is_empty() {
-            take(nodes);
+    fn columns(layout: &Layout) -> Vec<usize> {
+        let own = layout.columns.iter();
+        own.flat_map(|(id, features)| features.iter().flatten().chain([id])).copied().collect()
+    }
+
+    fn describe(layout: &Layout) -> &str {
+        &layout.description
+    }
+
+    /// Each file either names its columns, or has them where the caller said.
+    fn agree(_: &Layout, _: &Layout) -> bool {
+        true
+    }
+
+    fn row(&self, layout: &Layout, row: &impl Row, nodes: &mut Nodes) -> Parsed<()> {
+        nodes.values.resize_with(self.features.len(), Values::default);
+        let Some((id, features)) = &layout.columns else { return self.paddle_row(row, nodes) };
+        nodes.ids.push(row.cell(*id).id(self.names)?);
+        for (at, (feature, _)) in self.features.iter().enumerate() {
+            nodes.values[at].push(feature, features[at].iter().map(|&column| row.cell(column)))?;
         }
         Ok(())
     }

@@ -8,15 +8,13 @@ use flate2::bufread::MultiGzDecoder;
 use memchr::{memchr_iter, memmem, memrchr2};
 
 const BLOCK_BYTES: usize = 2 << 20;
-const MOST_LINE_BYTES: usize = 64 << 20;
+pub(crate) const MOST_LINE_BYTES: usize = 64 << 20;
 
 pub(crate) struct Text {
     source: Box<dyn Read + Send>,
     is_utf16: bool,
     /// The start of a line that has not ended yet.
     rest: Vec<u8>,
-    /// The number of the next line.
-    pub(crate) line: u64,
 }
 
 impl Text {
@@ -44,11 +42,11 @@ impl Text {
             .utf8_passthru(true)
             .strip_bom(true)
             .build(source);
-        Ok(Self { source: Box::new(source), is_utf16: utf16.is_some(), rest: Vec::new(), line: 1 })
+        Ok(Self { source: Box::new(source), is_utf16: utf16.is_some(), rest: Vec::new() })
     }
 
-    /// Returns the number of the block's first line, and lines that each end in one LF.
-    pub(crate) fn next_block(&mut self) -> io::Result<Option<(u64, Vec<u8>)>> {
+    /// Returns lines that each end in one LF.
+    pub(crate) fn next_block(&mut self) -> io::Result<Option<Vec<u8>>> {
         let mut block = std::mem::take(&mut self.rest);
         loop {
             block.reserve(BLOCK_BYTES + 1);
@@ -72,10 +70,7 @@ impl Text {
         if self.is_utf16 && memmem::find(&block, "\u{fffd}".as_bytes()).is_some() {
             return Err(io::Error::other("it is not valid UTF-16"));
         }
-        let block = with_line_feeds(block);
-        let first = self.line;
-        self.line += memchr_iter(b'\n', &block).count() as u64;
-        Ok((!block.is_empty()).then_some((first, block)))
+        Ok((!block.is_empty()).then(|| with_line_feeds(block)))
     }
 }
 

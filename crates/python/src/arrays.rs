@@ -1,6 +1,7 @@
 //! Results as NumPy arrays and bytes. Those over pooled buffers cost a step no page faults.
 #![allow(unsafe_code)]
 
+use bytemuck::Pod;
 use numpy::ndarray::{ArrayView1, ArrayViewD};
 use numpy::{
     Element, PyArray1, PyArrayDyn, PyArrayMethods, PyReadonlyArray1, PyReadonlyArrayDyn,
@@ -20,13 +21,16 @@ pub(crate) type Rows<'py> = Bound<'py, PyArray1<f32>>;
 /// The `base` of an array, which returns its memory to the pool when the last view goes.
 #[pyclass(frozen, module = "shardwell._native")]
 struct Owner {
-    _buffer: Buffer<f32>,
+    _buffer: Box<dyn Send + Sync>,
 }
 
-pub(crate) fn into_array(py: Python<'_>, mut buffer: Buffer<f32>) -> PyResult<Rows<'_>> {
+pub(crate) fn into_array<T: Element + Pod>(
+    py: Python<'_>,
+    mut buffer: Buffer<T>,
+) -> PyResult<Bound<'_, PyArray1<T>>> {
     let len = buffer.len();
     let start = buffer.as_mut_ptr();
-    let owner = Bound::new(py, Owner { _buffer: buffer })?.into_any();
+    let owner = Bound::new(py, Owner { _buffer: Box::new(buffer) })?.into_any();
     // SAFETY: moving a buffer does not move its items. The array keeps the owner alive, and the
     // owner never touches them.
     Ok(unsafe { PyArray1::borrow_from_array(&ArrayView1::from_shape_ptr(len, start), owner) })
@@ -40,7 +44,7 @@ pub(crate) fn into_shaped<'py>(
 ) -> PyResult<Bound<'py, PyArrayDyn<f32>>> {
     assert_eq!(shape.iter().product::<usize>(), buffer.len(), "the shape fits the buffer");
     let start = buffer.as_mut_ptr();
-    let owner = Bound::new(py, Owner { _buffer: buffer })?.into_any();
+    let owner = Bound::new(py, Owner { _buffer: Box::new(buffer) })?.into_any();
     // SAFETY: as in `into_array`, and the shape covers exactly the buffer's items.
     Ok(unsafe { PyArrayDyn::borrow_from_array(&ArrayViewD::from_shape_ptr(shape, start), owner) })
 }

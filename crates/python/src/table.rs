@@ -11,6 +11,7 @@ use shardwell_wire::table::settings;
 
 use crate::arrays::{Ids, Rows, Values};
 use crate::errors::{detached, exception, invalid};
+use crate::graph::load::{PyColumn, PySource};
 
 #[pyclass(frozen, module = "shardwell._native")]
 pub(crate) struct Table(pub(crate) SparseTable);
@@ -49,6 +50,23 @@ impl Table {
         let ids = ids.as_slice()?;
         let rows = rows.as_slice()?;
         detached(py, || self.0.assign(ids, rows))
+    }
+
+    /// The columns are those of the id and of the vector.
+    fn load(
+        &self,
+        py: Python<'_>,
+        source: PySource,
+        columns: [Option<PyColumn>; 2],
+        hash_ids: bool,
+    ) -> PyResult<(u64, String)> {
+        source.load(py, |source, progress| {
+            let mut options = shardwell::VectorFiles::default();
+            [options.id, options.vector] = columns.map(|column| column.map(Into::into));
+            options.hash_ids = hash_ids;
+            options.progress = progress;
+            self.0.load(source, options)
+        })
     }
 
     fn add(&self, py: Python<'_>, ids: Ids<'_>, deltas: Values<'_>) -> PyResult<()> {

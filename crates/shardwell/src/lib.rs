@@ -41,7 +41,8 @@ mod threads;
 mod transport;
 mod txn;
 
-pub use shardwell_ingest::Column;
+pub use shardwell_ingest::{Column, EdgeColumns, Source};
+pub use shardwell_memory::Buffer;
 pub use shardwell_store::serving::RowFormat;
 pub use shardwell_wire::messages::{EdgeSet, EdgeType, Feature, Schema};
 pub use shardwell_wire::observe::status::{
@@ -58,12 +59,13 @@ pub use crate::checkpoint::{Checkpoint, RestoreOptions, SaveOptions};
 pub use crate::cluster::Cluster;
 pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::graph::{
-    EdgeFiles, FeatureValues, Graph, Neighbors, NodeFiles, Sampling, Subgraph, Walking, Walks,
+    Attribute, EdgeFiles, EdgeList, FeatureValues, Graph, Loaded, Neighbors, NewEdges, NodeFiles,
+    Relation, SampledEdges, SampledNodes, Sampling, Seeds, Subgraph, SubgraphKind, Walking, Walks,
 };
 pub use crate::job::{Job, JobOptions, Mode, OnLost, Step};
 pub use crate::options::Options;
 pub use crate::serving::{Exclude, Export, Metric, Nearest};
-pub use crate::table::{DenseTable, Items, Missing, Pull, Push, SparseTable};
+pub use crate::table::{DenseTable, Items, Missing, Pull, Push, SparseTable, VectorFiles};
 
 /// The id of a name: XXH3-64 of its UTF-8 bytes, with seed 0.
 ///

@@ -6,7 +6,9 @@ pub mod serving;
 mod table;
 mod work;
 
-pub use graph::{Addition, Class, Doomed, Export, Graph, Nodes, Page, Values, encode_value};
+pub use graph::{
+    Changes, Chooser, Class, Doomed, Export, Graph, Nodes, Page, SlotEdit, Values, encode_value,
+};
 pub use table::Walk;
 pub use table::{
     Absent, Batch, Change, Cut, Losses, Overtaken, POSITIONS, RecordBuffer, Records, RowImages,

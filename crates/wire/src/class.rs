@@ -5,7 +5,7 @@ use shardwell_model::limits::{
 };
 
 use crate::federated::command;
-use crate::graph::gather::REPLY_BYTES;
+use crate::graph::gather::{Input, REPLY_BYTES};
 use crate::messages::graph_read::{Op, Sample};
 use crate::messages::request::Call;
 use crate::messages::write::Action;
@@ -170,7 +170,12 @@ impl Class {
 /// An upper bound, since only reading the graph tells the exact size.
 fn graph_reply_bytes(read: &GraphRead, payload_bytes: usize) -> usize {
     REPLY_BYTES.min(match read.op {
-        Some(Op::Sample(Sample { k: Some(k), .. })) => payload_bytes.saturating_mul(k as usize),
+        Some(Op::Sample(Sample { k: Some(k), labelled, .. })) => {
+            payload_bytes.saturating_mul(k as usize * (1 + usize::from(labelled)))
+        }
+        Some(Op::RowBytes(bytes)) => {
+            (payload_bytes / size_of::<Input>()).saturating_mul(bytes as usize + 1)
+        }
         _ if read.has_items() => usize::MAX,
         _ => payload_bytes,
     })

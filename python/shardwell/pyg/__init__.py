@@ -4,11 +4,20 @@ Messages flow along edges, so the loaders sample *incoming* ones: the graph need
 edges that were added as undirected.
 """
 
+from ._convert import from_data, to_data
 from ._loaders import LinkNeighborLoader, NeighborLoader
 from ._sampler import Sampler
 from ._stores import FeatureStore, GraphStore
 
-__all__ = ["FeatureStore", "GraphStore", "LinkNeighborLoader", "NeighborLoader", "Sampler"]
+__all__ = [
+    "FeatureStore",
+    "GraphStore",
+    "LinkNeighborLoader",
+    "NeighborLoader",
+    "Sampler",
+    "from_data",
+    "to_data",
+]
 
 for _name in __all__:
     globals()[_name].__module__ = __name__

@@ -8,19 +8,17 @@ import torch
 from torch_geometric import data
 from torch_geometric.data import EdgeAttr, EdgeLayout, TensorAttr
 
-from .._errors import InvalidInputError, NotFoundError
+from .._errors import InvalidInputError
 from .._graph import Graph
-
-
-def is_homogeneous(graph: Graph) -> bool:
-    schema = graph._schema()
-    return len(schema["node_types"]) <= 1 and len(schema["edges"]) <= 1
+from .._graph_checks import flat
+from ._convert import ordered_edges
+from ._layout import Layout
 
 
 class FeatureStore(data.FeatureStore):  # type: ignore[misc]
     """`features` maps a batch's attributes to the graph's features, or node types to such dicts.
 
-    By default they are `x` and `y`, where the graph has those. `default` is that of
+    It has the attributes of nodes that a loader's batches would. `default` is that of
     `Graph.features`.
     """
 
@@ -28,20 +26,15 @@ class FeatureStore(data.FeatureStore):  # type: ignore[misc]
         self, graph: Graph, features: Mapping[str, Any] | None = None, default: Any = None
     ) -> None:
         super().__init__()
-        schema = graph._schema()
+        layout = Layout(graph)
         self._graph, self._default = graph, default
-        self._only = (schema["node_types"] or ["node"])[0] if is_homogeneous(graph) else None
-        have = [(it["node_type"], it["name"]) for it in schema["features"]]
-        self._names: dict[tuple[str, str], str] = {}
-        for key, value in ({"x": "x", "y": "y"} if features is None else features).items():
-            types = [key] if isinstance(value, Mapping) else schema["node_types"]
-            for attribute, name in (value if isinstance(value, Mapping) else {key: value}).items():
-                found = {(it, attribute): name for it in types if (it, name) in have}
-                if not found and features is not None:
-                    raise NotFoundError(
-                        f"graph {graph.name!r} has no feature {name!r}, only {have}"
-                    )
-                self._names |= found
+        self._only = None if layout.is_hetero else layout.node_types[0]
+        self._names = {
+            (owner, attribute): feature["name"]
+            for owner, chosen in layout.attributes(features).items()
+            for attribute, feature in chosen.items()
+            if isinstance(owner, str)
+        }
 
     def get_all_tensor_attrs(self) -> list[TensorAttr]:
         """New objects each time, since a loader writes into them."""
@@ -90,12 +83,8 @@ class FeatureStore(data.FeatureStore):  # type: ignore[misc]
 
     def _get_tensor_size(self, attr: TensorAttr) -> tuple[int, ...] | None:
         kind, name, ids = self._place(attr)
-        known = (
-            it
-            for it in self._graph._schema()["features"]
-            if (it["node_type"], it["name"]) == (kind, name)
-        )
-        return next(((len(ids), *it["shape"]) for it in known), None)
+        known = self._graph._schema().features(kind).get(name)
+        return None if known is None else (len(ids), *known["shape"])
 
 
 class GraphStore(data.GraphStore):  # type: ignore[misc]
@@ -104,7 +93,7 @@ class GraphStore(data.GraphStore):  # type: ignore[misc]
     def __init__(self, graph: Graph) -> None:
         super().__init__()
         self._graph = graph
-        self._types = list(graph._edge_types())
+        self._types = graph.edge_types
         self._plain = self._types[0] if len(self._types) == 1 else ("node", "to", "node")
 
     def get_all_edge_attrs(self) -> list[EdgeAttr]:
@@ -115,18 +104,21 @@ class GraphStore(data.GraphStore):  # type: ignore[misc]
         kind = edge_attr.edge_type or self._plain
         if edge_attr.layout != EdgeLayout.COO or kind not in self._types:
             return None
-        sources = self._graph.nodes(node_type=kind[0])
-        found = self._graph.sample_neighbors(sources, -1, edge_type=kind)
-        return torch.from_numpy(sources.repeat(np.diff(found.offsets))), torch.from_numpy(found.ids)
+        edges = ordered_edges(self._graph, kind)
+        return torch.from_numpy(edges.src), torch.from_numpy(edges.dst)
 
     def _put_edge_index(self, edge_index: Any, edge_attr: EdgeAttr) -> bool:
         if edge_attr.layout != EdgeLayout.COO:
             raise InvalidInputError("edges must be in the COO layout")
-        self._remove_edge_index(edge_attr)
-        self._graph.add_edges(
-            edge_index[0], edge_index[1], edge_type=edge_attr.edge_type or self._plain
-        )
-        self._types = list(self._graph._edge_types())
+        if len(edge_index) != 2:
+            raise InvalidInputError(f"an edge index has 2 rows, not {len(edge_index)}")
+        kind = edge_attr.edge_type or self._plain
+        ends = flat(edge_index[0]), flat(edge_index[1])
+        old = self._graph._schema().edges.get(kind)
+        ids = np.arange(len(ends[0])) if old and old.has_ids else None
+        # One write, so that the old edges stay if the new ones are refused.
+        self._graph._native.add_edges(ends, None, (None, ids), [], kind, (False, True))
+        self._types = self._graph.edge_types
         return True
 
     def _remove_edge_index(self, edge_attr: EdgeAttr) -> bool:

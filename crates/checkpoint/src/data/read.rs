@@ -91,7 +91,7 @@ fn parse_edit(block: &[u8], slot: usize) -> Option<(Edit, &[u8])> {
     let mut rest = block;
     let edit = Edit::decode_length_delimited(&mut rest)
         .ok()
-        .filter(|it| it.action() == edit::Action::Add)?;
+        .filter(|it| !it.is_broadcast() && it.action() != edit::Action::Claim)?;
     let payload = block.get((block.len() - rest.len()).next_multiple_of(8)..)?;
     let bounds = edit.bounds(payload).ok()?;
     (bounds[slot] == (0, 0) && bounds[slot + 1] == bounds[SLOTS]).then_some((edit, payload))

@@ -3,7 +3,7 @@
 use prost::Message;
 use shardwell_model::Error;
 use shardwell_model::limits::{CLAIM_LIFETIME, MAX_TABLES};
-use shardwell_wire::messages::{Open, Schema, Shape, Table, TableKind};
+use shardwell_wire::messages::{Open, Schema, Shape, Table, TableKind, Terms};
 use shardwell_wire::table::dense::Blocks;
 use shardwell_wire::table::settings::{self, SparseSettings};
 
@@ -109,6 +109,18 @@ impl Coordinator {
         self.put(Table { schema: Some(schema), ..graph })
     }
 
+    /// The graph as a write would leave it, if that changes its schema.
+    pub fn graph_after(&self, id: u64, terms: &Terms) -> Result<Option<Table>, Error> {
+        // A write to a graph that has been dropped is applied nowhere.
+        let Some(graph) = self.state.tables.iter().find(|table| table.id == id) else {
+            return Ok(None);
+        };
+        let Some(old) = &graph.schema else { return Ok(None) };
+        let invalid = |why| Error::invalid(format!("graph {:?}: {why}", graph.name));
+        let new = old.after(terms).map_err(invalid)?;
+        Ok((new != *old).then(|| Table { schema: Some(new), ..Table::clone(graph) }))
+    }
+
     /// It takes up its id only if it is `put`.
     fn new_table(&self, name: &str, micros: u64) -> Table {
         let id = self.state.last_table_id + 1;
@@ -116,7 +128,7 @@ impl Coordinator {
     }
 
     /// Adds a table, or replaces the one of its name, if the catalog has room for that.
-    fn put(&mut self, table: Table) -> Result<Table, Error> {
+    pub fn put(&mut self, table: Table) -> Result<Table, Error> {
         if self.state.table(&table.name) != Some(&table) {
             self.check_room(std::slice::from_ref(&table))?;
             self.state.last_table_id = self.state.last_table_id.max(table.id);

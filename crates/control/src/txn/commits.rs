@@ -218,6 +218,10 @@ impl Commits {
         *self.paused_after.insert(self.last_number)
     }
 
+    pub fn are_graphs_paused(&self) -> bool {
+        self.paused_after.is_some()
+    }
+
     pub fn resume_graphs(&mut self) {
         self.paused_after = None;
     }

@@ -110,6 +110,7 @@ impl Services {
             Call::GraphRead(read) if read.relay => {
                 relay(self.shard()?, &self.peers, read, version, payload).await
             }
+            Call::GraphRead(read) => self.shard()?.read_graph(read, version, payload, room).await,
             Call::Pull(pull) => self.shard()?.pull(pull, version, payload, room).await,
             Call::FetchRows(fetch) => self.shard()?.fetch_rows(fetch, version, payload, room).await,
             Call::Contains(_)
@@ -121,7 +122,6 @@ impl Services {
             | Call::Measure(_)
             | Call::EndSession(_)
             | Call::Decision(_)
-            | Call::GraphRead(_)
             | Call::GraphWrite(_)
             | Call::Replicate(_)
             | Call::Compare(_)

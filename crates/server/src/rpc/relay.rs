@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use shardwell_memory::Buffer;
 use shardwell_model::Error;
-use shardwell_wire::graph::gather::{Gather, Input, REPLY_BYTES};
+use shardwell_wire::graph::gather::{Gather, REPLY_BYTES};
 use shardwell_wire::messages::graph_read::Op;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
@@ -17,8 +17,6 @@ use crate::sync::bug;
 use crate::transport::peer::PeerError;
 use crate::transport::reply::{Outcome, copy};
 
-const MOST_NEIGHBOURS: usize = REPLY_BYTES / 8;
-
 pub(super) async fn relay(
     shard: &Arc<Shard>,
     peers: &Arc<Peers>,
@@ -26,20 +24,36 @@ pub(super) async fn relay(
     version: u64,
     payload: Buffer<u8>,
 ) -> Outcome {
-    let view = shard.views.at(version).await?;
-    let (Some(Op::Sample(_)), Ok(inputs)) =
-        (read.op, bytemuck::try_cast_slice::<_, Input>(&payload))
-    else {
+    let Some(Op::Sample(sample)) = read.op else {
         return Err(Error::invalid("only samples are relayed"));
     };
     read.relay = false;
-    if inputs.is_empty() {
-        return shard.answer(Call::GraphRead(read), version, payload).await;
+    if payload.is_empty() {
+        return shard.read_graph(read, version, payload, None).await;
     }
+    if sample.temporal.is_some() {
+        gather::<3>(shard, peers, read, version, &payload).await
+    } else {
+        gather::<2>(shard, peers, read, version, &payload).await
+    }
+}
+
+/// An input has `N` words.
+async fn gather<const N: usize>(
+    shard: &Arc<Shard>,
+    peers: &Arc<Peers>,
+    read: GraphRead,
+    version: u64,
+    payload: &[u8],
+) -> Outcome {
+    let view = shard.views.at(version).await?;
+    let Ok((inputs, [])) = bytemuck::try_cast_slice(payload).map(<[i64]>::as_chunks) else {
+        return Err(Error::invalid("the read is malformed"));
+    };
     let servers = &view.state.servers;
     let owners = view.state.owners().ok_or_else(moved)?;
     let mut gather =
-        Gather::<i64>::new(read, inputs.into(), |slot| owners[slot] as usize, servers.len())?;
+        Gather::<i64, N>::new(read, inputs.into(), |slot| owners[slot] as usize, servers.len())?;
     loop {
         let mut asked = JoinSet::new();
         for (index, server) in servers.iter().enumerate() {
@@ -72,10 +86,9 @@ pub(super) async fn relay(
                     });
                 }
             }
-            if gather.items() > MOST_NEIGHBOURS {
-                let why = format!(
-                    "over {MOST_NEIGHBOURS} neighbours are too many to come via one server"
-                );
+            let most = REPLY_BYTES / gather.item_bytes();
+            if gather.items() > most {
+                let why = format!("over {most} neighbours are too many to come via one server");
                 return Err(Error::invalid(why));
             }
         }

@@ -8,10 +8,11 @@ use shardwell_memory::Buffer;
 use shardwell_model::limits::FEW_CORES;
 use shardwell_model::{Error, ErrorKind, SlotSet};
 use shardwell_wire::class::Class;
+use shardwell_wire::messages::graph_read::Op;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::write::Action;
-use shardwell_wire::messages::{FetchRows, Part, Pull, Table, TableUsage, Usage, edit};
+use shardwell_wire::messages::{FetchRows, GraphRead, Part, Pull, Table, TableUsage, Usage, edit};
 
 use super::cold::Cold;
 use super::graph::read as graph_read;
@@ -50,6 +51,27 @@ impl Shard {
         self.read(view, effort, move |shard, view| {
             let _pinned = &pin;
             shard.tables().pull(view, &pull, &payload, room.take())
+        })
+        .await
+    }
+
+    pub(crate) async fn read_graph(
+        self: &Arc<Self>,
+        read: GraphRead,
+        state_version: u64,
+        payload: Buffer<u8>,
+        room: Option<Buffer<u8>>,
+    ) -> Outcome {
+        self.lifecycle.check()?;
+        let view = self.views.at(state_version).await?;
+        let work = graph_read::work(&read, payload.len());
+        let is_of_rows = matches!(read.op, Some(Op::RowBytes(_)));
+        let effort = if is_of_rows { self.effort_of_rows(work) } else { Effort::of(work) };
+        let (pin, effort) = self.warm_values(&view, &read, &payload, effort).await?;
+        let room = Cell::new(room.filter(|_| is_of_rows));
+        self.read(view, effort, move |shard, view| {
+            let _pinned = &pin;
+            shard.graphs.read(&shard.stripes, view, &read, &payload, room.take())
         })
         .await
     }
@@ -119,15 +141,7 @@ impl Shard {
                 })
                 .await
             }
-            Call::GraphRead(read) => {
-                let effort = Effort::of(graph_read::work(&read, payload.len()));
-                let (pin, effort) = self.warm_values(&view, &read, &payload, effort).await?;
-                self.read(view, effort, move |shard, view| {
-                    let _pinned = &pin;
-                    shard.graphs.read(&shard.stripes, view, &read, &payload)
-                })
-                .await
-            }
+            Call::GraphRead(read) => self.read_graph(read, state_version, payload, None).await,
             Call::Measure(measure) if measure.slots.is_empty() => {
                 let mut usage = self
                     .run(Effort::Bounded, move |shard| Ok(shard.usage(&view, &view.roles.owned)))

@@ -4,14 +4,16 @@ use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::cast_slice_mut;
+use shardwell_ingest::Edges;
 use shardwell_memory::Buffer;
 use shardwell_model::limits::{BLOCK_BYTES, MAX_FEATURE_BYTES};
 use shardwell_model::{SLOTS, mix, slot_of};
+use shardwell_wire::graph::{Edge, Form};
 use shardwell_wire::messages::edit::Action;
 use shardwell_wire::messages::{Edit, ListKey};
 
 use crate::routing::Routes;
-use crate::{EdgeType, Error, Result, memory};
+use crate::{EdgeType, Error, Result, Schema, memory};
 
 /// The nodes or edges in one edit.
 pub(super) const MOST_RECORDS: usize = 1 << 19;
@@ -23,10 +25,10 @@ pub(super) struct Edits<'a> {
 }
 
 /// A lossy set of the nodes that a write has added already, so that it sends each about once.
-pub(super) struct SeenNodes(Vec<AtomicI64>);
+struct SeenNodes(Vec<AtomicI64>);
 
 impl SeenNodes {
-    pub(super) fn new(expected: usize) -> Result<Self> {
+    fn new(expected: usize) -> Result<Self> {
         let cells = expected.clamp(2, 4 << 20).next_power_of_two();
         memory::collect((0..cells).map(|_| AtomicI64::new(0))).map(Self)
     }
@@ -56,9 +58,30 @@ impl SeenNodes {
 /// What is done with edges.
 pub(super) struct EdgePlan<'a> {
     pub(super) edge_type: &'a EdgeType,
-    pub(super) action: Action,
-    pub(super) undirected: bool,
-    pub(super) in_edges: bool,
+    action: Action,
+    undirected: bool,
+    in_edges: bool,
+    /// For the sources, and for the targets if they are of another type.
+    seen: Vec<SeenNodes>,
+}
+
+impl<'a> EdgePlan<'a> {
+    /// `nodes` is the most that there may be.
+    pub(super) fn new(
+        edge_type: &'a EdgeType,
+        action: Action,
+        undirected: bool,
+        schema: &Schema,
+        nodes: usize,
+    ) -> Result<Self> {
+        let types = if action == Action::Add {
+            1 + usize::from(edge_type.source != edge_type.target)
+        } else {
+            0
+        };
+        let seen = (0..types).map(|_| SeenNodes::new(nodes)).collect::<Result<_>>()?;
+        Ok(Self { edge_type, action, undirected, in_edges: schema.in_edges, seen })
+    }
 }
 
 impl<'a> Edits<'a> {
@@ -66,59 +89,65 @@ impl<'a> Edits<'a> {
         Self { routes, list: Vec::new() }
     }
 
-    pub(super) fn nodes(&mut self, node_type: &str, ids: &[i64]) -> Result<()> {
-        let edit = Edit { list: Some(ListKey::nodes(node_type)), ..Edit::default() };
-        ids.chunks(MOST_RECORDS).try_for_each(|ids| self.route(&edit, ids.len(), |at| [ids[at]]))
+    /// Adds ids to a list of nodes, or erases them from any list.
+    pub(super) fn ids(&mut self, key: &ListKey, action: Action, ids: &[i64]) -> Result<()> {
+        let edit = Edit::new(key, action, Form::default());
+        ids.chunks(MOST_RECORDS).try_for_each(|ids| {
+            self.route(&edit, ids.len(), |at| ids[at], |at, record| record[0] = ids[at])
+        })
     }
 
-    /// Gives the number of edges, those in the other direction included. `seen` is for the sources
-    /// and then the targets. Missing weights are 1.
-    pub(super) fn edges(
-        &mut self,
-        plan: &EdgePlan<'_>,
-        mut ends: Vec<[i64; 2]>,
-        mut weights: Vec<f32>,
-        seen: [&SeenNodes; 2],
-    ) -> Result<u64> {
+    pub(super) fn nodes(&mut self, node_type: &str, ids: &[i64]) -> Result<()> {
+        self.ids(&ListKey::nodes(node_type), Action::Add, ids)
+    }
+
+    pub(super) fn counter(&mut self, key: &ListKey, action: Action, number: i64) -> Result<()> {
+        let edit = Edit::new(key, action, Form::default());
+        self.route(&edit, 1, |_| 0, |_, record| record.copy_from_slice(&[0, number]))
+    }
+
+    /// Gives the number of edges, those in the other direction included. It leaves out features.
+    pub(super) fn edges(&mut self, plan: &EdgePlan<'_>, edges: &Edges) -> Result<u64> {
+        let Edges { ends, weights, ids, times, .. } = edges;
         let weighted = weights.iter().any(|&weight| weight != 1.0);
-        let reversed = if plan.undirected { ends.len() } else { 0 };
-        ends.try_reserve_exact(reversed)?;
-        if weighted {
-            weights.try_reserve_exact(ends.len() + reversed - weights.len())?;
+        let form = Form { weighted, has_ids: !ids.is_empty(), has_times: !times.is_empty() };
+        let EdgeType { source, target, .. } = plan.edge_type;
+        for ((end, node_type), seen) in
+            [source, target].into_iter().enumerate().zip(plan.seen.iter().cycle())
+        {
+            self.nodes(node_type, &seen.unseen(ends.iter().map(|ends| ends[end]))?)?;
         }
-        weights.resize(if weighted { ends.len() } else { 0 }, 1.0);
-        if plan.action == Action::Add {
-            let EdgeType { source, target, .. } = plan.edge_type;
-            for (end, node_type) in [source, target].into_iter().enumerate() {
-                self.nodes(node_type, &seen[end].unseen(ends.iter().map(|ends| ends[end]))?)?;
-            }
-        }
-        for at in 0..reversed {
-            let [source, target] = ends[at];
-            if source != target {
-                ends.push([target, source]);
-                weights.extend(weights.get(at).copied());
-            }
-        }
+        let is_mirrored = |&at: &usize| ends[at][0] != ends[at][1];
+        let mirrored =
+            memory::collect((0..if plan.undirected { ends.len() } else { 0 }).filter(is_mirrored))?;
+        let count = ends.len() + mirrored.len();
         for incoming in [false, true].into_iter().take(1 + usize::from(plan.in_edges)) {
-            let edit = Edit {
-                list: Some(ListKey::edges(plan.edge_type, incoming)),
-                action: plan.action.into(),
-                count: 0,
-                weighted,
+            let edit = Edit::new(&ListKey::edges(plan.edge_type, incoming), plan.action, form);
+            // Which of the edges it is, and which of its ends is the near one.
+            let place = |number: usize| match number.checked_sub(ends.len()) {
+                None => (number, usize::from(incoming)),
+                Some(number) => (mirrored[number], usize::from(!incoming)),
             };
-            let near = usize::from(incoming);
-            let far = 1 - near;
-            for (start, ends) in (0..).step_by(MOST_RECORDS).zip(ends.chunks(MOST_RECORDS)) {
-                match weighted {
-                    true => self.route(&edit, ends.len(), |at| {
-                        [ends[at][near], ends[at][far], weights[start + at].abs().to_bits().into()]
-                    }),
-                    false => self.route(&edit, ends.len(), |at| [ends[at][near], ends[at][far]]),
-                }?;
+            for start in (0..count).step_by(MOST_RECORDS) {
+                let near = |number| {
+                    let (at, near) = place(start + number);
+                    ends[at][near]
+                };
+                let encode = |number, record: &mut [i64]| {
+                    let (at, near) = place(start + number);
+                    let edge = Edge {
+                        near: ends[at][near],
+                        far: ends[at][1 - near],
+                        weight: weights.get(at).map_or(1.0, |weight| weight.abs()).to_bits(),
+                        id: ids.get(at).copied().unwrap_or(0),
+                        time: times.get(at).copied().unwrap_or(0),
+                    };
+                    form.encode(edge, record);
+                };
+                self.route(&edit, MOST_RECORDS.min(count - start), near, encode)?;
             }
         }
-        Ok(ends.len() as u64)
+        Ok(count as u64)
     }
 
     /// Of a repeated id, the last value counts.
@@ -126,7 +155,7 @@ impl<'a> Edits<'a> {
         if let Some((id, value)) = values.iter().find(|(_, value)| value.len() > MAX_FEATURE_BYTES)
         {
             return Err(Error::invalid(format!(
-                "feature {:?} of node {id} has {} bytes, over the limit of {MAX_FEATURE_BYTES}",
+                "feature {:?} of id {id} has {} bytes, over the limit of {MAX_FEATURE_BYTES}",
                 key.name,
                 value.len()
             )));
@@ -177,7 +206,7 @@ impl<'a> Edits<'a> {
                     list: list.clone(),
                     action: action.into(),
                     count: ids.len() as u32,
-                    weighted: false,
+                    ..Edit::default()
                 },
                 payload,
             ));
@@ -185,16 +214,19 @@ impl<'a> Edits<'a> {
         Ok(())
     }
 
-    /// A counting sort of records by server and slot.
-    fn route<const N: usize>(
+    /// A counting sort of records by server and slot. `first` gives a record's first word.
+    #[inline]
+    fn route(
         &mut self,
         edit: &Edit,
         count: usize,
-        record: impl Fn(usize) -> [i64; N],
+        first: impl Fn(usize) -> i64,
+        encode: impl Fn(usize, &mut [i64]),
     ) -> Result<()> {
         let owners = &self.routes.owners;
+        let stride = edit.stride();
         let mut next = [0; SLOTS];
-        (0..count).for_each(|at| next[slot_of(record(at)[0])] += 1);
+        (0..count).for_each(|at| next[slot_of(first(at))] += 1);
         let mut sizes = vec![0; self.routes.bounds.len() - 1];
         for (next, &owner) in next.iter_mut().zip(owners) {
             let size = &mut sizes[owner as usize];
@@ -202,15 +234,12 @@ impl<'a> Edits<'a> {
         }
         let mut payloads = sizes
             .iter()
-            .map(|size| Buffer::dirty(size * N * 8))
+            .map(|size| Buffer::dirty(size * stride * 8))
             .collect::<Result<Vec<Buffer<u8>>, _>>()?;
-        let mut rooms: Vec<_> = payloads
-            .iter_mut()
-            .map(|payload| cast_slice_mut::<_, i64>(payload).as_chunks_mut::<N>().0)
-            .collect();
-        for record in (0..count).map(record) {
-            let slot = slot_of(record[0]);
-            rooms[owners[slot] as usize][next[slot]] = record;
+        let mut rooms = Vec::from_iter(payloads.iter_mut().map(|it| cast_slice_mut::<_, i64>(it)));
+        for at in 0..count {
+            let slot = slot_of(first(at));
+            encode(at, &mut rooms[owners[slot] as usize][next[slot] * stride..][..stride]);
             next[slot] += 1;
         }
         let filled = payloads.into_iter().zip(sizes).enumerate().filter(|(_, (_, size))| *size > 0);

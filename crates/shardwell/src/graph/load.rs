@@ -1,18 +1,19 @@
-//! Streams files to the servers.
+//! Streams files and frames to the servers.
 
 use std::fs::Metadata;
-use std::path::PathBuf;
 
-use shardwell_ingest::{EdgeFormat, Edges, NodeFormat, Nodes};
-use shardwell_wire::messages::ListKey;
+use shardwell_ingest::{EdgeFormat, Edges, NodeFormat, Nodes, Values};
 use shardwell_wire::messages::edit::Action;
 
-use super::Graph;
-use super::edits::{EdgePlan, Edits, SeenNodes};
-use super::write::with_edges;
-use crate::{Column, EdgeType, Error, ErrorKind, Feature, Result, Schema};
+use super::add_edges::check_distinct;
+use super::edits::{EdgePlan, Edits};
+use super::{FeatureValues, Graph};
+use crate::{
+    Column, EdgeColumns, EdgeSet, EdgeType, Error, ErrorKind, Feature, Result, Schema, Source,
+    memory,
+};
 
-/// How to read edge files. Start from the default.
+/// How to read edges. Start from the default.
 #[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct EdgeFiles<'a> {
@@ -20,123 +21,190 @@ pub struct EdgeFiles<'a> {
     pub reverse: bool,
     /// Add each edge both ways, and a self-loop once.
     pub undirected: bool,
-    /// The source, the target and perhaps the weight. By default the header or the order says.
-    pub columns: Vec<Column>,
+    /// By default the header or the order says.
+    pub columns: EdgeColumns,
+    /// Those to read, each with its column. Their edge type is the call's.
+    pub features: Vec<(Feature, Column)>,
     /// Read names, through [`hash_id`](crate::hash_id).
     pub hash_ids: bool,
     /// Is told the bytes read and the bytes in all.
     pub progress: Option<&'a dyn Fn(u64, u64)>,
 }
 
-/// How to read node files. Start from the default.
+/// How to read nodes. Start from the default.
 #[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct NodeFiles<'a> {
-    /// Those to read. Their node type is the call's.
-    pub features: Vec<Feature>,
+    /// The id's column. By default the header says.
+    pub id: Option<Column>,
+    /// Those to read, each with its column. Their node type is the call's.
+    pub features: Vec<(Feature, Column)>,
     /// Read names, through [`hash_id`](crate::hash_id).
     pub hash_ids: bool,
     /// Is told the bytes read and the bytes in all.
     pub progress: Option<&'a dyn Fn(u64, u64)>,
 }
 
+/// What a load has done.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Loaded {
+    /// The edges that it added, the nodes that were new, or the rows that it set.
+    pub count: u64,
+    /// How it understood the columns, in words.
+    pub columns: String,
+}
+
+/// A batch of edges, as far as it can be made ready before its turn.
+enum Prepared<'a> {
+    Edits(u64, Edits<'a>),
+    /// They need ids first.
+    Edges(Edges),
+}
+
+fn typed(feature: &Feature, Values { lengths, bytes }: Values) -> FeatureValues {
+    FeatureValues { feature: feature.clone(), lengths, bytes }
+}
+
+/// Files have fewer nodes than bytes. Folders, globs and frames are taken to be large.
+fn most_nodes(source: &Source<'_>) -> usize {
+    let Source::Files(paths) = source else { return usize::MAX };
+    let sizes = paths
+        .iter()
+        .map(|path| Some(path.metadata().ok().filter(Metadata::is_file)?.len() as usize));
+    sizes.sum::<Option<usize>>().unwrap_or(usize::MAX)
+}
+
 impl Graph {
-    /// Adds the edges in files, folders or globs of text, gzip or Parquet, and gives their number.
-    /// A load that is refused adds nothing.
+    /// Adds edges. A load that is refused adds nothing.
     pub fn load_edges(
         &self,
-        paths: &[PathBuf],
+        source: Source<'_>,
         edge_type: &EdgeType,
         options: EdgeFiles<'_>,
-    ) -> Result<u64> {
-        let EdgeFiles { reverse, undirected, columns, hash_ids, progress } = options;
-        if !matches!(columns.len(), 0 | 2 | 3) {
-            return Err(Error::invalid(
-                "columns are the source, the target and perhaps the weight",
-            ));
+    ) -> Result<Loaded> {
+        let EdgeFiles { reverse, undirected, columns, mut features, hash_ids, progress } = options;
+        for (feature, _) in &mut features {
+            feature.node_type.clear();
+            feature.edge_type = Some(edge_type.clone());
         }
-        let format = EdgeFormat { columns, names: hash_ids };
-        // A file has fewer nodes than bytes. Folders and globs are taken to be large.
-        let file_bytes = |path: &PathBuf| {
-            let metadata = path.metadata().ok().filter(Metadata::is_file)?;
-            Some(metadata.len() as usize)
+        let mut given = EdgeSet {
+            edge_type: Some(edge_type.clone()),
+            undirected,
+            has_ids: columns.id.is_some(),
+            has_times: columns.time.is_some(),
+            ..EdgeSet::default()
         };
-        let most_nodes = paths.iter().map(file_bytes).sum::<Option<usize>>().unwrap_or(usize::MAX);
-        let has_two_types = edge_type.source != edge_type.target;
-        let sources = SeenNodes::new(most_nodes)?;
-        let targets = SeenNodes::new(if has_two_types { most_nodes } else { 0 })?;
-        let seen = [&sources, if has_two_types { &targets } else { &sources }];
-        let mut edges = 0;
-        self.write(with_edges(edge_type, undirected), |txn| {
-            let in_edges = txn.schema.in_edges;
-            let plan = EdgePlan { edge_type, action: Action::Add, undirected, in_edges };
+        let declared = Vec::from_iter(features.iter().map(|(feature, _)| feature.clone()));
+        let format = EdgeFormat { columns, features, names: hash_ids, undirected };
+        let mut loaded = Loaded { count: 0, columns: String::new() };
+        self.write(|txn| {
+            let has_ids = txn.declare_edges(self, given.clone(), declared.clone())?;
+            let plan =
+                EdgePlan::new(edge_type, Action::Add, undirected, txn.schema, most_nodes(&source))?;
             let routes = txn.routes();
-            let prepare = |Edges { mut ends, weights }| {
+            let prepare = |mut edges: Edges| {
                 if reverse {
-                    ends.iter_mut().for_each(|ends| ends.reverse());
+                    edges.ends.iter_mut().for_each(|ends| ends.reverse());
+                }
+                let is_weighted = !edges.weights.is_empty();
+                if has_ids {
+                    return Ok((is_weighted, Prepared::Edges(edges)));
                 }
                 let mut edits = Edits::new(routes);
-                edits.edges(&plan, ends, weights, seen).map(|count| (count, edits))
+                edits.edges(&plan, &edges).map(|count| (is_weighted, Prepared::Edits(count, edits)))
             };
-            shardwell_ingest::read(paths, &format, prepare, |prepared, done, total| {
-                let (count, edits) = prepared.unwrap_or_else(|| Ok((0, Edits::new(routes))))?;
-                edges += count;
-                progress.inspect(|report| report(done, total));
-                txn.stage(edits)
-            })
+            let mut given_ids = Vec::new();
+            loaded.columns =
+                shardwell_ingest::read(source, &format, prepare, |prepared, done, total| {
+                    progress.inspect(|report| report(done, total));
+                    let Some((is_weighted, prepared)) = prepared.transpose()? else {
+                        return txn.stage(Edits::new(routes));
+                    };
+                    given.weighted |= is_weighted;
+                    let mut edges = match prepared {
+                        Prepared::Edits(count, edits) => {
+                            loaded.count += count;
+                            return txn.stage(edits);
+                        }
+                        Prepared::Edges(edges) => edges,
+                    };
+                    if given.has_ids {
+                        memory::append(&mut given_ids, &edges.ids)?;
+                        txn.take_ids(self, edge_type, &edges.ids)?;
+                    } else {
+                        edges.ids = txn.number_edges(edge_type, edges.ends.len())?;
+                    }
+                    txn.build(|edits| {
+                        edits.edges(&plan, &edges).map(|count| loaded.count += count)
+                    })?;
+                    let mut all = declared.iter().zip(edges.values);
+                    all.try_for_each(|(feature, values)| {
+                        txn.set_values(&edges.ids, &typed(feature, values))
+                    })
+                })?;
+            check_distinct(given_ids)?;
+            txn.declare_edges(self, given, declared).map(drop)
         })?;
-        Ok(edges)
+        Ok(loaded)
     }
 
-    /// Adds the nodes of one type in files, with some features, and gives the number that were new.
+    /// Adds nodes of one type, with some features. A load that is refused adds nothing.
     pub fn load_nodes(
         &self,
-        paths: &[PathBuf],
+        source: Source<'_>,
         node_type: &str,
         options: NodeFiles<'_>,
-    ) -> Result<u64> {
-        let NodeFiles { mut features, hash_ids, progress } = options;
-        features.iter_mut().for_each(|feature| feature.node_type = node_type.into());
-        let types = Schema {
-            node_types: vec![node_type.into()],
-            features: features.clone(),
-            ..Schema::default()
-        };
-        let format = NodeFormat { node_type: node_type.into(), features, names: hash_ids };
-        self.write(types, |txn| {
+    ) -> Result<Loaded> {
+        let NodeFiles { id, mut features, hash_ids, progress } = options;
+        for (feature, _) in &mut features {
+            feature.node_type = node_type.into();
+            feature.edge_type = None;
+        }
+        let declared = Vec::from_iter(features.iter().map(|(feature, _)| feature.clone()));
+        let features =
+            features.into_iter().map(|(feature, column)| (feature, Some(column))).collect();
+        let format =
+            NodeFormat { node_type: Some(node_type.into()), id, features, names: hash_ids };
+        let paths = if let Source::Files(paths) = source { Some(paths) } else { None };
+        let mut columns = String::new();
+        let count = self.write(|txn| {
+            let node_types = vec![node_type.into()];
+            txn.declare(
+                self,
+                Schema { node_types, features: declared.clone(), ..Schema::default() },
+            )?;
             let routes = txn.routes();
-            // Whether the files have any node, and then any value of each feature.
-            let mut seen = vec![false; 1 + format.features.len()];
+            // Whether there is any node, and then any value of each feature.
+            let mut seen = vec![false; 1 + declared.len()];
             let prepare = |Nodes { ids, values }| {
                 let mut edits = Edits::new(routes);
                 let mut seen = vec![!ids.is_empty()];
                 edits.nodes(node_type, &ids)?;
-                for (at, feature) in format.features.iter().enumerate() {
-                    let values: Vec<_> = values
-                        .iter()
-                        .filter(|&&(feature, ..)| feature == at)
-                        .map(|(_, id, value)| (*id, &value[..]))
-                        .collect();
+                for (feature, values) in declared.iter().zip(values) {
+                    let values = typed(feature, values);
+                    let values = values.by_id(&ids)?;
                     seen.push(!values.is_empty());
-                    edits.values(&ListKey::feature(node_type, &feature.name), values)?;
+                    edits.values(&feature.key(), values)?;
                 }
                 Ok::<_, Error>((seen, edits))
             };
-            shardwell_ingest::read(paths, &format, prepare, |prepared, done, total| {
+            columns = shardwell_ingest::read(source, &format, prepare, |prepared, done, total| {
                 let (more, edits) =
                     prepared.unwrap_or_else(|| Ok((Vec::new(), Edits::new(routes))))?;
                 seen.iter_mut().zip(more).for_each(|(seen, more)| *seen |= more);
                 progress.inspect(|report| report(done, total));
                 txn.stage(edits)
             })?;
-            let what = match seen.iter().position(|&seen| !seen) {
+            let (what, paths) = match seen.iter().position(|&seen| !seen).zip(paths) {
                 None => return Ok(()),
-                Some(0) => format!("node of type {node_type:?}"),
-                Some(at) => {
-                    format!("feature {:?} for type {node_type:?}", format.features[at - 1].name)
+                Some((0, paths)) => (format!("node of type {node_type:?}"), paths),
+                Some((at, paths)) => {
+                    (format!("feature {:?} for type {node_type:?}", declared[at - 1].name), paths)
                 }
             };
             Err(Error::new(ErrorKind::NotFound, format!("there is no {what} in {paths:?}")))
-        })
+        })?;
+        Ok(Loaded { count, columns })
     }
 }

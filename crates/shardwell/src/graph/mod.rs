@@ -1,9 +1,17 @@
 //! The handle to a graph, and its plain reads.
 
+mod add_edges;
 mod edits;
+mod hop;
+mod list_edges;
 mod load;
+mod notes;
+mod reached;
 mod read;
+mod remove_edges;
+mod rows;
 mod sample;
+mod subgraph;
 mod transaction;
 mod walk;
 mod write;
@@ -13,13 +21,17 @@ use shardwell_wire::graph::gather::{ABSENT, Input};
 use shardwell_wire::messages::graph_read::{Between, Op, Plain};
 use shardwell_wire::messages::{ListKey, Open, TableKind};
 
-pub use self::load::{EdgeFiles, NodeFiles};
+pub use self::add_edges::NewEdges;
+pub use self::hop::{Attribute, Relation};
+pub use self::list_edges::EdgeList;
+pub use self::load::{EdgeFiles, Loaded, NodeFiles};
 use self::read::Query;
-pub use self::sample::{Neighbors, Sampling, Subgraph};
+pub use self::sample::{Neighbors, Sampling};
+pub use self::subgraph::{SampledEdges, SampledNodes, Seeds, Subgraph, SubgraphKind};
 pub use self::walk::{Walking, Walks};
 use crate::{Cluster, EdgeType, Error, Feature, Result, Schema, memory};
 
-/// Nodes and edges of any types, with weights and features, spread over the servers.
+/// Nodes and edges of any types, with weights, times and features, spread over the servers.
 ///
 /// Ids are any 64 bits, scoped by node type. A write is applied once, and one that is refused
 /// changes nothing.
@@ -29,12 +41,12 @@ pub struct Graph {
     name: String,
 }
 
-/// One feature of some nodes.
+/// One feature of some nodes or edges.
 #[derive(Clone, Debug)]
 pub struct FeatureValues {
     /// What the bytes mean. Numbers are little-endian.
     pub feature: Feature,
-    /// The bytes of each node's value, or `None` for a node without one.
+    /// The bytes of each value, or `None` where there is none.
     pub lengths: Vec<Option<u32>>,
     /// The values, one after another.
     pub bytes: Vec<u8>,
@@ -125,6 +137,11 @@ impl Graph {
         if step == 1 { Ok(ids) } else { memory::collect(ids.into_iter().step_by(step as usize)) }
     }
 
+    /// Whether each id is a node of the type.
+    pub fn has_nodes(&self, ids: &[i64], node_type: &str) -> Result<Vec<bool>> {
+        self.present(ListKey::nodes(node_type), ids)
+    }
+
     /// Several features of some nodes, in one request to each server.
     pub fn features(
         &self,
@@ -132,12 +149,26 @@ impl Graph {
         ids: &[i64],
         node_type: &str,
     ) -> Result<Vec<FeatureValues>> {
-        if names.is_empty() {
+        self.values(names.iter().map(|name| ListKey::feature(node_type, name)).collect(), ids)
+    }
+
+    /// The same of some edges, by their ids.
+    pub fn edge_features(
+        &self,
+        names: &[&str],
+        ids: &[i64],
+        edge_type: &EdgeType,
+    ) -> Result<Vec<FeatureValues>> {
+        self.values(names.iter().map(|name| ListKey::edge_feature(edge_type, name)).collect(), ids)
+    }
+
+    fn values(&self, lists: Vec<ListKey>, ids: &[i64]) -> Result<Vec<FeatureValues>> {
+        let count = lists.len();
+        if count == 0 {
             return Ok(Vec::new());
         }
-        let lists = names.iter().map(|name| ListKey::feature(node_type, name)).collect();
-        let mut inputs = memory::with_capacity(names.len().saturating_mul(ids.len()))?;
-        for list in 0..names.len() as i64 {
+        let mut inputs = memory::with_capacity(count.saturating_mul(ids.len()))?;
+        for list in 0..count as i64 {
             inputs.extend(ids.iter().map(|&id| [id, list]));
         }
         let count_bytes = |features: &[Feature]| {
@@ -146,9 +177,10 @@ impl Graph {
             Ok((bytes_per_id as u64).saturating_mul(ids.len() as u64))
         };
         let op = Op::Plain(Plain::Value.into());
-        let query = Query { lists, op, via: None, count_items: Some(&count_bytes) };
-        let (mut found, features) = self.gather::<u8>(query, inputs)?;
-        if features.len() != names.len() {
+        let query =
+            Query { lists, op, set: Vec::new(), via: None, count_items: Some(&count_bytes) };
+        let (mut found, features) = self.gather::<u8, 2>(query, inputs)?;
+        if features.len() != count {
             return Err(Error::unexpected("those features"));
         }
         let mut all = Vec::new();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use shardwell_wire::graph::gather::{Gather, Input, Ragged};
-use shardwell_wire::messages::graph_read::Op;
+use shardwell_wire::messages::graph_read::{Op, Plain};
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::{GraphRead, ListKey, request};
 
@@ -22,21 +22,27 @@ impl Graph {
         op: Op,
         inputs: impl Iterator<Item = Input>,
     ) -> Result<Ragged<i64>> {
-        let query = Query { lists: vec![list], op, via: None, count_items: None };
-        self.gather(query, memory::collect(inputs)?).map(|(found, _)| found)
+        self.gather(Query::new(list, op), memory::collect(inputs)?).map(|(found, _)| found)
+    }
+
+    /// Whether each id is in a list of nodes, or has a value of a feature.
+    pub(super) fn present(&self, list: ListKey, ids: &[i64]) -> Result<Vec<bool>> {
+        let found =
+            self.ask(list, Op::Plain(Plain::Present.into()), ids.iter().map(|&id| [id, 0]))?;
+        memory::collect(found.counts.into_iter().map(|count| count == 1))
     }
 
     /// Answers a query for each input. Also returns the types of the lists that are features.
-    pub(super) fn gather<T: Pod + Default>(
+    pub(super) fn gather<T: Pod + Default, const N: usize>(
         &self,
         query: Query<'_>,
-        inputs: Vec<Input>,
+        inputs: Vec<[i64; N]>,
     ) -> Result<(Ragged<T>, Vec<Feature>)> {
-        let Query { lists, op, via, count_items } = query;
+        let Query { lists, op, set, via, count_items } = query;
         let deadline = self.cluster.begin()?;
         let client = self.cluster.client();
         let graph = self.name.clone();
-        let header = GraphRead { graph, lists, op: Some(op), skip: 0, relay: via.is_some() };
+        let header = GraphRead { graph, lists, op: Some(op), set, skip: 0, relay: via.is_some() };
         let routes = client.topology()?.routes.clone();
         let is_empty = inputs.is_empty();
         let gather = divide(&header, inputs, &routes)?;
@@ -51,9 +57,16 @@ impl Graph {
 pub(super) struct Query<'a> {
     pub(super) lists: Vec<ListKey>,
     pub(super) op: Op,
+    pub(super) set: Vec<i64>,
     /// The server that is to relay.
     pub(super) via: Option<usize>,
     pub(super) count_items: Option<CountItems<'a>>,
+}
+
+impl Query<'_> {
+    pub(super) fn new(list: ListKey, op: Op) -> Self {
+        Self { lists: vec![list], op, set: Vec::new(), via: None, count_items: None }
+    }
 }
 
 /// Finds out how many items a result will have, given the types of its features. It is called once
@@ -61,26 +74,26 @@ pub(super) struct Query<'a> {
 pub(super) type CountItems<'a> = &'a dyn Fn(&[Feature]) -> Result<u64>;
 
 /// A server that relays gets all the inputs, and otherwise each gets those of its slots.
-fn divide<T: Pod + Default>(
+fn divide<T: Pod + Default, const N: usize>(
     header: &GraphRead,
-    inputs: Vec<Input>,
+    inputs: Vec<[i64; N]>,
     routes: &Routes,
-) -> Result<Gather<T>> {
+) -> Result<Gather<T, N>> {
     let servers = if header.relay { 1 } else { routes.slots.len() };
     Ok(Gather::new(header.clone(), inputs, |slot| routes.owners[slot] as usize, servers)?)
 }
 
-struct Read<'a, T> {
+struct Read<'a, T, const N: usize> {
     header: GraphRead,
     via: Option<usize>,
     count_items: Option<CountItems<'a>>,
     is_empty: bool,
     /// What `gather` was divided by.
     routes: Arc<Routes>,
-    gather: Gather<T>,
+    gather: Gather<T, N>,
 }
 
-impl<T: Pod + Default> Split for Read<'_, T> {
+impl<T: Pod + Default, const N: usize> Split for Read<'_, T, N> {
     /// The server's position in `gather`.
     type Tag = usize;
 

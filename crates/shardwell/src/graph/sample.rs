@@ -1,17 +1,14 @@
-//! Samples of nodes, of neighbours, and of several hops.
+//! Samples of nodes, and of their neighbours.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::ops::Range;
 
-use hashbrown::HashTable;
-use shardwell_memory::OutOfMemory;
-use shardwell_model::{Random, mix, random_u64};
+use shardwell_model::{Random, random_u64};
 use shardwell_wire::graph::gather::Ragged;
 use shardwell_wire::messages::ListKey;
-use shardwell_wire::messages::graph_read::{Op, Plain, Sample};
+use shardwell_wire::messages::graph_read::{Op, Plain};
 
-use super::Graph;
-use super::read::Query;
+use super::{Attribute, Graph, Relation};
 use crate::{EdgeType, Error, Result, memory};
 
 /// Nodes are looked up this many at a time, so that a sample needs little beyond its own memory.
@@ -31,6 +28,14 @@ pub struct Sampling {
     pub seed: Option<u64>,
     /// Send one request to this server, which asks the others.
     pub via: Option<usize>,
+    /// Of the edges that are early enough, take the latest.
+    pub latest: bool,
+    /// The most by which an edge may be earlier than the time that it is sampled for.
+    pub window: Option<u64>,
+    /// A node that gives all of its edges gives those of weight 0 too, as in PyG.
+    pub keeps_zeros: bool,
+    /// Take edges that are late enough instead, as a walk does.
+    pub(super) forward: bool,
 }
 
 /// The ids of input `i` are those from `offsets[i]` to `offsets[i + 1]`.
@@ -43,10 +48,14 @@ pub struct Neighbors {
     pub ids: Vec<i64>,
     /// For each id, or empty if all are 1.
     pub weights: Vec<f32>,
+    /// For each id its edge's, or empty if the type keeps none.
+    pub edge_ids: Vec<i64>,
+    /// The same for the edges' times.
+    pub times: Vec<i64>,
 }
 
 impl Neighbors {
-    fn new(found: Ragged<i64>) -> Result<Self> {
+    pub(super) fn new(found: Ragged<i64>) -> Result<Self> {
         let mut offsets = memory::with_capacity(found.counts.len() + 1)?;
         let mut end = 0;
         offsets.push(end);
@@ -54,64 +63,13 @@ impl Neighbors {
             end += i64::from(count);
             end
         }));
-        Ok(Self { offsets, ids: found.items, weights: found.weights })
+        let [edge_ids, times, _] = found.columns;
+        Ok(Self { offsets, ids: found.items, weights: found.weights, edge_ids, times })
     }
 
     /// The positions of one input's ids.
     pub fn range(&self, input: usize) -> Range<usize> {
         self.offsets[input] as usize..self.offsets[input + 1] as usize
-    }
-}
-
-/// What several hops have reached.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Subgraph {
-    /// By type: the seeds, and then each other node once.
-    pub nodes: BTreeMap<String, Vec<i64>>,
-    /// For each edge type of the call: the positions of its edges' sources and of their targets.
-    pub edge_index: Vec<[Vec<i64>; 2]>,
-    /// Beside `edge_index`.
-    pub weights: Vec<Vec<f32>>,
-}
-
-/// One type's nodes in a subgraph.
-struct Reached {
-    ids: Vec<i64>,
-    /// Each id, and its first position in `ids`.
-    positions: HashTable<(i64, i64)>,
-    /// Random, so that no set of ids is always slow.
-    hash_key: u64,
-    /// The nodes before this position have had their neighbours sampled.
-    expanded: usize,
-}
-
-impl Reached {
-    fn new() -> Self {
-        Self { ids: Vec::new(), positions: HashTable::new(), hash_key: random_u64(), expanded: 0 }
-    }
-
-    /// Makes room for this many more nodes in `positions`.
-    fn reserve(&mut self, more: usize) -> Result<()> {
-        let key = self.hash_key;
-        let reserved = self.positions.try_reserve(more, |&(id, _)| mix(id as u64 ^ key));
-        reserved.map_err(|_| OutOfMemory.into())
-    }
-
-    /// Where a node is. It adds one that is new, for which there must be room.
-    fn position(&mut self, id: i64) -> i64 {
-        let hash = |id: i64| mix(id as u64 ^ self.hash_key);
-        let entry = self.positions.entry(hash(id), |known| known.0 == id, |known| hash(known.0));
-        let entry = entry.or_insert_with(|| {
-            self.ids.push(id);
-            (id, self.ids.len() as i64 - 1)
-        });
-        entry.get().1
-    }
-
-    /// The positions of the nodes that are new since the last call.
-    fn take_frontier(&mut self) -> Range<usize> {
-        std::mem::replace(&mut self.expanded, self.ids.len())..self.ids.len()
     }
 }
 
@@ -174,98 +132,18 @@ impl Graph {
     }
 
     /// Up to `k` neighbours of each node, or with `None` all. Repeats are sampled independently.
+    /// With a time for each node, only along edges whose time is at most that.
     pub fn sample_neighbors(
         &self,
         ids: &[i64],
+        times: Option<&[i64]>,
         k: Option<u32>,
         edge_type: &EdgeType,
         sampling: Sampling,
     ) -> Result<Neighbors> {
-        let Sampling { incoming, weighted, replace, seed, via } = sampling;
-        let op = Op::Sample(Sample { k, weighted, replace, seed: seed.unwrap_or_else(random_u64) });
-        let inputs = ids.iter().enumerate().map(|(position, &id)| [id, position as i64]);
-        let inputs = memory::collect(inputs)?;
-        let count_neighbors = |_: &[_]| {
-            let drawn = |degree: u32| match k {
-                Some(k) if replace && degree > 0 => k,
-                Some(k) => k.min(degree),
-                None => degree,
-            };
-            Ok(self.degree(ids, edge_type, incoming)?.into_iter().map(drawn).map(u64::from).sum())
-        };
-        let lists = vec![ListKey::edges(edge_type, incoming)];
-        let query = Query { lists, op, via, count_items: Some(&count_neighbors) };
-        Neighbors::new(self.gather(query, inputs)?.0)
-    }
-
-    /// Samples hop after hop from the nodes that are new. `fanouts` has each edge type's `k` for
-    /// each hop.
-    pub fn sample_subgraph(
-        &self,
-        seeds: &[(&str, &[i64])],
-        fanouts: &[(EdgeType, Vec<Option<u32>>)],
-        sampling: Sampling,
-    ) -> Result<Subgraph> {
-        let mut random = Random::new(sampling.seed.unwrap_or_else(random_u64), 0);
-        let ends =
-            fanouts.iter().flat_map(|(edge_type, _)| [&*edge_type.source, &edge_type.target]);
-        let mut reached: BTreeMap<_, _> = ends.map(|name| (name, Reached::new())).collect();
-        for &(node_type, ids) in seeds {
-            let nodes = reached.get_mut(node_type).ok_or_else(|| {
-                Error::invalid(format!(
-                    "no edge type of the call has the seeds' type, {node_type:?}"
-                ))
-            })?;
-            nodes.reserve(ids.len())?;
-            nodes.ids.try_reserve(ids.len())?;
-            for &id in ids {
-                // A repeated seed has a position of its own.
-                let before = nodes.ids.len();
-                nodes.position(id);
-                nodes.ids.resize(before + 1, id);
-            }
-        }
-        let mut edge_index = vec![[Vec::new(), Vec::new()]; fanouts.len()];
-        let mut weights = vec![Vec::new(); fanouts.len()];
-        // Which end of an edge is sampled from, and which is found.
-        let near = usize::from(sampling.incoming);
-        let far = 1 - near;
-        for hop in 0..fanouts.iter().map(|(_, ks)| ks.len()).max().unwrap_or(0) {
-            let frontiers: BTreeMap<_, _> =
-                reached.iter_mut().map(|(&name, nodes)| (name, nodes.take_frontier())).collect();
-            for (((edge_type, ks), edges), weights) in
-                fanouts.iter().zip(&mut edge_index).zip(&mut weights)
-            {
-                let types = [&*edge_type.source, &edge_type.target];
-                let frontier = frontiers[types[near]].clone();
-                let sampling = Sampling { seed: Some(random.bits()), ..sampling };
-                let Some(&k) = ks.get(hop) else { continue };
-                // The first hop is made even without seeds, so that a bad edge type is an error.
-                if hop > 0 && frontier.is_empty() {
-                    continue;
-                }
-                let sources = &reached[types[near]].ids[frontier.clone()];
-                let found = self.sample_neighbors(sources, k, edge_type, sampling)?;
-                edges[near].try_reserve(found.ids.len())?;
-                edges[far].try_reserve(found.ids.len())?;
-                weights.try_reserve(found.ids.len())?;
-                for (input, position) in frontier.enumerate() {
-                    edges[near].extend(found.range(input).map(|_| position as i64));
-                }
-                let nodes = reached.get_mut(types[far]).expect("both ends are there");
-                for ids in found.ids.chunks(LOOKUPS_AT_A_TIME) {
-                    nodes.reserve(ids.len())?;
-                    // Most are usually known already, so `ids` grows a little at a time.
-                    for ids in ids.chunks(1024) {
-                        nodes.ids.try_reserve(ids.len())?;
-                        edges[far].extend(ids.iter().map(|&id| nodes.position(id)));
-                    }
-                }
-                weights.extend(found.weights);
-                weights.resize(edges[far].len(), 1.0);
-            }
-        }
-        let nodes = reached.into_iter().map(|(name, nodes)| (name.into(), nodes.ids)).collect();
-        Ok(Subgraph { nodes, edge_index, weights })
+        let mut relation = Relation::new(edge_type.clone());
+        relation.time = times.map(|_| Attribute::Own);
+        relation.weight = sampling.weighted.then_some(Attribute::Own);
+        self.sample_relation(ids, times.unwrap_or_default(), k, &relation, sampling)
     }
 }

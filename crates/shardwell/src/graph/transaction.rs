@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 use shardwell_model::SlotSet;
 use shardwell_model::limits::TASK_LIFETIME;
 use shardwell_wire::messages::commit::Scope;
+use shardwell_wire::messages::edit::Action;
 use shardwell_wire::messages::reply::Answer;
-use shardwell_wire::messages::{GraphWrite, TxnId, request};
+use shardwell_wire::messages::{Commit, GraphWrite, ListKey, Terms, TxnId, request};
 
 use super::edits::Edits;
 use crate::routing::{Client, Request, Routes, Scatter, Split, Topology};
@@ -24,6 +25,8 @@ pub(super) struct Transaction<'a> {
     routes: &'a Routes,
     deadline: Deadline,
     pub(super) schema: &'a Schema,
+    /// What it means for the schema.
+    pub(super) terms: Terms,
     graph_id: u64,
     id: TxnId,
     edits: u32,
@@ -48,6 +51,7 @@ impl<'a> Transaction<'a> {
             routes,
             deadline: client.deadline(),
             schema,
+            terms: Terms::default(),
             graph_id,
             id,
             edits: 0,
@@ -67,7 +71,19 @@ impl<'a> Transaction<'a> {
         self.stage(edits)
     }
 
+    /// Takes `count` numbers from a counter, and returns the first.
+    pub(super) fn claim(&mut self, counter: &ListKey, count: usize) -> Result<i64> {
+        let mut edits = Edits::new(self.routes);
+        edits.counter(counter, Action::Claim, count as i64)?;
+        Ok(self.send(edits)? as i64 - count as i64)
+    }
+
     pub(super) fn stage(&mut self, edits: Edits<'_>) -> Result<()> {
+        self.send(edits).map(drop)
+    }
+
+    /// Returns the end of the numbers that a claim among the edits has got.
+    fn send(&mut self, edits: Edits<'_>) -> Result<u64> {
         let mut template =
             GraphWrite { graph_id: self.graph_id, txn: Some(self.id), ..GraphWrite::default() };
         if self.renewed.elapsed() > TASK_LIFETIME / 4 {
@@ -80,17 +96,19 @@ impl<'a> Transaction<'a> {
         let left: Vec<_> = edits.list.iter().map(|(server, ..)| routes.slots[*server]).collect();
         self.slots = left.iter().fold(self.slots, |all, slots| all.union(slots));
         self.edits += left.len() as u32;
-        let mut outgoing = Outgoing { edits, routes, template, left };
+        let mut outgoing = Outgoing { edits, routes, template, left, claimed: 0 };
         Scatter::new(self.client, self.session, Purpose::Read)
             .run(&mut outgoing, &self.deadline)?;
-        self.deadline.check_interrupt()
+        self.deadline.check_interrupt().map(|()| outgoing.claimed)
     }
 
     /// Returns the number of nodes that were new.
     pub(super) fn commit(mut self) -> Result<u64> {
         let slots = std::mem::take(&mut self.slots);
+        let terms = Some(std::mem::take(&mut self.terms));
         let work = COMMIT_TIME_PER_EDIT * self.edits;
-        txn::commit(self.client, self.id, slots, Scope::GraphId(self.graph_id), None, work)
+        let scope = Some(Scope::GraphId(self.graph_id));
+        txn::commit(self.client, self.id, slots, Commit { scope, terms, ..Commit::default() }, work)
     }
 }
 
@@ -109,6 +127,7 @@ struct Outgoing<'a> {
     template: GraphWrite,
     /// For each edit, the slots that have yet to stage it.
     left: Vec<SlotSet>,
+    claimed: u64,
 }
 
 impl Split for Outgoing<'_> {
@@ -144,9 +163,10 @@ impl Split for Outgoing<'_> {
         number: usize,
         response: Response,
     ) -> Result<()> {
-        let Answer::Written(_) = response.answer else {
+        let Answer::Written(written) = response.answer else {
             return Err(Error::unexpected("a receipt"));
         };
+        self.claimed = written.added;
         self.left[number] = self.left[number].difference(&topology.routes.slots[server]);
         Ok(())
     }

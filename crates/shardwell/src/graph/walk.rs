@@ -6,7 +6,6 @@ use shardwell_model::Random;
 use shardwell_wire::messages::ListKey;
 use shardwell_wire::messages::graph_read::{Op, Plain};
 
-use super::read::Query;
 use super::{Graph, Neighbors, Sampling};
 use crate::{EdgeType, Error, Result, memory};
 
@@ -26,53 +25,72 @@ pub struct Walking {
     pub q: f64,
     /// The same graph, call and seed give the same answer.
     pub seed: Option<u64>,
+    /// A walk with times goes back in time, and not forward.
+    pub backward: bool,
+    /// The most time between one edge of such a walk and the next.
+    pub window: Option<u64>,
 }
 
 impl Default for Walking {
     fn default() -> Self {
-        Self { weighted: false, p: 1.0, q: 1.0, seed: None }
+        Self { weighted: false, p: 1.0, q: 1.0, seed: None, backward: false, window: None }
     }
 }
 
-/// Walk `i` is the ids from `offsets[i]` to `offsets[i + 1]`. It has no weights.
+/// Walk `i` is the ids from `offsets[i]` to `offsets[i + 1]`. It has no weights. If it
+/// respects time, `times` has its start's time and then each edge's.
 pub type Walks = Neighbors;
 
 impl Graph {
     /// A walk of at most `length` nodes from each start, which it includes. It ends early at a node
     /// with no edge to take. The edge types are followed in turn, over and over.
+    ///
+    /// With a time for each start, no edge is earlier than the one before it, or than that time.
     pub fn random_walks(
         &self,
         starts: &[i64],
+        start_times: Option<&[i64]>,
         length: usize,
         path: &[EdgeType],
         walking: Walking,
     ) -> Result<Walks> {
         let is_biased = check(length, path, walking).map_err(Error::invalid)?;
+        if let Some(times) = start_times.filter(|times| times.len() != starts.len()) {
+            return Err(Error::invalid(format!(
+                "{} times for {} starts",
+                times.len(),
+                starts.len()
+            )));
+        }
         let mut random = Random::new(walking.seed.unwrap_or_else(shardwell_model::random_u64), 0);
-        // Every visit so far, hop by hop: which walk made it, and to which node.
+        // Every visit so far, hop by hop: which walk made it, to which node, and when.
         let mut walks = memory::collect(0..starts.len())?;
         let mut nodes = memory::copied(starts)?;
+        let mut times = memory::copied(start_times.unwrap_or_default())?;
         // For each walk that goes on, the node before its last.
         let mut previous = Vec::new();
         let mut last_hop = 0..starts.len();
         for (hop, edge_type) in path.iter().cycle().take(length - 1).enumerate() {
             let here = &nodes[last_hop.clone()];
+            let now = start_times.map(|_| &times[last_hop.clone()]);
             let next = if is_biased && hop > 0 {
-                self.biased_hop(&previous, here, edge_type, walking, &mut random)?
+                self.biased_hop(&previous, (here, now), edge_type, walking, &mut random)?
             } else {
                 let sampling = walking.sampling(&mut random);
-                let found = self.sample_neighbors(here, Some(1), edge_type, sampling)?;
-                let first = |at| found.ids[found.range(at)].first().copied();
+                let found = self.sample_neighbors(here, now, Some(1), edge_type, sampling)?;
+                let first = |at| found.range(at).next().map(|edge| visit(&found, edge));
                 memory::collect((0..here.len()).map(first))?
             };
             previous = memory::with_capacity(next.len())?;
             walks.try_reserve(next.len())?;
             nodes.try_reserve(next.len())?;
+            times.try_reserve(start_times.map_or(0, |_| next.len()))?;
             for (visit, next) in last_hop.clone().zip(next) {
-                if let Some(next) = next {
+                if let Some((node, time)) = next {
                     previous.push(nodes[visit]);
                     walks.push(walks[visit]);
-                    nodes.push(next);
+                    nodes.push(node);
+                    times.extend(start_times.map(|_| time));
                 }
             }
             last_hop = last_hop.end..nodes.len();
@@ -80,25 +98,30 @@ impl Graph {
                 break;
             }
         }
-        sort_by_walk(starts.len(), &walks, &nodes)
+        sort_by_walk(starts.len(), &walks, &nodes, &times)
     }
 
-    /// Node2vec's next node for each walk that is `here` and came from `previous`.
+    /// Node2vec's next visit for each walk that is `here`, perhaps `now`, and came from `previous`.
     fn biased_hop(
         &self,
         previous: &[i64],
-        here: &[i64],
+        (here, now): (&[i64], Option<&[i64]>),
         edge_type: &EdgeType,
         walking: Walking,
         random: &mut Random,
-    ) -> Result<Vec<Option<i64>>> {
+    ) -> Result<Vec<Option<(i64, i64)>>> {
         let Walking { weighted, p, q, .. } = walking;
         let largest_bias = p.recip().max(q.recip()).max(1.0);
         let mut next = memory::collect(here.iter().map(|_| None))?;
         let mut undecided = memory::collect(0..here.len())?;
         for k in PROPOSALS {
             let sources = memory::collect(undecided.iter().map(|&walk| here[walk]))?;
-            let found = self.sample_neighbors(&sources, k, edge_type, walking.sampling(random))?;
+            let times = now
+                .map(|now| memory::collect(undecided.iter().map(|&walk| now[walk])))
+                .transpose()?;
+            let sampling = walking.sampling(random);
+            let found =
+                self.sample_neighbors(&sources, times.as_deref(), k, edge_type, sampling)?;
             // For each proposal, whether the previous node has an edge to it.
             let linked = if q == 1.0 {
                 memory::zeroed(found.ids.len())?
@@ -109,11 +132,8 @@ impl Graph {
                         found.ids[found.range(input)].iter().map(|&id| [previous[walk], id]),
                     );
                 }
-                let lists = vec![ListKey::edges(edge_type, false)];
                 let op = Op::Plain(Plain::Linked.into());
-                self.gather::<i64>(Query { lists, op, via: None, count_items: None }, pairs)?
-                    .0
-                    .counts
+                self.ask(ListKey::edges(edge_type, false), op, pairs.into_iter())?.counts
             };
             let mut refused = memory::with_capacity(undecided.len())?;
             for (input, &walk) in undecided.iter().enumerate() {
@@ -136,7 +156,7 @@ impl Graph {
                     Some(draw(proposals, chance, random))
                 };
                 match chosen {
-                    Some(edge) => next[walk] = Some(found.ids[edge]),
+                    Some(edge) => next[walk] = Some(visit(&found, edge)),
                     None => refused.push(walk),
                 }
             }
@@ -153,8 +173,21 @@ impl Walking {
     /// How to draw one hop's neighbours.
     fn sampling(self, random: &mut Random) -> Sampling {
         let seed = Some(random.bits());
-        Sampling { weighted: self.weighted, replace: true, seed, ..Sampling::default() }
+        let Self { weighted, backward, window, .. } = self;
+        Sampling {
+            weighted,
+            replace: true,
+            seed,
+            forward: !backward,
+            window,
+            ..Sampling::default()
+        }
     }
+}
+
+/// The node that an edge leads to, and the edge's time.
+fn visit(found: &Neighbors, edge: usize) -> (i64, i64) {
+    (found.ids[edge], found.times.get(edge).copied().unwrap_or(0))
 }
 
 /// One of `edges`, of which there must be some, in proportion to its `chance`.
@@ -169,17 +202,20 @@ fn draw(mut edges: Range<usize>, chance: impl Fn(usize) -> f64, random: &mut Ran
 }
 
 /// A counting sort of visits, which keeps each walk's in their order.
-fn sort_by_walk(count: usize, walks: &[usize], nodes: &[i64]) -> Result<Walks> {
+fn sort_by_walk(count: usize, walks: &[usize], nodes: &[i64], times: &[i64]) -> Result<Walks> {
     let mut offsets = memory::zeroed::<i64>(count + 1)?;
     walks.iter().for_each(|&walk| offsets[walk + 1] += 1);
     (0..count).for_each(|walk| offsets[walk + 1] += offsets[walk]);
-    let mut cursors = memory::copied(&offsets)?;
-    let mut ids = memory::zeroed(nodes.len())?;
-    for (&walk, &node) in walks.iter().zip(nodes) {
-        ids[cursors[walk] as usize] = node;
-        cursors[walk] += 1;
-    }
-    Ok(Neighbors { offsets, ids, weights: Vec::new() })
+    let sorted = |entries: &[i64]| {
+        let mut cursors = memory::copied(&offsets)?;
+        let mut sorted = memory::zeroed(entries.len())?;
+        for (&walk, &entry) in walks.iter().zip(entries) {
+            sorted[cursors[walk] as usize] = entry;
+            cursors[walk] += 1;
+        }
+        Ok::<_, Error>(sorted)
+    };
+    Ok(Neighbors { ids: sorted(nodes)?, times: sorted(times)?, offsets, ..Neighbors::default() })
 }
 
 /// Says whether the walk is node2vec's.

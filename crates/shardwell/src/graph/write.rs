@@ -1,26 +1,19 @@
 //! Changes to a graph. Each is staged on the servers until all of it is there, and then commits.
 
 use shardwell_wire::messages::edit::Action;
-use shardwell_wire::messages::{ListKey, Open};
+use shardwell_wire::messages::{ListKey, Open, Terms};
 
-use super::edits::{EdgePlan, MOST_RECORDS, SeenNodes};
+use super::edits::MOST_RECORDS;
 use super::transaction::Transaction;
 use super::{FeatureValues, Graph};
-use crate::{EdgeSet, EdgeType, Error, Result, Schema, memory};
+use crate::{EdgeType, Error, Result, Schema, memory};
 
 /// About how much of a feature is turned into edits at a time.
 const FEATURE_BYTES_AT_A_TIME: usize = 32 << 20;
 
-pub(super) fn with_edges(edge_type: &EdgeType, undirected: bool) -> Schema {
-    Schema {
-        edges: vec![EdgeSet { edge_type: Some(edge_type.clone()), undirected }],
-        ..Schema::default()
-    }
-}
-
 impl FeatureValues {
     /// The ids that have a value, each with its bytes.
-    fn by_id(&self, ids: &[i64]) -> Result<Vec<(i64, &[u8])>> {
+    pub(super) fn by_id(&self, ids: &[i64]) -> Result<Vec<(i64, &[u8])>> {
         let Self { feature, lengths, bytes } = self;
         let item = feature.item_bytes().map_err(Error::invalid)?;
         let fits = |value: &&[u8]| {
@@ -45,60 +38,63 @@ impl FeatureValues {
     }
 }
 
+impl Transaction<'_> {
+    /// Says which types and features the write needs, and refuses at once if they cannot be had.
+    pub(super) fn declare(&mut self, graph: &Graph, needs: Schema) -> Result<()> {
+        self.terms.needs = Some(needs);
+        self.schema_after(graph).map(drop)
+    }
+
+    fn schema_after(&self, graph: &Graph) -> Result<Schema> {
+        let after = self.schema.after(&self.terms);
+        after.map_err(|why| Error::invalid(format!("graph {:?}: {why}", graph.name)))
+    }
+
+    /// Sets one feature. Nodes that get a value are added.
+    pub(super) fn set_values(&mut self, ids: &[i64], given: &FeatureValues) -> Result<()> {
+        let values = given.by_id(ids)?;
+        let key = given.feature.key();
+        let bytes_per_record = given.bytes.len() / values.len().max(1) + 16;
+        for values in values.chunks((FEATURE_BYTES_AT_A_TIME / bytes_per_record).max(1)) {
+            self.build(|edits| {
+                if key.is_node_feature() {
+                    edits.nodes(&key.node_type, &memory::collect(values.iter().map(|it| it.0))?)?;
+                }
+                edits.values(&key, memory::copied(values)?)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Empties all that a list covers, or everything, before the write's other edits are applied.
+    pub(super) fn clear(&mut self, list: Option<ListKey>) -> Result<()> {
+        self.terms.clears_all |= list.is_none();
+        self.terms.cleared.extend(list.clone());
+        self.build(|edits| edits.broadcast(list, Action::Clear, &[]))
+    }
+}
+
 impl Graph {
     /// Adds nodes, and gives the number that were new.
     pub fn add_nodes(&self, ids: &[i64], node_type: &str) -> Result<u64> {
-        let types = Schema { node_types: vec![node_type.into()], ..Schema::default() };
-        self.write(types, |txn| {
+        self.write(|txn| {
+            txn.declare(self, Schema { node_types: vec![node_type.into()], ..Schema::default() })?;
             ids.chunks(MOST_RECORDS)
                 .try_for_each(|ids| txn.build(|edits| edits.nodes(node_type, ids)))
         })
     }
 
-    /// Adds edges and their ends. Parallel edges are kept. `undirected` adds each both ways, and a
-    /// self-loop once.
-    pub fn add_edges(
-        &self,
-        sources: &[i64],
-        targets: &[i64],
-        weights: Option<&[f32]>,
-        edge_type: &EdgeType,
-        undirected: bool,
-    ) -> Result<()> {
-        let is_weighted = weights.is_some();
-        let weights = weights.unwrap_or_default();
-        if is_weighted && weights.len() != sources.len() {
-            return Err(Error::invalid(format!(
-                "{} weights for {} edges",
-                weights.len(),
-                sources.len()
-            )));
-        }
-        if let Some(at) = weights.iter().position(|weight| !(0.0..=f32::MAX).contains(weight)) {
-            return Err(Error::invalid(format!(
-                "the weight of edge {at} is {}, and must be finite and not negative",
-                weights[at]
-            )));
-        }
-        self.change_edges(Action::Add, [sources, targets], weights, edge_type, undirected)
-    }
-
-    /// Removes every edge from each source to its target. The nodes stay.
-    pub fn remove_edges(
-        &self,
-        sources: &[i64],
-        targets: &[i64],
-        edge_type: &EdgeType,
-        undirected: bool,
-    ) -> Result<()> {
-        self.change_edges(Action::Remove, [sources, targets], &[], edge_type, undirected)
-    }
-
     /// Removes nodes with their features and their edges, in and out. It passes over all edges that
     /// could end at them, so remove many at a time.
     pub fn remove_nodes(&self, ids: &[i64], node_type: &str) -> Result<()> {
-        let removed = self.write(Schema::default(), |txn| {
+        let removed = self.write(|txn| {
             let key = txn.schema.resolve(&self.name, &ListKey::nodes(node_type))?;
+            for edge_type in txn.schema.edges.iter().flat_map(|edges| &edges.edge_type) {
+                let schema = txn.schema;
+                txn.erase_features(edge_type, || {
+                    self.ids_of_edges_at(ids, node_type, edge_type, schema)
+                })?;
+            }
             ids.chunks(MOST_RECORDS).try_for_each(|ids| {
                 txn.build(|edits| edits.broadcast(Some(key.clone()), Action::Remove, ids))
             })
@@ -106,104 +102,89 @@ impl Graph {
         removed.map(drop)
     }
 
-    /// Removes a type's nodes with their edges, a type's edges, or with neither everything.
+    /// Removes a type's nodes with their edges, a type's edges, or with neither everything. Their
+    /// features go too, and may come again in other shapes. The types stay.
     pub fn clear(&self, node_type: Option<&str>, edge_type: Option<&EdgeType>) -> Result<()> {
-        let cleared = self.write(Schema::default(), |txn| {
-            let mut lists = Vec::from_iter(node_type.map(ListKey::nodes));
-            lists.extend(edge_type.map(|edge_type| ListKey::edges(edge_type, false)));
-            lists.iter().try_for_each(|key| txn.schema.resolve(&self.name, key).map(drop))?;
-            lists.extend(edge_type.map(|edge_type| ListKey::edges(edge_type, true)));
-            let lists: Vec<_> =
-                if lists.is_empty() { vec![None] } else { lists.into_iter().map(Some).collect() };
-            txn.build(|edits| {
-                lists.into_iter().try_for_each(|list| edits.broadcast(list, Action::Clear, &[]))
-            })
+        self.empty(lists_of(node_type, edge_type), false)
+    }
+
+    /// The same as [`clear`](Self::clear), but the types go too.
+    pub fn drop_types(&self, node_type: Option<&str>, edge_type: Option<&EdgeType>) -> Result<()> {
+        self.empty(lists_of(node_type, edge_type), true)
+    }
+
+    /// Removes a feature of some nodes, with its values.
+    pub fn drop_feature(&self, name: &str, node_type: &str) -> Result<()> {
+        self.empty(vec![ListKey::feature(node_type, name)], false)
+    }
+
+    /// Removes a feature of some edges, with its values.
+    pub fn drop_edge_feature(&self, name: &str, edge_type: &EdgeType) -> Result<()> {
+        self.empty(vec![ListKey::edge_feature(edge_type, name)], false)
+    }
+
+    /// Without lists, everything.
+    fn empty(&self, lists: Vec<ListKey>, drops: bool) -> Result<()> {
+        let cleared = self.write(|txn| {
+            txn.terms.drops = drops;
+            if lists.is_empty() {
+                return txn.clear(None);
+            }
+            lists.iter().try_for_each(|key| txn.clear(Some(txn.schema.resolve(&self.name, key)?)))
         });
         cleared.map(drop)
     }
 
-    /// Sets features of nodes, which it adds if need be. A value that is `None` is left as it is.
+    /// Sets features of nodes, which it adds if need be, or of edges, which must exist. A value that
+    /// is `None` is left as it is.
     pub fn set_features(&self, ids: &[i64], all: &[FeatureValues]) -> Result<()> {
-        let types = Schema {
-            features: all.iter().map(|values| values.feature.clone()).collect(),
-            ..Schema::default()
-        };
-        let set = self.write(types, |txn| {
-            for given @ FeatureValues { feature, bytes, .. } in all {
-                let values = given.by_id(ids)?;
-                let key = ListKey::feature(&feature.node_type, &feature.name);
-                let bytes_per_record = bytes.len() / values.len().max(1) + 16;
-                for values in values.chunks((FEATURE_BYTES_AT_A_TIME / bytes_per_record).max(1)) {
-                    let ids = memory::collect(values.iter().map(|&(id, _)| id))?;
-                    txn.build(|edits| {
-                        edits.nodes(&feature.node_type, &ids)?;
-                        edits.values(&key, memory::copied(values)?)
-                    })?;
-                }
-            }
-            Ok(())
+        let features = all.iter().map(|values| values.feature.clone()).collect();
+        let set = self.write(|txn| {
+            txn.declare(self, Schema { features, ..Schema::default() })?;
+            let mut types = Vec::from_iter(all.iter().flat_map(|it| &it.feature.edge_type));
+            types.dedup();
+            types.into_iter().try_for_each(|it| self.check_edges_exist(ids, it, txn.schema))?;
+            all.iter().try_for_each(|values| txn.set_values(ids, values))
         });
         set.map(drop)
     }
 
-    fn change_edges(
-        &self,
-        action: Action,
-        [sources, targets]: [&[i64]; 2],
-        weights: &[f32],
-        edge_type: &EdgeType,
-        undirected: bool,
-    ) -> Result<()> {
-        if sources.len() != targets.len() {
-            return Err(Error::invalid(format!(
-                "{} sources for {} targets",
-                sources.len(),
-                targets.len()
-            )));
-        }
-        let changed = self.write(with_edges(edge_type, undirected), |txn| {
-            if action == Action::Remove {
-                txn.schema.resolve(&self.name, &ListKey::edges(edge_type, false))?;
-            }
-            let plan = EdgePlan { edge_type, action, undirected, in_edges: txn.schema.in_edges };
-            let has_two_types = edge_type.source != edge_type.target;
-            let seen_sources = SeenNodes::new(2 * sources.len())?;
-            let seen_targets = SeenNodes::new(if has_two_types { sources.len() } else { 0 })?;
-            let seen = [&seen_sources, if has_two_types { &seen_targets } else { &seen_sources }];
-            (0..sources.len()).step_by(MOST_RECORDS).try_for_each(|start| {
-                let range = start..sources.len().min(start + MOST_RECORDS);
-                let ends = memory::collect(range.clone().map(|at| [sources[at], targets[at]]))?;
-                let weights = memory::copied(weights.get(range).unwrap_or_default())?;
-                txn.build(|edits| edits.edges(&plan, ends, weights, seen).map(drop))
-            })
-        });
-        changed.map(drop)
-    }
-
-    /// Stages what `work` sends, declares `types`, and commits. Returns the nodes that were new.
+    /// Stages what `work` sends, and commits. Returns the nodes that were new.
     pub(super) fn write(
         &self,
-        types: Schema,
         work: impl FnOnce(&mut Transaction<'_>) -> Result<()>,
     ) -> Result<u64> {
         let client = self.cluster.client();
         let (graph_id, schema) = self.describe()?;
-        let extended = schema
-            .extended(&types)
-            .map_err(|why| Error::invalid(format!("graph {:?}: {why}", self.name)))?;
         let routes = client.topology()?.routes.clone();
         client.with_session(|session| {
             let mut txn = Transaction::new(client, session, &routes, graph_id, &schema);
             work(&mut txn)?;
-            if extended != schema {
+            let is_changed = txn.schema_after(self)? != schema;
+            let Terms { clears_all, cleared, needs, .. } = &txn.terms;
+            let clears = *clears_all || !cleared.is_empty();
+            // New types are stored before any data of theirs is.
+            if is_changed && !clears {
+                let name = self.name.clone();
+                let schema = needs.clone();
                 self.cluster.open(Open {
-                    name: self.name.clone(),
-                    schema: Some(types),
+                    name,
+                    schema,
                     graph_id: Some(graph_id),
                     ..Open::default()
                 })?;
             }
-            txn.commit()
+            let added = txn.commit()?;
+            if is_changed && clears {
+                // It waits until the servers know the schema that the commit has left.
+                self.describe().map_err(Error::in_doubt)?;
+            }
+            Ok(added)
         })
     }
+}
+
+fn lists_of(node_type: Option<&str>, edge_type: Option<&EdgeType>) -> Vec<ListKey> {
+    let edges = edge_type.map(|edge_type| ListKey::edges(edge_type, false));
+    node_type.map(ListKey::nodes).into_iter().chain(edges).collect()
 }

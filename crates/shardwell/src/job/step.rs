@@ -10,7 +10,7 @@ use shardwell_wire::messages::act::{self, Op, Plain};
 use shardwell_wire::messages::commit::Scope;
 use shardwell_wire::messages::verdict::Kind;
 use shardwell_wire::messages::write::Action;
-use shardwell_wire::messages::{JobMode, Rate, TxnId};
+use shardwell_wire::messages::{Commit, JobMode, Rate, TxnId};
 
 use super::Job;
 use crate::table::{OwnedWrite, WriteOp, Writing};
@@ -207,7 +207,8 @@ impl Step {
         let slots = std::mem::take(&mut self.slots);
         let scope = Scope::Member(self.job.0.enter.member);
         let pace = self.job.0.is_mine().then(|| self.job.0.liveness.pace_after_step());
-        txn::commit(client, self.txn, slots, scope, pace, Duration::ZERO).map(drop)
+        let particulars = Commit { scope: Some(scope), pace, ..Commit::default() };
+        txn::commit(client, self.txn, slots, particulars, Duration::ZERO).map(drop)
     }
 }
 

@@ -6,12 +6,14 @@ mod distinct;
 mod follow_up;
 mod items;
 mod kernels;
+mod load;
 mod metadata;
 mod pull;
 mod push;
 mod send;
 mod sparse;
 
+pub use self::load::VectorFiles;
 pub use dense::DenseTable;
 pub use distinct::Distinct;
 pub(crate) use distinct::PADDING;

@@ -37,7 +37,7 @@ impl Cluster {
 /// refuses all of it.
 #[derive(Clone, Debug)]
 pub struct SparseTable {
-    cluster: Cluster,
+    pub(super) cluster: Cluster,
     metadata: Arc<TableMetadata>,
     /// It reads float32, whatever the connection's precision.
     is_exact: bool,

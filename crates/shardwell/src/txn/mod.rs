@@ -4,10 +4,9 @@ use std::time::{Duration, Instant};
 
 use shardwell_model::SlotSet;
 use shardwell_model::limits::HEARTBEAT;
-use shardwell_wire::messages::commit::Scope;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::verdict::Kind;
-use shardwell_wire::messages::{Commit, Decision, Pace, TxnId, request};
+use shardwell_wire::messages::{Commit, Decision, TxnId, request};
 
 use crate::routing::Client;
 use crate::transport::{Deadline, Purpose};
@@ -15,13 +14,12 @@ use crate::{Error, ErrorKind, Result};
 
 /// Has the coordinator apply what is prepared in `slots`, which it then does even if this process
 /// dies. The timeout begins to run once the servers have had `work` for it. Returns the number of
-/// a graph's nodes that were new.
+/// a graph's nodes that were new. `particulars` has the scope, and what goes with that.
 pub(crate) fn commit(
     client: &Client,
     txn: TxnId,
     slots: SlotSet,
-    scope: Scope,
-    pace: Option<Pace>,
+    particulars: Commit,
     work: Duration,
 ) -> Result<u64> {
     if slots.is_empty() {
@@ -33,11 +31,9 @@ pub(crate) fn commit(
     let call = request::Call::Commit(Commit {
         txn: Some(txn),
         slots: slots.to_bytes(),
-        scope: Some(scope),
-        abort: false,
-        pace,
         wait_millis: wait.as_millis() as u32,
         work_millis: work.as_millis() as u64,
+        ..particulars
     });
     let mut answer = client.ask_coordinator(call.clone(), Purpose::Write, &deadline)?;
     let mut overdue_since = None;

@@ -1,49 +1,132 @@
-//! One slot's edges of one type. A node's are sorted by their other end and then by weight, so
-//! that what is sampled does not depend on the order in which they came.
+//! One slot's edges of one type. A node's are sorted, so that what is sampled does not depend on
+//! the order in which they came: by time if they have one, and otherwise by their other end.
 
-use std::collections::HashMap;
 use std::ops::Range;
 
-use super::Doomed;
+use shardwell_wire::graph::{Edge, Form, ONE};
+
 use super::arena::Arena;
 use super::lists::Part;
-use super::slab::{Columns, Slab};
-use crate::work;
+use super::slab::{Columns, EDGE_COLUMNS, IDS, ITEMS, Slab, TIMES, WEIGHTS};
+use super::sums::{HUB_EDGES, Sums};
 
-/// A node with more edges keeps running sums of their weights.
-pub(super) const HUB_EDGES: usize = 64;
-/// The edges between two such sums.
-pub(super) const SUM_EDGES: usize = 16;
+/// An edge with no id or time, which sorts quicker: its near end, its far end and its weight's bits.
+pub(super) type Plain = (i64, i64, u32);
 
-/// A hub's place in the map of sums, and the header of its allocation.
-const HUB_BYTES: usize = 80;
+/// An edge in either shape.
+pub(super) trait AsEdge: Copy {
+    fn edge(self) -> Edge;
+}
 
-/// Its near end, its far end, and the bits of its weight, which sort as the weight does.
-pub(super) type Edge = (i64, i64, u32);
+impl AsEdge for Plain {
+    #[inline(always)]
+    fn edge(self) -> Edge {
+        Edge { near: self.0, far: self.1, weight: self.2, id: 0, time: 0 }
+    }
+}
 
-pub(super) const ONE: u32 = 1f32.to_bits();
+impl AsEdge for Edge {
+    #[inline(always)]
+    fn edge(self) -> Edge {
+        self
+    }
+}
+
+/// What a node's edges are sorted by.
+#[inline(always)]
+pub(super) fn order(edge: Edge, has_times: bool) -> (i64, i64, i64, u32) {
+    (if has_times { edge.time } else { edge.far }, edge.id, edge.far, edge.weight)
+}
+
+/// Some edges, column by column. A column that they lack is empty.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Edges<'a> {
+    pub(super) items: &'a [i64],
+    pub(super) weights: &'a [f32],
+    pub(super) ids: &'a [i64],
+    pub(super) times: &'a [i64],
+}
+
+impl Edges<'_> {
+    #[inline(always)]
+    pub(super) fn slice(self, range: Range<usize>) -> Self {
+        Self {
+            items: &self.items[range.clone()],
+            weights: self.weights.get(range.clone()).unwrap_or_default(),
+            ids: self.ids.get(range.clone()).unwrap_or_default(),
+            times: self.times.get(range).unwrap_or_default(),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn get(self, near: i64, at: usize) -> Edge {
+        Edge {
+            near,
+            far: self.items[at],
+            weight: self.weights.get(at).map_or(ONE, |weight| weight.to_bits()),
+            id: self.ids.get(at).copied().unwrap_or(0),
+            time: self.times.get(at).copied().unwrap_or(0),
+        }
+    }
+
+    pub(super) fn form(self) -> Form {
+        Form {
+            weighted: !self.weights.is_empty(),
+            has_ids: !self.ids.is_empty(),
+            has_times: !self.times.is_empty(),
+        }
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Adjacency {
-    pub(super) slab: Slab<i64>,
-    /// The running sums of each hub, while there are weights.
-    pub(super) sums: HashMap<i64, Vec<f64>>,
-    sum_bytes: usize,
+    pub(super) slab: Slab<i64, EDGE_COLUMNS>,
+    pub(super) sums: Sums,
 }
 
 impl Adjacency {
-    /// `edges` must be sorted.
-    pub(super) fn add(&mut self, arena: &mut Arena, edges: &[Edge]) {
-        let runs = || edges.chunk_by(|left, right| left.0 == right.0);
+    /// All positions, gaps included.
+    #[inline(always)]
+    pub(super) fn all<'a>(&'a self, arena: &'a Arena) -> Edges<'a> {
+        Edges {
+            items: self.slab.view(arena).items,
+            weights: self.slab.column(arena, WEIGHTS),
+            ids: self.slab.column(arena, IDS),
+            times: self.slab.column(arena, TIMES),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn of<'a>(&'a self, arena: &'a Arena, id: i64) -> Edges<'a> {
+        self.all(arena).slice(self.slab.view(arena).find(id).unwrap_or_default())
+    }
+
+    /// Each node with its edges, in no particular order.
+    pub(super) fn lists<'a>(&'a self, arena: &'a Arena) -> impl Iterator<Item = (i64, Edges<'a>)> {
+        let all = self.all(arena);
+        self.slab.view(arena).lists().map(move |(id, range)| (id, all.slice(range)))
+    }
+
+    /// `edges` must be sorted by their near end, and then in [`order`].
+    pub(super) fn add<E: AsEdge>(&mut self, arena: &mut Arena, edges: &[E], form: Form) {
+        let runs = || edges.chunk_by(|left, right| left.edge().near == right.edge().near);
         self.slab.expect(arena, runs().count(), edges.len());
-        if !self.slab.is_weighted(arena) && edges.iter().any(|&(_, _, bits)| bits != ONE) {
-            self.slab.add_weights(arena);
-            let slab = self.slab.view(arena);
-            let hubs = Vec::from_iter(slab.lists().filter(|(_, range)| range.len() > HUB_EDGES));
-            hubs.into_iter().for_each(|(id, range)| self.sum(arena, id, range, 0));
+        for (column, is_given) in [(IDS, form.has_ids), (TIMES, form.has_times)] {
+            if is_given && !edges.is_empty() && !self.slab.has_column(arena, column) {
+                self.slab.add_column(arena, column, 0i64);
+            }
+        }
+        if form.weighted
+            && !self.slab.has_column(arena, WEIGHTS)
+            && edges.iter().any(|it| it.edge().weight != ONE)
+        {
+            self.slab.add_column(arena, WEIGHTS, 1f32);
+            for (id, range) in self.slab.view(arena).lists() {
+                self.sums.update(id, &self.slab.column(arena, WEIGHTS)[range], 0);
+            }
         }
         for run in runs() {
-            let id = run[0].0;
+            let id = run[0].edge().near;
             let list = self.slab.resize(arena, id, |len| len + run.len());
             let unchanged = merge(self.slab.columns(arena), list.clone(), run);
             if list.len() > HUB_EDGES {
@@ -53,54 +136,19 @@ impl Adjacency {
         self.slab.tidy(arena);
     }
 
-    /// Removes every edge between each pair of ends. `edges` must be sorted.
-    pub(super) fn remove(&mut self, arena: &mut Arena, edges: &[Edge]) {
-        let mut cuts = Vec::new();
-        for run in edges.chunk_by(|left, right| left.0 == right.0) {
-            let id = run[0].0;
-            let items = self.slab.view(arena).items_of(id).unwrap_or_default();
-            cuts.clear();
-            cuts.extend(run.iter().map(|&(_, far, _)| positions_of(far, items)));
-            cuts.retain(|cut| !cut.is_empty());
-            cuts.dedup();
-            self.cut(arena, id, &cuts);
-        }
-        self.slab.tidy(arena);
-    }
-
-    /// Removes all edges from these nodes.
-    pub(super) fn remove_from(&mut self, arena: &mut Arena, ids: &[i64]) {
-        for &id in ids {
-            self.slab.remove(arena, id);
-            self.sum(arena, id, 0..0, 0);
-        }
-        self.slab.tidy(arena);
-    }
-
-    /// Removes all edges to these nodes, and returns whether there were any.
-    pub(super) fn remove_to(&mut self, arena: &mut Arena, doomed: &Doomed) -> bool {
-        let is_hit = |items: &[i64]| items.iter().any(|&far| doomed.contains(far));
-        let slab = self.slab.view(arena);
-        // Most slots have none, and one pass in the array's order is the quickest way to know.
-        if !is_hit(slab.items) {
-            return false;
-        }
-        let hit =
-            Vec::from_iter(slab.lists().filter(|(_, range)| is_hit(&slab.items[range.clone()])));
-        for (id, range) in &hit {
-            let edges = self.slab.view(arena).items[range.clone()].iter().enumerate();
-            let cuts: Vec<_> =
-                edges.filter(|&(_, &far)| doomed.contains(far)).map(|(at, _)| at..at + 1).collect();
-            self.cut(arena, *id, &cuts);
-        }
-        self.slab.tidy(arena);
-        !hit.is_empty()
-    }
-
-    /// Removes a node's edges at some ranges of positions, which must ascend without overlapping.
-    fn cut(&mut self, arena: &mut Arena, id: i64, cuts: &[Range<usize>]) {
+    /// Removes a node's edges at some ranges of positions, which must ascend without overlapping,
+    /// and adds them to `gone`. The slab must be tidied afterwards.
+    pub(super) fn cut(
+        &mut self,
+        arena: &mut Arena,
+        id: i64,
+        cuts: &[Range<usize>],
+        gone: &mut Vec<Edge>,
+    ) {
         let Some(first) = cuts.first() else { return };
         let list = self.slab.view(arena).find(id).expect("the node has edges");
+        let edges = self.all(arena).slice(list.clone());
+        gone.extend(cuts.iter().cloned().flatten().map(|at| edges.get(id, at)));
         let mut columns = self.slab.columns(arena);
         let mut len = first.start;
         for (turn, cut) in cuts.iter().enumerate() {
@@ -116,62 +164,78 @@ impl Adjacency {
         self.sum(arena, id, list.start..list.start + len, first.start);
     }
 
-    /// Updates the running sums of a node whose edges are now at `range`. The first `unchanged` of
-    /// them are as they were.
     fn sum(&mut self, arena: &Arena, id: i64, range: Range<usize>, unchanged: usize) {
-        let bytes = |sums: &Vec<f64>| sums.capacity() * size_of::<f64>() + HUB_BYTES;
-        let old = if self.sums.is_empty() { None } else { self.sums.remove(&id) };
-        self.sum_bytes -= old.as_ref().map_or(0, bytes);
-        let weights = self.slab.view(arena).weights.get(range).unwrap_or_default();
-        if weights.len() <= HUB_EDGES {
-            return;
-        }
-        let mut sums = old.unwrap_or_default();
-        sums.truncate(unchanged / SUM_EDGES);
-        let rest = &weights[sums.len() * SUM_EDGES..];
-        work::count(rest.len());
-        sums.reserve_exact(rest.len().div_ceil(SUM_EDGES));
-        let mut total = sums.last().copied().unwrap_or(0.0);
-        for chunk in rest.chunks(SUM_EDGES) {
-            total = chunk.iter().fold(total, |sum, &weight| sum + f64::from(weight));
-            sums.push(total);
-        }
-        sums.shrink_to_fit();
-        self.sum_bytes += bytes(&sums);
-        self.sums.insert(id, sums);
+        let weights = self.slab.column(arena, WEIGHTS).get(range).unwrap_or_default();
+        self.sums.update(id, weights, unchanged);
     }
 }
 
 /// Merges sorted edges into a list whose last positions are free for them. It goes from the back,
 /// which moves each stretch of old edges once. Returns how many of those stayed where they were.
-fn merge(mut columns: Columns<'_, i64>, list: Range<usize>, edges: &[Edge]) -> usize {
+fn merge<E: AsEdge>(
+    mut columns: Columns<'_, i64, EDGE_COLUMNS>,
+    list: Range<usize>,
+    edges: &[E],
+) -> usize {
     let mut old = list.start..list.end - edges.len();
-    for (before, &(_, far, bits)) in edges.iter().enumerate().rev() {
-        let tied = positions_of(far, &columns.items()[old.clone()]);
-        let tied = old.start + tied.start..old.start + tied.end;
-        let at = columns.weights().get(tied.clone()).map_or(tied.end, |ties| {
-            tied.start + ties.partition_point(|weight| weight.to_bits() <= bits)
-        });
-        columns.copy_within(at..old.end, at + before + 1);
-        columns.items()[at + before] = far;
-        if let Some(weight) = columns.weights().get_mut(at + before) {
-            *weight = f32::from_bits(bits);
+    for (before, edge) in edges.iter().map(|it| it.edge()).enumerate().rev() {
+        if !old.is_empty() {
+            let all = Edges {
+                items: columns.get(ITEMS),
+                weights: columns.get(WEIGHTS),
+                ids: columns.get(IDS),
+                times: columns.get(TIMES),
+            };
+            let at = old.start + position_for(edge, all.slice(old.clone()));
+            columns.copy_within(at..old.end, at + before + 1);
+            old.end = at;
         }
-        old.end = at;
+        let at = old.end + before;
+        columns.items()[at] = edge.far;
+        if let Some(weight) = columns.get_mut(WEIGHTS).get_mut(at) {
+            *weight = edge.weight;
+        }
+        for (column, entry) in [(IDS, edge.id), (TIMES, edge.time)] {
+            if let Some(place) = columns.get_mut(column).get_mut(at) {
+                *place = entry;
+            }
+        }
     }
     old.len()
 }
 
-/// Where a sorted list has the edges that end at `far`, or would have them.
+/// How many of a node's edges go before a new one.
+#[inline(always)]
+fn position_for(edge: Edge, edges: Edges<'_>) -> usize {
+    let has_times = !edges.times.is_empty();
+    let key = order(edge, has_times);
+    let sorted = if has_times { edges.times } else { edges.items };
+    // A stream's edges go last, which spares them the search's misses.
+    if sorted.last() < Some(&key.0) {
+        return sorted.len();
+    }
+    let mut tied = positions_of(key.0, sorted);
+    while !tied.is_empty() {
+        let middle = tied.start.midpoint(tied.end);
+        if order(edges.get(edge.near, middle), has_times) <= key {
+            tied.start = middle + 1;
+        } else {
+            tied.end = middle;
+        }
+    }
+    tied.start
+}
+
+/// Where a sorted column has an entry, or would have it.
 #[inline]
-fn positions_of(far: i64, items: &[i64]) -> Range<usize> {
-    let start = items.partition_point(|&item| item < far);
-    start..start + items[start..].partition_point(|&item| item == far)
+pub(super) fn positions_of(entry: i64, sorted: &[i64]) -> Range<usize> {
+    let start = sorted.partition_point(|&item| item < entry);
+    start..start + sorted[start..].partition_point(|&item| item == entry)
 }
 
 impl Part for Adjacency {
     fn heap_bytes(&self) -> usize {
-        self.slab.heap_bytes() + self.sum_bytes
+        self.slab.heap_bytes() + self.sums.heap_bytes()
     }
 
     fn shrink_to_fit(&mut self, arena: &mut Arena) {

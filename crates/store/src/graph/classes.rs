@@ -55,7 +55,7 @@ impl Class {
         self.rows.layout().width
     }
 
-    /// The nodes that have a value in it, among those of one slot.
+    /// The ids that have a value in it, among one slot's holders.
     pub(super) fn ids_in(&self, slot: usize, nodes: &Nodes) -> Vec<i64> {
         let count = self.rows.count_in(&SlotSet::from_iter([slot]));
         let mut ids =
@@ -94,8 +94,9 @@ impl Classes {
         }
         let table = Table::new("feature", &SparseSettings::new(width.try_into().ok()?)).ok()?;
         // The checksums on the disk depend on this.
-        let names = [&key.node_type, &key.name];
-        let seed = names.iter().fold(*seed, |seed, name| xxh3_64_with_seed(name.as_bytes(), seed));
+        let edges = [&key.relation, &key.far_type].into_iter().filter(|name| !name.is_empty());
+        let names = [&key.node_type, &key.name].into_iter().chain(edges);
+        let seed = names.fold(*seed, |seed, name| xxh3_64_with_seed(name.as_bytes(), seed));
         let mut rows = Rows::new(&table, seed, budget);
         rows.set_tier(tier, true);
         self.all.push(Class { key: key.clone(), rows });

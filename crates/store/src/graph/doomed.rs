@@ -1,4 +1,4 @@
-//! The nodes that one write removes.
+//! The ids of the nodes or the edges that one write removes.
 
 use std::collections::HashSet;
 
@@ -6,7 +6,7 @@ use shardwell_model::{mix, slot_of};
 
 const SIEVE_WORDS: usize = 1024;
 
-/// Nodes that are being removed, arranged to be looked for among many edges.
+/// Ids, arranged to be looked for among many edges.
 pub struct Doomed {
     ids: HashSet<i64>,
     /// In ascending order of slot, and then of id.
@@ -22,7 +22,7 @@ fn sieve_bit(id: i64) -> (usize, u64) {
 }
 
 impl Doomed {
-    pub(super) fn new(ids: impl Iterator<Item = i64>) -> Self {
+    pub fn new(ids: impl Iterator<Item = i64>) -> Self {
         let ids: HashSet<_> = ids.collect();
         let mut sorted = Vec::from_iter(ids.iter().copied());
         sorted.sort_unstable_by_key(|&id| (slot_of(id), id));

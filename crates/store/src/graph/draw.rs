@@ -4,7 +4,7 @@ use std::hint::select_unpredictable;
 
 use shardwell_model::Random;
 
-use super::adjacency::{HUB_EDGES, SUM_EDGES};
+use super::sums::{HUB_EDGES, SUM_EDGES};
 
 /// Beyond this many draws without replacement, one pass over all edges is quicker.
 const MOST_SKIPPED: usize = 128;

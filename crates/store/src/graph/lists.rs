@@ -99,12 +99,13 @@ impl<T: Part> Lists<T> {
         slot: usize,
         work: impl FnOnce(&mut T, &mut Arena) -> R,
     ) -> R {
-        if !self.0.contains_key(key) {
-            let parts = (0..SLOTS).map(|_| T::default()).collect();
-            self.0.insert(key.clone(), List { parts, arena: Arena::new(charge.budget()) });
-            charge.force(charge.bytes() + Self::EMPTY_BYTES);
+        if let Some(list) = self.0.get_mut(key) {
+            return list.change(charge, slot, work);
         }
-        self.0.get_mut(key).expect("the list was created above").change(charge, slot, work)
+        let parts = (0..SLOTS).map(|_| T::default()).collect();
+        let list = List { parts, arena: Arena::new(charge.budget()) };
+        charge.force(charge.bytes() + Self::EMPTY_BYTES);
+        self.0.entry(key.clone()).or_insert(list).change(charge, slot, work)
     }
 
     /// Changes one slot of every list.

@@ -6,36 +6,46 @@ mod arena;
 mod classes;
 mod doomed;
 mod draw;
+mod journal;
+mod labelled;
 mod lists;
 mod lookups;
 mod nodes;
 mod read;
+mod removal;
 mod sample;
 mod slab;
+mod slot_edit;
 mod spans;
+mod sums;
 #[cfg(test)]
 mod tests;
 mod transfer;
 mod values;
 mod write;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use shardwell_memory::{Budget, Charge};
-use shardwell_model::{SLOTS, SlotSet};
+use shardwell_model::SlotSet;
+use shardwell_wire::messages::ListKey;
 use shardwell_wire::messages::list_key::Kind;
 
 use self::adjacency::Adjacency;
 use self::classes::Classes;
 pub use self::classes::{Class, encode_value};
 pub use self::doomed::Doomed;
+pub use self::journal::Changes;
+use self::journal::Journal;
 use self::lists::Lists;
 pub use self::nodes::Nodes;
 pub use self::read::Page;
+pub use self::sample::Chooser;
 use self::slab::Slab;
+pub use self::slot_edit::SlotEdit;
 pub use self::transfer::Export;
 pub use self::values::Values;
-pub use self::write::Addition;
 use crate::table::Tier;
 
 pub struct Graph {
@@ -44,30 +54,23 @@ pub struct Graph {
     /// A value is here or in a class.
     values: Lists<Slab<u8>>,
     classes: Classes,
-    /// The number of checkpoints that have begun.
-    epoch: u64,
-    /// For each slot, the epoch of its last change.
-    changed: Vec<u64>,
-    /// The last few checkpoints, each with the epoch that it began.
-    marks: Vec<(u64, u64)>,
+    /// The next id of each edge type. They belong to the slot of node 0.
+    counters: BTreeMap<ListKey, i64>,
+    journal: Journal,
     /// What it holds on the heap. Memory is reserved before a change, so this only records it.
     charge: Charge,
 }
 
 impl Graph {
     pub fn new(budget: &Budget) -> Self {
-        let changed = vec![0; SLOTS];
-        let mut charge = budget.charge();
-        charge.force(size_of_val(&*changed));
         Self {
             nodes: Lists::default(),
             edges: Lists::default(),
             values: Lists::default(),
             classes: Classes::default(),
-            epoch: 0,
-            changed,
-            marks: Vec::new(),
-            charge,
+            counters: BTreeMap::new(),
+            journal: Journal::new(budget),
+            charge: budget.charge(),
         }
     }
 
@@ -82,12 +85,13 @@ impl Graph {
             + self.edges.page_bytes()
             + self.values.page_bytes()
             + self.classes.bytes()
+            + self.journal.bytes()
     }
 
     /// The nodes and the edges in some slots.
     pub fn counts(&self, slots: &SlotSet) -> (usize, usize) {
-        let nodes =
-            self.nodes.iter().flat_map(|(_, list)| slots.iter().map(|slot| list.parts[slot].len()));
+        let sets = self.nodes.iter().filter(|(key, _)| key.is_node_set());
+        let nodes = sets.flat_map(|(_, list)| slots.iter().map(|slot| list.parts[slot].len()));
         let outgoing = self.edges.iter().filter(|(key, _)| key.kind() == Kind::Out);
         let edges =
             outgoing.flat_map(|(_, list)| slots.iter().map(|slot| list.parts[slot].slab.count));

@@ -41,6 +41,10 @@ impl Nodes {
         })
     }
 
+    pub(super) fn contains(&self, id: i64) -> bool {
+        self.get(self.partition_point(|other| other < id)) == Some(&id)
+    }
+
     /// The ids from a position on.
     pub(super) fn iter_from(&self, position: usize) -> impl Iterator<Item = i64> {
         let chunks = &self.chunks[self.chunks.partition_point(|chunk| chunk.end <= position)..];
@@ -50,9 +54,8 @@ impl Nodes {
         tails.flatten().copied()
     }
 
-    /// `ids` must be ascending and distinct. Returns how many were new.
-    pub(super) fn add(&mut self, ids: &[i64]) -> usize {
-        let before = self.len();
+    /// `ids` must be ascending and distinct. Those that were not there go to `new`.
+    pub(super) fn add(&mut self, ids: &[i64], new: &mut Vec<i64>) {
         self.edit(ids, |old, ids| {
             let first_new = ids.iter().position(|id| old.binary_search(id).is_err())?;
             let mut merged = Vec::with_capacity(old.len() + ids.len() - first_new);
@@ -62,13 +65,13 @@ impl Nodes {
                 merged.extend_from_slice(below);
                 if onward.first() != Some(&id) {
                     merged.push(id);
+                    new.push(id);
                 }
                 rest = onward;
             }
             merged.extend_from_slice(rest);
             Some(merged)
         });
-        self.len() - before
     }
 
     /// `ids` must be ascending.
@@ -80,7 +83,11 @@ impl Nodes {
 
     /// Hands `change` each chunk in which some of `ids` belong, with those. What it returns, if
     /// anything, replaces the chunk.
-    fn edit(&mut self, mut ids: &[i64], change: impl Fn(&[i64], &[i64]) -> Option<Vec<i64>>) {
+    fn edit(
+        &mut self,
+        mut ids: &[i64],
+        mut change: impl FnMut(&[i64], &[i64]) -> Option<Vec<i64>>,
+    ) {
         debug_assert!(ids.is_sorted());
         let mut first_changed = usize::MAX;
         while let Some(&first) = ids.first() {
@@ -141,7 +148,9 @@ mod tests {
             let ids = (start..).step_by(turn as usize % 5 + 1).take(mix(!turn) as usize % 2500);
             let ids = Vec::from_iter(ids);
             if turn % 2 == 0 {
-                assert_eq!(nodes.add(&ids), ids.iter().filter(|&&id| model.insert(id)).count());
+                let mut new = Vec::new();
+                nodes.add(&ids, &mut new);
+                assert!(new.iter().eq(ids.iter().filter(|&&id| model.insert(id))));
             } else {
                 nodes.remove(&ids);
                 ids.iter().for_each(|id| _ = model.remove(id));

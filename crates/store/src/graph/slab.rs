@@ -7,7 +7,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use bytemuck::{Pod, cast_slice_mut};
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use super::arena::{Arena, Block};
 use super::lists::Part;
@@ -18,16 +18,21 @@ use crate::work;
 /// move it again, and leave a gap that is large enough to call for another packing.
 const LONG_LIST_ITEMS: u32 = 256;
 
-const ITEMS: usize = 0;
-/// Absent while all are 1.
-const WEIGHTS: usize = 1;
-const COLUMNS: usize = 2;
+/// Where lists are spaced out, each has room for one more item for this many that it has.
+const ITEMS_PER_SPARE: usize = 16;
 
-#[derive(Default)]
-pub(super) struct Slab<T> {
+pub(super) const ITEMS: usize = 0;
+/// Absent while all are 1.
+pub(super) const WEIGHTS: usize = 1;
+pub(super) const IDS: usize = 2;
+pub(super) const TIMES: usize = 3;
+pub(super) const EDGE_COLUMNS: usize = 4;
+
+/// It has up to `N` columns, of which the first holds items of type `T`.
+pub(super) struct Slab<T, const N: usize = 1> {
     spans: Spans,
     /// An absent column is empty. Growing, moving and packing treat all the others alike.
-    columns: [Block; COLUMNS],
+    columns: [Block; N],
     /// The positions that have been given to lists, gaps included.
     end: usize,
     /// The items in use.
@@ -35,13 +40,18 @@ pub(super) struct Slab<T> {
     item: PhantomData<T>,
 }
 
-/// A slab, to be read.
+impl<T, const N: usize> Default for Slab<T, N> {
+    fn default() -> Self {
+        let columns = std::array::from_fn(|_| Block::default());
+        Self { spans: Spans::default(), columns, end: 0, count: 0, item: PhantomData }
+    }
+}
+
+/// A slab's items, to be read.
 #[derive(Clone, Copy, Default)]
 pub(super) struct View<'a, T> {
     pub(super) cells: Cells<'a>,
     pub(super) items: &'a [T],
-    /// Beside the items, or empty while all are 1.
-    pub(super) weights: &'a [f32],
 }
 
 impl<'a, T> View<'a, T> {
@@ -61,24 +71,29 @@ impl<'a, T> View<'a, T> {
 }
 
 /// A slab's columns, to be written.
-pub(super) struct Columns<'a, T> {
-    bytes: [&'a mut [u8]; COLUMNS],
+pub(super) struct Columns<'a, T, const N: usize> {
+    bytes: [&'a mut [u8]; N],
     item: PhantomData<T>,
 }
 
-impl<T: Pod> Columns<'_, T> {
+impl<T: Pod, const N: usize> Columns<'_, T, N> {
     /// The bytes of an entry in each column.
-    const WIDTHS: [usize; COLUMNS] = [size_of::<T>(), size_of::<f32>()];
+    const WIDTHS: [usize; EDGE_COLUMNS] =
+        [size_of::<T>(), size_of::<f32>(), size_of::<i64>(), size_of::<i64>()];
 
     #[inline(always)]
     pub(super) fn items(&mut self) -> &mut [T] {
-        cast_slice_mut(self.bytes[ITEMS])
+        self.get_mut(ITEMS)
     }
 
-    /// Empty while all are 1.
     #[inline(always)]
-    pub(super) fn weights(&mut self) -> &mut [f32] {
-        cast_slice_mut(self.bytes[WEIGHTS])
+    pub(super) fn get<U: Pod>(&self, column: usize) -> &[U] {
+        cast_slice(self.bytes[column])
+    }
+
+    #[inline(always)]
+    pub(super) fn get_mut<U: Pod>(&mut self, column: usize) -> &mut [U] {
+        cast_slice_mut(self.bytes[column])
     }
 
     /// Moves entries in every column.
@@ -93,7 +108,7 @@ impl<T: Pod> Columns<'_, T> {
     }
 }
 
-impl<T: Pod> Slab<T> {
+impl<T: Pod, const N: usize> Slab<T, N> {
     #[inline(always)]
     pub(super) fn cells<'a>(&'a self, arena: &'a Arena) -> Cells<'a> {
         self.spans.cells(arena)
@@ -101,37 +116,48 @@ impl<T: Pod> Slab<T> {
 
     #[inline(always)]
     pub(super) fn view<'a>(&'a self, arena: &'a Arena) -> View<'a, T> {
-        View {
-            cells: self.cells(arena),
-            items: &arena.get(&self.columns[ITEMS])[..self.end],
-            weights: arena.get(&self.columns[WEIGHTS]),
-        }
+        View { cells: self.cells(arena), items: &self.column(arena, ITEMS)[..self.end] }
+    }
+
+    /// It may be longer than the items, and is empty if it is absent.
+    #[inline(always)]
+    pub(super) fn column<'a, U: Pod>(&'a self, arena: &'a Arena, column: usize) -> &'a [U] {
+        arena.get(&self.columns[column])
     }
 
     #[inline]
-    pub(super) fn columns<'a>(&'a mut self, arena: &'a mut Arena) -> Columns<'a, T> {
+    pub(super) fn columns<'a>(&'a mut self, arena: &'a mut Arena) -> Columns<'a, T, N> {
         Columns { bytes: arena.get_all_mut(&mut self.columns), item: PhantomData }
     }
 
-    pub(super) fn is_weighted(&self, arena: &Arena) -> bool {
-        self.has_column(arena, WEIGHTS)
+    pub(super) fn has_column(&self, arena: &Arena, column: usize) -> bool {
+        column < N && !self.column::<u64>(arena, column).is_empty()
     }
 
-    /// Spares a first load the copying and the slack of growth.
+    /// About the bytes of its items and of their index.
+    pub(super) fn data_bytes(&self, arena: &Arena) -> usize {
+        let widths = (0..N).filter(|&it| self.has_column(arena, it));
+        let width: usize = widths.map(|column| Columns::<T, N>::WIDTHS[column]).sum();
+        self.count * width + self.spans.len() * size_of::<Span>()
+    }
+
+    /// Makes room for additions. That spares a first load the copying and the slack of growth.
     pub(super) fn expect(&mut self, arena: &mut Arena, lists: usize, items: usize) {
         if self.spans.len() == 0 {
             self.spans.fit(arena, lists);
             if self.end + items > self.capacity(arena) {
                 self.set_capacity(arena, self.end + items);
             }
+        } else if self.end == self.count && self.has_column(arena, IDS) {
+            self.space_out(arena);
         }
     }
 
-    /// Gives every item a weight of 1. There must be none yet, and room for some item.
-    pub(super) fn add_weights(&mut self, arena: &mut Arena) {
-        let bytes = self.capacity(arena) * size_of::<f32>();
-        arena.resize(&mut self.columns[WEIGHTS], bytes);
-        arena.get_mut(&mut self.columns[WEIGHTS])[..self.end].fill(1f32);
+    /// Gives every item an entry in a new column. There must be room for some item.
+    pub(super) fn add_column<U: Pod>(&mut self, arena: &mut Arena, column: usize, entry: U) {
+        let bytes = self.capacity(arena) * size_of::<U>();
+        arena.resize(&mut self.columns[column], bytes);
+        arena.get_mut(&mut self.columns[column])[..self.end].fill(entry);
     }
 
     /// Sets a list's length to what `new_len` makes of it, and returns where the list now is. It
@@ -175,17 +201,18 @@ impl<T: Pod> Slab<T> {
         if self.spans.is_sparse(arena) {
             self.spans.fit(arena, self.spans.len() / 4);
         }
-        // Packing visits empty lists too.
-        if gaps > self.count.max(self.spans.len()) / 2 {
+        if self.has_column(arena, IDS) {
+            if gaps > 2 * self.count / ITEMS_PER_SPARE + self.spans.len() {
+                self.space_out(arena);
+            }
+        } else if gaps > self.count.max(self.spans.len()) / 2 {
+            // Packing visits empty lists too, so they count above.
             self.pack(arena, |span| match span.len {
                 ..LONG_LIST_ITEMS => span.len,
                 len => span.room.min(len.saturating_add(len / 4)),
             });
+            self.set_capacity(arena, self.end);
         }
-    }
-
-    fn has_column(&self, arena: &Arena, column: usize) -> bool {
-        !arena.get::<u64>(&self.columns[column]).is_empty()
     }
 
     fn capacity(&self, arena: &Arena) -> usize {
@@ -193,7 +220,7 @@ impl<T: Pod> Slab<T> {
     }
 
     fn set_capacity(&mut self, arena: &mut Arena, capacity: usize) {
-        for (column, width) in Columns::<T>::WIDTHS.into_iter().enumerate() {
+        for (column, width) in Columns::<T, N>::WIDTHS.into_iter().enumerate().take(N) {
             if column == ITEMS || self.has_column(arena, column) {
                 arena.resize(&mut self.columns[column], capacity * width);
             }
@@ -223,11 +250,29 @@ impl<T: Pod> Slab<T> {
             }
         }
         self.end = end;
-        self.set_capacity(arena, end);
+    }
+
+    /// Gives every list a little room. Edges with ids are wide, and a stream of them soon reaches
+    /// most lists, each of which would otherwise move and leave a gap of its own size.
+    fn space_out(&mut self, arena: &mut Arena) {
+        self.pack(arena, |span| span.len);
+        let mut spans = Vec::from_iter(self.spans.iter_mut(arena));
+        spans.sort_unstable_by_key(|span| span.start);
+        let mut moves = Vec::with_capacity(spans.len());
+        self.end = 0;
+        for span in spans {
+            moves.push((span.range(), self.end));
+            span.start = self.end;
+            span.room = span.len.saturating_add(span.len / ITEMS_PER_SPARE as u32 + 1);
+            self.end += span.room as usize;
+        }
+        self.set_capacity(arena, self.end + self.count / ITEMS_PER_SPARE);
+        let mut columns = self.columns(arena);
+        moves.into_iter().rev().for_each(|(from, to)| columns.copy_within(from, to));
     }
 }
 
-impl<T: Pod + Default> Part for Slab<T> {
+impl<T: Pod, const N: usize> Part for Slab<T, N> {
     fn heap_bytes(&self) -> usize {
         self.spans.heap_bytes() + self.columns.iter().map(Block::heap_bytes).sum::<usize>()
     }

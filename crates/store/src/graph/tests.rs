@@ -4,17 +4,20 @@ use bytemuck::cast_slice;
 use shardwell_memory::Budget;
 use shardwell_model::{SLOTS, SlotSet, mix, slot_of};
 use shardwell_wire::graph::gather::Ragged;
+use shardwell_wire::graph::{Form, ONE};
+use shardwell_wire::messages::edit::Action;
 use shardwell_wire::messages::graph_read::Sample;
 use shardwell_wire::messages::list_key::Kind;
 use shardwell_wire::messages::{Edit, ListKey};
 
-use super::adjacency::{Adjacency, Edge, ONE};
+use super::adjacency::{Adjacency, Plain};
 use super::arena::Arena;
-use super::{Addition, Graph, Page};
+use super::{Doomed, Graph, Page, SlotEdit};
 use crate::work;
 
 /// The store does not check which slot an id is in, so most tests use this one.
 const SLOT: usize = 0;
+const WEIGHTED: Form = Form { weighted: true, has_ids: false, has_times: false };
 
 fn edit(kind: Kind, weighted: bool, words: &[i64]) -> Edit {
     let list = Some(ListKey { kind: kind.into(), ..ListKey::default() });
@@ -26,8 +29,8 @@ fn edit(kind: Kind, weighted: bool, words: &[i64]) -> Edit {
 /// Returns the memory that a server would have reserved.
 fn apply(graph: &mut Graph, edit: &Edit, payload: &[u8]) -> usize {
     let reserved = graph.bytes_needed(edit, payload.len(), &SlotSet::from_iter([SLOT]));
-    let addition = Addition::new(edit.kind(), &[edit.records(payload).unwrap()]);
-    graph.add(edit.list.as_ref().unwrap(), SLOT, addition);
+    let sorted = SlotEdit::new(edit.kind(), edit.action(), &[edit.records(payload).unwrap()]);
+    graph.apply(edit.list.as_ref().unwrap(), SLOT, sorted);
     reserved
 }
 
@@ -49,11 +52,12 @@ fn a_growing_hub_does_not_pack_its_slot_each_time() {
     let arena = &mut Arena::new(&Budget::new(usize::MAX));
     let mut adjacency = Adjacency::default();
     let edge = |far| (7, far, 2f32.to_bits());
-    adjacency.add(arena, &Vec::from_iter((0..50_000).map(edge)));
-    adjacency.add(arena, &[edge(50_000)]);
+    adjacency.add(arena, &Vec::from_iter((0..50_000).map(edge)), WEIGHTED);
+    adjacency.add(arena, &[edge(50_000)], WEIGHTED);
     for far in 50_001..51_000 {
-        assert!(work::of(|| adjacency.add(arena, &[edge(far)])) < 50);
-        assert!(work::of(|| adjacency.remove(arena, &[edge(far - 1), edge(far + 1)])) < 50);
+        assert!(work::of(|| adjacency.add(arena, &[edge(far)], WEIGHTED)) < 50);
+        let pairs = [edge(far - 1), edge(far + 1)];
+        assert!(work::of(|| adjacency.remove(arena, &pairs, false, &mut Vec::new())) < 50);
     }
 }
 
@@ -69,7 +73,7 @@ fn empty_values_do_not_rebuild_their_index_each_time() {
 fn edges_and_sums_are_as_if_added_at_once() {
     let arena = &mut Arena::new(&Budget::new(usize::MAX));
     let mut adjacency = Adjacency::default();
-    let mut model = Vec::<Edge>::new();
+    let mut model = Vec::<Plain>::new();
     for turn in 0..300 {
         let edge = |at: u64| {
             let bits = mix(turn << 32 | at);
@@ -79,20 +83,20 @@ fn edges_and_sums_are_as_if_added_at_once() {
         let mut edges = Vec::from_iter((0..mix(turn) % 200).map(edge));
         edges.sort_unstable();
         if turn % 3 == 2 {
-            adjacency.remove(arena, &edges);
+            adjacency.remove(arena, &edges, false, &mut Vec::new());
             model.retain(|old| !edges.iter().any(|gone| (gone.0, gone.1) == (old.0, old.1)));
         } else {
-            adjacency.add(arena, &edges);
+            adjacency.add(arena, &edges, WEIGHTED);
             model.extend(edges);
             model.sort_unstable();
         }
         let mut fresh = Adjacency::default();
-        fresh.add(&mut Arena::new(&Budget::new(0)), &model);
+        fresh.add(&mut Arena::new(&Budget::new(0)), &model, WEIGHTED);
         assert_eq!(adjacency.sums, fresh.sums);
-        let slab = adjacency.slab.view(arena);
-        let weight = |at: usize| slab.weights.get(at).map_or(ONE, |weight| weight.to_bits());
-        let edges_of =
-            |id| slab.find(id).unwrap_or_default().map(move |at| (id, slab.items[at], weight(at)));
+        let edges_of = |id| {
+            let edges = adjacency.of(arena, id);
+            (0..edges.items.len()).map(move |at| (id, edges.items[at], edges.get(id, at).weight))
+        };
         assert!((0..3).flat_map(edges_of).eq(model.iter().copied()));
     }
 }
@@ -142,12 +146,10 @@ fn change(graph: &mut Graph, records: &[[i64; 3]], is_removal: bool) {
     for records in records.chunk_by(|left, right| slot_of(left[0]) == slot_of(right[0])) {
         let edit = edit(Kind::Out, true, records.as_flattened());
         let key = edit.list.as_ref().unwrap();
-        let sorted = Addition::new(Kind::Out, &[edit.records(cast_slice(records)).unwrap()]);
-        if is_removal {
-            graph.remove_edges(key, slot_of(records[0][0]), sorted);
-        } else {
-            graph.add(key, slot_of(records[0][0]), sorted);
-        }
+        let action = if is_removal { Action::Remove } else { Action::Add };
+        let sorted =
+            SlotEdit::new(Kind::Out, action, &[edit.records(cast_slice(records)).unwrap()]);
+        graph.apply(key, slot_of(records[0][0]), sorted);
     }
 }
 
@@ -169,7 +171,7 @@ fn a_graph_in_an_arena_samples_as_one_on_the_heap() {
         };
         let mut records = Vec::from_iter((0..15_000).map(record));
         records.sort_by_key(|record| slot_of(record[0]));
-        let doomed = Graph::doom(ids[..35].iter().copied());
+        let doomed = Doomed::new(ids[..35].iter().copied());
         let samples = graphs.each_mut().map(|graph| {
             match turn {
                 4 | 10 => change(graph, &records, true),
@@ -180,7 +182,7 @@ fn a_graph_in_an_arena_samples_as_one_on_the_heap() {
             [(None, false), (Some(5), false), (Some(5), true)].map(|(k, weighted)| {
                 let mut page = Page { skip: 0, most: usize::MAX, unfinished: false };
                 let mut out = Ragged::default();
-                let sample = Sample { k, weighted, replace: false, seed: turn };
+                let sample = Sample { k, weighted, seed: turn, ..Sample::default() };
                 graph.sample(&key, sample, &inputs, &mut page, &mut out);
                 (out.counts, out.items, out.weights)
             })

@@ -1,13 +1,42 @@
 //! Reads the values of features, some of which may be on the disk.
 
+use std::ops::Range;
+
 use shardwell_cold::Misses;
+use shardwell_memory::{prefetch, prefetch_all};
 use shardwell_model::slot_of;
 use shardwell_wire::graph::gather::{ABSENT, Input, Ragged};
 use shardwell_wire::messages::ListKey;
 
 use super::classes::{Class, value_of};
-use super::{Graph, Page};
+use super::lists::List;
+use super::slab::Slab;
+use super::{Graph, Page, lookups};
 use crate::table::Rows;
+
+/// The values between the one that is being copied and the one that starts to load.
+const AHEAD: usize = 8;
+
+/// Where one feature's values are.
+pub(super) struct Feature<'a> {
+    graph: &'a Graph,
+    list: Option<&'a List<Slab<u8>>>,
+    pub(super) classes: Vec<usize>,
+}
+
+impl<'a> Feature<'a> {
+    pub(super) fn in_slab(&self, id: i64) -> Option<&'a [u8]> {
+        self.list.and_then(|list| list.parts[slot_of(id)].view(&list.arena).items_of(id))
+    }
+
+    fn rows(&self) -> impl Iterator<Item = (usize, &'a Rows)> {
+        self.classes.iter().map(|&class| (class, &self.graph.classes()[class].rows))
+    }
+
+    pub(super) fn has(&self, id: i64) -> bool {
+        self.in_slab(id).is_some() || self.rows().any(|(_, rows)| rows.has(id))
+    }
+}
 
 /// Values as they were when they were asked for. The caller reads the misses, with no lock held.
 #[derive(Default)]
@@ -40,10 +69,62 @@ impl Values {
 }
 
 impl Graph {
+    pub(super) fn feature(&self, key: &ListKey) -> Feature<'_> {
+        Feature { graph: self, list: self.values.get(key), classes: self.classes.of(key) }
+    }
+
+    /// Fills a row of `out` with each input's value, and its entry in `present` with whether it has
+    /// one of that size. Returns false, with the rows unfinished, if any value is on the disk.
+    pub fn hot_rows(
+        &self,
+        key: &ListKey,
+        inputs: &[Input],
+        out: &mut [u8],
+        present: &mut [u8],
+    ) -> bool {
+        let feature = self.feature(key);
+        let width = out.len() / inputs.len().max(1);
+        present.fill(0);
+        let mut take = |at: usize, value: &[u8]| {
+            if value.len() == width {
+                out[at * width..][..width].copy_from_slice(value);
+                present[at] = 1;
+            }
+        };
+        for (_, rows) in feature.rows() {
+            rows.visit_hot(inputs.iter().map(|input| input[0]), |at, it| take(at, value_of(it)));
+        }
+        if let Some(list) = feature.list {
+            let mut values = Vec::with_capacity(inputs.len());
+            let fetch = |slab, range: Range<usize>, _| &Slab::view(slab, &list.arena).items[range];
+            lookups::for_each(
+                list,
+                |slab| slab,
+                inputs,
+                fetch,
+                |_, value| {
+                    prefetch(value, 0);
+                    values.push(value);
+                    Some(())
+                },
+            );
+            for (at, value) in values.iter().enumerate() {
+                values.get(at + AHEAD).inspect(|ahead| prefetch_all(ahead, 0, ahead.len()));
+                take(at, value);
+            }
+        }
+        for (at, &[id, _]) in inputs.iter().enumerate().filter(|&(at, _)| present[at] == 0) {
+            if feature.rows().any(|(_, rows)| rows.miss(id, 0).is_some()) {
+                return false;
+            }
+            out[at * width..][..width].fill(0);
+        }
+        true
+    }
+
     /// A value is never cut, since it could change between two replies.
     pub fn values(&self, keys: &[ListKey], inputs: &[Input], page: &Page) -> Values {
-        let lists =
-            Vec::from_iter(keys.iter().map(|key| (self.values.get(key), self.classes.of(key))));
+        let features = Vec::from_iter(keys.iter().map(|key| self.feature(key)));
         let mut missed =
             Vec::from_iter(self.classes().iter().map(|it| Misses::new(it.rows.layout())));
         let mut hot = Ragged::default();
@@ -52,15 +133,13 @@ impl Graph {
             if hot.items.len() + cold_bytes >= page.most {
                 break;
             }
-            let (list, classes) =
-                lists.get(list as usize).map_or((None, &[][..]), |it| (it.0, &it.1));
-            let rows = |&class: &usize| &self.classes()[class].rows;
-            let in_slab = || list.and_then(|it| it.parts[slot_of(id)].view(&it.arena).items_of(id));
-            let value =
-                classes.iter().find_map(|it| rows(it).hot_words(id)).map(value_of).or_else(in_slab);
+            let feature = features.get(list as usize);
+            let rows = || feature.into_iter().flat_map(Feature::rows);
+            let in_class = rows().find_map(|(_, rows)| rows.hot_words(id)).map(value_of);
+            let value = in_class.or_else(|| feature?.in_slab(id));
             if value.is_none()
                 && let Some((class, miss)) =
-                    classes.iter().find_map(|it| Some((*it, rows(it).miss(id, at)?)))
+                    rows().find_map(|(class, rows)| Some((class, rows.miss(id, at)?)))
             {
                 cold_bytes += missed[class].layout.record_bytes();
                 missed[class].list.push(miss);
@@ -106,9 +185,9 @@ impl Graph {
         self.class_rows(class)
     }
 
-    /// For each class by position, the nodes of a slot that have values in it.
+    /// For each class by position, the ids of a slot that have values in it.
     pub fn classes_in(&self, slot: usize) -> Vec<Vec<i64>> {
-        let nodes = |class: &Class| self.nodes_in_slot(&ListKey::nodes(&class.key.node_type), slot);
+        let nodes = |class: &Class| self.nodes_in_slot(&class.key.holders(), slot);
         self.classes().iter().map(|class| class.ids_in(slot, nodes(class))).collect()
     }
 }

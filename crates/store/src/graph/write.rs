@@ -1,70 +1,27 @@
 //! Additions and removals, one slot at a time.
 
+use std::collections::BTreeSet;
+
 use shardwell_model::SlotSet;
-use shardwell_wire::graph::Records;
+use shardwell_wire::graph::{COUNTER_SLOT, Edge, Form};
 use shardwell_wire::messages::edit::Action;
 use shardwell_wire::messages::list_key::Kind;
 use shardwell_wire::messages::{Edit, ListKey};
 
-use super::adjacency::{Edge, ONE};
+use super::adjacency::{Adjacency, AsEdge};
 use super::arena::Arena;
 use super::lists::Part;
-use super::{Doomed, Graph};
+use super::slab::WEIGHTS;
+use super::slot_edit::Sorted;
+use super::{Doomed, Graph, SlotEdit};
 
 /// A node's place in its set, and in the index of its edges in each direction. A write of edges
 /// names their ends as nodes too, and so reserves this for them.
 const NODE_BYTES: usize = 72;
-/// A node's place in the index of one feature.
-const VALUE_BYTES: usize = 36;
-const EDGE_BYTES: usize = size_of::<i64>();
+/// An id's place in the index of one feature, and among its holders.
+const VALUE_BYTES: usize = 44;
 /// An edge's weight, and its share of a hub's running sums.
 const WEIGHT_BYTES: usize = 6;
-
-/// Records for one list in one slot, put in order without the graph's lock.
-pub struct Addition<'a>(Sorted<'a>);
-
-enum Sorted<'a> {
-    Nodes(Vec<i64>),
-    Edges(Vec<Edge>),
-    Values(Vec<(i64, &'a [u8])>),
-}
-
-impl<'a> Addition<'a> {
-    pub fn new(kind: Kind, stretches: &[Records<'a>]) -> Self {
-        let count = stretches.iter().map(|records| records.words.len() / records.stride).sum();
-        Self(match kind {
-            Kind::Nodes => {
-                let mut ids: Vec<i64> =
-                    stretches.iter().flat_map(|records| records.words).copied().collect();
-                ids.sort_unstable();
-                ids.dedup();
-                Sorted::Nodes(ids)
-            }
-            Kind::Out | Kind::In => {
-                let mut edges = Vec::with_capacity(count);
-                for Records { stride, words, .. } in stretches {
-                    edges.extend(words.chunks_exact(*stride).map(|record| {
-                        (record[0], record[1], record.get(2).map_or(ONE, |&bits| bits as u32))
-                    }));
-                }
-                edges.sort_unstable();
-                Sorted::Edges(edges)
-            }
-            Kind::Feature => {
-                let mut values = Vec::with_capacity(count);
-                for &Records { words, values: mut rest, .. } in stretches {
-                    for &[id, len] in words.as_chunks().0 {
-                        values.push((
-                            id,
-                            rest.split_off(..len as usize).expect("the edit was checked"),
-                        ));
-                    }
-                }
-                Sorted::Values(values)
-            }
-        })
-    }
-}
 
 impl Graph {
     /// The memory to reserve for an edit of `slots`, whose arrays have `payload` bytes.
@@ -74,11 +31,12 @@ impl Graph {
         match key.kind() {
             Kind::Nodes => self.nodes.bytes_to_create(key) + count * NODE_BYTES,
             Kind::Feature => self.values.bytes_to_create(key) + payload + count * VALUE_BYTES,
+            Kind::Counter => 0,
             Kind::Out | Kind::In => {
                 let list = self.edges.get(key);
                 let mut slabs = slots.iter().filter_map(|slot| {
                     let slab = &list?.parts[slot].slab;
-                    Some((slab.count, slab.is_weighted(&list?.arena)))
+                    Some((slab.count, slab.has_column(&list?.arena, WEIGHTS)))
                 });
                 let weights = if edit.weighted {
                     // A slot's first weighted edge gives all of its edges weights.
@@ -89,101 +47,167 @@ impl Graph {
                 } else {
                     0
                 };
-                self.edges.bytes_to_create(key) + count * EDGE_BYTES + weights * WEIGHT_BYTES
+                let words = 1 + usize::from(edit.has_ids) + usize::from(edit.has_times);
+                self.edges.bytes_to_create(key)
+                    + count * words * size_of::<i64>()
+                    + weights * WEIGHT_BYTES
             }
         }
     }
 
     /// Returns the number of nodes that were new.
-    pub fn add(&mut self, key: &ListKey, slot: usize, Addition(sorted): Addition<'_>) -> usize {
-        let charge = &mut self.charge;
-        let mut added = 0;
+    pub fn apply(&mut self, key: &ListKey, slot: usize, edit: SlotEdit<'_>) -> usize {
+        let SlotEdit { action, form, sorted } = edit;
         match sorted {
-            Sorted::Nodes(ids) => {
-                added = self.nodes.change(charge, key, slot, |nodes, _| nodes.add(&ids));
-                if added == 0 {
-                    return 0;
-                }
+            Sorted::Ids(ids) if action == Action::Add => return self.add_nodes(key, slot, &ids),
+            Sorted::Ids(ids) if key.kind() == Kind::Nodes => self.erase_nodes(key, slot, &ids),
+            Sorted::Ids(ids) => self.erase_values(key, slot, &ids),
+            Sorted::Plain(edges) => self.change_edges(key, slot, action, form, &edges),
+            Sorted::Labelled(edges) => self.change_edges(key, slot, action, form, &edges),
+            Sorted::Values(values) => self.set_values(key, slot, &values),
+            Sorted::Counter(least) => {
+                let next = self.counters.entry(key.clone()).or_default();
+                *next = least.max(*next);
+                self.note(slot, key, Action::Add, &[0, least]);
             }
-            Sorted::Edges(edges) => {
-                self.edges
-                    .change(charge, key, slot, |adjacency, arena| adjacency.add(arena, &edges));
-            }
-            Sorted::Values(values) => self.values.change(charge, key, slot, |slab, arena| {
-                let are_rows = self.classes.set(key, &values);
-                let kept =
-                    || values.iter().zip(&are_rows).filter(|it| !it.1).map(|((_, it), _)| it.len());
-                slab.expect(arena, kept().count(), kept().sum());
-                for (&(id, value), &is_row) in values.iter().zip(&are_rows) {
-                    if is_row {
-                        slab.remove(arena, id);
-                    } else {
-                        let place = slab.resize(arena, id, |_| value.len());
-                        slab.columns(arena).items()[place].copy_from_slice(value);
-                    }
-                }
-                slab.tidy(arena);
-            }),
         }
-        self.changed[slot] = self.epoch;
-        added
+        0
     }
 
-    /// Removes every edge between each pair of ends.
-    pub fn remove_edges(&mut self, key: &ListKey, slot: usize, Addition(sorted): Addition<'_>) {
-        let (Sorted::Edges(edges), Some(_)) = (sorted, self.edges.get(key)) else { return };
-        self.edges.change(&mut self.charge, key, slot, |adjacency, arena| {
-            adjacency.remove(arena, &edges)
+    /// Applies to one slot an edit that every server gets. `doomed` has its ids.
+    pub fn apply_broadcast(&mut self, edit: &Edit, words: &[i64], doomed: &Doomed, slot: usize) {
+        match (&edit.list, edit.action()) {
+            (Some(key), Action::Remove) => self.remove_nodes(&key.node_type, slot, doomed),
+            (Some(key), Action::RemoveIds) => self.cut_edges(key, slot, |edges, arena, gone| {
+                edges.remove_doomed(arena, |edges| edges.ids, doomed, gone);
+            }),
+            (Some(key), Action::Expire) => {
+                self.cut_edges(key, slot, |edges, arena, gone| edges.expire(arena, words[0], gone));
+            }
+            (list, _) => self.clear(list.as_ref(), slot),
+        }
+    }
+
+    fn add_nodes(&mut self, key: &ListKey, slot: usize, ids: &[i64]) -> usize {
+        let mut new = Vec::new();
+        self.nodes.change(&mut self.charge, key, slot, |nodes, _| nodes.add(ids, &mut new));
+        self.note(slot, key, Action::Add, &new);
+        if key.is_node_set() { new.len() } else { 0 }
+    }
+
+    fn erase_nodes(&mut self, key: &ListKey, slot: usize, ids: &[i64]) {
+        if self.nodes.get(key).is_some() {
+            self.nodes.change(&mut self.charge, key, slot, |nodes, _| nodes.remove(ids));
+            self.note(slot, key, Action::Erase, ids);
+        }
+    }
+
+    fn change_edges<E: AsEdge>(
+        &mut self,
+        key: &ListKey,
+        slot: usize,
+        action: Action,
+        form: Form,
+        edges: &[E],
+    ) {
+        if action == Action::Add {
+            self.edges.change(&mut self.charge, key, slot, |it, arena| it.add(arena, edges, form));
+            self.note_edges(slot, key, action, form, edges);
+        } else {
+            let exact = form.is_labelled();
+            self.cut_edges(key, slot, |it, arena, gone| it.remove(arena, edges, exact, gone));
+        }
+    }
+
+    /// Has `cut` remove edges from a list, if that exists.
+    fn cut_edges(
+        &mut self,
+        key: &ListKey,
+        slot: usize,
+        cut: impl FnOnce(&mut Adjacency, &mut Arena, &mut Vec<Edge>),
+    ) {
+        let Some(list) = self.edges.get(key) else { return };
+        let form = Form { weighted: false, ..list.parts[slot].all(&list.arena).form() };
+        let mut gone = Vec::new();
+        self.edges.change(&mut self.charge, key, slot, |edges, arena| cut(edges, arena, &mut gone));
+        self.note_edges(slot, key, Action::Remove, form, &gone);
+    }
+
+    fn set_values(&mut self, key: &ListKey, slot: usize, values: &[(i64, &[u8])]) {
+        let are_rows = self.classes.set(key, values);
+        self.values.change(&mut self.charge, key, slot, |slab, arena| {
+            let kept =
+                || values.iter().zip(&are_rows).filter(|it| !it.1).map(|((_, it), _)| it.len());
+            slab.expect(arena, kept().count(), kept().sum());
+            for (&(id, value), &is_row) in values.iter().zip(&are_rows) {
+                if is_row {
+                    slab.remove(arena, id);
+                } else {
+                    let place = slab.resize(arena, id, |_| value.len());
+                    slab.columns(arena).items()[place].copy_from_slice(value);
+                }
+            }
+            slab.tidy(arena);
         });
-        self.changed[slot] = self.epoch;
+        let mut ids = Vec::from_iter(values.iter().map(|&(id, _)| id));
+        self.note(slot, key, Action::Add, &ids);
+        if !key.is_node_feature() && are_rows.contains(&true) {
+            ids.sort_unstable();
+            ids.dedup();
+            self.add_nodes(&key.holders(), slot, &ids);
+        }
     }
 
-    /// What [`remove_nodes`](Self::remove_nodes) needs for every slot.
-    pub fn doom(ids: impl Iterator<Item = i64>) -> Doomed {
-        Doomed::new(ids)
+    /// `ids` must be ascending.
+    fn erase_values(&mut self, key: &ListKey, slot: usize, ids: &[i64]) {
+        let classes = self.classes.all.iter_mut().filter(|class| class.key == *key);
+        classes.for_each(|class| class.rows.remove(ids));
+        if self.values.get(key).is_some() {
+            self.values.change(&mut self.charge, key, slot, |slab, arena| {
+                ids.iter().for_each(|&id| slab.remove(arena, id));
+                slab.tidy(arena);
+            });
+        }
+        self.note(slot, key, Action::Add, ids);
+        if !key.is_node_feature() {
+            self.erase_nodes(&key.holders(), slot, ids);
+        }
     }
 
     /// Removes one slot's part of some nodes: themselves, their values, and edges from or to them.
     /// Nothing leads from a node to the edges that end there, so it passes over all of them.
-    pub fn remove_nodes(&mut self, node_type: &str, slot: usize, doomed: &Doomed) {
-        let charge = &mut self.charge;
+    pub(super) fn remove_nodes(&mut self, node_type: &str, slot: usize, doomed: &Doomed) {
         let here = doomed.in_slot(slot);
-        let mut changed = !here.is_empty();
-        self.edges.change_all(charge, slot, |key, adjacency, arena| {
-            if key.node_type == node_type {
-                adjacency.remove_from(arena, here);
-            }
-            if key.far_type == node_type {
-                changed |= adjacency.remove_to(arena, doomed);
-            }
-        });
-        if !here.is_empty() {
-            let classes = self.classes.all.iter_mut();
-            classes.filter(|it| it.key.node_type == node_type).for_each(|it| it.rows.remove(here));
-            self.values.change_all(charge, slot, |key, slab, arena| {
+        let set = ListKey::nodes(node_type);
+        let touched = self
+            .edges
+            .iter()
+            .filter(|(key, list)| set.covers(key) && list.parts[slot].slab.count > 0);
+        for key in Vec::from_iter(touched.map(|(key, _)| key.clone())) {
+            self.cut_edges(&key, slot, |edges, arena, gone| {
                 if key.node_type == node_type {
-                    here.iter().for_each(|&id| slab.remove(arena, id));
-                    slab.tidy(arena);
+                    edges.remove_from(arena, here, gone);
                 }
-            });
-            self.nodes.change_all(charge, slot, |key, nodes, _| {
-                if key.node_type == node_type {
-                    nodes.remove(here);
+                if key.far_type == node_type {
+                    edges.remove_doomed(arena, |edges| edges.items, doomed, gone);
                 }
             });
         }
-        if changed {
-            self.changed[slot] = self.epoch;
+        if !here.is_empty() {
+            let in_classes = self.classes.all.iter().map(|class| &class.key);
+            let keys = self.values.iter().map(|(key, _)| key).chain(in_classes);
+            let own = keys.filter(|key| key.is_node_feature() && key.node_type == node_type);
+            for key in BTreeSet::from_iter(own.cloned()) {
+                self.erase_values(&key, slot, here);
+            }
+            self.erase_nodes(&set, slot, here);
         }
     }
 
-    /// Empties one slot of one list, of all that concerns a node type, or of everything.
+    /// Empties one slot of all that a list covers, or of everything.
     pub fn clear(&mut self, what: Option<&ListKey>, slot: usize) {
         fn is_cleared(what: Option<&ListKey>, key: &ListKey) -> bool {
-            what.is_none_or(|what| match what.kind() {
-                Kind::Nodes => key.node_type == what.node_type || key.far_type == what.node_type,
-                _ => key == what,
-            })
+            what.is_none_or(|what| what.covers(key))
         }
         fn clear<T: Part>(what: Option<&ListKey>) -> impl Fn(&ListKey, &mut T, &mut Arena) {
             move |key, part, arena| {
@@ -202,7 +226,10 @@ impl Graph {
         self.nodes.change_all(&mut self.charge, slot, clear(what));
         self.edges.change_all(&mut self.charge, slot, clear(what));
         self.values.change_all(&mut self.charge, slot, clear(what));
-        self.changed[slot] = self.epoch;
+        if slot == *COUNTER_SLOT {
+            self.counters.retain(|key, _| !is_cleared(what, key));
+        }
+        self.journal.give_up(slot);
     }
 
     /// Gives up the room that a slot keeps for growth. A slot that is restored piece by piece then
@@ -210,5 +237,36 @@ impl Graph {
     pub fn shrink_to_fit(&mut self, slot: usize) {
         self.edges.change_all(&mut self.charge, slot, |_, part, arena| part.shrink_to_fit(arena));
         self.values.change_all(&mut self.charge, slot, |_, part, arena| part.shrink_to_fit(arena));
+    }
+
+    fn note(&mut self, slot: usize, key: &ListKey, action: Action, words: &[i64]) {
+        if self.admits(slot, words.len()) {
+            self.journal.note(slot, key, action, Form::default(), words);
+        }
+    }
+
+    fn note_edges<E: AsEdge>(
+        &mut self,
+        slot: usize,
+        key: &ListKey,
+        action: Action,
+        form: Form,
+        edges: &[E],
+    ) {
+        if self.admits(slot, edges.len() * form.stride()) {
+            let mut words = Vec::with_capacity(edges.len() * form.stride());
+            edges.iter().for_each(|it| form.push(it.edge(), &mut words));
+            self.journal.note(slot, key, action, form, &words);
+        }
+    }
+
+    fn admits(&mut self, slot: usize, words: usize) -> bool {
+        let slot_bytes = || {
+            let nodes = self.nodes.iter().map(|(_, it)| it.parts[slot].heap_bytes());
+            let edges = self.edges.iter().map(|(_, it)| it.parts[slot].slab.data_bytes(&it.arena));
+            let values = self.values.iter().map(|(_, it)| it.parts[slot].data_bytes(&it.arena));
+            nodes.chain(edges).chain(values).sum()
+        };
+        words > 0 && self.journal.admits(slot, words, slot_bytes)
     }
 }

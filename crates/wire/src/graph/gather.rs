@@ -6,7 +6,7 @@ use std::collections::TryReserveError;
 use bytemuck::{Pod, cast_slice, try_cast_slice};
 use shardwell_model::{Error, slot_of};
 
-use crate::messages::graph_read::{Op, Plain};
+use crate::messages::graph_read::{Op, Plain, Temporal};
 use crate::messages::{Feature, Found, GraphRead};
 
 /// The count of a node that has no value.
@@ -15,14 +15,24 @@ pub const ABSENT: u32 = u32::MAX;
 pub const REPLY_BYTES: usize = 32 << 20;
 const MOST_INPUTS: usize = 1 << 18;
 
+/// The most words in a read's `set`, so that it fits in a header.
+pub const MOST_SET_WORDS: usize = 1 << 20;
+
 /// What one lookup is about. Its meaning depends on the read's `Op`.
 pub type Input = [i64; 2];
 
+/// The positions of the columns that items can have when they are edges.
+pub const IDS: usize = 0;
+pub const TIMES: usize = 1;
+pub const NEAR_ENDS: usize = 2;
+pub const COLUMNS: usize = 3;
+
 impl GraphRead {
     #[inline]
-    pub fn slot_of(&self, [first, second]: Input) -> usize {
+    pub fn slot_of<const N: usize>(&self, input: [i64; N]) -> usize {
+        let (first, second) = (input[0], input[1]);
         match self.op {
-            Some(Op::Between(_)) => second as usize,
+            Some(Op::Between(_) | Op::ListEdges(_)) => second as usize,
             Some(Op::Plain(plain))
                 if plain == Plain::Nth as i32 || plain == Plain::Edges as i32 =>
             {
@@ -37,19 +47,43 @@ impl GraphRead {
         match self.op {
             Some(Op::Between(between)) => !between.counted,
             Some(Op::Plain(plain)) => {
-                plain != Plain::Degree as i32 && plain != Plain::Linked as i32
+                ![Plain::Degree, Plain::Linked, Plain::Present].map(i32::from).contains(&plain)
             }
             _ => true,
         }
+    }
+
+    /// The words that one reply holds, with all the columns that it may have.
+    pub fn most_items(&self) -> usize {
+        let columns = match self.op {
+            Some(Op::Sample(sample)) if sample.labelled => 2,
+            Some(Op::ListEdges(_)) => COLUMNS,
+            _ => 0,
+        };
+        REPLY_BYTES / size_of::<i64>() / (1 + columns)
     }
 
     /// The inputs to send at a time: as many as are sure to fit in one reply, if that is known.
     pub fn most_inputs(&self) -> usize {
         match self.op {
             Some(Op::Sample(sample)) => {
-                (REPLY_BYTES / 8 / sample.k.unwrap_or(1).max(1) as usize).clamp(1, MOST_INPUTS)
+                (self.most_items() / sample.k.unwrap_or(1).max(1) as usize).clamp(1, MOST_INPUTS)
             }
+            Some(Op::RowBytes(bytes)) => (REPLY_BYTES / (bytes as usize + 1)).clamp(1, MOST_INPUTS),
             _ => MOST_INPUTS,
+        }
+    }
+}
+
+impl Temporal {
+    /// The least and the greatest time of the edges that an input of this time may draw.
+    #[inline(always)]
+    pub fn bounds(self, time: i64) -> (i64, i64) {
+        let window = self.window.unwrap_or(u64::MAX);
+        if self.forward {
+            (time, time.saturating_add_unsigned(window))
+        } else {
+            (time.saturating_sub_unsigned(window), time)
         }
     }
 }
@@ -61,6 +95,8 @@ pub struct Ragged<T> {
     pub items: Vec<T>,
     /// For each item, or empty if all are 1.
     pub weights: Vec<f32>,
+    /// Each for every item, or empty.
+    pub columns: [Vec<i64>; COLUMNS],
 }
 
 impl<T: Pod> Ragged<T> {
@@ -72,13 +108,6 @@ impl<T: Pod> Ragged<T> {
             self.weights.extend_from_slice(weights);
         }
         self.items.extend_from_slice(items);
-    }
-
-    /// Gives the last items their weights too, if any has one.
-    pub fn seal(&mut self) {
-        if !self.weights.is_empty() {
-            self.weights.resize(self.items.len(), 1.0);
-        }
     }
 }
 
@@ -99,16 +128,16 @@ impl From<GatherError> for Error {
 
 /// One server's inputs, and what it has answered so far.
 #[derive(Default)]
-struct ServerRead<T> {
-    inputs: Vec<Input>,
+struct ServerRead<T, const N: usize> {
+    inputs: Vec<[i64; N]>,
     found: Ragged<T>,
     /// The last count may yet grow.
     unfinished: bool,
 }
 
-impl<T> ServerRead<T> {
+impl<T, const N: usize> ServerRead<T, N> {
     /// The inputs that have no whole answer yet.
-    fn rest(&self) -> &[Input] {
+    fn rest(&self) -> &[[i64; N]] {
         &self.inputs[self.found.counts.len() - usize::from(self.unfinished)..]
     }
 }
@@ -118,26 +147,29 @@ struct Page<'a, T> {
     counts: &'a [u32],
     items: &'a [T],
     weights: &'a [f32],
+    columns: [&'a [i64]; COLUMNS],
 }
 
 /// One read on its way. It allocates only in ways that can fail, since callers choose its size.
-pub struct Gather<T> {
+/// An input has `N` words.
+pub struct Gather<T, const N: usize = 2> {
     read: GraphRead,
     /// Each input's server, unless there is only one.
     owners: Vec<u16>,
-    servers: Vec<ServerRead<T>>,
+    servers: Vec<ServerRead<T, N>>,
     pub features: Vec<Feature>,
 }
 
-impl<T: Pod + Default> Gather<T> {
+impl<T: Pod + Default, const N: usize> Gather<T, N> {
     /// `owner` gives each slot's server, of `count`.
     pub fn new(
         read: GraphRead,
-        inputs: Vec<Input>,
+        inputs: Vec<[i64; N]>,
         owner: impl Fn(usize) -> usize,
         count: usize,
     ) -> Result<Self, GatherError> {
-        let mut servers: Vec<ServerRead<T>> = (0..count).map(|_| ServerRead::default()).collect();
+        let mut servers: Vec<ServerRead<T, N>> =
+            (0..count).map(|_| ServerRead::default()).collect();
         let mut owners = Vec::new();
         if count == 1 {
             servers[0].inputs = inputs;
@@ -167,7 +199,7 @@ impl<T: Pod + Default> Gather<T> {
             Some(&count) if server.unfinished => count.into(),
             _ => 0,
         };
-        let payload = cast_slice(&rest[..rest.len().min(self.read.most_inputs())]);
+        let payload = cast_slice(rest[..rest.len().min(self.read.most_inputs())].as_flattened());
         Some((GraphRead { skip, ..self.read.clone() }, payload))
     }
 
@@ -179,13 +211,20 @@ impl<T: Pod + Default> Gather<T> {
         payload: &[u8],
     ) -> Result<(), GatherError> {
         let page = self.parse(server, &found, payload).ok_or(GatherError::Malformed)?;
-        let Page { mut counts, items, weights } = page;
+        let Page { mut counts, items, weights, columns } = page;
         let server = &mut self.servers[server];
         let so_far = &mut server.found;
         so_far.counts.try_reserve(counts.len())?;
         so_far.items.try_reserve(items.len())?;
         if !weights.is_empty() {
             so_far.weights.try_reserve(so_far.items.len() + items.len() - so_far.weights.len())?;
+        }
+        for (all, new) in so_far.columns.iter_mut().zip(columns) {
+            if !new.is_empty() {
+                all.try_reserve(so_far.items.len() + items.len() - all.len())?;
+                all.resize(so_far.items.len(), 0);
+                all.extend_from_slice(new);
+            }
         }
         if server.unfinished
             && let Some(last) = so_far.counts.last_mut()
@@ -210,7 +249,14 @@ impl<T: Pod + Default> Gather<T> {
         let counts: &[u32] = &try_cast_slice(counts).ok()?[..done];
         let present = counts.iter().filter(|&&count| count != ABSENT).map(|&count| count as usize);
         let item_count = if self.read.has_items() { present.sum() } else { 0 };
-        let (items, weights) = rest.split_at_checked(item_count * size_of::<T>())?;
+        let (items, mut rest) = rest.split_at_checked(item_count * size_of::<T>())?;
+        let mut columns = [&[][..]; COLUMNS];
+        for (at, column) in columns.iter_mut().enumerate() {
+            if found.columns >> at & 1 == 1 && item_count > 0 {
+                *column = try_cast_slice(rest.split_off(..item_count * size_of::<i64>())?).ok()?;
+            }
+        }
+        let weights = rest;
         if weights.len() != if found.weighted { 4 * item_count } else { 0 } {
             return None;
         }
@@ -220,11 +266,11 @@ impl<T: Pod + Default> Gather<T> {
             return None;
         }
         let weights = if weights.is_empty() { &[] } else { try_cast_slice(weights).ok()? };
-        Some(Page { counts, items: try_cast_slice(items).ok()?, weights })
+        Some(Page { counts, items: try_cast_slice(items).ok()?, weights, columns })
     }
 
     /// The inputs as they were given, to begin again under another map.
-    pub fn into_inputs(mut self) -> Result<Vec<Input>, GatherError> {
+    pub fn into_inputs(mut self) -> Result<Vec<[i64; N]>, GatherError> {
         if let [only] = &mut self.servers[..] {
             return Ok(std::mem::take(&mut only.inputs));
         }
@@ -246,12 +292,22 @@ impl<T: Pod + Default> Gather<T> {
         self.servers.iter().map(|server| server.found.items.len()).sum()
     }
 
+    /// Whether any answer so far has had a column.
+    fn has_column(&self, column: usize) -> bool {
+        self.servers.iter().any(|server| !server.found.columns[column].is_empty())
+    }
+
+    /// The size of an item with its columns, as far as they are known.
+    pub fn item_bytes(&self) -> usize {
+        size_of::<T>() + size_of::<i64>() * (0..COLUMNS).filter(|&at| self.has_column(at)).count()
+    }
+
     /// The bytes that have yet to be allocated, if the result has this many items.
     pub fn bytes_to_come(&self, items: u64) -> u64 {
         // The answers of several servers are joined in a copy.
         let copies = if self.servers.len() == 1 { 1 } else { 2 };
         let missing = items.saturating_mul(copies).saturating_sub(self.items() as u64);
-        missing.saturating_mul(size_of::<T>() as u64)
+        missing.saturating_mul(self.item_bytes() as u64)
     }
 
     /// The answers in the order of the inputs, once the read is complete.
@@ -263,10 +319,19 @@ impl<T: Pod + Default> Gather<T> {
                 found.weights.resize(found.items.len(), 1.0);
             }
         }
+        let columns = Vec::from_iter((0..COLUMNS).filter(|&at| self.has_column(at)));
+        for ServerRead { found, .. } in &mut self.servers {
+            for &at in &columns {
+                let column = &mut found.columns[at];
+                column.try_reserve_exact(found.items.len() - column.len())?;
+                column.resize(found.items.len(), 0);
+            }
+        }
         if let [only] = &mut self.servers[..] {
             return Ok(std::mem::take(&mut only.found));
         }
         let mut all = Ragged::default();
+        columns.iter().try_for_each(|&at| all.columns[at].try_reserve_exact(self.items()))?;
         all.counts.try_reserve_exact(self.owners.len())?;
         all.items.try_reserve_exact(self.items())?;
         all.weights.try_reserve_exact(if is_weighted { self.items() } else { 0 })?;
@@ -282,6 +347,9 @@ impl<T: Pod + Default> Gather<T> {
             if has_items && count != ABSENT {
                 let stretch = *item..*item + count as usize;
                 all.items.extend_from_slice(&found.items[stretch.clone()]);
+                for &at in &columns {
+                    all.columns[at].extend_from_slice(&found.columns[at][stretch.clone()]);
+                }
                 all.weights.extend_from_slice(found.weights.get(stretch).unwrap_or_default());
                 *item += count as usize;
             }

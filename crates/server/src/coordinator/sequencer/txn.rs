@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use shardwell_checkpoint::Meter;
-use shardwell_control::txn::{Delivery, Origin, Standing, expired};
+use shardwell_control::txn::{Commits, Delivery, Origin, Standing, expired};
 use shardwell_model::limits::{HEARTBEAT, STALL_TIMEOUT};
 use shardwell_model::{Error, SlotSet};
 use shardwell_wire::messages::commit::Scope;
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::messages::verdict::Kind;
-use shardwell_wire::messages::{Commit, Decision, Verdict, Written};
+use shardwell_wire::messages::{Commit, Decision, Terms, Verdict, Written};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
@@ -20,6 +20,8 @@ use crate::coordinator::dispatcher::Undelivered;
 
 /// Between a save's looks at the commits that it waits for.
 const DRAIN_PAUSE: Duration = Duration::from_millis(2);
+/// Between tries at a commit that cannot be decided during a save.
+const SAVE_PAUSE: Duration = Duration::from_millis(20);
 
 /// While it lives, no graph's commit is begun.
 pub(crate) struct GraphPause(Arc<Sequencer>);
@@ -46,7 +48,22 @@ impl Sequencer {
             return Err(Error::invalid("a commit needs a transaction, and a rank or a graph"));
         };
         let (sender, mut receiver) = oneshot::channel();
-        self.with(|machines, now| {
+        let is_decided = self.with(|machines, now| {
+            let mut changes_schema = false;
+            if let (Scope::GraphId(id), Some(terms)) = (scope, &commit.terms)
+                && !machines.commits.is_decided(txn)
+            {
+                match self.apply_terms(id, terms, &machines.commits) {
+                    Ok(None) => return Ok(false),
+                    Ok(Some(changed)) => changes_schema = changed,
+                    Err(error) => {
+                        let abort = Commit { abort: true, ..commit.clone() };
+                        machines.commits.handle_commit(Origin::Graph { id }, &abort);
+                        machines.has_queue_changed = true;
+                        return Err(error);
+                    }
+                }
+            }
             let origin = match scope {
                 // What was decided stands, even if the rank has been lost since.
                 Scope::Member(_) if machines.commits.is_decided(txn) => None,
@@ -63,12 +80,20 @@ impl Sequencer {
             if let Some(Standing::Pending(number) | Standing::Overdue(number)) =
                 machines.commits.standing(txn, now)
             {
+                // A repeat must not drop a feature that another write has made again.
+                if changes_schema {
+                    machines.commits.handle_polled(number);
+                }
                 let waiters = machines.commit_waiters.entry(number).or_default();
                 waiters.retain(|waiter| !waiter.is_closed());
                 waiters.push(sender);
             }
-            Ok::<_, Error>(())
+            Ok::<_, Error>(true)
         })??;
+        if !is_decided {
+            sleep(SAVE_PAUSE).await;
+            return Ok(Answer::Verdict(Verdict::of(Kind::Pending)));
+        }
         let wait = Duration::from_millis(commit.wait_millis.into()).min(HEARTBEAT);
         if let Ok(Ok(Ok(outcome))) =
             timeout(wait, self.dispatcher.cluster.while_leading(&mut receiver)).await
@@ -90,6 +115,21 @@ impl Sequencer {
             machines.commits.handle_polled(number);
             Ok(Answer::Verdict(Verdict::of(kind)))
         })?
+    }
+
+    /// Changes a graph's schema for a write that is being decided, and says whether it had to. While
+    /// a save writes the graphs it does not, since that save has the schema but not the write.
+    fn apply_terms(
+        &self,
+        id: u64,
+        terms: &Terms,
+        commits: &Commits,
+    ) -> Result<Option<bool>, Error> {
+        self.dispatcher.cluster.change(|machine, _| match machine.graph_after(id, terms)? {
+            None => Ok(Some(false)),
+            Some(_) if commits.are_graphs_paused() => Ok(None),
+            Some(graph) => machine.put(graph).map(|_| Some(true)),
+        })
     }
 
     /// Returns once every commit that has been decided is on the servers. Graphs' later commits wait

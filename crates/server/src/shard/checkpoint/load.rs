@@ -4,7 +4,7 @@ use rayon::prelude::*;
 use shardwell_checkpoint::{Chain, Location, Meter, Sink, Storage};
 use shardwell_memory::OutOfMemory;
 use shardwell_model::{Error, ErrorKind, SlotSet, slot_of, wall_micros};
-use shardwell_store::{Addition, RecordBuffer, Records, Rows, Table, refit};
+use shardwell_store::{RecordBuffer, Records, Rows, SlotEdit, Table, refit};
 use shardwell_wire::messages::{self, Edit, Filling};
 
 use super::side_pool;
@@ -199,8 +199,8 @@ impl Sink for GraphTarget<'_> {
         let mut room = budgets.overdrawn().charge();
         room.set(growth).map_err(|_| no_room(name))?;
         if let (Some(key), Some(records)) = (&edit.list, edit.records(payload)) {
-            let sorted = Addition::new(key.kind(), &[records]);
-            graph.write().add(key, slot, sorted);
+            let sorted = SlotEdit::new(key.kind(), edit.action(), &[records]);
+            graph.write().apply(key, slot, sorted);
         }
         Ok(())
     }

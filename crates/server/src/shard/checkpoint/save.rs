@@ -103,7 +103,6 @@ impl Saver<'_> {
         Ok(shares)
     }
 
-    /// A slot that has changed is written whole.
     fn save_graph(
         &self,
         view: &View,
@@ -113,16 +112,19 @@ impl Saver<'_> {
         mut writer: TableWriter<'_, '_>,
     ) -> Result<Share, Error> {
         let graph = self.graphs.get(metadata.id).ok_or_else(|| dropped(metadata))?;
-        let slots = graph
-            .write()
-            .begin_epoch(call.checkpoint_id, call.parent_id)
-            .intersection(&view.roles.owned);
+        let changes = graph.write().begin_epoch(call.checkpoint_id, call.parent_id);
+        let owned = &view.roles.owned;
+        let slots = changes.whole.intersection(owned);
         storage.meter().expect(
-            (graph.read().bytes() * 3 / 2 * slots.iter().count()
-                / view.roles.owned.iter().count().max(1)) as u64,
+            (graph.read().bytes() * 3 / 2 * slots.iter().count() / owned.iter().count().max(1))
+                as u64,
         );
-        for slot in slots.iter() {
-            let export = graph.read().export(slot);
+        for slot in changes.noted.intersection(owned).union(&slots).iter() {
+            let export = if slots.contains(slot) {
+                graph.read().export(slot)
+            } else {
+                graph.read().export_changes(slot, changes.epoch)
+            };
             let edits = self.stripes.finish_export(metadata.id, export)?;
             edits.iter().try_for_each(|(edit, payload)| writer.edit(slot, edit, payload))?;
         }

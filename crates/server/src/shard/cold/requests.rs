@@ -47,7 +47,8 @@ impl Shard {
         payload: &[u8],
         effort: Effort,
     ) -> Result<(Option<Pin>, Effort), Error> {
-        let is_of_values = read.op == Some(Op::Plain(Plain::Value.into()));
+        let is_of_values = read.op == Some(Op::Plain(Plain::Value.into()))
+            || matches!(read.op, Some(Op::RowBytes(_)));
         if !is_of_values || !self.stripes.has_cold_rows() {
             return Ok((None, effort));
         }

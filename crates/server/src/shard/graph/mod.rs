@@ -1,9 +1,11 @@
 //! A server's slots of each graph. They are written only by transactions.
 
 pub(crate) mod read;
+mod rows;
+mod sample;
 
 use std::collections::HashMap;
-use std::sync::{Arc, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::{Arc, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use shardwell_memory::Budget;
 use shardwell_model::SlotSet;
@@ -11,18 +13,26 @@ use shardwell_store::{Graph, Tier};
 use shardwell_wire::messages::TableUsage;
 
 use super::view::View;
-use crate::sync::{read_lock, write_lock};
+use crate::sync::{lock, read_lock, write_lock};
 
-/// It has one lock, which a change holds for one slot at a time.
-pub(crate) struct SharedGraph(RwLock<Graph>);
+pub(crate) struct SharedGraph {
+    /// A large change holds the lock for one slot at a time.
+    graph: RwLock<Graph>,
+    claims: Mutex<()>,
+}
 
 impl SharedGraph {
+    /// Held from reading a counter until a claim on it is prepared.
+    pub(crate) fn lock_claims(&self) -> MutexGuard<'_, ()> {
+        lock(&self.claims)
+    }
+
     pub(crate) fn read(&self) -> RwLockReadGuard<'_, Graph> {
-        read_lock(&self.0)
+        read_lock(&self.graph)
     }
 
     pub(crate) fn write(&self) -> RwLockWriteGuard<'_, Graph> {
-        write_lock(&self.0)
+        write_lock(&self.graph)
     }
 }
 
@@ -54,7 +64,7 @@ impl Graphs {
         let new = || {
             let mut graph = Graph::new(budget);
             tier.into_iter().for_each(|tier| graph.set_tier(tier, view.state.seed_of(id)));
-            Arc::new(SharedGraph(graph.into()))
+            Arc::new(SharedGraph { graph: graph.into(), claims: Mutex::default() })
         };
         write_lock(&self.0).entry(id).or_insert_with(new);
     }
@@ -66,7 +76,7 @@ impl Graphs {
     }
 
     pub(crate) fn is_poisoned(&self) -> bool {
-        self.0.read().map_or(true, |graphs| graphs.values().any(|graph| graph.0.is_poisoned()))
+        self.0.read().map_or(true, |graphs| graphs.values().any(|it| it.graph.is_poisoned()))
     }
 
     /// `usages` go with the view's tables.

@@ -5,7 +5,7 @@ use std::time::Instant;
 use shardwell_control::txn::Prepared;
 use shardwell_memory::OutOfMemory;
 use shardwell_model::{Error, SLOTS, SlotSet, wall_micros};
-use shardwell_store::{Addition, RowImages};
+use shardwell_store::{RowImages, SlotEdit};
 use shardwell_wire::messages::change::{self, Event, Mark};
 use shardwell_wire::messages::edit::Action as EditAction;
 use shardwell_wire::messages::write::Action;
@@ -155,8 +155,8 @@ impl Applier<'_> {
         };
         match (&edit.list, edit.records(arrays), slots.iter().next()) {
             (Some(key), Some(records), Some(slot)) if edit.action() == EditAction::Add => {
-                let sorted = Addition::new(key.kind(), &[records]);
-                graph.write().add(key, slot, sorted);
+                let sorted = SlotEdit::new(key.kind(), EditAction::Add, &[records]);
+                graph.write().apply(key, slot, sorted);
             }
             _ => slots.iter().for_each(|slot| graph.write().clear(None, slot)),
         }

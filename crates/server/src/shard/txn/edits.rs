@@ -6,7 +6,7 @@ use std::time::Instant;
 use shardwell_control::txn::Prepared;
 use shardwell_memory::Buffer;
 use shardwell_model::{Error, SLOTS, SlotSet};
-use shardwell_store::{Addition, Graph};
+use shardwell_store::{Doomed, SlotEdit};
 use shardwell_wire::graph::{Bound, Records};
 use shardwell_wire::messages::change::Event;
 use shardwell_wire::messages::edit::Action;
@@ -26,6 +26,9 @@ use crate::transport::reply::{DONE, Outcome, bare};
 /// A large write is applied this many slots at a time, and their records are freed in between.
 const WAVE_SLOTS: usize = 128;
 const LARGE_BYTES: usize = 4 << 20;
+/// Of a write this small, so many slots' edits are applied under one lock.
+const SMALL_BYTES: usize = 1 << 20;
+const SMALL_EDITS: usize = 128;
 
 fn of_slot<'a>(
     edit: &Edit,
@@ -38,6 +41,7 @@ fn of_slot<'a>(
     let values = 8 * bounds[SLOTS].0 as usize;
     (first < last).then(|| Records {
         stride: edit.stride(),
+        form: edit.form(),
         words: bytemuck::cast_slice(&payload[8 * first..8 * last]),
         values: payload.get(values + start..values + end).unwrap_or_default(),
     })
@@ -61,6 +65,9 @@ impl Txns<'_> {
         };
         view.graph(&table.name)?;
         let checked = Checked::edit(write, payload)?;
+        if edit.action() == Action::Claim {
+            return self.prepare_claim(write, &checked.payload);
+        }
         let slots = match &checked.header {
             Header::Edit(_, bounds) if !edit.is_broadcast() => {
                 (0..SLOTS).filter(|&slot| bounds[slot] != bounds[slot + 1]).collect()
@@ -172,34 +179,38 @@ pub(crate) fn with_edits<T>(
                 }
             }
             _ => {
-                let ids = || edit.records(payload).into_iter().flat_map(|it| it.words).copied();
-                let doomed = write.0.doomed.get_or_init(|| Graph::doom(ids()));
-                broadcasts.push((*graph_id, edit, doomed, slots));
+                let words = edit.records(payload).map_or(&[][..], |records| records.words);
+                let doomed = write.0.doomed.get_or_init(|| Doomed::new(words.iter().copied()));
+                broadcasts.push((*graph_id, edit, words, doomed, slots));
             }
         }
     }
     let mut sorted: Vec<_> = groups
         .into_iter()
-        .map(|(group, records)| (group, Addition::new(group.1.kind(), &records)))
+        .map(|(group, records)| (group, SlotEdit::new(group.1.kind(), group.2, &records)))
         .collect();
+    let is_small = payloads.iter().map(|payload| payload.len()).sum::<usize>() < SMALL_BYTES;
     then(&mut || {
-        let mut added = Vec::new();
-        for ((graph_id, key, action, slot), sorted) in sorted.drain(..) {
+        // They go first, so that one write can replace edges.
+        for &(graph_id, edit, words, doomed, slots) in &broadcasts {
             let Some(graph) = graphs.get(graph_id) else { continue };
-            if action != Action::Add {
-                graph.write().remove_edges(key, slot, sorted);
-            } else if let new @ 1.. = graph.write().add(key, slot, sorted) {
-                added.push((slot, new as u64));
-            }
+            slots.iter().for_each(|slot| graph.write().apply_broadcast(edit, words, doomed, slot));
         }
-        for &(graph_id, edit, doomed, slots) in &broadcasts {
-            let Some(graph) = graphs.get(graph_id) else { continue };
-            slots.iter().for_each(|slot| match &edit.list {
-                Some(key) if edit.action() == Action::Remove => {
-                    graph.write().remove_nodes(&key.node_type, slot, doomed)
+        let mut added = Vec::new();
+        let mut sorted = sorted.drain(..).peekable();
+        while let Some(&((graph_id, ..), _)) = sorted.peek() {
+            let graph = graphs.get(graph_id);
+            let mut graph = graph.as_ref().map(|graph| graph.write());
+            // Taking the lock waits for the readers, which takes longer than a small edit does.
+            for _ in 0..if is_small { SMALL_EDITS } else { 1 } {
+                let Some(((_, key, _, slot), edit)) = sorted.next_if(|it| it.0.0 == graph_id)
+                else {
+                    break;
+                };
+                if let Some(new @ 1..) = graph.as_mut().map(|graph| graph.apply(key, slot, edit)) {
+                    added.push((slot, new as u64));
                 }
-                list => graph.write().clear(list.as_ref(), slot),
-            });
+            }
         }
         added
     })

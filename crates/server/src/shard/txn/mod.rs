@@ -1,6 +1,7 @@
 //! Transactions on a server: writes are prepared, with their memory reserved, and then applied or
 //! dropped as the coordinator decides. Applying cannot fail.
 
+mod claims;
 pub(crate) mod edits;
 pub(crate) mod prepared;
 mod pushes;

@@ -27,7 +27,7 @@ pub(crate) struct Held {
     pub(crate) header: Header,
     /// A large edit gives it back bit by bit.
     pub(crate) payload: RwLock<Buffer<u8>>,
-    /// The nodes that a removal names, indexed once for all slots.
+    /// The ids that a removal names, indexed once for all slots.
     pub(crate) doomed: std::sync::OnceLock<shardwell_store::Doomed>,
     /// For itself, and for what it will add.
     _charges: Vec<Charge>,

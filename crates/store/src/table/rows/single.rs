@@ -5,6 +5,7 @@ use shardwell_memory::OutOfMemory;
 
 use super::Rows;
 use crate::table::arena::NO_ROW;
+use crate::table::block::BLOCK_IDS;
 
 impl Rows {
     pub(crate) fn layout(&self) -> Layout {
@@ -14,6 +15,27 @@ impl Rows {
     #[inline]
     pub(crate) fn hot_words(&self, id: i64) -> Option<&[f32]> {
         Some(self.index.find(id)).filter(|&row| row != NO_ROW).map(|row| self.arena.row(row))
+    }
+
+    /// Gives `take` the position and the words of each id that has a hot row.
+    pub(crate) fn visit_hot(
+        &self,
+        ids: impl Iterator<Item = i64>,
+        mut take: impl FnMut(usize, &[f32]),
+    ) {
+        const AHEAD: usize = 6;
+        let ids = Vec::from_iter(ids);
+        let mut rows = vec![NO_ROW; ids.len()];
+        let mut onward = [(0, 0); BLOCK_IDS];
+        for (ids, rows) in ids.chunks(BLOCK_IDS).zip(rows.chunks_mut(BLOCK_IDS)) {
+            self.index.find_all(ids, rows, &mut onward);
+        }
+        for (at, &row) in rows.iter().enumerate().filter(|&(_, &row)| row != NO_ROW) {
+            if let Some(&ahead) = rows.get(at + AHEAD) {
+                self.arena.prefetch(ahead, self.arena.width());
+            }
+            take(at, self.arena.row(row));
+        }
     }
 
     /// `at` is the caller's position for it.
