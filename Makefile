@@ -88,7 +88,7 @@ wheel: .venv/demo
 	touch $@
 
 # The oracle and peer of PyG's loaders, which PyPI lacks. It needs micromamba.
-PYG_LIB := python=3.11 pyg-lib=0.4.0 'pytorch=2.7.1=cpu_generic*' pytorch_geometric=2.7.0 pytorch_sparse
+PYG_LIB := python=3.11 pandas pyg-lib=0.4.0 'pytorch=2.7.1=cpu_generic*' pytorch_geometric=2.7.0 pytorch_sparse
 .venvs/pyg-lib:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge $(PYG_LIB)
 

@@ -93,7 +93,12 @@ class _Frame:
 
     def _plain(self, column: Any) -> Any:
         column = getattr(column, "storage", column)
-        return column.dictionary_decode() if hasattr(column, "dictionary_decode") else column
+        if not hasattr(column, "dictionary"):
+            return column
+        # Polars gives views of text, from which Arrow cannot take.
+        is_view = str(column.dictionary.type).endswith("_view")
+        values = column.dictionary.cast("large_binary") if is_view else column.dictionary
+        return values.take(column.indices)
 
     def _items(self, column: Any) -> tuple[str, Any, Any]:
         arrow, types, given = self._arrow, self._arrow.types, column.type

@@ -208,7 +208,7 @@ def make_golden(cluster, folder):
     from shardwell.pyg import from_data
 
     index, times = torch.tensor([[0, 1, 2], [1, 2, 0]]), torch.tensor([30, 10, 20])
-    data = Data(torch.eye(3), index, torch.tensor([[1.0], [2], [3]]), t=times, name="golden")
+    data = Data(torch.eye(4), index, torch.tensor([[1.0], [2], [3]]), t=times, name="golden")
     graph = from_data(cluster, "g", data)
     cluster.save(folder)
     graph.add_edges([0], [2], [0.5], times=[40], features={"edge_attr": [[4]]})
@@ -225,4 +225,4 @@ def test_the_golden_checkpoint_of_edges_with_columns(cluster):
     assert data.edge_index.tolist() == [[0, 2, 0, 1], [1, 0, 2, 1]]
     assert (data.e_id.tolist(), data.t.tolist()) == ([0, 2, 3, 4], [30, 20, 40, 0])
     assert (data.edge_attr.flatten().tolist(), data.name) == ([1, 3, 4, 5], "golden")
-    assert (data.edge_weight.tolist(), data.x.tolist()) == ([1, 1, 0.5, 1], np.eye(3).tolist())
+    assert (data.edge_weight.tolist(), data.x.tolist()) == ([1, 1, 0.5, 1], np.eye(4).tolist())
