@@ -87,7 +87,8 @@ impl Format for EdgeFormat {
     }
 
     fn skim(&self, layout: &Layout, lines: &Lines, text: &[u8], edges: &mut Edges) -> (usize, u64) {
-        let weighted = if layout.is_loose { layout.starts_weighted } else { layout.weight.is_some() };
+        let weighted =
+            if layout.is_loose { layout.starts_weighted } else { layout.weight.is_some() };
         let is_plain = layout.columns().into_iter().eq(0..lines.width)
             && lines.width == 2 + usize::from(layout.weight.is_some())
             && !(self.names || layout.is_symmetric || lines.keys.is_some());

@@ -14,8 +14,10 @@ mod nodes;
 mod read;
 mod removal;
 mod sample;
+mod short;
 mod slab;
 mod slot_edit;
+mod slot_values;
 mod spans;
 mod sums;
 #[cfg(test)]
@@ -42,8 +44,8 @@ use self::lists::Lists;
 pub use self::nodes::Nodes;
 pub use self::read::Page;
 pub use self::sample::Chooser;
-use self::slab::Slab;
 pub use self::slot_edit::SlotEdit;
+use self::slot_values::SlotValues;
 pub use self::transfer::Export;
 pub use self::values::Values;
 use crate::table::Tier;
@@ -52,7 +54,7 @@ pub struct Graph {
     nodes: Lists<Nodes>,
     edges: Lists<Adjacency>,
     /// A value is here or in a class.
-    values: Lists<Slab<u8>>,
+    values: Lists<SlotValues>,
     classes: Classes,
     /// The next id of each edge type. They belong to the slot of node 0.
     counters: BTreeMap<ListKey, i64>,

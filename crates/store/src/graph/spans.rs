@@ -14,6 +14,12 @@ use crate::work;
 /// Keeps chosen ids from piling up in one place.
 static SEED: LazyLock<u64> = LazyLock::new(shardwell_model::random_u64);
 
+/// Where the search for an id starts, in a table of so many cells.
+#[inline(always)]
+pub(super) fn home(id: i64, cells: usize) -> usize {
+    ((u128::from(mix(id as u64 ^ *SEED)) * cells as u128) >> 64) as usize
+}
+
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Span {
@@ -64,7 +70,7 @@ impl<'a> Cells<'a> {
 
     #[inline(always)]
     fn home(self, id: i64) -> usize {
-        ((u128::from(mix(id as u64 ^ *SEED)) * self.0.len() as u128) >> 64) as usize
+        home(id, self.0.len())
     }
 
     /// The cell that has the id, or that would.

@@ -98,8 +98,7 @@ impl Graph {
             export.push(edit(), &words, &[]);
         }
         for (key, list) in self.values.iter() {
-            let slab = list.parts[slot].view(&list.arena);
-            export.push_values(key, slab.lists().map(|(id, range)| (id, &slab.items[range])));
+            export.push_values(key, list.parts[slot].iter(&list.arena));
         }
         for (class, ids) in self.classes_in(slot).iter().enumerate() {
             self.export_rows(class, ids, &mut export);
@@ -125,7 +124,7 @@ impl Graph {
             ids.sort_unstable();
             ids.dedup();
             let feature = self.feature(key);
-            export.push_values(key, ids.iter().filter_map(|&id| Some((id, feature.in_slab(id)?))));
+            export.push_values(key, ids.iter().filter_map(|&id| Some((id, feature.resident(id)?))));
             feature.classes.iter().for_each(|&class| self.export_rows(class, &ids, &mut export));
             ids.retain(|&id| !feature.has(id));
             export.push_all(&Edit::new(key, Action::Erase, Form::default()), &ids);

@@ -10,7 +10,8 @@ use shardwell_wire::messages::ListKey;
 
 use super::classes::{Class, value_of};
 use super::lists::List;
-use super::slab::Slab;
+use super::short::MOST_SHORT_BYTES;
+use super::slot_values::SlotValues;
 use super::{Graph, Page, lookups};
 use crate::table::Rows;
 
@@ -20,13 +21,13 @@ const AHEAD: usize = 8;
 /// Where one feature's values are.
 pub(super) struct Feature<'a> {
     graph: &'a Graph,
-    list: Option<&'a List<Slab<u8>>>,
+    list: Option<&'a List<SlotValues>>,
     pub(super) classes: Vec<usize>,
 }
 
 impl<'a> Feature<'a> {
-    pub(super) fn in_slab(&self, id: i64) -> Option<&'a [u8]> {
-        self.list.and_then(|list| list.parts[slot_of(id)].view(&list.arena).items_of(id))
+    pub(super) fn resident(&self, id: i64) -> Option<&'a [u8]> {
+        self.list.and_then(|list| list.parts[slot_of(id)].get(&list.arena, id))
     }
 
     fn rows(&self) -> impl Iterator<Item = (usize, &'a Rows)> {
@@ -34,7 +35,7 @@ impl<'a> Feature<'a> {
     }
 
     pub(super) fn has(&self, id: i64) -> bool {
-        self.in_slab(id).is_some() || self.rows().any(|(_, rows)| rows.has(id))
+        self.resident(id).is_some() || self.rows().any(|(_, rows)| rows.has(id))
     }
 }
 
@@ -94,12 +95,23 @@ impl Graph {
         for (_, rows) in feature.rows() {
             rows.visit_hot(inputs.iter().map(|input| input[0]), |at, it| take(at, value_of(it)));
         }
-        if let Some(list) = feature.list {
+        if let Some(list) = feature.list
+            && width <= MOST_SHORT_BYTES
+        {
+            for (at, &[id, _]) in inputs.iter().enumerate() {
+                if let Some(&[ahead, _]) = inputs.get(at + 2 * AHEAD) {
+                    list.parts[slot_of(ahead)].short.prefetch(&list.arena, ahead);
+                }
+                feature.resident(id).inspect(|value| take(at, value));
+            }
+        } else if let Some(list) = feature.list {
             let mut values = Vec::with_capacity(inputs.len());
-            let fetch = |slab, range: Range<usize>, _| &Slab::view(slab, &list.arena).items[range];
+            let fetch = |_, range: Range<usize>, [id, _]: Input| {
+                &list.parts[slot_of(id)].slab.view(&list.arena).items[range]
+            };
             lookups::for_each(
                 list,
-                |slab| slab,
+                |part| &part.slab,
                 inputs,
                 fetch,
                 |_, value| {
@@ -136,7 +148,7 @@ impl Graph {
             let feature = features.get(list as usize);
             let rows = || feature.into_iter().flat_map(Feature::rows);
             let in_class = rows().find_map(|(_, rows)| rows.hot_words(id)).map(value_of);
-            let value = in_class.or_else(|| feature?.in_slab(id));
+            let value = in_class.or_else(|| feature?.resident(id));
             if value.is_none()
                 && let Some((class, miss)) =
                     rows().find_map(|(class, rows)| Some((class, rows.miss(id, at)?)))

@@ -135,20 +135,11 @@ impl Graph {
 
     fn set_values(&mut self, key: &ListKey, slot: usize, values: &[(i64, &[u8])]) {
         let are_rows = self.classes.set(key, values);
-        self.values.change(&mut self.charge, key, slot, |slab, arena| {
-            let kept =
-                || values.iter().zip(&are_rows).filter(|it| !it.1).map(|((_, it), _)| it.len());
-            slab.expect(arena, kept().count(), kept().sum());
-            for (&(id, value), &is_row) in values.iter().zip(&are_rows) {
-                if is_row {
-                    slab.remove(arena, id);
-                } else {
-                    let place = slab.resize(arena, id, |_| value.len());
-                    slab.columns(arena).items()[place].copy_from_slice(value);
-                }
-            }
-            slab.tidy(arena);
-        });
+        let kept = values
+            .iter()
+            .zip(&are_rows)
+            .map(|(&(id, value), is_row)| (id, (!is_row).then_some(value)));
+        self.values.change(&mut self.charge, key, slot, |part, arena| part.change(arena, kept));
         let mut ids = Vec::from_iter(values.iter().map(|&(id, _)| id));
         self.note(slot, key, Action::Add, &ids);
         if !key.is_node_feature() && are_rows.contains(&true) {
@@ -163,10 +154,8 @@ impl Graph {
         let classes = self.classes.all.iter_mut().filter(|class| class.key == *key);
         classes.for_each(|class| class.rows.remove(ids));
         if self.values.get(key).is_some() {
-            self.values.change(&mut self.charge, key, slot, |slab, arena| {
-                ids.iter().for_each(|&id| slab.remove(arena, id));
-                slab.tidy(arena);
-            });
+            let gone = ids.iter().map(|&id| (id, None));
+            self.values.change(&mut self.charge, key, slot, |part, arena| part.change(arena, gone));
         }
         self.note(slot, key, Action::Add, ids);
         if !key.is_node_feature() {
