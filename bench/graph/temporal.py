@@ -52,12 +52,12 @@ def beside_pyg() -> None:
     )
 
 
-def ends(count: int) -> np.ndarray:
-    return np.random.default_rng(work.SEED).integers(count // 20, size=(2, count))
+def ends(count: int, nodes: int) -> np.ndarray:
+    return np.random.default_rng(work.SEED).integers(nodes, size=(2, count))
 
 
-def timed(graph: sw.Graph, count: int, types: int = 1) -> None:
-    for number, (src, dst) in enumerate(np.array_split(ends(count), types, axis=1)):
+def timed(graph: sw.Graph, count: int, nodes: int = 100_000, types: int = 1) -> None:
+    for number, (src, dst) in enumerate(np.array_split(ends(count, nodes), types, axis=1)):
         graph.add_edges(src, dst, times=np.arange(len(src)), edge_type=("n", str(number), "n"))
 
 
@@ -83,13 +83,13 @@ def cost(fill: Callable[[sw.Graph], None]) -> list[str]:
 def growth() -> None:
     relation = {"relation": np.arange(2_000_000, dtype=np.int32) % RELATIONS}
     fills: dict[str, Callable[[sw.Graph], None]] = {
-        "2M edges with times": lambda it: timed(it, 2_000_000),
-        "20M": lambda it: timed(it, 20_000_000),
-        "2M in 10 types": lambda it: timed(it, 2_000_000, 10),
-        "20M in 100 types": lambda it: timed(it, 20_000_000, 100),
-        f"2M in {RELATIONS} types": lambda it: timed(it, 2_000_000, RELATIONS),
+        "2M edges with times, 100,000 nodes": lambda it: timed(it, 2_000_000),
+        "20M, 1M nodes": lambda it: timed(it, 20_000_000, 1_000_000),
+        "2M in 10 types": lambda it: timed(it, 2_000_000, types=10),
+        "20M in 100 types": lambda it: timed(it, 20_000_000, types=100),
+        f"2M in {RELATIONS} types": lambda it: timed(it, 2_000_000, types=RELATIONS),
         f"2M, with {RELATIONS} relations as a feature": lambda it: it.add_edges(
-            *ends(2_000_000), features=relation, edge_type=("n", "to", "n")
+            *ends(2_000_000, 100_000), features=relation, edge_type=("n", "to", "n")
         ),
     }
     rows = [[what, *cost(fill)] for what, fill in fills.items()]
@@ -102,7 +102,7 @@ def incremental_save() -> None:
         sw.local_cluster() as local,
         local.connect() as cluster,
     ):
-        (graph := cluster.graph("g")).add_edges(*ends(5_000_000))
+        (graph := cluster.graph("g")).add_edges(*ends(5_000_000, 250_000))
         full = cluster.save(folder).bytes
         graph.add_edges(*np.random.default_rng(0).integers(250_000, size=(2, 1000)))
         more = cluster.save(folder, incremental=True).bytes
