@@ -76,9 +76,10 @@ wheel: .venv/demo
 	touch $@
 
 # TorchRec asks for FBGEMM's CUDA build, in whose place the group has the one for CPUs.
+# dp-accounting pins a typing-extensions that is too old for PyTorch.
 .venv/dev: pyproject.toml | .venv/bin/uv
 	$(BIN)/uv pip install --compile-bytecode --group dev
-	$(BIN)/uv pip install --compile-bytecode --no-deps torchrec==1.9.2
+	$(BIN)/uv pip install --compile-bytecode --no-deps torchrec==1.9.2 dp-accounting==0.7.0
 	touch $@
 
 # The peers' pins conflict, so each has an environment of its own.

@@ -26,6 +26,7 @@ BENCHMARKS = {
     "freshness": "serving.freshness",
     "lookups": "serving.reads",
     "federated": "federated.rounds",
+    "secure": "federated.secure",
     "exports": "serving.exports",
     "search": "serving.search",
     "production": "cluster.production",

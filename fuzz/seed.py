@@ -80,6 +80,34 @@ def frame() -> Iterator[bytes]:
     yield framed({5: {5: servers, 6: {2: slots}, 7: {1: "g", 8: schema}}})
 
 
+def rounds() -> Iterator[bytes]:
+    def sized(fields: dict) -> bytes:
+        return varint(len(message(fields))) + message(fields)
+
+    tensors = [{1: "w", 2: [3, 90], 3: "float32"}, {1: "d", 2: 3, 3: "float64"}]
+    tensors += [
+        {1: "n", 3: "int8", 4: 1},
+        {1: "var", 3: "float32", 4: 1},
+        {1: "f", 3: "bool", 5: 1},
+    ]
+    privacy = {1: 1.0, 2: 1.0, 3: 1e-5, 5: 0.5, 6: 0.2}
+    kinds = [{8: {1: kind, 2: 0.5, 5: 0.1, 8: 2}, 9: kind % 3, 10: 2.0} for kind in range(9)]
+    for more in [*kinds, {15: 2}, {15: 3, 16: privacy}, {16: privacy, 4: 2}]:
+        settings = sized({1: "f", 2: tensors, 3: 9, 4: 4, 5: 1, 7: 9.0, **more})
+        for drive in [{5: 1}, {4: {1: 1}}, {4: {1: 1, 5: {1: "loss", 2: {2: 1.0}}}}]:
+            begun = settings + (b"\x10" + sized(drive) + bytes(range(4))) * 2
+            yield begun + bytes(range(4)) * 8
+            for call in [
+                {3: {2: 1, 5: 1}},
+                {4: {3: {1: "k" * 32, 2: "k" * 32}}},
+                {4: {6: {1: {2: "s"}}}},
+            ]:
+                yield begun + b"\x0c" + sized(call) + bytes(range(4)) * 8
+            yield (
+                begun + bytes(range(4)) + b"\x08" + sized({1: {1: 3, 3: {1: 1, 2: {1: "k" * 32}}}})
+            )
+
+
 def manifests(folder: Path) -> list[dict]:
     return [json.loads(it.read_text())["checkpoint"] for it in sorted(folder.glob("*.json"))]
 
@@ -173,7 +201,7 @@ def resp() -> Iterator[bytes]:
     yield b"\7get  t:1\r\n\r\nPING\n"
 
 
-for target in (checkpoint, edges, export, frame, manifest, nodes, paddle, resp):
+for target in (checkpoint, edges, export, frame, manifest, nodes, paddle, resp, rounds):
     corpus = HERE / "corpus" / target.__name__
     corpus.mkdir(parents=True, exist_ok=True)
     for seed in target():

@@ -15,7 +15,7 @@ def clients(address, federation, works, **options):
             address, federation.name, token=token, **{"timeout": 20, **options}
         ) as client:
             for task in client.tasks():
-                task.client = client
+                task.owner = client
                 work(task)
 
     with ThreadPoolExecutor(max(len(works), 1)) as pool:

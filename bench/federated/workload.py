@@ -12,8 +12,13 @@ from ..driver import resident
 TENSORS = 10
 
 
-def draw_model(megabytes: int) -> list[np.ndarray]:
-    return list(np.random.default_rng(0).random((TENSORS, megabytes * 25_000), np.float32))
+def draw_model(megabytes: float) -> list[np.ndarray]:
+    return list(np.random.default_rng(0).random((TENSORS, round(megabytes * 25_000)), np.float32))
+
+
+def drops_out(client: int) -> bool:
+    """In a secure round, a tenth of the clients leave after they have shared their keys."""
+    return client % 10 == 9
 
 
 def peak_megabytes(pid: int | str) -> float:

@@ -5,7 +5,6 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
-use shardwell_federated::{Aggregator, Format, Source, Worth, begin_state, check_model};
 use shardwell_fuzz::Aligned;
 use shardwell_model::{SLOTS, SlotSet};
 use shardwell_store::Table;
@@ -43,7 +42,8 @@ impl Seen {
             Call::LoadShare(it) => self.tables(it.fillings.into_iter().filter_map(|it| it.source)),
             Call::GraphWrite(it) => self.edit(it.edit, &it.slots, payload),
             Call::Command(Command { action: Some(Action::Open(open)), .. }) => {
-                open.settings.into_iter().for_each(|settings| federate(&settings, payload));
+                let old = Settings::decode(payload).unwrap_or_default();
+                drop(open.settings.map(|settings| settings.merged(&open.unnamed, &old, 1)));
             }
             Call::ParticipantCall(ParticipantCall {
                 action: Some(participant_call::Action::Upload(upload)),
@@ -156,37 +156,6 @@ impl Seen {
     }
 }
 
-struct Update<'a>(&'a [u8]);
-
-impl Source for Update<'_> {
-    fn read<'a>(&'a self, bytes: Range<usize>, _: &'a mut [u8]) -> std::io::Result<&'a [u8]> {
-        Ok(&self.0[bytes])
-    }
-}
-
-/// Takes the payload as an update. Whatever is accepted must leave a sound model.
-fn federate(settings: &Settings, payload: &[u8]) {
-    if settings.check().is_err() || Format::of(settings).bytes() > payload.len() {
-        return;
-    }
-    let words = settings.state_words();
-    let mut rooms = [0, 1].map(|_| vec![0u64; words.div_ceil(2)]);
-    let [old, new] = rooms.each_mut().map(|it| &mut bytemuck::cast_slice_mut(it)[..words]);
-    begin_state(settings, old);
-    let Ok(norm) = Format::of(settings).inspect(settings, old, &Update(payload)).unwrap() else {
-        return;
-    };
-    let mut aggregator = Aggregator::default();
-    for examples in [1, 1 << 52] {
-        aggregator
-            .add(settings, old, Update(payload), Worth { examples, staleness: 1, norm })
-            .unwrap();
-    }
-    aggregator.conclude(settings, old, new).unwrap();
-    check_model(settings, new).unwrap();
-}
-
-/// No proof can be right, since the nonce is new.
 /// Searches rows that are made of the payload too.
 fn search(search: &messages::Search, payload: &[u8]) {
     let Ok(queries) = Queries::new(search, payload) else { return };
@@ -199,6 +168,7 @@ fn search(search: &messages::Search, payload: &[u8]) {
     assert!(top.into_reply().unwrap().0.iter().all(|&count| count <= search.k));
 }
 
+/// No proof can be right, since the nonce is new.
 fn listen(call: &Call) {
     for token in TOKENS {
         let _ = Listener::handle_hello(token, call.clone());

@@ -24,11 +24,13 @@ from ._graph import Graph
 from ._job import Job, Mode, OnLost, wire_mode
 from ._sparse import SparseTable
 from ._table_settings import LIMITS, UNNAMED, Dtype, OnFull, of_optimizer
-from .federated._federation import Federation, Upload, open_federation
-from .federated._selectors import Random, Selector
-from .federated._strategies import FedAvg, Strategy
-
-_FED_AVG, _RANDOM = FedAvg(), Random()
+from .federated._custom import Aggregate, Strategy
+from .federated._federation import Federation, open_federation
+from .federated._model import Names
+from .federated._options import Upload
+from .federated._privacy import Privacy, SecureAggregation
+from .federated._selectors import Selector
+from .federated._strategies import BuiltIn
 
 
 class Cluster:
@@ -50,7 +52,7 @@ class Cluster:
     ) -> None:
         self._native = _native.Cluster(address, token, timeout, tls, id, wire_dtype, private_server)
         self._arguments = (address, token, timeout, tls, self._native.id, wire_dtype)
-        self._private_server = private_server
+        self._private_server, self._timeout = private_server, timeout
         # The local cluster that this came from, whose servers end when it is collected.
         self._origin: object = None
         self._when_collected: finalize[Any, Any] | None = None
@@ -181,48 +183,40 @@ class Cluster:
         name: str,
         initial: Mapping[str, Any] | None = None,
         *,
-        rounds: int | None = None,
-        clients_per_round: int | None = None,
-        min_clients: int = 1,
-        retries: int = 2,
-        deadline: float = 60.0,
-        strategy: Strategy = _FED_AVG,
-        selector: Selector = _RANDOM,
-        buffers: Iterable[str] | None = None,
-        upload: Upload = "float32",
-        max_norm: float | None = None,
-        config: Mapping[str, Any] | None = None,
-        checkpoint: Url | None = None,
-        keep: int | None = 2,
+        rounds: int = UNNAMED,
+        clients_per_round: int = UNNAMED,
+        min_clients: int = UNNAMED,
+        retries: int = UNNAMED,
+        deadline: float = UNNAMED,
+        strategy: BuiltIn | Strategy | Aggregate = UNNAMED,
+        selector: Selector | None = UNNAMED,
+        buffers: Names | None = UNNAMED,
+        frozen: Names | None = UNNAMED,
+        personal: Names | None = UNNAMED,
+        upload: Upload = UNNAMED,
+        max_norm: float | None = UNNAMED,
+        max_examples: int | None = UNNAMED,
+        secure: SecureAggregation | None = UNNAMED,
+        privacy: Privacy | None = UNNAMED,
+        config: Mapping[str, Any] | None = UNNAMED,
+        checkpoint: Url | None = UNNAMED,
+        keep: int | None = UNNAMED,
     ) -> Federation:
         """Creates a federation, or goes on with one that is open or has a `checkpoint`.
 
         `initial` is a dict of arrays or a `state_dict()`; without it, the federation must be open.
-        A round waits up to `deadline` seconds for reports, and again for updates. With fewer than
-        `min_clients` it is tried `retries` more times.
+        One that exists keeps the settings that are not named. A round waits up to `deadline=60`
+        seconds for reports, and again for updates. With fewer than `min_clients=1` it is tried
+        `retries=2` more times.
 
-        `buffers`, by default BatchNorm's statistics, and integer tensors are only averaged. A
-        change to the weights travels as `upload`, and is scaled down to `max_norm`. `config` goes
-        to every task. `keep` is how many rounds stay in `checkpoint`, or `None` for all.
+        `buffers`, by default BatchNorm's statistics, and integer tensors are only averaged.
+        `frozen` tensors never change, and each client has its own `personal` ones. A change to the
+        weights travels as `upload`, and is scaled down to `max_norm`. No client counts for more
+        than `max_examples`. `config` goes to every task. `keep=2` is how many rounds stay in
+        `checkpoint`, or `None` for all.
         """
-        return open_federation(
-            self,
-            name,
-            initial,
-            selector,
-            buffers,
-            rounds=rounds,
-            clients_per_round=clients_per_round,
-            min_clients=min_clients,
-            retries=retries,
-            deadline=deadline,
-            strategy=strategy,
-            upload=upload,
-            max_norm=max_norm,
-            config=config,
-            checkpoint=checkpoint,
-            keep=keep,
-        )
+        named = {key: it for key, it in locals().items() if it is not UNNAMED}
+        return open_federation(named.pop("self"), named.pop("name"), named.pop("initial"), named)
 
     def tables(self) -> list[str]:
         """The names of the tables and graphs, in ascending order."""

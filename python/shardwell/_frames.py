@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from . import _native
+from ._arrays import as_exact_array
 from ._errors import InvalidInputError
 
 # A batch has at most this many rows, and about this many bytes.
@@ -25,7 +26,7 @@ def source(given: Any) -> _native.Source:
     if not all(isinstance(it, str | os.PathLike) for it in listed):
         raise InvalidInputError(
             "give a file, a folder, a glob, a list of those, a data frame or an Arrow stream, "
-            f"not {given!r:.80}"
+            f"not {given!r:.80}; put arrays in a dict by column, and collect a lazy frame first"
         )
     return [os.path.expanduser(it) for it in listed]
 
@@ -48,7 +49,7 @@ class _Frame:
         if any(getattr(getattr(given, "index", None), "names", ())):
             given = given.reset_index(drop=set(given.index.names) <= set(given.columns))
         try:
-            table = pyarrow.table(dict(given)) if isinstance(given, Mapping) else given
+            table = pyarrow.table(_columns(given)) if isinstance(given, Mapping) else given
             self._reader = pyarrow.RecordBatchReader.from_stream(table)
         except (pyarrow.ArrowInvalid, pyarrow.ArrowTypeError) as error:
             raise InvalidInputError(f"the frame cannot be read: {error}") from None
@@ -119,6 +120,17 @@ class _Frame:
             np.frombuffer(data or b"", np.uint8)[starts[0] : starts[-1]],
             starts - starts[0],
         )
+
+
+def _columns(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Arrow takes neither tensors, nor an array with a row for each value."""
+    arrays = {
+        name: as_exact_array(it) if hasattr(it, "detach") else it for name, it in given.items()
+    }
+    return {
+        name: list(it.reshape(len(it), -1)) if getattr(it, "ndim", 1) > 1 else it
+        for name, it in arrays.items()
+    }
 
 
 def _parts(batch: Any) -> Iterable[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from ._graph_checks import EDGE_TYPE, NODE_TYPE, Column, Direction, EdgeType, Id
 from ._graph_sampling import NODE_TIME, Options, Strategy, TimeOf, TimeOrder, sample_subgraph
 from ._graph_schema import FeatureType, Schema
 from ._samples import Edges, Neighbors, Subgraph, Walks, if_kept, or_ones
-from ._times import as_times, as_window
+from ._times import as_times, as_window, check_units
 
 if TYPE_CHECKING:
     from ._cluster import Cluster
@@ -135,7 +135,7 @@ class Graph:
             (sources.reshape(-1), check.flat(dst)),
             None if weights is None else check.weights(weights, sources.shape),
             (
-                None if times is None else as_times(times, sources.size),
+                None if times is None else self._times(times, sources.size, [kind]),
                 None if edge_ids is None else check.flat(edge_ids),
             ),
             self._encode(features, sources, kind) if features and sources.size else [],
@@ -163,7 +163,7 @@ class Graph:
         elif edge_ids is not None and sum(given) == 1 and not undirected:
             self._native.remove_edges_by_id(check.flat(edge_ids), kind)
         elif before is not None and sum(given) == 1 and not undirected:
-            self._native.remove_edges_before(int(as_times(before, 1)[0]), kind)
+            self._native.remove_edges_before(int(self._times(before, 1, [kind])[0]), kind)
         else:
             raise InvalidInputError(
                 "give src and dst and perhaps undirected, or only edge_ids, or only before"
@@ -285,7 +285,7 @@ class Graph:
         """
         how = Options(direction, weighted, replace, seed, via, times, strategy, window, time_of)
         flat, relation = check.flat(ids), how.relation(check.edge_type(edge_type))
-        at = None if times is None else as_times(times, len(flat))
+        at = None if times is None else how.times(self, times, len(flat), [relation[0]])
         return Neighbors(
             *self._native.sample_neighbors(flat, at, check.fanout(k), relation, how.native)
         )
@@ -345,7 +345,7 @@ class Graph:
         how = *biases, check.seed(seed), time_order == "backward", as_window(window)
         length, path = _checks.integer("length", length, 1, 2**31), check.edge_types(edge_type)
         flat = check.flat(starts)
-        at = None if times is None else as_times(times, len(flat))
+        at = None if times is None else self._times(times, len(flat), path, window)
         return Walks(*self._native.random_walks(flat, at, length, path, how))
 
     def set_features(
@@ -407,6 +407,20 @@ class Graph:
 
     def _schema(self) -> Schema:
         return Schema(self._native.schema())
+
+    def _times(
+        self,
+        given: Any,
+        count: int,
+        types: Iterable[EdgeType],
+        window: Any = None,
+        what: str = "times",
+    ) -> Ids:
+        """Times that are to be compared with those of some types of edges."""
+        times, edges = as_times(given, count, what), self._schema().edges
+        for edge_type in types:
+            check_units(edges.get(edge_type), given, times, window)
+        return times
 
     def _encode(
         self, given: Mapping[str, Any], ids: Ids, owner: Owner, ragged: bool = False

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from . import _checks, _features, _native
 from . import _graph_checks as check
+from ._arrays import Ids
 from ._errors import InvalidInputError
 from ._graph_checks import EDGE_TYPE, Direction, EdgeType
 from ._samples import Subgraph, if_kept, or_ones
-from ._times import as_times, as_window
+from ._times import as_window
 
 if TYPE_CHECKING:
     from ._graph import Graph
@@ -45,7 +46,7 @@ class Options:
         self.incoming = check.incoming(direction)
         self.is_temporal = times is not None
         self._weight = OWN if weighted else None
-        self._time_of = time_of
+        self._time_of, self._window = time_of, window
         if (strategy, window, time_of) != ("uniform", None, "edges"):
             _checks.choice("strategy", strategy, Strategy)
             _checks.choice("time_of", time_of, TimeOf)
@@ -55,6 +56,9 @@ class Options:
         via = None if via is None else _checks.integer("via", via, 0)
         latest = strategy == "last"
         self.native = self.incoming, bool(replace), check.seed(seed), via, latest, window, False
+
+    def times(self, graph: Graph, given: Any, count: int, types: Iterable[EdgeType]) -> Ids:
+        return graph._times(given, count, types if self._time_of == "edges" else (), self._window)
 
     def relation(self, edge_type: EdgeType, has_time: bool = True) -> _native.Relation:
         time = OWN if self.is_temporal and has_time else None
@@ -97,7 +101,7 @@ def sample_subgraph(
     ks = ([check.fanout(k) for k in ks] for ks in hops.values())
     is_disjoint = disjoint or how.is_temporal
     nodes, edges = graph._native.sample_subgraph(
-        [_seeds(name, ids, times, hops) for name, ids in seeds.items()],
+        [_seeds(graph, name, ids, times, hops, how) for name, ids in seeds.items()],
         list(zip(how.relations(graph, list(hops)), ks, strict=True)),
         "disjoint" if is_disjoint else "shared",
         how.native,
@@ -117,11 +121,13 @@ def sample_subgraph(
     return Subgraph(*(next(iter(getattr(found, it.name).values())) for it in fields(found)))
 
 
-def _seeds(name: Any, given: Any, times: Any, types: Iterable[EdgeType]) -> _native.Seeds:
+def _seeds(
+    graph: Graph, name: Any, given: Any, times: Any, types: Iterable[EdgeType], how: Options
+) -> _native.Seeds:
     if all(check.node_type(name) not in it[::2] for it in types):
         raise InvalidInputError(f'no edge type of the call has the seeds\' type, "{name}"')
     ids = check.flat(given)
     if isinstance(times, Mapping) and name not in times:
         raise InvalidInputError(f"times has none for the seeds of type {name!r}")
     own = times[name] if isinstance(times, Mapping) else times
-    return name, ids, None if times is None else as_times(own, len(ids))
+    return name, ids, None if times is None else how.times(graph, own, len(ids), types)

@@ -31,6 +31,7 @@ class EdgeSet:
     has_times: bool
     weighted: bool
     blank: bool
+    dated: bool
 
 
 def _triple(named: dict[str, str]) -> EdgeType:

@@ -8,18 +8,41 @@ import numpy as np
 from . import _checks
 from ._arrays import Ids, as_exact_array
 from ._errors import InvalidInputError
+from ._graph_schema import EdgeSet
 
 
 def as_times(values: Any, count: int, what: str = "times") -> Ids:
     """`count` times, from as many or from one. A date is nanoseconds since 1970, in UTC."""
-    is_date = getattr(getattr(values, "dtype", None), "kind", "") == "M"
-    array = np.asarray(values, values.dtype.base) if is_date else as_exact_array(values)
+    array = np.asarray(values, values.dtype.base) if _is_date(values) else as_exact_array(values)
     if array.dtype == object and all(isinstance(it, datetime.date) for it in array.flat):
         array = np.array([_in_utc(it) for it in array.flat]).reshape(array.shape)
     if array.ndim > 0 and array.size != count:
         raise InvalidInputError(f"there are {array.size} {what}, where {count} are needed")
     times = _whole(array.reshape(-1), what)
     return np.ascontiguousarray(times) if array.ndim else np.repeat(times, count)
+
+
+def check_units(edges: EdgeSet | None, given: Any, times: Ids, window: Any = None) -> None:
+    """Refuses dates for edges whose times are in some other unit, and the reverse."""
+    if edges is None or not edges.has_times or not times.size:
+        return
+    sizes = np.abs(times, dtype=np.float64)
+    first = given if _is_date(given) or hasattr(given, "detach") else np.ravel(given)[0]
+    is_date = _is_date(first) or isinstance(first, datetime.date)
+    if edges.dated and not is_date and ((sizes >= 1e8) & (sizes < 1e16)).any():
+        raise InvalidInputError(
+            "the edges' times are dates, and these look like seconds or milliseconds; give dates, "
+            "or nanoseconds since 1970"
+        )
+    is_span = isinstance(window, datetime.timedelta | np.timedelta64)
+    if not edges.dated and (is_span or (is_date and sizes.max() >= 1e16)):
+        raise InvalidInputError(
+            "the edges' times are plain numbers, and not dates; give numbers in their unit"
+        )
+
+
+def _is_date(values: Any) -> bool:
+    return getattr(getattr(values, "dtype", None), "kind", "") == "M"
 
 
 def _in_utc(date: Any) -> np.datetime64:

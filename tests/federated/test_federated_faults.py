@@ -19,7 +19,7 @@ import shardwell as sw
 from shardwell import federated as fl
 
 W = {"w": [0.0]}
-MODEL = {"first": np.zeros(5000), "w": np.zeros(2), "n": np.uint8(0)}
+MODEL = {"first": np.zeros(5000, "f4"), "w": np.zeros(2), "n": np.uint8(0)}
 
 
 def errand(payload=b"", **wish):
@@ -61,7 +61,7 @@ def test_an_unsound_update_is_refused_with_its_reason(hub, upload, change, examp
 
 def test_a_sound_update_can_follow_and_counts_once(hub):
     def persistent(task):
-        for model, metrics in [({"w": [np.nan]}, {}), (W, {"loss": np.nan}), (W, {"loss": 1e300})]:
+        for model, metrics in [({"w": [np.nan]}, {}), (W, {"loss": "low"}), (W, {"loss": 1e300})]:
             with pytest.raises(sw.InvalidInputError):
                 task.submit(model, 1, metrics)
         assert task.submit({"w": [1]}, 1)

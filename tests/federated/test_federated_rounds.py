@@ -14,6 +14,7 @@ import shardwell as sw
 from shardwell import federated as fl
 
 W = {"w": [0.0]}
+SECURE, PRIVACY = fl.SecureAggregation(2), fl.Privacy(1, 1, 1e-5)
 
 
 def test_each_client_gets_its_own_instruction(hub):
@@ -29,7 +30,7 @@ def test_each_client_gets_its_own_instruction(hub):
 
     def work(task):
         seen.append((task.round, task.config))
-        task.client.report(bandwidth=5)
+        task.owner.report(bandwidth=5)
         task.submit(W, 8, {"loss": 0.5})
 
     with hub.connect() as cluster:
@@ -136,9 +137,21 @@ def test_another_selector_can_go_on_after_a_bad_one(hub, selector, error, named)
         ({"initial": [1.0]}, "dict"),
         ({"initial": {"w": ["a"]}}, "real numbers"),
         ({"initial": {"w": [1e39]}}, '"w" holds an infinity'),
-        ({"initial": {"w": [2**60]}}, "outside"),
+        ({"initial": {"w": [2**60]}}, "no numbers to train"),
         ({"initial": {"": [1]}}, "tensor's name"),
         ({"initial": None}, "need the initial"),
+        ({"max_examples": 0}, "max_examples"),
+        ({"frozen": ["lora*"]}, "no 'lora"),
+        ({"secure": 2}, "SecureAggregation"),
+        ({"secure": SECURE, "clients_per_round": 1}, "threshold must be from 2 to the 1"),
+        ({"secure": SECURE, "strategy": fl.Median()}, "Median needs single updates"),
+        ({"secure": SECURE, "strategy": fl.FedBuff()}, "FedBuff needs single updates"),
+        ({"secure": SECURE, "strategy": print}, "Custom needs single updates"),
+        ({"secure": SECURE, "upload": "int8"}, "cannot be made narrow"),
+        ({"secure": SECURE, "selector": fl.Oort()}, "each client's loss"),
+        ({"privacy": PRIVACY, "strategy": fl.TrimmedMean()}, "privacy hides"),
+        ({"privacy": PRIVACY, "max_norm": 1}, "that of Privacy"),
+        ({"privacy": PRIVACY, "max_examples": 1}, "count the same"),
         ({"name": "a\nb"}, "control"),
     ],
     ids=lambda it: str(it)[:30],
@@ -219,10 +232,17 @@ def test_the_commands(hub):
 
 
 @pytest.mark.parametrize(
-    ("flags", "least"), [([], -3), (["--strategy", "median", "--garbage", 2], -20)]
+    ("flags", "least"),
+    [
+        ("--secure", 94),
+        ("--simulate --strategy median --garbage 2", 77),
+        ("--simulate --strategy scaffold --rounds 20", 90),
+        ("--simulate --personal --lora --rounds 20", 85),
+        ("--simulate --clients 300 --rounds 12 --noise 1 --adaptive", 50),
+    ],
 )
 def test_the_example(flags, least):
-    done = run(sys.executable, ROOT / "examples/digits.py", *flags)
+    done = run(sys.executable, ROOT / "examples/digits.py", *flags.split())
     assert done.returncode == 0, done.stderr
     federated, central = map(float, re.findall(r"([\d.]+)%", done.stdout.splitlines()[-1]))
-    assert (central > 95, federated - central > least) == (True, True)
+    assert (central > 95, federated > least) == (True, True), done.stdout

@@ -127,6 +127,9 @@ def test_a_graph_pays_only_for_its_columns(single):
         (lambda g: g.set_features("x", [0], [1.0], edge_type=BUYS), "ids"),
         (lambda g: g.remove_edges(edge_ids=[0], edge_type=BUYS), "have no ids"),
         (lambda g: g.remove_edges(before=9, edge_type=BUYS), "have no times"),
+        (lambda g: g.remove_edges(before=pd.Timestamp("1990")), "plain numbers"),
+        (lambda g: g.sample_subgraph([1], [1], times=[datetime.date.today()]), "plain numbers"),
+        (lambda g: g.random_walks([1], 2, times=5, window=datetime.timedelta(1)), "plain numbers"),
         (lambda g: g.remove_edges([1], [2], before=9), "only before"),
         (lambda g: g.sample_neighbors([1], 1, times=0, edge_type=BUYS), "have no times"),
         (lambda g: g.sample_neighbors([1], 1, strategy="last"), "need times"),
@@ -149,8 +152,8 @@ def test_an_edge_that_is_not_there_gets_no_feature(graph):
 
 
 def test_dates_are_nanoseconds(graph):
-    day, nanos = datetime.date(1970, 1, 2), 86_400 * 10**9
-    paris = pd.Series(pd.to_datetime(["1970-01-02 01:00"])).dt.tz_localize("Europe/Paris")
+    day, nanos = datetime.date(2001, 1, 2), 978_393_600 * 10**9
+    paris = pd.Series(pd.to_datetime(["2001-01-02 01:00"])).dt.tz_localize("Europe/Paris")
     for times in ([day], np.array([day], "M8[D]"), paris, paris[0], pd.to_datetime([day])):
         graph.add_edges([1], [2], times=times)
     assert {it[3] for it in all_edges(graph)} == {nanos}
@@ -159,6 +162,8 @@ def test_dates_are_nanoseconds(graph):
         graph.sample_neighbors([1], -1, times=later, window=datetime.timedelta(it)) for it in (1, 2)
     ]
     assert [len(it.ids) for it in found] == [0, 5]
+    with pytest.raises(sw.InvalidInputError, match="look like seconds"):
+        graph.sample_neighbors([1], -1, times=nanos // 10**9)
 
 
 def test_types_and_features_are_listed_and_dropped(graph):

@@ -10,6 +10,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from edge_model import KIND, all_edges
 from support import shardwell
 
@@ -60,6 +61,11 @@ def named(*edges):
         ("1 2 {'weight': 0.5, 'note': 'a, b'}\n3 4 {}\n", {}, [(1, 2, 0.5), (3, 4, 1)]),
         ("Source,Target,Type,Weight\n1,2,Undirected,3\n", {}, [(1, 2, 3), (2, 1, 3)]),
         ("# Directed graph\n# FromNodeId\tToNodeId\n1\t2\n", {}, [(1, 2, 1)]),
+        (
+            "src,dst,t\n1,2,1970-01-01 01:00:01.5+01\n",
+            {"columns": {"time": "t"}},
+            [(1, 2, 1, 1_500_000_000, 0)],
+        ),
         ("src,dst,edge_weight\n1,2,0.25\n", {}, [(1, 2, 0.25)]),
         ("u,i,t,label,features\n0,4,7.0,0,-0.1,0.2\n", {"columns": ("u", "i")}, [(0, 4, 1)]),
         ('src,dst,note\n1,2,"two\n3,4,lines"\n', {}, [(1, 2, 1)]),
@@ -77,6 +83,8 @@ def test_what_says_what_it_is_loads(graph, tmp_path, files, options, expected):
     [
         ({"xaa": ",src,dst\n0,5,6\n", "xab": "1,7,8\n"}, {}, "xaa"),
         ("0 1 2 3 4\n1 2 3 4 5\n", {}, "5 fields and no header"),
+        ("0,1,2\n5,6,0.5\n7,8,1.0\n", {}, "the header that pandas writes"),
+        ("src;dst\n1.000;2.000\n", {}, "could mark thousands"),
         ("ann\tlikes\t7\n", HASH, "could be a relation"),
         ("id_1,id_2\n0,7\n", HASH, "stands above numbers"),
         ("follower,followee\nann,bo\n", HASH, "could be a header"),
@@ -202,7 +210,10 @@ def test_a_table_loads_vectors(cluster, tmp_path):
             {"k": [1, 2], "e": vectors, "other": ["a", "b"]},
             {"columns": {"id": "k", "vector": "e"}},
         ),
-        (write(tmp_path, "1 0.5 1\n2 2 3\n"), {"columns": {"id": 0}}),
+        ({"id": torch.tensor([1, 2]), "v": torch.tensor(vectors)}, {}),
+        (write(tmp_path / "a", "0.5 1 1\n2 3 2\n"), {"columns": {"id": 2}}),
+        (write(tmp_path / "b", ",id,x,y\n0,1,0.5,1\n1,2,2,3\n"), {}),
+        (write(tmp_path / "c", "1,0.5,1\n2,2,3\n"), {}),
     ]:
         table.clear()
         assert (table.load(source, **options), table.pull([1, 2]).tolist()) == (2, vectors)
@@ -210,6 +221,17 @@ def test_a_table_loads_vectors(cluster, tmp_path):
         with pytest.raises(sw.InvalidInputError, match=why):
             table.load({"id": [3, 4], "v": [[1.0, 1], bad]})
     assert len(table) == 2
+
+
+@pytest.mark.parametrize("counts", ["", "3 2\n"], ids=["GloVe", "word2vec"])
+def test_a_table_loads_word_vectors(cluster, tmp_path, counts):
+    table = cluster.sparse_table("t", 2)
+    assert table.load(write(tmp_path, counts + 'the 0.5 1 \n" 2 3 \n# 4 5 \n'), ids="hash") == 3
+    assert table.pull(sw.hash_ids(["the", '"', "#"])).tolist() == [[0.5, 1], [2, 3], [4, 5]]
+
+
+def test_a_file_that_is_named_twice_is_read_once(graph, tmp_path):
+    assert graph.load_edges([write(tmp_path, "1,2\n"), tmp_path / "edges"]) == 1
 
 
 @pytest.mark.parametrize("compression", ["none", "snappy", "zstd"])

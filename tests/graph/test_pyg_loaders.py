@@ -180,3 +180,33 @@ def test_data_that_cannot_be_held_leaves_nothing(cluster, change, why):
     with pytest.raises(sw.InvalidInputError, match=why):
         from_data(cluster, "g", data)
     assert from_data(cluster, "g", random_data()).num_edges() == 400
+
+
+def test_what_a_converted_graph_lacks_is_refused(cluster):
+    graph = from_data(cluster, "g", Data(edge_index=torch.tensor([[0, 1], [1, 2]]), num_nodes=4))
+    with pytest.raises(sw.InvalidInputError, match="'edge_weight' is no attribute"):
+        NeighborLoader(graph, [1], weight_attr="edge_weight")
+    with pytest.raises(sw.NotFoundError, match="no node 4"):
+        LinkNeighborLoader(graph, [1], [[0], [4]])
+    graph.remove_nodes([0])
+    graph.add_nodes([4])
+    with pytest.raises(sw.InvalidInputError, match="4 entries, for nodes up to 4"):
+        NeighborLoader(graph, [1], torch.arange(4) == 2)
+
+
+def test_a_conversion_that_was_killed_is_made_again(local, cluster):
+    from shardwell.pyg._note import Note
+
+    (left := cluster.graph("g", in_edges=True)).add_edges([1], [2])
+    Note(progress=3).write(left)
+    with local.connect(timeout=2) as impatient:
+        assert_close(
+            to_data(from_data(impatient, "g", random_data())).to_dict(), random_data().to_dict()
+        )
+
+
+def test_features_that_outgrow_the_servers_memory_are_converted(tmp_path):
+    data = Data(torch.randn(40_000, 256), torch.randint(40_000, (2, 1000)))
+    with sw.local_cluster(max_memory="32MiB", data=tmp_path) as local, local.connect() as cluster:
+        found = from_data(cluster, "g", data).features("x", range(0, 40_000, 7))
+    assert torch.equal(torch.from_numpy(found), data.x[::7])

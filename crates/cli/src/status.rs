@@ -214,8 +214,18 @@ fn describe_federation(federation: &FederationStatus) -> String {
         let loss = it.loss.map(|loss| format!("{loss:.4}")).unwrap_or_default();
         [it.number.to_string(), it.counted.to_string(), it.dropped.to_string(), loss]
     });
-    format!(
+    let mut text = format!(
         "federation {name:?}, {state}: {completed} of {rounds} rounds; {training} of {enrolled} clients train\n{}",
         columns(["ROUND", "COUNTED", "DROPPED", "LOSS"], latest)
-    )
+    );
+    if let Some(last) = federation.evaluations.last() {
+        let means =
+            Vec::from_iter(last.metrics.iter().map(|(name, it)| format!("{name:?} {it:.4}")));
+        text += &format!("\nevaluated after round {}: {}", last.round, means.join(", "));
+    }
+    if let Some((epsilon, delta)) = federation.epsilon.zip(federation.delta) {
+        let epsilon = if epsilon < f64::MAX { epsilon } else { f64::INFINITY };
+        text += &format!("\nepsilon {epsilon:.3} at delta {delta:e}");
+    }
+    text
 }

@@ -1,13 +1,17 @@
-//! From a round's updates to the next state. Sums are float64, so their order hardly matters.
+//! From an attempt's updates to the next state. Sums are float64, so their order hardly matters.
 
+use std::collections::BTreeMap;
 use std::io;
 
-use bytemuck::cast_slice_mut;
+use bytemuck::{cast_slice, cast_slice_mut};
 use multiversion::multiversion;
 use shardwell_wire::federated::strategy::Kind;
-use shardwell_wire::federated::{Settings, Strategy};
+use shardwell_wire::federated::{Section, Strategy};
 
-use super::update::{CHUNK, Decoder, Format, Piece, Source};
+use crate::optimizer::{Weight, step};
+use crate::privacy::Noise;
+use crate::update::{CHUNK, Decoder, Format, Piece, Source};
+use crate::{Closed, Closing, Rules, secure};
 
 /// The numbers, of all updates together, that a robust strategy looks at in one go.
 const ROBUST_NUMBERS: usize = 1 << 18;
@@ -21,28 +25,26 @@ pub struct Worth {
     pub norm: f64,
 }
 
-/// Sets the moments that follow a first model.
-pub fn begin_state(settings: &Settings, state: &mut [f32]) {
-    let layout = settings.layout();
-    let tau = settings.rule().tau;
-    let moments = &mut state[layout.words()..];
-    let (first, second) = moments.split_at_mut(layout.weights.min(moments.len()));
-    first.fill(0.0);
-    second.fill((tau * tau) as f32);
+/// What an attempt's updates add up to, beside their changes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Totals {
+    /// What the buffers' sums and the weights' are to be divided by.
+    pub(crate) weights: [f64; 2],
+    /// The updates that were within the norm, less those that were not.
+    pub(crate) unclipped: f64,
 }
 
 pub struct Aggregator<S> {
-    /// Of the buffers and then of the weights. It keeps its memory from round to round.
+    /// Of the changes, or as integers of the masked updates. It keeps its memory from round to round.
     sums: Vec<f64>,
-    /// What those two are to be divided by.
-    totals: [f64; 2],
-    /// A robust strategy's updates, each with the factor that caps its norm.
-    kept: Vec<(S, f64)>,
+    totals: Totals,
+    /// By client, the updates that a strategy needs one by one, with the caps of their changes.
+    kept: BTreeMap<String, (S, [f64; 2])>,
 }
 
 impl<S> Default for Aggregator<S> {
     fn default() -> Self {
-        Self { sums: Vec::new(), totals: [0.0; 2], kept: Vec::new() }
+        Self { sums: Vec::new(), totals: Totals::default(), kept: BTreeMap::new() }
     }
 }
 
@@ -50,80 +52,115 @@ impl<S: Source> Aggregator<S> {
     pub fn clear(&mut self) {
         self.sums.clear();
         self.kept.clear();
-        self.totals = [0.0; 2];
+        self.totals = Totals::default();
     }
 
-    /// Takes an update that has been inspected. After an error, the round is spoilt.
+    pub fn kept(&self, client: &str) -> Option<&S> {
+        self.kept.get(client).map(|(update, _)| update)
+    }
+
+    /// Takes an update that has been inspected. After an error, the attempt is spoilt.
     pub fn add(
         &mut self,
-        settings: &Settings,
+        rules: &Rules,
         state: &[f32],
+        client: &str,
         update: S,
         worth: Worth,
     ) -> io::Result<()> {
-        let format = Format::of(settings);
-        let examples = worth.examples as f64;
-        let cap = settings.max_norm.map_or(1.0, |most| (most / worth.norm).min(1.0));
-        if settings.rule().is_robust() {
-            self.kept.push((update, cap));
+        if rules.settings.is_secure() {
+            return self.add_masked(Format::of(rules).bytes() / size_of::<u64>(), &update);
+        }
+        let caps = rules.caps(worth.norm);
+        if rules.settings.rule().keeps_updates() {
+            self.kept.insert(client.into(), (update, caps));
             return Ok(());
         }
-        let (share, discount) = match settings.is_async() {
+        let weight = rules.weight(worth.examples) as f64;
+        let (share, discount) = match rules.is_async() {
             true => (1.0, (1.0 + worth.staleness as f64).sqrt().recip()),
-            false => (examples, 1.0),
+            false => (weight, 1.0),
         };
-        self.totals = [self.totals[0] + examples, self.totals[1] + share];
-        self.sums.resize(format.layout.buffers + format.layout.weights, 0.0);
-        let mut decoder = Decoder::new(format, state);
-        for piece in format.pieces(CHUNK) {
-            let factor = if piece.of_buffers { examples } else { share * discount * cap };
-            accumulate(self.sums_of(format, &piece), decoder.decode(&update, &piece)?, factor);
+        self.totals.weights[0] += weight;
+        self.totals.weights[1] += share;
+        self.totals.unclipped += if caps[1] < 1.0 { -1.0 } else { 1.0 };
+        self.sums.resize(rules.layout.numbers(), 0.0);
+        let factors = [weight * caps[0], share * discount * caps[1]];
+        let mut decoder = Decoder::new(rules, Format::of(rules), state);
+        for piece in Piece::all(rules.layout, CHUNK) {
+            let changes = decoder.decode(&update, &piece)?;
+            accumulate(&mut self.sums[piece.numbers.clone()], changes, piece.pick(factors));
         }
         Ok(())
     }
 
-    fn sums_of(&mut self, format: Format, piece: &Piece) -> &mut [f64] {
-        &mut self.sums[if piece.of_buffers { 0 } else { format.layout.buffers }..]
-            [piece.numbers.clone()]
+    fn add_masked(&mut self, words: usize, update: &S) -> io::Result<()> {
+        self.sums.resize(words, 0.0);
+        let mut room = vec![0u64; CHUNK];
+        for (at, sums) in cast_slice_mut::<_, u64>(&mut self.sums).chunks_mut(CHUNK).enumerate() {
+            let start = at * size_of_val(&*room);
+            let bytes = update.read(start..start + size_of_val(sums), cast_slice_mut(&mut room))?;
+            secure::add(sums, cast_slice(bytes));
+        }
+        Ok(())
     }
 
-    /// Writes the state that follows `old`. There must have been an update.
+    /// Ends an attempt, and turns `new`, which is a copy of `old`, into the next state. An
+    /// evaluation needs neither. The inner error is for masks that have not cancelled.
     pub fn conclude(
         &mut self,
-        settings: &Settings,
+        mut closing: Closing,
         old: &[f32],
         new: &mut [f32],
-    ) -> io::Result<()> {
-        let format = Format::of(settings);
-        let strategy = settings.rule();
-        new.copy_from_slice(old);
-        let (buffers, rest) = new.split_at_mut(2 * format.layout.buffers);
-        let buffers = cast_slice_mut::<_, f64>(buffers);
-        let (weights, moments) = rest.split_at_mut(format.layout.weights);
-        let (first, second) = moments.split_at_mut(weights.len().min(moments.len()));
-        let mut decoder = Decoder::new(format, old);
-        let mut means = Vec::new();
-        let mut columns = Vec::new();
-        for piece in format.pieces(ROBUST_NUMBERS / self.kept.len().max(1)) {
-            means.clear();
-            if strategy.is_robust() {
-                self.trim(strategy, &mut decoder, &piece, &mut columns, &mut means)?;
-            } else {
-                let total = self.totals[usize::from(!piece.of_buffers)];
-                means.extend(self.sums_of(format, &piece).iter().map(|sum| sum / total));
-            }
-            if piece.of_buffers {
-                buffers[piece.numbers].copy_from_slice(&means);
-            } else {
-                let moments = [&mut *first, &mut *second]
-                    .map(|it| it.get_mut(piece.numbers.clone()).unwrap_or_default());
-                step(strategy, &means, &mut weights[piece.numbers], moments);
+    ) -> io::Result<Result<Closed, String>> {
+        let rules = closing.rules.clone();
+        if let Some(secrets) = closing.secrets.take() {
+            match secrets.unmask(&rules, &mut self.sums, &mut closing) {
+                Ok(totals) => self.totals = totals,
+                Err(why) => return Ok(Err(why)),
             }
         }
-        for (tensor, place) in settings.places().filter(|(it, _)| it.is_buffer) {
-            let round =
-                |it: f64| if tensor.is_whole() { it.round_ties_even() } else { store(it).into() };
-            buffers[place].iter_mut().for_each(|it| *it = round(*it));
+        if rules.terms.evaluates || rules.settings.is_custom() {
+            return Ok(Ok(closing.finish(0.0)));
+        }
+        if rules.is_private() {
+            self.sums.resize(rules.layout.numbers(), 0.0);
+            self.totals.weights = [rules.terms.expected; 2];
+            Noise::of_changes(&rules).add(&mut self.sums, &mut closing.random);
+        }
+        self.step(&rules, old, new)?;
+        settle_buffers(&rules, old, new);
+        Ok(Ok(closing.finish(self.totals.unclipped)))
+    }
+
+    fn step(&self, rules: &Rules, old: &[f32], new: &mut [f32]) -> io::Result<()> {
+        let layout = rules.layout;
+        let strategy = rules.settings.rule();
+        let (wide, singles, moments) = layout.split_mut(new);
+        let (first, second) = moments.split_at_mut(layout.weights().min(moments.len()));
+        let mut decoder = Decoder::new(rules, Format::of(rules), old);
+        let mut means = Vec::new();
+        let mut columns = Vec::new();
+        for piece in Piece::all(layout, ROBUST_NUMBERS / self.kept.len().max(1)) {
+            means.clear();
+            if strategy.keeps_updates() {
+                self.trim(strategy, &mut decoder, &piece, &mut columns, &mut means)?;
+            } else {
+                let total = piece.pick(self.totals.weights);
+                means.extend(self.sums[piece.numbers.clone()].iter().map(|sum| sum / total));
+            }
+            if piece.section == Section::Buffers {
+                step(Strategy::default(), &means, &mut wide[piece.numbers], [&mut [], &mut []]);
+                continue;
+            }
+            let moments = [&mut *first, &mut *second]
+                .map(|it| it.get_mut(piece.from(layout.buffers)).unwrap_or_default());
+            match piece.section {
+                Section::Singles => {
+                    step(strategy, &means, &mut singles[piece.from(layout.wide())], moments)
+                }
+                _ => step(strategy, &means, &mut wide[piece.numbers], moments),
+            }
         }
         Ok(())
     }
@@ -146,8 +183,8 @@ impl<S: Source> Aggregator<S> {
         };
         let cut = cut.min((count - 1) / 2);
         columns.resize(count * piece.numbers.len(), 0.0);
-        for (at, (update, cap)) in self.kept.iter().enumerate() {
-            let factor = if piece.of_buffers { 1.0 } else { *cap };
+        for (at, (update, caps)) in self.kept.values().enumerate() {
+            let factor = piece.pick(*caps);
             let values = decoder.decode(update, piece)?;
             columns.chunks_mut(count).zip(values).for_each(|(column, it)| column[at] = it * factor);
         }
@@ -162,46 +199,28 @@ impl<S: Source> Aggregator<S> {
     }
 }
 
-/// Finite updates must never make an infinite model.
-#[inline(always)]
-fn store(value: f64) -> f32 {
-    (value as f32).clamp(f32::MIN, f32::MAX)
+/// Makes each buffer a value of its type again, after averaging, rounding or noise.
+fn settle_buffers(rules: &Rules, old: &[f32], new: &mut [f32]) {
+    let old = rules.layout.split(old).0;
+    let new = rules.layout.split_mut(new).0;
+    for (tensor, place) in rules.settings.shared().into_iter().filter(|(it, _)| it.is_buffer) {
+        let (least, most) = tensor.bounds().expect("the settings were checked").into_inner();
+        let (is_whole, is_single) = (tensor.is_whole(), tensor.dtype == "float32");
+        // Noise that took a variance to zero would make a layer divide by it.
+        let floor = tensor.is_variance().then_some(if rules.is_private() { 0.5 } else { 0.0 });
+        for (value, &old) in new[place.clone()].iter_mut().zip(&old[place]) {
+            let held = value.max(floor.map_or(least, |share| share * old.max(0.0))).min(most);
+            *value = match (is_whole, is_single) {
+                (true, _) if rules.is_private() => old,
+                (true, _) => held.round_ties_even(),
+                (_, true) => f32::store(held).into(),
+                _ => held,
+            };
+        }
+    }
 }
 
 #[multiversion(targets = "simd")]
 fn accumulate(sums: &mut [f64], values: &[f64], factor: f64) {
     sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += factor * value);
-}
-
-#[multiversion(targets = "simd")]
-fn step(strategy: Strategy, changes: &[f64], weights: &mut [f32], moments: [&mut [f32]; 2]) {
-    let Strategy { lr, beta1, beta2, tau, .. } = strategy;
-    let [first, second] = moments;
-    let pairs = weights.iter_mut().zip(changes);
-    match strategy.kind() {
-        Kind::FedAvgM => {
-            for ((weight, change), momentum) in pairs.zip(first) {
-                let velocity = beta1 * f64::from(*momentum) + change;
-                *weight = store(f64::from(*weight) + lr * velocity);
-                *momentum = store(velocity);
-            }
-        }
-        kind @ (Kind::FedAdam | Kind::FedYogi) => {
-            for (((weight, change), first), second) in pairs.zip(first).zip(second) {
-                let square = change * change;
-                let old = f64::from(*second);
-                let mean = beta1 * f64::from(*first) + (1.0 - beta1) * change;
-                let sign = f64::from(square > old) - f64::from(square < old);
-                let gain = if kind == Kind::FedYogi { square * sign } else { square - old };
-                let variance = old + (1.0 - beta2) * gain;
-                *weight = store(f64::from(*weight) + lr * mean / (variance.sqrt() + tau));
-                *first = store(mean);
-                *second = store(variance);
-            }
-        }
-        kind => {
-            let lr = if kind == Kind::FedBuff { lr } else { 1.0 };
-            pairs.for_each(|(weight, change)| *weight = store(f64::from(*weight) + lr * change));
-        }
-    }
 }

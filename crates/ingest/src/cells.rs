@@ -69,6 +69,12 @@ impl Cell<'_> {
                 }
                 match (text.parse::<i128>(), text.parse::<f64>()) {
                     (Ok(number), _) => return Ok(Some(number)),
+                    (_, Ok(number)) if could_be_thousands(text) && number.fract() == 0.0 => {
+                        return Err(format!(
+                            "the point in {} could mark thousands; write the number in plain digits",
+                            self.show()
+                        ));
+                    }
                     (_, Ok(number)) => (number, has_every_digit(text, number)),
                     _ => return Ok(None),
                 }
@@ -138,6 +144,9 @@ impl Cell<'_> {
     pub(crate) fn time(&self) -> Parsed<i64> {
         let time = match (self.whole()?, self) {
             (Some(time), _) => time.try_into().ok(),
+            (_, Self::Absent | Self::Empty) => {
+                return Err("the time is empty; fill it in, or remove the row".into());
+            }
             (_, Self::Time(nanos)) => Some(*nanos),
             (_, Self::Text(text)) => date(utf8(text)?),
             _ => None,
@@ -151,6 +160,12 @@ impl Cell<'_> {
     }
 }
 
+fn could_be_thousands(text: &str) -> bool {
+    matches!(text.as_bytes(), [b'1'..=b'9', .., b'.', _, _, b'0'..=b'9'])
+        && text.len() <= 7
+        && !text.contains(['e', 'E'])
+}
+
 /// R writes round numbers as `1.2e+07`, but Excel and C round others to look like that.
 fn has_every_digit(text: &str, number: f64) -> bool {
     let Some((mantissa, _)) = text.split_once(['e', 'E']) else { return true };
@@ -160,8 +175,13 @@ fn has_every_digit(text: &str, number: f64) -> bool {
 
 /// Without a zone it is UTC.
 fn date(text: &str) -> Option<i64> {
-    let zoned = text.parse::<DateTime<chrono::FixedOffset>>().map(|it| it.naive_utc());
-    let plain = zoned.or_else(|_| text.replacen(' ', "T", 1).parse::<NaiveDateTime>());
+    let zoned = text.parse::<DateTime<chrono::FixedOffset>>();
+    // DuckDB and PostgreSQL write only the hours of a zone.
+    let hours = |_| DateTime::parse_from_str(&text.replacen('T', " ", 1), "%F %T%.f%#z");
+    let plain = zoned
+        .or_else(hours)
+        .map(|it| it.naive_utc())
+        .or_else(|_| text.replacen(' ', "T", 1).parse::<NaiveDateTime>());
     let date = plain.or_else(|_| text.parse::<NaiveDate>().map(|day| day.and_time(NaiveTime::MIN)));
     date.ok()?.and_utc().timestamp_nanos_opt()
 }

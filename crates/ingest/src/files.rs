@@ -1,5 +1,6 @@
 //! Finds the files behind the paths and globs that the user gives.
 
+use std::collections::HashSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -55,6 +56,9 @@ pub(crate) fn expand(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
             ));
         }
     }
+    // Globs and folders may overlap.
+    let mut seen = HashSet::new();
+    files.retain(|file| seen.insert(file.clone()));
     if files.is_empty() { Err(Error::invalid("no file was given")) } else { Ok(files) }
 }
 

@@ -13,6 +13,7 @@ use crate::{Column, Format, Parsed, Values};
 
 const ID_NAMES: &[&str] = &["id", "node", "nodeid", "ids"];
 const PADDLE: Dialect = Dialect::Plain("\t");
+const WORDS: Dialect = Dialect::Plain(" ");
 
 pub struct NodeFormat {
     /// Of a Paddle file's lines, only those of this type are read. Without one, no file is Paddle's.
@@ -79,6 +80,31 @@ impl NodeFormat {
         could_be && !is_header
     }
 
+    /// The length of the vectors, if a table's are read.
+    fn dim(&self) -> Option<usize> {
+        let [(feature, None)] = &self.features[..] else { return None };
+        feature.shape.first().map(|&dim| dim as usize)
+    }
+
+    /// GloVe's lines, and word2vec's after its counts. Their words may hold quotes.
+    fn word_vectors(&self, head: &Head<'_>) -> Option<Start<Layout>> {
+        let dim = self.dim().filter(|&dim| dim > 1 && self.id.is_none())?;
+        let mut reading = head.read(WORDS, 2).ok()?;
+        let number = |field: &Vec<u8>| std::str::from_utf8(field).ok()?.parse::<u64>().ok();
+        let first = &reading.rows[0];
+        let announced = number(&first[0])
+            .filter(|_| reading.lines.width == 2 && number(&first[1]) == Some(dim as u64));
+        let numbers = reading.rows.get(usize::from(announced.is_some()))?.get(1..=dim)?;
+        let is_header = reading.header(first, 1).is_ok_and(|it| self.is_header(&it))
+            && numbers[..2] == [b"0", b"1"];
+        if !numbers.iter().all(|field| is_number(field)) || is_header {
+            return None;
+        }
+        reading.lines = Lines { announced, ..Lines::new(WORDS, 1 + dim) };
+        let layout = self.layout(&reading.header(&[], 0).ok()?, 0).ok()?;
+        Some(self.start(reading.lines, layout, announced.map_or(0, |_| reading.first_bytes)))
+    }
+
     fn start(&self, mut lines: Lines, layout: Layout, skipped: usize) -> Start<Layout> {
         lines.needs_only(&Self::columns(&layout));
         lines.starts_with_number = !self.names && matches!(layout.columns, Some((0, _)));
@@ -101,6 +127,10 @@ impl NodeFormat {
         let id = match &self.id {
             Some(column) => header.get(column)?,
             None if reading.lines.width == 1 && self.features.is_empty() => 0,
+            None if self.dim() == Some(reading.lines.width - 1) => 0,
+            None if self.dim().is_some() => {
+                return Err(format!("it has {} fields and no column called id, where an id and its vector are needed; for vectors without ids, call assign", reading.lines.width));
+            }
             None => return Err("a node file is Paddle's (type, tab, id), a list of ids, or has a header with a column called id; name any other with columns, and start a title with \"# \"".into()),
         };
         match reading.rows[0].get(id) {
@@ -116,8 +146,11 @@ impl NodeFormat {
         let mut roles = vec![("the id".into(), id)];
         let mut features = Vec::new();
         for (feature, column) in &self.features {
-            let is_other =
-                |&at: &usize| at != id && !header.names[at].starts_with("__index_level_");
+            let is_named = !header.names[id].is_empty();
+            let is_index = |name: &str| {
+                name.starts_with("__index_level_") || is_named && ["", "Unnamed: 0"].contains(&name)
+            };
+            let is_other = |&at: &usize| at != id && !is_index(&header.names[at]);
             let own = match column {
                 Some(column) => vec![header.get(column)?],
                 None => Vec::from_iter((0..header.names.len()).filter(is_other)),
@@ -173,6 +206,9 @@ impl Format for NodeFormat {
                 Lines { least: 2, starts_with_number: true, ..Lines::new(PADDLE, usize::MAX) };
             let description = "the lines are Paddle's".into();
             return Ok(Start { lines, layout: Layout { columns: None, description }, skipped: 0 });
+        }
+        if let Some(start) = self.word_vectors(head) {
+            return Ok(start);
         }
         let mut readings = Vec::from_iter(head.readings());
         // A name may have spaces.

@@ -26,8 +26,12 @@ impl Text {
         let utf16 = match source.fill_buf()? {
             [0xff, 0xfe, ..] | [1..=255, 0, 1..=255, 0, ..] => Some(UTF_16LE),
             [0xfe, 0xff, ..] | [0, 1..=255, 0, 1..=255, ..] => Some(UTF_16BE),
-            [b'P', b'K', 3, 4, ..]
-            | [0x28, 0xb5, 0x2f, 0xfd, ..]
+            [b'P', b'K', 3, 4, ..] | [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => {
+                return Err(io::Error::other(
+                    "it is an archive, a workbook or NumPy's; unpack it, or read it with its library and give the frame",
+                ));
+            }
+            [0x28, 0xb5, 0x2f, 0xfd, ..]
             | [0xfd, b'7', b'z', ..]
             | [b'B', b'Z', b'h', _, b'1', b'A', ..] => {
                 return Err(io::Error::other(

@@ -62,8 +62,10 @@ pub const MAX_CLIENT_CONNECTIONS: u64 = 4;
 pub const MAX_REPORT_BYTES: usize = 1 << 10;
 /// A federation's settings with its tensors' names, and again one client's, or a selector's state.
 pub const MAX_SETTINGS_BYTES: usize = 1 << 20;
-/// The rounds whose loss a federation remembers.
+/// The rounds whose loss a federation remembers, and again its evaluations.
 pub const MAX_MARKS: usize = 500;
+/// A round's extra arrays, a client's, or a custom strategy's state, beyond four times the model.
+pub const MAX_SIDE_BYTES: usize = 64 << 20;
 
 /// A header before the token is proven.
 pub const MAX_HANDSHAKE_BYTES: usize = 1024;

@@ -1,6 +1,8 @@
 //! Results as NumPy arrays and bytes. Those over pooled buffers cost a step no page faults.
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
+
 use bytemuck::Pod;
 use numpy::ndarray::{ArrayView1, ArrayViewD};
 use numpy::{
@@ -36,7 +38,19 @@ pub(crate) fn into_array<T: Element + Pod>(
     Ok(unsafe { PyArray1::borrow_from_array(&ArrayView1::from_shape_ptr(len, start), owner) })
 }
 
-/// The same with a shape, which must fit the buffer.
+/// An array that cannot be written, over bytes that others read too.
+pub(crate) fn shared_array(
+    py: Python<'_>,
+    bytes: Arc<Buffer<u8>>,
+) -> PyResult<Bound<'_, PyArray1<u8>>> {
+    let owner = Bound::new(py, Owner { _buffer: Box::new(bytes.clone()) })?.into_any();
+    // SAFETY: the array keeps the owner alive, and the owner the bytes, which nobody changes.
+    let array = unsafe { PyArray1::borrow_from_array(&ArrayView1::from(&bytes[..]), owner) };
+    array.readwrite().make_nonwriteable();
+    Ok(array)
+}
+
+/// As `into_array`, with a shape that must fit the buffer.
 pub(crate) fn into_shaped<'py>(
     py: Python<'py>,
     mut buffer: Buffer<f32>,

@@ -89,7 +89,7 @@ pub(crate) fn restore<'py>(
 }
 
 /// Works on another thread, since storage can take long to fail and Ctrl-C should not.
-fn with_storage<T: Send + 'static>(
+pub(crate) fn with_storage<T: Send + 'static>(
     py: Python<'_>,
     url: String,
     work: impl FnOnce(&Storage) -> shardwell_checkpoint::Result<T> + Send + 'static,

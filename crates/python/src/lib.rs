@@ -31,7 +31,10 @@ mod _native {
     #[pymodule_export]
     use crate::exit::{conclude, settle, settle_after_shutdown};
     #[pymodule_export]
-    use crate::federated::{FederatedClient, Federation, Task, check_strategy};
+    use crate::federated::{
+        FederatedClient, Federation, Task, Updates, check_privacy, check_strategy,
+        load_federated_model,
+    };
     #[pymodule_export]
     use crate::graph::Graph;
     #[pymodule_export]

@@ -46,8 +46,8 @@ pub use shardwell_memory::Buffer;
 pub use shardwell_store::serving::RowFormat;
 pub use shardwell_wire::messages::{EdgeSet, EdgeType, Feature, Schema};
 pub use shardwell_wire::observe::status::{
-    DiskStatus, FederationStatus, FollowerStatus, JobStatus, RoundStatus, ServerRole, ServerStatus,
-    Standing, Status, TableStatus, WorkerStatus,
+    DiskStatus, EvaluationStatus, FederationStatus, FollowerStatus, JobStatus, RoundStatus,
+    ServerRole, ServerStatus, Standing, Status, TableStatus, WorkerStatus,
 };
 pub use shardwell_wire::table::settings::{
     Adagrad, Adam, AdamW, Constant, Dtype, Ftrl, Init, Normal, Optimizer, RowwiseAdagrad, Sgd,

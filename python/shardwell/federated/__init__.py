@@ -14,8 +14,12 @@
 """
 
 from ._client import Client, Task
-from ._federation import Federation, Round
+from ._custom import Strategy, Update
+from ._federation import Federation, Round, Score
+from ._model import Model, load_model
+from ._privacy import Privacy, Release, SecureAggregation
 from ._selectors import Finish, Join, Oort, Random, Wait
+from ._simulation import Simulation, simulate
 from ._strategies import FedAdam, FedAvg, FedAvgM, FedBuff, FedProx, FedYogi, Median, TrimmedMean
 
 __all__ = [
@@ -30,12 +34,22 @@ __all__ = [
     "Finish",
     "Join",
     "Median",
+    "Model",
     "Oort",
+    "Privacy",
     "Random",
+    "Release",
     "Round",
+    "Score",
+    "SecureAggregation",
+    "Simulation",
+    "Strategy",
     "Task",
     "TrimmedMean",
+    "Update",
     "Wait",
+    "load_model",
+    "simulate",
 ]
 
 for _name in __all__:

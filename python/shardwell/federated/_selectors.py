@@ -64,14 +64,17 @@ Choose = Callable[[int, dict[str, dict[str, Any]]], Mapping[str, Join | Wait | F
 Selector = Random | Oort | Choose
 
 
-def to_wire(selector: Selector) -> tuple[str, Any]:
+def to_wire(selector: Selector | None) -> Callable[[str], tuple[str, str]] | str | None:
+    """A function from an offer to a choice, or a built-in selector as JSON."""
+    if selector is None:
+        return None
     if isinstance(selector, Random | Oort):
-        return "Oort" if isinstance(selector, Oort) else "Random", json.dumps(asdict(selector))
+        return json.dumps({"Oort" if isinstance(selector, Oort) else "Random": asdict(selector)})
     if not callable(selector) or isinstance(selector, type):
         raise InvalidInputError(
             f"selector must be Random(), Oort() or a function, not {selector!r}"
         )
-    return "", partial(_choose, selector)
+    return partial(_choose, selector)
 
 
 def _choose(selector: Any, offered: str) -> tuple[str, str]:

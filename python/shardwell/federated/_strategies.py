@@ -9,8 +9,8 @@ from .._settings import Normalized
 
 
 @dataclass(frozen=True)
-class Strategy(Normalized):
-    """The base of the strategies."""
+class BuiltIn(Normalized):
+    """The base of the strategies that run on the coordinator."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -21,12 +21,12 @@ class Strategy(Normalized):
 
 
 @dataclass(frozen=True)
-class FedAvg(Strategy):
+class FedAvg(BuiltIn):
     """The updates' mean, weighted by examples (McMahan et al., 2017)."""
 
 
 @dataclass(frozen=True)
-class FedAvgM(Strategy):
+class FedAvgM(BuiltIn):
     """`FedAvg` with momentum on the server (Hsu et al., 2019)."""
 
     lr: float = 1.0
@@ -34,7 +34,7 @@ class FedAvgM(Strategy):
 
 
 @dataclass(frozen=True)
-class FedProx(Strategy):
+class FedProx(BuiltIn):
     """`FedAvg`, for clients that add `mu / 2 * |w - task.model|²` to their loss (Li et al., 2020).
 
     They find `mu` in `task.config["proximal_mu"]`.
@@ -44,7 +44,7 @@ class FedProx(Strategy):
 
 
 @dataclass(frozen=True)
-class _Adaptive(Strategy):
+class _Adaptive(BuiltIn):
     lr: float = 0.01
     betas: tuple[float, float] = (0.9, 0.99)
     tau: float = 1e-3
@@ -61,19 +61,19 @@ class FedYogi(_Adaptive):
 
 
 @dataclass(frozen=True)
-class TrimmedMean(Strategy):
+class TrimmedMean(BuiltIn):
     """Each number's mean without the share `trim` at either end (Yin et al., 2018)."""
 
     trim: float = 0.2
 
 
 @dataclass(frozen=True)
-class Median(Strategy):
+class Median(BuiltIn):
     """Each number's median (Yin et al., 2018)."""
 
 
 @dataclass(frozen=True)
-class FedBuff(Strategy):
+class FedBuff(BuiltIn):
     """Ends a round at `buffer_size` updates; others count in later ones (Nguyen et al., 2022).
 
     A change that began `s` rounds ago is divided by `sqrt(1 + s)`.

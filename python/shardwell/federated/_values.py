@@ -1,20 +1,20 @@
-"""Models and settings, to and from the extension."""
+"""Settings and extra arrays, to and from the extension."""
 
 from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _checks, _native
-from .._arrays import as_array, as_rows
+from .. import _checks
+from .._arrays import as_array, as_exact_array
 from .._errors import InvalidInputError
 
-Model = dict[str, NDArray[Any]]
+Arrays = dict[str, NDArray[Any]]
 
 
 def as_json(what: str, values: object) -> str:
@@ -33,14 +33,16 @@ def _plain(value: Any) -> object:
     return value.tolist()
 
 
-def as_arrays(model: object) -> Model:
-    if not isinstance(model, Mapping):
+def as_arrays(what: str, given: object) -> Arrays:
+    if not isinstance(given, Mapping):
         raise InvalidInputError(
-            f"a model is a dict of arrays, such as a state_dict(), not {type(model).__name__}"
+            f"{what} is a dict of arrays, such as a state_dict(), not {type(given).__name__}"
         )
     arrays = {
-        _checks.text("a tensor's name", name): as_array(f"the values of {name!r}", it)
-        for name, it in model.items()
+        _checks.text("a tensor's name", name): (
+            as_exact_array(it) if hasattr(it, "dtype") else as_array(f"the values of {name!r}", it)
+        )
+        for name, it in given.items()
     }
     for name, array in arrays.items():
         if array.dtype.kind not in "biuf":
@@ -48,33 +50,23 @@ def as_arrays(model: object) -> Model:
     return arrays
 
 
-def buffers_of(model: Model, names: Iterable[str] | None) -> dict[str, str]:
-    """The dtypes of the tensors that are only averaged."""
-    if names is None:
-        names = (it for it in model if it.rpartition(".")[2] in ("running_mean", "running_var"))
-    elif isinstance(names, str) or not isinstance(names, Iterable):
-        raise InvalidInputError(f"buffers must be a list of names, not {names!r}")
-    dtypes = {_checks.text("a buffer's name", name): "float32" for name in names}
-    if strange := dtypes.keys() - model.keys():
-        raise InvalidInputError(f"the model has no {min(strange)!r}, which buffers names")
-    return dtypes | {name: it.dtype.name for name, it in model.items() if it.dtype.kind != "f"}
+def pack(what: str, given: object) -> bytes:
+    """A line of JSON with each array's dtype and shape, and then their bytes. It may be empty."""
+    arrays = as_arrays(what, given)
+    head = json.dumps({name: [it.dtype.str, it.shape] for name, it in arrays.items()})
+    return (
+        b"".join([f"{head}\n".encode(), *(it.tobytes() for it in arrays.values())])
+        if arrays
+        else b""
+    )
 
 
-def to_wire(model: Model, buffers: Mapping[str, str]) -> list[_native.Tensor]:
-    return [
-        (name, it.shape, buffers[name], it.astype(np.float64).reshape(-1))
-        if name in buffers
-        else (name, it.shape, as_rows(repr(name), it, it.shape))
-        for name, it in model.items()
-    ]
-
-
-def from_wire(wire: _native.Model) -> Model:
-    """The weights are views of one array."""
-    (tensors, words), model = wire, {}
-    split = 2 * sum(math.prod(shape) for _, shape, dtype in tensors if dtype)
-    rests: list[NDArray[Any]] = [words[:split].view(np.float64), words[split:]]
-    for name, shape, dtype in tensors:
-        values, rests[not dtype] = np.split(rests[not dtype], [math.prod(shape)])
-        model[name] = values.reshape(shape).astype(dtype or np.float32, copy=False)
-    return model
+def unpack(what: str, packed: bytes) -> Arrays:
+    arrays, start = {}, packed.find(b"\n") + 1
+    try:
+        for name, (dtype, shape) in json.loads(packed[:start] or "{}").items():
+            array = np.frombuffer(packed, np.dtype(str(dtype)), math.prod(map(int, shape)), start)
+            arrays[name], start = array.reshape(shape).copy(), start + array.nbytes
+    except (AttributeError, OverflowError, RecursionError, TypeError, ValueError) as error:
+        raise InvalidInputError(f"{what} cannot be read: {error}") from None
+    return as_arrays(what, arrays)

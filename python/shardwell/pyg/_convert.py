@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from torch_geometric.data import Data, HeteroData
 from .. import _features
 from .._arrays import Ids, as_ids
 from .._cluster import Cluster
-from .._errors import InvalidInputError, UnavailableError
+from .._errors import InvalidInputError, MemoryFullError, UnavailableError
 from .._graph import Graph
 from .._graph_checks import EDGE_TYPE, NODE_TYPE, EdgeType, Owner
 from .._samples import Edges
@@ -26,10 +27,8 @@ from ._values import Reader
 
 # What the edges' times are usually called.
 _TIME_NAMES = ("time", "edge_time", "t", "timestamp")
-# About as many bytes of features go in one write, which must fit in the servers' memory.
-_WRITE_BYTES = 64 << 20
-# Another process that makes the same graph is waited for until it has been silent so long.
-_SILENT_SECONDS = 300
+# About as many bytes go in one write, or fewer if the servers' memory has no room for that.
+_WRITE_BYTES, _LEAST_WRITE_BYTES = 64 << 20, 256 << 10
 
 
 @dataclass
@@ -63,10 +62,14 @@ def from_data(
     digest = _digest(parts, note)
     graph = cluster.graph(name, in_edges=True)
     is_empty = not any(graph.num_nodes(node_type=it) for it in graph.node_types)
-    if is_empty and Note.read(graph) is None and graph._native.take_ticket(_note.NAME) == 0:
+    is_first = is_empty and Note.read(graph) is None and graph._native.take_ticket(_note.NAME) == 0
+    if is_first or _takes_over(graph, note, is_empty):
         _fill(graph, parts, note, digest)
-    else:
-        _join(graph, parts, digest, is_empty)
+    elif (Note.read(graph) or Note()).digest != digest or not _has_all(graph, parts):
+        raise InvalidInputError(
+            f"graph {graph.name!r} exists, and does not hold this data; open it with "
+            "cluster.graph, or drop it first"
+        )
     return graph
 
 
@@ -183,17 +186,31 @@ def _digest(parts: list[_Part], note: Note) -> str:
 def _fill(graph: Graph, parts: list[_Part], note: Note, digest: str) -> None:
     try:
         for part in parts:
-            size = sum(getattr(it, "nbytes", 64 * len(it)) for it in part.features.values())
-            step = max(1, part.count * _WRITE_BYTES // max(size, _WRITE_BYTES))
-            for start in range(0, max(1, part.count), step):
-                Note(progress=note.progress).write(graph)
-                note.progress += 1
-                _write(graph, part, slice(start, min(part.count, start + step)))
+            _fill_part(graph, part, note)
+        if not _has_all(graph, parts):
+            raise UnavailableError(
+                f"another process wrote to graph {graph.name!r} while it was being made"
+            )
         note.digest = digest
         note.write(graph)
     except BaseException:
         graph._empty(None, None, drops=True)
         raise
+
+
+def _fill_part(graph: Graph, part: _Part, note: Note) -> None:
+    size = sum(getattr(it, "nbytes", 64 * len(it)) for it in part.features.values())
+    row_bytes, most, start = 64 + size // max(1, part.count), _WRITE_BYTES, 0
+    while start < max(1, part.count):
+        Note(progress=note.progress).write(graph)
+        note.progress += 1
+        end = start + max(1, most // row_bytes)
+        try:
+            _write(graph, part, slice(start, min(part.count, end)))
+            start = end
+        except MemoryFullError:
+            if (most := most // 4) < _LEAST_WRITE_BYTES:
+                raise
 
 
 def _write(graph: Graph, part: _Part, rows: slice) -> None:
@@ -220,31 +237,39 @@ def _is_ragged(values: Any) -> bool:
     return isinstance(values, list | tuple) and len(values) > 0 and np.ndim(values[0]) == 1
 
 
-def _join(graph: Graph, parts: list[_Part], digest: str, is_expected: bool) -> None:
-    """Waits for the process that makes the graph, and checks that it had the same data."""
+def _takes_over(graph: Graph, own: Note, is_expected: bool) -> bool:
+    """Waits for the process that makes the graph. If that has been silent for the connection's
+    timeout, one of those that wait removes what it has left, and is to begin again.
+    """
     progress, since = -1, time.monotonic()
     while not (note := Note.read(graph) or Note(progress=-1)).digest:
         if note.progress != progress:
             progress, since = note.progress, time.monotonic()
-        if note.progress < 0 and not is_expected:
+        if progress < 0 and not is_expected:
             break
-        if time.monotonic() - since > _SILENT_SECONDS:
-            raise UnavailableError(
-                f"the process that was making graph {graph.name!r} has stopped; drop the graph"
+        # Each further timeout has a ticket of its own, in case the winner of the last has died too.
+        silences = int((time.monotonic() - since) / graph._cluster._timeout)
+        if silences and graph._native.take_ticket(f"{_note.NAME} {progress} {silences}") == 0:
+            logging.getLogger("shardwell").warning(
+                "shardwell: the process that was making graph %r has stopped", graph.name
             )
-        is_expected &= note.progress < 0
+            own.progress = progress + 1
+            Note(progress=own.progress).write(graph)
+            for node_type in graph.node_types:
+                graph.drop_type(node_type=node_type)
+            return True
+        is_expected &= progress < 0
         time.sleep(0.05)
+    return False
 
+
+def _has_all(graph: Graph, parts: list[_Part]) -> bool:
     def count(owner: Owner) -> int:
         if isinstance(owner, str):
-            return graph.num_nodes(node_type=owner) if owner in graph.node_types else -1
-        return graph.num_edges(edge_type=owner) if owner in graph.edge_types else -1
+            return graph.num_nodes(node_type=owner) if owner in graph.node_types else 0
+        return graph.num_edges(edge_type=owner) if owner in graph.edge_types else 0
 
-    if note.digest != digest or any(count(it.owner) != it.count for it in parts):
-        raise InvalidInputError(
-            f"graph {graph.name!r} exists, and does not hold this data; open it with "
-            "cluster.graph, or drop it first"
-        )
+    return all(count(it.owner) == it.count for it in parts)
 
 
 def ordered_edges(graph: Graph, edge_type: EdgeType) -> Edges:

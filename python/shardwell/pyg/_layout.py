@@ -50,6 +50,10 @@ class Layout:
                 }
                 for owner, own in self.every_attribute().items()
             }
+        if not isinstance(features, Mapping):
+            raise InvalidInputError(
+                f'features must be a dict such as {{"x": "words"}}, not {features!r}'
+            )
         chosen: Attributes = {owner: {} for owner in self.owners}
         for key, value in features.items():
             owners = [key] if isinstance(value, Mapping) else self.owners
@@ -94,7 +98,9 @@ class Layout:
 
     def weights(self, name: str) -> dict[EdgeType, str]:
         """For `weight_attr`: each edge type's weight for the extension."""
-        if not (found := self._of_edges(name, self.edge_types if name == WEIGHT else [])):
+        # Edges without ids may come from a release that did not note whether they have weights.
+        own = [it for it, its in self.schema.edges.items() if its.weighted or not its.has_ids]
+        if not (found := self._of_edges(name, own if name == WEIGHT else [])):
             raise InvalidInputError(f"weight_attr {name!r} is no attribute of edges")
         return found
 

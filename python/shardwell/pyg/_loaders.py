@@ -10,11 +10,10 @@ import torch
 from torch_geometric.loader import LinkLoader, NodeLoader
 
 from .._arrays import as_array, as_ids
-from .._errors import InvalidInputError
+from .._errors import InvalidInputError, NotFoundError
 from .._graph import Graph
 from .._graph_checks import EdgeType, flat
 from .._graph_sampling import Strategy
-from .._times import as_times
 from ._batches import Batches, drop_subgraphs, kept_in, prune
 from ._convert import are_positions, ordered_edges
 from ._negatives import ids_along
@@ -38,8 +37,21 @@ def _sampler(graph: Graph, fanouts: Fanouts, options: dict[str, Any], **given: A
     return sampler
 
 
-def _times(given: Any, count: int, what: str) -> Any:
-    return None if given is None else torch.from_numpy(as_times(given, count, f"times in {what}"))
+def _check_nodes(graph: Graph, sampler: Sampler, batches: Batches, kind: str, ids: Any) -> None:
+    """An id that is no node is a mistake if ids are positions, or if it would need a feature."""
+    reader = batches.readers.get(kind)
+    needs_values = reader is not None and reader.needs_values
+    if (needs_values or sampler._layout.is_converted) and not (
+        found := graph.has_nodes(ids, node_type=kind)
+    ).all():
+        hint = (
+            ""
+            if sampler._layout.is_converted
+            else "; to use it without its features, give a default"
+        )
+        raise NotFoundError(
+            f"graph {graph.name!r} has no node {ids[found.argmin()]} of type {kind!r}{hint}"
+        )
 
 
 class NeighborLoader(NodeLoader):  # type: ignore[misc]
@@ -85,22 +97,25 @@ class NeighborLoader(NodeLoader):  # type: ignore[misc]
         kind, given = given if is_typed else (sampler._only_node_type(), given)
         sampler._check_times(kind, input_time is not None)
         self._batches = Batches(data, sampler._layout, features, default)
-        ids = self._inputs(data, kind, given, options)
-        times = _times(input_time, len(ids), "input_time")
+        ids = self._inputs(data, sampler, kind, given, options)
+        times = sampler._seed_times(input_time, len(ids), "input_time")
         stores = FeatureStore(data, features, default), GraphStore(data)
         super().__init__(stores, sampler, (kind, torch.from_numpy(ids)), times, **options)
 
-    def _inputs(self, graph: Graph, kind: str, given: Any, options: dict[str, Any]) -> Any:
+    def _inputs(
+        self, graph: Graph, sampler: Sampler, kind: str, given: Any, options: dict[str, Any]
+    ) -> Any:
         if given is None:
+            if not graph.node_types:
+                raise NotFoundError(f"graph {graph.name!r} is empty")
             return graph.nodes(node_type=kind)
         if str(getattr(given, "dtype", "")).endswith("bool"):
             mask = as_array("input_nodes", given).reshape(-1)
             options.setdefault("input_id", torch.from_numpy(np.flatnonzero(mask)))
-            ids = ids_along(graph, kind, len(mask), "the mask")[mask]
+            ids = ids_along(graph, kind, len(mask), "the mask", sampler._layout.is_converted)[mask]
         else:
             ids = flat(given)
-        if kind in self._batches.readers:
-            self._batches.readers[kind].check_had(ids)
+        _check_nodes(graph, sampler, self._batches, kind, ids)
         return ids
 
     def filter_fn(self, out: Any) -> Any:
@@ -167,9 +182,11 @@ class LinkNeighborLoader(LinkLoader):  # type: ignore[misc]
         elif (links := as_ids(given)).ndim != 2 or len(links) != 2:
             raise InvalidInputError(f"edge_label_index must have shape (2, n), not {links.shape}")
         for node_type, ids in zip(kind[::2], links, strict=True):
-            if given is not None and node_type in self._batches.readers:
-                self._batches.readers[node_type].check_had(np.unique(ids))
+            if given is not None:
+                _check_nodes(data, sampler, self._batches, node_type, np.unique(ids))
         count = links.shape[1]
+        if isinstance(edge_label, str):
+            raise InvalidInputError("edge_label is a tensor with a label for each link, not a name")
         if edge_label is not None and len(edge_label := torch.as_tensor(edge_label)) != count:
             raise InvalidInputError(f"edge_label has {len(edge_label)} labels, for {count} links")
         super().__init__(
@@ -177,7 +194,7 @@ class LinkNeighborLoader(LinkLoader):  # type: ignore[misc]
             sampler,
             (kind, torch.from_numpy(links)),
             edge_label,
-            _times(edge_label_time, count, "edge_label_time"),
+            sampler._seed_times(edge_label_time, count, "edge_label_time"),
             neg_sampling,
             neg_sampling_ratio,
             **options,

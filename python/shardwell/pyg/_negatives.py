@@ -12,6 +12,7 @@ from torch_geometric.sampler import NegativeSampling
 from .._arrays import Ids
 from .._errors import InvalidInputError
 from .._graph import Graph
+from .._graph_checks import EdgeType
 
 _NEVER = np.iinfo(np.int64).max
 
@@ -20,14 +21,17 @@ def seed() -> int:
     return int(torch.randint(2**62, ()))
 
 
-def ids_along(graph: Graph, node_type: str, length: int, what: str) -> Ids:
+def ids_along(graph: Graph, node_type: str, length: int, what: str, is_converted: bool) -> Ids:
     """The ids that an array with an entry for each node stands for.
 
-    Its positions are the ids if all nodes' ids are among them, and otherwise their ascending order.
+    Its positions are the ids if the graph came from PyG's data, or if all ids are among them.
+    Otherwise they are the ids' ascending order.
     """
     nodes = graph.nodes(node_type=node_type)
     if not len(nodes) or 0 <= nodes[0] <= nodes[-1] < length:
         return np.arange(length)
+    if is_converted and length <= nodes[-1]:
+        raise InvalidInputError(f"{what} has {length} entries, for nodes up to {nodes[-1]}")
     if len(nodes) != length:
         raise InvalidInputError(f"{what} has {length} entries, for {len(nodes)} nodes")
     return nodes
@@ -36,11 +40,15 @@ def ids_along(graph: Graph, node_type: str, length: int, what: str) -> Ids:
 class Negatives(NegativeSampling):  # type: ignore[misc]
     """Draws ids of the types at the ends of some links."""
 
-    def __init__(self, given: NegativeSampling, graph: Graph, src: str, dst: str) -> None:
+    def __init__(
+        self, given: NegativeSampling, graph: Graph, kind: EdgeType, is_converted: bool
+    ) -> None:
         super().__init__(given.mode, given.amount, given.src_weight, given.dst_weight)
-        self._graph, self._types = graph, {"src": src, "dst": dst}
+        self._graph, self._types = graph, {"src": kind[0], "dst": kind[2]}
         self._weighted = {
-            end: torch.from_numpy(ids_along(graph, self._types[end], len(weights), f"{end}_weight"))
+            end: torch.from_numpy(
+                ids_along(graph, self._types[end], len(weights), f"{end}_weight", is_converted)
+            )
             for end, weights in [("src", given.src_weight), ("dst", given.dst_weight)]
             if weights is not None
         }

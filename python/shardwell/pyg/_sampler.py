@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace as replaced
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ from .._times import as_times, as_window
 from ._layout import WEIGHT, Layout
 from ._negatives import Negatives, NodeTimes, seed
 
-Fanouts = Sequence[int] | Mapping[Any, Sequence[int]] | NumNeighbors
+Fanouts: TypeAlias = Sequence[int] | Mapping[Any, Sequence[int]] | NumNeighbors
 
 
 class Sampler(sampler.BaseSampler):  # type: ignore[misc]
@@ -64,6 +64,7 @@ class Sampler(sampler.BaseSampler):  # type: ignore[misc]
             raise InvalidInputError("give weighted or weight_attr, not both")
         self._replace, self._latest = bool(replace), temporal_strategy == "last"
         self._window, self._keeps_zeros = as_window(window), not weighted
+        self._given_window = window
 
         self._times, timed = ({}, {}) if time_attr is None else self._layout.times(time_attr)
         self._node_times = {it: NodeTimes(graph, it, timed[it]["name"]) for it in timed}
@@ -108,6 +109,14 @@ class Sampler(sampler.BaseSampler):  # type: ignore[misc]
         negatives = None if neg_sampling is None else self._negatives_for(neg_sampling, kind)
         return self._finished(edge_sample(index, sample, 0, self._disjoint, node_times, negatives))
 
+    def _seed_times(self, given: Any, count: int, what: str) -> Any:
+        if given is None:
+            return None
+        own = [edge_type for edge_type, time in self._times.items() if time == OWN]
+        return torch.from_numpy(
+            self._graph._times(given, count, own, self._given_window, f"times in {what}")
+        )
+
     def _check_times(self, node_type: str, has_times: bool) -> None:
         if has_times and self._time_attr is None:
             raise InvalidInputError("input_time needs time_attr")
@@ -126,7 +135,11 @@ class Sampler(sampler.BaseSampler):  # type: ignore[misc]
 
     def _negatives_for(self, given: NegativeSampling, kind: EdgeType) -> Negatives:
         if not self._negatives or self._negatives[0] is not given or self._negatives[1] != kind:
-            self._negatives = given, kind, Negatives(given, self._graph, kind[0], kind[2])
+            self._negatives = (
+                given,
+                kind,
+                Negatives(given, self._graph, kind, self._layout.is_converted),
+            )
         negatives: Negatives = self._negatives[2]
         return negatives
 
@@ -188,7 +201,7 @@ class Sampler(sampler.BaseSampler):  # type: ignore[misc]
         self, kind: EdgeType, index: Ids, weights: Any, ids: Ids, times: Ids
     ) -> dict[str, Any]:
         known, count = self._layout.schema.edges.get(kind), len(index) // 2
-        columns = {"edge_index": index.reshape(2, -1)}
+        columns: dict[str, Any] = {"edge_index": index.reshape(2, -1)}
         if len(weights) or (known and known.weighted):
             columns[WEIGHT] = weights if len(weights) else np.ones(count, np.float32)
         if len(ids) or (known and known.has_ids and not count):

@@ -67,11 +67,9 @@ class Reader:
             values, lacking = self._read(ids)
         return values, gone if gone.any() else None
 
-    def check_had(self, ids: Ids) -> None:
-        """Raises for ids that are not in the graph, if they would need values."""
-        needed = [name for name, default in self._defaults.items() if default is None]
-        if needed and not (found := self._graph._native.contains(ids, self._owner)).all():
-            raise _features.missing(self._attributes[needed[0]], ids[found.argmin()])
+    @property
+    def needs_values(self) -> bool:
+        return any(default is None for default in self._defaults.values())
 
     def as_attribute(self, attribute: str, values: Any) -> Any:
         """As it was in the data that the graph was made from."""

@@ -103,7 +103,7 @@ impl Coordinator {
             return Err(invalid(" exists as a table"));
         };
         if more.in_edges && !schema.in_edges {
-            return Err(invalid(" exists without in_edges"));
+            return Err(invalid(" exists without in_edges; drop it, or use another name"));
         }
         let schema = schema.extended(more).map_err(|why| invalid(&format!(": {why}")))?;
         self.put(Table { schema: Some(schema), ..graph })

@@ -6,11 +6,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use shardwell_federated::{Admission, Instruction, Rounds};
+use shardwell_federated::{Admission, Aggregator, Instruction, Rounds};
 use shardwell_model::Error;
 use shardwell_wire::federated::round_event::Event;
 use shardwell_wire::federated::strategy::Kind;
-use shardwell_wire::federated::{Ask, Drive, Ledger, Plan, Settings, Strategy, Upload};
+use shardwell_wire::federated::{Ask, Drive, Ledger, Plan, Settings, Strategy, Terms, Upload};
 
 use crate::Trace;
 use crate::network::Network;
@@ -53,6 +53,8 @@ pub(crate) struct World {
     pot: (u64, Vec<Update>),
     saved: (Ledger, Vec<Update>),
     folded: BTreeSet<Update>,
+    /// Those that answer evaluations.
+    scores: BTreeSet<Update>,
     /// The machine's epoch, and since when.
     phase: (u64, u64),
     clients: Vec<Client>,
@@ -81,7 +83,7 @@ impl World {
                 settings.clone(),
                 Ledger::default(),
                 enrolled.clone(),
-                1,
+                [0; 32],
                 Duration::ZERO,
             ),
             clients: (0..size).map(|_| Client::default()).collect(),
@@ -89,6 +91,7 @@ impl World {
             pot: Default::default(),
             saved: Default::default(),
             folded: BTreeSet::new(),
+            scores: BTreeSet::new(),
             phase: (0, 0),
             trace: Trace::new(),
             network,
@@ -148,7 +151,7 @@ impl World {
             self.note("was revoked");
         } else if self.network.one_in(800) {
             let ledger = self.saved.0.clone();
-            let life = self.network.millis as u32;
+            let life = std::array::from_fn(|_| self.network.below(256) as u8);
             self.machine =
                 Rounds::new(self.settings.clone(), ledger, self.enrolled.clone(), life, self.now());
             self.phase = (u64::MAX, self.network.millis);
@@ -166,7 +169,7 @@ impl World {
             !is_training || self.network.millis - self.phase.1 <= DEADLINE,
             "a round outlasted its deadline"
         );
-        let Some(ledger) = self.machine.poll_closing().filter(|_| self.network.one_in(5)) else {
+        let Some(closing) = self.machine.poll_closing().filter(|_| self.network.one_in(5)) else {
             return;
         };
         if self.is_unlucky(20) {
@@ -174,18 +177,23 @@ impl World {
                 .machine
                 .handle_closed(Err(Error::unavailable("the disk is full")), self.now());
         }
+        let closed = Aggregator::<&[u8]>::default().conclude(closing, &[], &mut []).unwrap().unwrap();
         let (serial, mut updates) = std::mem::take(&mut self.pot);
         updates.sort();
         assert!(
             serial == self.machine.serial()
-                && updates.iter().map(|it| &it.0).eq(&ledger.last.as_ref().unwrap().counted)
+                && updates.iter().map(|it| &it.0).eq(&closed.outcome.counted)
         );
-        assert!(
-            (self.settings.min_clients as usize..=self.settings.enough()).contains(&updates.len())
-        );
-        self.saved.1.extend(updates);
-        self.saved.0 = ledger.clone();
-        self.machine.handle_closed(Ok(ledger), self.now());
+        if closed.ledger.completed() == self.saved.0.completed() {
+            assert!(updates.iter().all(|update| self.scores.contains(update)));
+            self.note("evaluated");
+        } else {
+            let sizes = self.settings.min_clients as usize..=self.settings.enough();
+            assert!(sizes.contains(&updates.len()) && !updates.iter().any(|it| self.scores.contains(it)));
+            self.saved.1.extend(updates);
+            self.saved.0 = closed.ledger.clone();
+        }
+        self.machine.handle_closed(Ok(closed), self.now());
     }
 
     fn speak(&mut self) {
@@ -229,9 +237,10 @@ impl World {
                     .into_iter()
                     .for_each(|it| self.network.send(Message::RoundEvent(drive.id, it)));
             }
-            Message::Told(at, Instruction::Join { ticket, round, .. })
+            Message::Told(at, Instruction::Join { ticket, round, rules, .. })
                 if ticket != self.clients[at].done =>
             {
+                self.scores.extend(rules.terms.evaluates.then(|| (at.to_string(), ticket)));
                 let most = if self.is_unlucky(6) { 2 * DEADLINE } else { DEADLINE / 4 };
                 let upload = Upload {
                     ticket,
@@ -248,7 +257,7 @@ impl World {
                     is_finished: false,
                 };
             }
-            Message::Told(at, told) => self.clients[at].is_finished |= told == Instruction::Finish,
+            Message::Told(at, told) => self.clients[at].is_finished |= matches!(told, Instruction::Finish),
             Message::Receipt(_, _, Ok(Admission::Later)) => {}
             Message::Receipt(at, id, _) => _ = self.clients[at].update.take_if(|it| it.0.id == id),
             Message::RoundEvent(id, event)
@@ -272,7 +281,7 @@ impl World {
         match admission {
             Ok(Admission::Now) => {
                 assert!(is_sound && self.folded.insert(update.clone()), "{update:?} counted twice");
-                assert!(upload.round == round || self.settings.is_async());
+                assert!(upload.round == round || self.settings.is_async() || self.scores.contains(&update));
                 if std::mem::replace(&mut self.pot.0, serial) != serial {
                     self.pot.1.clear();
                 }
@@ -280,7 +289,7 @@ impl World {
                 self.note(if upload.round == round { "counted" } else { "counted late" });
             }
             Ok(Admission::Counted) => {
-                assert!(self.pot.1.contains(&update) || self.saved.1.contains(&update))
+                assert!(self.pot.1.contains(&update) || self.saved.1.contains(&update) || self.scores.contains(&update))
             }
             Ok(Admission::Superseded) => self.note("was spared"),
             Ok(Admission::Later) => assert!(self.settings.is_async()),
@@ -291,7 +300,9 @@ impl World {
 
     fn drive(&mut self, event: Event) {
         let (drive, _) = self.driver.take().expect("it drives");
-        let next = |round| Some((Drive { round, id: drive.id + 1, ..drive }, None));
+        let terms = self.is_unlucky(3).then(|| Terms { evaluates: true, ..Terms::default() });
+        let (id, round, evaluates) = (drive.id + 1, drive.round, drive.terms.is_some());
+        let next = |round| Some((Drive { round, id, terms, ..Drive::default() }, None));
         self.driver = match event {
             Event::Offer(offer) => {
                 let count = offer.wanted as usize + self.network.below(2) as usize;
@@ -300,11 +311,13 @@ impl World {
                 let join = names.map(|it| (it.name.clone(), String::new())).collect();
                 Some((drive, Some(Plan { serial: offer.serial, join, ..Plan::default() })))
             }
+            Event::Outcome(_) if evaluates => next(round),
+            Event::Updates(_) => panic!("the strategy is built in"),
             Event::Outcome(outcome) => {
                 assert!(outcome.round >= drive.round && outcome.round <= self.saved.0.completed());
                 next(outcome.round + 1)
             }
-            Event::Failure(_) => (self.note("fell short"), next(drive.round)).1,
+            Event::Failure(_) => (self.note("fell short"), next(round)).1,
             Event::Finished(_) => (self.note("finished"), None).1,
         };
     }

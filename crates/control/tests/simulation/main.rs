@@ -7,6 +7,7 @@ mod federated;
 mod job;
 mod network;
 mod replication;
+mod secure;
 mod txn;
 
 use std::collections::BTreeSet;
@@ -92,6 +93,7 @@ fn an_update_counts_once_and_no_round_outlasts_its_deadline() {
     let expected = [
         "counted",
         "counted late",
+        "evaluated",
         "was too late",
         "was spared",
         "sent a NaN",
@@ -102,6 +104,11 @@ fn an_update_counts_once_and_no_round_outlasts_its_deadline() {
         "finished",
     ];
     explore(|seed| federated::World::new(seed).run(), &expected);
+}
+
+#[test]
+fn a_secure_round_gives_the_sum_of_enough_updates_or_nothing() {
+    explore(|seed| secure::World::new(seed).run(), secure::EXPECTED.as_flattened());
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! What a federation's clients ask of it. `name` is the one whose token they have proven.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use shardwell_model::Error;
@@ -7,16 +8,19 @@ use shardwell_model::limits::RECONNECT_GRACE;
 use shardwell_wire::federated::ask::Aim;
 use shardwell_wire::federated::{Ask, Contribution, Upload};
 
-use super::{Phase, Rounds};
+use super::{Assignment, Phase, Rounds};
+use crate::Rules;
 
 const MOST_REASON_LETTERS: usize = 256;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub enum Instruction {
     Join {
         ticket: u64,
         round: u64,
-        config: String,
+        rules: Arc<Rules>,
+        /// The round's, and the client's own.
+        configs: (Arc<str>, String),
     },
     /// It is to ask again.
     Wait,
@@ -54,12 +58,11 @@ impl Rounds {
         if self.has_task(name, ask.done) {
             let why =
                 if ask.excuse.is_empty() { "it sent no update".into() } else { tame(&ask.excuse) };
-            let assignment = self.assignments.remove(name).expect("it has one");
-            self.drop(name, &assignment, &why, now);
+            self.drop(name, &why, now);
         }
         if self.is_finished(name) {
             self.untold.insert(name.into());
-        } else if !self.assignments.contains_key(name) {
+        } else if self.assignment(name).is_none() {
             self.awaited.remove(name);
             self.reported.insert(name.into());
         }
@@ -77,9 +80,11 @@ impl Rounds {
             _ if self.is_finished(name) => Some(Instruction::Finish),
             Some(it) => Some(Instruction::Join {
                 ticket: it.ticket,
-                round: self.completed() + 1,
-                config: it.config.clone(),
+                round: self.completed() + u64::from(!it.rules.terms.evaluates),
+                rules: it.rules.clone(),
+                configs: it.configs.clone(),
             }),
+            None if self.paused.contains_key(name) => None,
             None => (!self.reported.contains(name)).then_some(Instruction::Wait),
         }
     }
@@ -88,8 +93,28 @@ impl Rounds {
         matches!(self.phase, Phase::Over { .. }) || self.finished.contains(name)
     }
 
+    pub(super) fn assignment(&self, name: &str) -> Option<&Assignment> {
+        self.assignments.get(name).or_else(|| self.paused.get(name))
+    }
+
+    fn assignment_mut(&mut self, name: &str) -> Option<&mut Assignment> {
+        self.assignments.get_mut(name).or_else(|| self.paused.get_mut(name))
+    }
+
+    /// Those of a task that is under way.
+    pub fn rules_of(&self, name: &str, ticket: u64) -> Option<&Arc<Rules>> {
+        self.assignment(name).filter(|it| it.ticket == ticket).map(|it| &it.rules)
+    }
+
     pub fn has_task(&self, name: &str, ticket: u64) -> bool {
-        self.assignments.get(name).is_some_and(|it| it.ticket == ticket)
+        self.rules_of(name, ticket).is_some()
+    }
+
+    /// A task's update, if it has counted or does so far.
+    pub(super) fn contribution(&self, name: &str, ticket: u64) -> Option<&Contribution> {
+        let scored = self.evaluated.iter().map(|(_, _, tally)| &tally.counted);
+        let all = [&self.tally.counted, &self.ledger.contributions].into_iter().chain(scored);
+        all.filter_map(|by_name| by_name.get(name)).find(|it| it.ticket == ticket)
     }
 
     /// For each block of an update.
@@ -99,16 +124,14 @@ impl Rounds {
         let refuse = |why: &str| {
             Err(Error::invalid(format!("the update for round {round} was refused: {why}")))
         };
-        let mut earlier =
-            self.tally.counted.get(name).into_iter().chain(self.ledger.contributions.get(name));
-        if let Some(earlier) = earlier.find(|it| it.ticket == *ticket) {
+        if let Some(earlier) = self.contribution(name, *ticket) {
             return if earlier.upload == upload.id {
                 Ok(Admission::Counted)
             } else {
                 refuse("one has counted already")
             };
         }
-        let Some(assignment) = self.assignments.get(name).filter(|it| it.ticket == *ticket) else {
+        let Some(assignment) = self.assignment(name).filter(|it| it.ticket == *ticket) else {
             let is_spared = self.settings.is_async()
                 && (ticket >> 32 != self.serial >> 32 || self.is_finished(name));
             return match self.phase {
@@ -116,29 +139,35 @@ impl Rounds {
                 Phase::Training { .. } if *ticket == self.serial => {
                     refuse("the client has given it up")
                 }
-                Phase::Closing | Phase::Over { .. } => refuse("that round is over"),
+                Phase::Unmasking { .. }
+                | Phase::Collecting
+                | Phase::Closing
+                | Phase::Over { .. } => refuse("that round is over"),
                 _ if *round == current => Ok(Admission::Superseded),
                 _ => refuse(&format!("that round is over, and round {current} is next")),
             };
         };
-        let is_timely = (assignment.round..=current).contains(round);
-        match upload.check().and(if is_timely {
-            Ok(())
-        } else {
+        let checked = if !(assignment.round..=current).contains(round) {
             Err(format!("round {current} is under way"))
-        }) {
+        } else if self.is_exchanging() {
+            Err("the clients have yet to agree on their masks".into())
+        } else {
+            upload.check().and(assignment.rules.check_extra(upload.extra_bytes))
+        };
+        let is_due =
+            matches!(self.phase, Phase::Training { .. }) && self.assignments.contains_key(name);
+        match checked {
             Err(why) => Err(self.handle_flaw(name, upload, &why)),
-            Ok(()) if matches!(self.phase, Phase::Training { .. }) => Ok(Admission::Now),
+            Ok(()) if is_due => Ok(Admission::Now),
             Ok(()) => Ok(Admission::Later),
         }
     }
 
     /// Notes why an update is refused. Its client may send another.
     pub fn handle_flaw(&mut self, name: &str, upload: &Upload, why: &str) -> Error {
-        if let Some(assignment) =
-            self.assignments.get_mut(name).filter(|it| it.ticket == upload.ticket)
+        if let Some(assignment) = self.assignment_mut(name).filter(|it| it.ticket == upload.ticket)
         {
-            assignment.error = Some(tame(why));
+            assignment.error = Some(tame(assignment.rules.disclosed_flaw(why)));
         }
         Error::invalid(format!("the update for round {} was refused: {why}", upload.round))
     }
@@ -160,14 +189,15 @@ impl Rounds {
                 ticket: upload.ticket,
                 upload: upload.id,
                 examples: upload.examples,
-                metrics: upload.metrics.clone(),
+                metrics: assignment.rules.disclosed(&upload.metrics),
+                extra_bytes: upload.extra_bytes,
             };
             self.tally.counted.insert(name.into(), contribution);
             self.awaited.insert(name.into());
             self.disconnected.remove(name);
             self.advance(now);
         } else if admission == Admission::Later {
-            self.assignments.get_mut(name).expect("it was admitted").has_arrived = true;
+            self.assignment_mut(name).expect("it was admitted").has_arrived = true;
         }
         Ok(admission)
     }

@@ -4,21 +4,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use shardwell_model::Error;
-use shardwell_model::limits::MAX_SETTINGS_BYTES;
-use shardwell_wire::federated::offer::Candidate;
 use shardwell_wire::federated::round_event::Event;
-use shardwell_wire::federated::{Drive, Offer, Plan, Settings};
+use shardwell_wire::federated::{Contribution, Drive, Ledger, Settings, Updates};
 
-use super::{Assignment, Phase, Rounds};
+use super::{Phase, Rounds, Tally};
+
+/// After this, an offer that has had no plan gives way to a call for another purpose.
+const OFFER_GRACE: Duration = Duration::from_secs(2);
 
 impl Rounds {
     pub fn handle_settings(&mut self, settings: Arc<Settings>, now: Duration) {
-        if matches!(self.phase, Phase::Over { .. }) && settings.rounds > self.settings.rounds {
+        if matches!(self.phase, Phase::Over { .. }) {
             self.awaited =
                 self.reports.keys().filter(|it| !self.finished.contains(*it)).cloned().collect();
             self.untold.clear();
             self.enter(Phase::Idle);
         }
+        self.idle_until = Some(now + settings.round_deadline());
         self.settings = settings;
         self.advance(now);
     }
@@ -36,9 +38,7 @@ impl Rounds {
         for set in [&mut self.awaited, &mut self.reported, &mut self.finished, &mut self.untold] {
             set.remove(name);
         }
-        if let Some(assignment) = self.assignments.remove(name) {
-            self.drop(name, &assignment, "it was revoked", now);
-        }
+        self.drop(name, "it was revoked", now);
         self.advance(now);
     }
 
@@ -50,112 +50,95 @@ impl Rounds {
         self.untold.is_empty()
     }
 
-    /// Begins the round if need be. Gives nothing while the driver has only to wait.
+    /// Begins the round or the evaluation if need be. Gives nothing while the driver has only to wait.
     pub fn handle_drive(&mut self, drive: &Drive, now: Duration) -> Option<Event> {
-        if let Some(last) = self.ledger.last.as_ref().filter(|last| last.round >= drive.round) {
-            return Some(Event::Outcome(last.clone()));
+        let evaluates = drive.terms.as_ref().is_some_and(|terms| terms.evaluates);
+        let outcome = match &self.evaluated {
+            _ if !evaluates => self.ledger.last.as_ref().filter(|last| last.round >= drive.round),
+            Some((id, outcome, _)) if *id == drive.id => Some(outcome),
+            _ => None,
+        };
+        if let Some(outcome) = outcome {
+            return Some(Event::Outcome(outcome.clone()));
         }
+        let is_same = evaluates == self.evaluates() && (!evaluates || drive.id == self.drive.id);
+        let patience = if is_same { self.settings.round_deadline() } else { OFFER_GRACE };
+        let is_complete = !evaluates && self.completed() >= self.settings.rounds;
         match &mut self.phase {
+            _ if self.is_replacing || drive.only_ends && !is_complete => return None,
+            Phase::Over { .. } if evaluates => {
+                let why = "its clients have been told to finish; evaluate within the loop over rounds(), or after rounds(finish=False)";
+                return Some(Event::Failure(Error::invalid(why).into()));
+            }
             Phase::Over { .. } => return self.handle_close(now).then_some(Event::Finished(true)),
-            Phase::Failed(failure, told) if told.is_none_or(|id| id == drive.id) => {
+            Phase::Failed(failure, told) if is_same && told.is_none_or(|id| id == drive.id) => {
                 *told = Some(drive.id);
                 return Some(Event::Failure(failure.clone()));
             }
-            Phase::Choosing { until } if now < *until => {}
-            Phase::Idle | Phase::Failed(..) | Phase::Choosing { .. } => self.begin(false, now),
+            Phase::Choosing { since } if now < *since + patience && !is_same => return None,
+            Phase::Choosing { since } if now < *since + patience => self.drive = drive.clone(),
+            Phase::Collecting if is_same => return Some(Event::Updates(self.updates())),
+            Phase::Idle | Phase::Failed(..) | Phase::Choosing { .. } | Phase::Collecting => {
+                self.idle_until = None;
+                let allowed = drive.terms.iter().try_for_each(|terms| terms.check(&self.settings));
+                match allowed.and_then(|()| self.check_budget(drive)) {
+                    Err(why) if !is_complete && (evaluates || self.completed() == 0) => {
+                        return Some(Event::Failure(Error::invalid(why).into()));
+                    }
+                    allowed if is_complete || allowed.is_err() => {
+                        return (drive.lingers || self.handle_close(now))
+                            .then_some(Event::Finished(true));
+                    }
+                    _ => {}
+                }
+                self.failed_attempts *= u32::from(is_same);
+                self.drive = drive.clone();
+                self.begin(false, now);
+            }
             _ => return None,
         }
         self.advance(now);
         matches!(self.phase, Phase::Choosing { .. }).then(|| Event::Offer(self.offer()))
     }
 
-    fn offer(&self) -> Offer {
-        let candidate = |name: &String| Candidate {
-            name: name.clone(),
-            report: self.reports[name].clone(),
-            last: self.ledger.contributions.get(name).cloned(),
+    fn updates(&self) -> Updates {
+        let weighed = |(name, it): (&String, &Contribution)| {
+            (name.clone(), Contribution { examples: self.rules.weight(it.examples), ..it.clone() })
         };
-        Offer {
-            serial: self.serial,
-            round: self.completed() + 1,
-            attempt: self.failed_attempts + 1,
-            wanted: self.settings.clients_per_round.saturating_sub(self.assignments.len() as u32),
-            candidates: self.reported.iter().map(candidate).collect(),
-            selector_state: self.ledger.selector_state.clone(),
+        let clients = self.tally.counted.iter().map(weighed).collect();
+        Updates { serial: self.serial, round: self.completed() + 1, clients }
+    }
+
+    /// Whether an attempt's updates wait for a custom strategy.
+    pub fn is_collecting(&self, serial: u64) -> bool {
+        serial == self.serial && matches!(self.phase, Phase::Collecting)
+    }
+
+    /// The strategy has given its model, with which the attempt is to be closed.
+    pub fn handle_conclusion(&mut self, serial: u64) {
+        if self.is_collecting(serial) {
+            self.enter(Phase::Closing);
         }
     }
 
-    /// One for another attempt is ignored.
-    pub fn handle_plan(&mut self, plan: Plan, now: Duration) -> Result<(), Error> {
-        if plan.serial != self.serial || !matches!(self.phase, Phase::Choosing { .. }) {
-            return Ok(());
+    /// Gives up any attempt, since its updates are of the old model. Returns what to save with the
+    /// new one before `handle_replaced`, or nothing while a round is being closed.
+    pub fn begin_replacing(&mut self) -> Option<Ledger> {
+        if matches!(self.phase, Phase::Closing) || std::mem::replace(&mut self.is_replacing, true) {
+            return None;
         }
-        let is_stranger =
-            |name: &&String| !self.reports.contains_key(*name) && !self.revoked.contains(*name);
-        if let Some(name) = plan.join.keys().chain(&plan.finish).find(is_stranger) {
-            return Err(Error::invalid(format!(
-                "the selector chose {name:?}, who is not enrolled"
-            )));
+        if !matches!(self.phase, Phase::Idle | Phase::Failed(..) | Phase::Over { .. }) {
+            self.assignments.retain(|_, assignment| assignment.rules.is_async());
+            self.tally = Tally::default();
+            self.serial += 1;
+            self.enter(Phase::Idle);
         }
-        if plan.join.values().chain([&plan.selector_state]).any(|it| it.len() > MAX_SETTINGS_BYTES)
-        {
-            let why = format!(
-                "a client's config or the selector's state is over {MAX_SETTINGS_BYTES} bytes"
-            );
-            return Err(Error::invalid(why));
-        }
-        for name in plan.finish.into_iter().filter(|it| self.reports.contains_key(it)) {
-            self.assignments.remove(&name);
-            if self.reported.remove(&name) | self.awaited.remove(&name) {
-                self.untold.insert(name.clone());
-            }
-            self.finished.insert(name);
-        }
-        let mut join = plan.join;
-        join.retain(|name, _| {
-            self.reports.contains_key(name)
-                && !self.finished.contains(name)
-                && !self.assignments.contains_key(name)
-        });
-        let chosen = join.len() + self.assignments.len();
-        if chosen < self.settings.min_clients as usize {
-            self.fail(
-                format!("the selector chose {chosen} of {} clients", self.reported.len()),
-                true,
-                now,
-            );
-        } else {
-            self.assign(join, now);
-            self.tally.selector_state = plan.selector_state;
-        }
-        self.advance(now);
-        Ok(())
+        Some(Ledger { replacements: self.ledger.replacements + 1, ..self.ledger.clone() })
     }
 
-    fn assign(&mut self, join: impl IntoIterator<Item = (String, String)>, now: Duration) {
-        let ticket = self.serial;
-        let round = self.completed() + 1;
-        let until = now + self.settings.round_deadline();
-        for assignment in self.assignments.values_mut() {
-            if std::mem::take(&mut assignment.has_arrived) {
-                assignment.until = until;
-            }
-        }
-        for (name, config) in join {
-            self.reported.remove(&name);
-            self.awaited.remove(&name);
-            self.tally.joined.insert(name.clone());
-            let assignment = Assignment {
-                ticket,
-                round,
-                since: now,
-                until,
-                config,
-                has_arrived: false,
-                error: None,
-            };
-            self.assignments.insert(name, assignment);
-        }
-        self.enter(Phase::Training { until });
+    pub fn handle_replaced(&mut self, is_saved: bool) {
+        self.ledger.replacements += u64::from(is_saved);
+        self.is_replacing = false;
+        self.epoch += 1;
     }
 }

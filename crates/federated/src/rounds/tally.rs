@@ -3,14 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use shardwell_model::limits::MAX_MARKS;
-use shardwell_wire::federated::{Contribution, Ledger, Mark, Outcome};
+use shardwell_wire::federated::{Contribution, Ledger, Outcome, Score};
 
 use super::Assignment;
+use crate::Rules;
 
 #[derive(Default)]
 pub(super) struct Tally {
     pub(super) joined: BTreeSet<String>,
+    pub(super) absent: Vec<String>,
     pub(super) counted: BTreeMap<String, Contribution>,
     /// Why, and after how long.
     dropped: BTreeMap<String, (String, Duration)>,
@@ -28,46 +29,39 @@ impl Tally {
         some.map(|(name, (why, _))| format!("; {name:?} was dropped: {why}")).collect()
     }
 
-    pub(super) fn add_to(&self, mut ledger: Ledger) -> Ledger {
+    /// Notes what each client did in a round. If that is secret, only that it took part.
+    pub(super) fn add_to(&self, ledger: &mut Ledger, rules: &Rules) {
         let round = ledger.completed() + 1;
-        let mut sums = BTreeMap::<_, [f64; 2]>::new();
         for (name, (_, time)) in &self.dropped {
             let last = ledger.contributions.entry(name.clone()).or_default();
             last.round = round;
             last.seconds = time.as_secs_f64();
         }
         for (name, contribution) in &self.counted {
-            for (metric, value) in &contribution.metrics {
-                let examples = contribution.examples as f64;
-                let [sum, total] = sums.entry(metric).or_default();
-                *sum += examples * value;
-                *total += examples;
+            let mut contribution = contribution.clone();
+            if rules.settings.is_secret() {
+                contribution.examples = 0;
+                contribution.metrics.clear();
             }
-            ledger.contributions.insert(name.clone(), contribution.clone());
+            ledger.contributions.insert(name.clone(), contribution);
         }
-        let outcome = Outcome {
+        ledger.selector_state.clone_from(&self.selector_state);
+    }
+
+    /// Without what has to be added up.
+    pub(super) fn outcome(&self, round: u64, rules: &Rules) -> Outcome {
+        let score = |(name, it): (&String, &Contribution)| {
+            (name.clone(), Score { examples: it.examples, metrics: it.metrics.clone() })
+        };
+        let shown = (!rules.settings.is_secret()).then_some(&self.counted);
+        Outcome {
             round,
             joined: self.joined.iter().cloned().collect(),
             counted: self.counted.keys().cloned().collect(),
-            dropped: self
-                .dropped
-                .iter()
-                .map(|(name, (why, _))| (name.clone(), why.clone()))
-                .collect(),
-            metrics: sums
-                .into_iter()
-                .map(|(name, [sum, total])| (name.clone(), sum / total))
-                .collect(),
-        };
-        let counted = self.counted.len() as u32;
-        let dropped = self.dropped.len() as u32;
-        ledger.history.push(Mark {
-            round,
-            counted,
-            dropped,
-            loss: outcome.metrics.get("loss").copied(),
-        });
-        ledger.history.drain(..ledger.history.len().saturating_sub(MAX_MARKS));
-        Ledger { last: Some(outcome), selector_state: self.selector_state.clone(), ..ledger }
+            dropped: self.dropped.iter().map(|(name, it)| (name.clone(), it.0.clone())).collect(),
+            absent: self.absent.clone(),
+            results: shown.into_iter().flatten().map(score).collect(),
+            ..Outcome::default()
+        }
     }
 }

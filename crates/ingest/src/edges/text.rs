@@ -137,6 +137,13 @@ impl EdgeFormat {
                 return Err(format!("{why}; {NAME_THE_COLUMNS}{hint}"));
             }
         }
+        let has_point = |row: &Vec<Vec<u8>>| row.get(2).is_some_and(|field| field.contains(&b'.'));
+        if first[..] == [b"0", b"1", b"2"]
+            && reading.rows.len() > 2
+            && reading.rows[1..].iter().all(has_point)
+        {
+            return Err("this looks like the header that pandas writes for columns without names; remove it, or write its weight as 2.0".into());
+        }
         let layout = self.by_positions(&header, reading.lines.width)?;
         if self.names && is_first && self.columns.ends.is_none() && reading.lines.keys.is_none() {
             check_names(reading)?;

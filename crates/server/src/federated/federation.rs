@@ -4,15 +4,15 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use shardwell_federated::{Admission, Aggregator, Format, Rounds, Worth};
+use shardwell_federated::{Admission, Aggregator, Closed, Closing, Rounds, Worth};
 use shardwell_memory::{Buffer, Charge};
-use shardwell_model::limits::{FEDERATION_POLL, MAX_CLIENTS, MAX_PAYLOAD_BYTES};
-use shardwell_model::{Error, ErrorKind};
-use shardwell_wire::federated::{Enrolments, Fetch, Ledger, Settings, Upload};
-use shardwell_wire::table::settings::check_name_of;
+use shardwell_model::limits::FEDERATION_POLL;
+use shardwell_model::{Error, random_bytes};
+use shardwell_wire::federated::{Enrolments, Ledger, Settings, Upload, Versions};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
+use super::arrays::{Blob, Snapshot, Staged};
 use super::participant::{Enrolled, Partial};
 use super::spool::{Spool, Spools, no_room};
 use super::store::FederationStore;
@@ -20,53 +20,53 @@ use crate::clock::{Clock, TICK};
 use crate::memory::no_buffer;
 use crate::sync::{blocking, lock};
 
-/// So many are remembered, in case they are sent again.
-const KEPT_REVOCATIONS: usize = 256;
-
-/// The model and the strategy's state after some rounds. It never changes, so it is sent uncopied.
-pub(super) struct Snapshot {
-    pub(super) completed: u64,
-    model_words: usize,
-    state: Buffer<f32>,
-}
-
-impl Snapshot {
-    pub(super) fn read(&self, fetch: &Fetch) -> Result<&[u8], Error> {
-        if fetch.completed != self.completed {
-            return Err(Error::new(
-                ErrorKind::Overtaken,
-                "the model keeps changing while it is read",
-            ));
-        }
-        let model: &[u8] = bytemuck::cast_slice(&self.state[..self.model_words]);
-        let found =
-            model.get(fetch.offset as usize..).and_then(|it| it.get(..fetch.bytes as usize));
-        found
-            .filter(|it| it.len() <= MAX_PAYLOAD_BYTES)
-            .ok_or_else(|| Error::invalid("the model has no such block"))
-    }
+/// All that a federation begins with, or goes on from.
+pub(super) struct Contents {
+    pub(super) settings: Settings,
+    pub(super) ledger: Ledger,
+    pub(super) state: Buffer<f32>,
+    pub(super) strategy_state: Blob,
+    pub(super) fixed: Buffer<u8>,
+    pub(super) charge: Charge,
 }
 
 pub(super) struct RoundState {
     pub(super) machine: Rounds,
     pub(super) snapshot: Arc<Snapshot>,
+    /// What the attempt's clients get beside the model.
+    pub(super) extra: Arc<Blob>,
     /// By the id in their tokens.
     pub(super) participants: HashMap<u64, Arc<Enrolled>>,
     clock: Clock,
+}
+
+impl RoundState {
+    pub(super) fn versions(&self) -> Versions {
+        Versions {
+            model: self.snapshot.version,
+            fixed: self.machine.ledger().fixed,
+            extra: self.extra.id,
+            extra_bytes: self.extra.bytes.len() as u64,
+            state_bytes: self.snapshot.strategy_state.bytes.len() as u64,
+        }
+    }
 }
 
 /// The updates of one attempt.
 #[derive(Default)]
 pub(super) struct Accumulator {
     serial: u64,
-    aggregator: Aggregator<Spool>,
-    spoilt: Option<Error>,
+    pub(super) aggregator: Aggregator<Spool>,
+    /// What a custom strategy has made of them.
+    pub(super) conclusion: Option<Blob>,
+    pub(super) spoilt: Option<Error>,
 }
 
 impl Accumulator {
     fn turn_to(&mut self, serial: u64) {
         if std::mem::replace(&mut self.serial, serial) != serial {
             self.aggregator.clear();
+            self.conclusion = None;
             self.spoilt = None;
         }
     }
@@ -79,45 +79,52 @@ pub(crate) struct Federation {
     /// Held from an update's admission until it is folded in, and while an attempt is closed.
     pub(super) accumulator: Arc<tokio::sync::Mutex<Accumulator>>,
     /// Held while a change to them is saved.
-    enrolments: Mutex<Enrolments>,
+    pub(super) enrolments: Mutex<Enrolments>,
     pub(super) spools: Spools,
-    store: Option<FederationStore>,
+    pub(super) fixed: Buffer<u8>,
+    /// What the driver is sending.
+    pub(super) staged: Mutex<Option<Staged>>,
+    pub(super) store: Option<FederationStore>,
     pub(super) is_gone: watch::Sender<bool>,
-    _charge: Charge,
+    pub(super) charge: Charge,
 }
 
 impl Federation {
     /// With a store it blocks.
-    pub(super) fn new(
-        settings: Settings,
-        ledger: Ledger,
-        state: Buffer<f32>,
-        store: Option<FederationStore>,
-        charge: Charge,
-    ) -> Result<Self, Error> {
+    pub(super) fn new(contents: Contents, store: Option<FederationStore>) -> Result<Self, Error> {
+        let Contents { settings, ledger, state, strategy_state, fixed, charge } = contents;
         let enrolments =
             store.as_ref().map(FederationStore::load_clients).transpose()?.unwrap_or_default();
         let spools = Spools::new(&settings);
         let clock = Clock::at(Duration::ZERO);
         let snapshot = Snapshot {
-            completed: ledger.completed(),
+            version: ledger.version(),
             model_words: settings.layout().words(),
             state,
+            strategy_state: strategy_state.into(),
         };
         let participants =
             enrolments.clients.iter().map(|(name, it)| (it.id, Enrolled::new(name, it))).collect();
         let names = enrolments.clients.keys().cloned();
-        let life = shardwell_model::random_u64() as u32;
-        let machine = Rounds::new(settings.into(), ledger, names, life, clock.now());
+        let machine = Rounds::new(settings.into(), ledger, names, random_bytes(), clock.now());
         Ok(Self {
-            live: RoundState { machine, snapshot: snapshot.into(), participants, clock }.into(),
+            live: RoundState {
+                machine,
+                snapshot: snapshot.into(),
+                extra: Arc::default(),
+                participants,
+                clock,
+            }
+            .into(),
             stirred: watch::Sender::default(),
             accumulator: Arc::default(),
             enrolments: enrolments.into(),
             spools,
+            fixed,
+            staged: Mutex::default(),
             store,
             is_gone: watch::Sender::default(),
-            _charge: charge,
+            charge,
         })
     }
 
@@ -161,7 +168,10 @@ impl Federation {
                 }
                 (live.machine.poll_closing(), live.machine.serial())
             });
-            let Some(ledger) = closing else {
+            let Some(closing) = closing else {
+                if let Ok(mut staged) = self.staged.try_lock() {
+                    staged.take_if(|staged| staged.is_abandoned());
+                }
                 // A failed attempt's updates would otherwise keep their buffers from the next.
                 if let Ok(mut accumulator) = self.accumulator.try_lock() {
                     accumulator.turn_to(self.with(|live, _| live.machine.serial()));
@@ -171,28 +181,46 @@ impl Federation {
             let mut accumulator = self.accumulator.clone().lock_owned().await;
             let federation = self.clone();
             let closed = blocking(move || {
-                let snapshot = federation.conclude(&mut accumulator, &ledger);
+                let concluded = federation.conclude(&mut accumulator, closing);
                 accumulator.turn_to(serial.wrapping_sub(1));
-                Ok((snapshot?, ledger))
+                concluded
             });
             let closed =
                 closed.await.inspect_err(|error| tracing::warn!("a round was undone: {error}"));
             self.with(|live, now| {
-                let ledger =
-                    closed.map(|(snapshot, ledger)| (live.snapshot = snapshot.into(), ledger).1);
-                live.machine.handle_closed(ledger, now);
+                let closed = closed.map(|(snapshot, closed)| (live.snapshot = snapshot, closed).1);
+                live.machine.handle_closed(closed, now);
             });
         }
     }
 
-    fn conclude(&self, accumulator: &mut Accumulator, ledger: &Ledger) -> Result<Snapshot, Error> {
+    fn conclude(
+        &self,
+        accumulator: &mut Accumulator,
+        closing: Closing,
+    ) -> Result<(Arc<Snapshot>, Closed), Error> {
         accumulator.spoilt.take().map_or(Ok(()), Err)?;
         let (settings, old) =
             self.with(|live, _| (live.machine.settings().clone(), live.snapshot.clone()));
-        let mut state = Buffer::dirty(old.state.len()).map_err(no_buffer)?;
-        accumulator.aggregator.conclude(&settings, &old.state, &mut state).map_err(no_room)?;
-        self.store.iter().try_for_each(|store| store.save_round(&settings, ledger, &state))?;
-        Ok(Snapshot { completed: ledger.completed(), model_words: old.model_words, state })
+        let rules = closing.rules.clone();
+        let kept: &[f32] = if rules.terms.evaluates { &[] } else { &old.state };
+        let mut state = Buffer::concat(&[kept]).map_err(no_buffer)?;
+        let closed = accumulator.aggregator.conclude(closing, &old.state, &mut state);
+        let closed = closed.map_err(no_room)?.map_err(Error::unavailable)?;
+        let new = match accumulator.conclusion.take() {
+            _ if rules.terms.evaluates => old,
+            Some(given) => {
+                old.concluded(state, &given, closed.ledger.version(), self.charge.budget())?.into()
+            }
+            None => old.followed_by(state, closed.ledger.version()).into(),
+        };
+        // Any other evaluation is saved with the next round.
+        if !rules.terms.evaluates || rules.is_private() {
+            self.store
+                .iter()
+                .try_for_each(|store| store.save_round(&settings, &closed.ledger, &new.parts()))?;
+        }
+        Ok((new, closed))
     }
 
     /// Checks a whole update and folds it in. It stays in `partial` only if it is for later. It blocks.
@@ -204,11 +232,8 @@ impl Federation {
         partial: &mut Option<Partial>,
     ) -> Result<Admission, Error> {
         let whole = partial.take().expect("the update has come");
-        let (settings, snapshot) =
-            self.with(|live, _| (live.machine.settings().clone(), live.snapshot.clone()));
-        let inspected = Format::of(&settings)
-            .inspect(&settings, &snapshot.state, &whole.spool)
-            .map_err(no_room)?;
+        let snapshot = self.with(|live, _| live.snapshot.clone());
+        let inspected = whole.rules.inspect(&snapshot.state, &whole.spool).map_err(no_room)?;
         let (serial, admission, norm, staleness) =
             self.with(|RoundState { machine, .. }, now| {
                 let norm = inspected.map_err(|why| machine.handle_flaw(name, upload, &why))?;
@@ -224,70 +249,18 @@ impl Federation {
             Admission::Now => {
                 accumulator.turn_to(serial);
                 let worth = Worth { examples: upload.examples, staleness, norm };
-                let added =
-                    accumulator.aggregator.add(&settings, &snapshot.state, whole.spool, worth);
+                let added = accumulator.aggregator.add(
+                    &whole.rules,
+                    &snapshot.state,
+                    name,
+                    whole.spool,
+                    worth,
+                );
                 accumulator.spoilt = accumulator.spoilt.take().or(added.err().map(no_room));
             }
             Admission::Later => *partial = Some(whole),
             Admission::Counted | Admission::Superseded => {}
         }
         Ok(admission)
-    }
-
-    /// Gives the client's token. It blocks.
-    pub(super) fn enroll(&self, name: &str, cluster_token: Option<&str>) -> Result<String, Error> {
-        check_name_of("client", name).map_err(Error::invalid)?;
-        let mut enrolments = lock(&self.enrolments);
-        let old = enrolments.clients.get(name).cloned();
-        if old.is_none() && enrolments.clients.len() >= MAX_CLIENTS {
-            return Err(Error::invalid(format!("it is at its limit of {MAX_CLIENTS} clients")));
-        }
-        let mut new = old.clone().unwrap_or_else(shardwell_wire::federated::Enrolment::random);
-        let token = new.issue(&self.settings().name, cluster_token);
-        if old.as_ref() != Some(&new) {
-            self.change(&mut enrolments, |it| _ = it.clients.insert(name.into(), new.clone()))?;
-            self.with(|live, _| {
-                live.machine.handle_enroll(name);
-                live.participants
-                    .insert(new.id, Enrolled::new(name, &new))
-                    .inspect(|old| old.disconnect());
-            });
-        }
-        Ok(token)
-    }
-
-    /// It blocks.
-    pub(super) fn revoke(&self, name: &str, revocation: u64) -> Result<(), Error> {
-        let mut enrolments = lock(&self.enrolments);
-        if enrolments.revocations.contains(&revocation) {
-            return Ok(());
-        }
-        let unknown = || Error::new(ErrorKind::NotFound, format!("{name:?} is not enrolled"));
-        let id = enrolments.clients.get(name).ok_or_else(unknown)?.id;
-        self.change(&mut enrolments, |it| {
-            it.clients.remove(name);
-            it.revocations.insert(0, revocation);
-            it.revocations.truncate(KEPT_REVOCATIONS);
-        })?;
-        self.with(|live, now| {
-            live.machine.handle_revoke(name, now);
-            live.participants.remove(&id).inspect(|enrolled| enrolled.disconnect());
-        });
-        Ok(())
-    }
-
-    /// A change takes effect only once it is saved.
-    fn change(
-        &self,
-        enrolments: &mut Enrolments,
-        change: impl Fn(&mut Enrolments),
-    ) -> Result<(), Error> {
-        if let Some(store) = &self.store {
-            let mut changed = enrolments.clone();
-            change(&mut changed);
-            store.save_clients(&changed)?;
-        }
-        change(enrolments);
-        Ok(())
     }
 }

@@ -1,5 +1,8 @@
 //! A coordinator's federations, and what their drivers ask of them.
 
+mod arrays;
+mod driving;
+mod enrolment;
 mod federation;
 mod opening;
 mod participant;
@@ -20,16 +23,14 @@ use shardwell_model::limits::MAX_FEDERATIONS;
 use shardwell_model::{Error, ErrorKind};
 use shardwell_wire::federated::command::Action;
 use shardwell_wire::federated::response::Body;
-use shardwell_wire::federated::{
-    self as messages, Command, Drive, Plan, Response, RoundEvent, Settings, Usage, round_event,
-};
+use shardwell_wire::federated::{self as messages, Command, Response, RoundEvent, Settings, Usage};
 use shardwell_wire::messages::reply::Answer;
 use shardwell_wire::messages::request::Call;
 use shardwell_wire::transport::handshake::Listener;
 use shardwell_wire::transport::participant::tag_of;
 
+use self::arrays::Staged;
 use self::federation::Federation;
-use self::opening::FirstModel;
 pub(crate) use self::participant::Participant;
 use self::register::Register;
 use crate::coordinator::{Coordinator, Leadership};
@@ -60,7 +61,7 @@ pub(crate) struct Federations {
     /// The latest that were closed, which no handle may resume by itself.
     closed: Mutex<VecDeque<u64>>,
     /// First models that are on their way, by their ids. It is held while a federation opens.
-    first_models: Mutex<HashMap<u64, FirstModel>>,
+    first_models: Mutex<HashMap<u64, Staged>>,
     /// The last term in which those that were open have been opened again.
     resumed_term: AtomicU64,
 }
@@ -136,86 +137,73 @@ impl Federations {
             self.find(&name).ok_or_else(missing)
         };
         let within = |error: Error| error.within(format_args!("federation {name:?}"));
-        let body =
-            match command.action.ok_or_else(|| Error::invalid("the action is of no known kind"))? {
-                Action::Open(open) => {
-                    if open.settings.is_some() {
-                        let all = self.clone();
-                        let is_whole =
-                            blocking(move || all.open(&coordinator, open, &payload)).await;
-                        if !is_whole.map_err(within)? {
-                            return Ok((DONE, Buffer::default()));
-                        }
+        let body = match command
+            .action
+            .ok_or_else(|| Error::invalid("the action is of no known kind"))?
+        {
+            Action::Open(open) => {
+                if open.settings.is_some() {
+                    let all = self.clone();
+                    let is_whole = blocking(move || all.open(&coordinator, open, &payload)).await;
+                    if !is_whole.map_err(within)? {
+                        return Ok((DONE, Buffer::default()));
                     }
-                    let (settings, completed) = find()?.with(|live, _| {
-                        ((**live.machine.settings()).clone(), live.machine.completed())
-                    });
-                    Some(Body::Opened(messages::response::Opened {
-                        settings: Some(settings),
-                        completed,
-                    }))
                 }
-                Action::Enroll(client) => {
-                    let federation = find()?;
-                    let token = self.host.token.clone();
-                    Some(Body::Token(
-                        blocking(move || federation.enroll(&client, token.as_deref()))
-                            .await
-                            .map_err(within)?,
-                    ))
-                }
-                Action::Revoke(revoke) => {
-                    let federation = find()?;
-                    blocking(move || federation.revoke(&revoke.client, revoke.id))
+                Some(Body::Opened(find()?.with(|live, _| messages::response::Opened {
+                    settings: Some((**live.machine.settings()).clone()),
+                    completed: live.machine.completed(),
+                    versions: Some(live.versions()),
+                    spending: live.machine.spending(),
+                })))
+            }
+            Action::Enroll(client) => {
+                let federation = find()?;
+                let token = self.host.token.clone();
+                Some(Body::Token(
+                    blocking(move || federation.enroll(&client, token.as_deref()))
                         .await
-                        .map(|()| None)
-                        .map_err(within)?
+                        .map_err(within)?,
+                ))
+            }
+            Action::Revoke(revoke) => {
+                let federation = find()?;
+                blocking(move || federation.revoke(&revoke.client, revoke.id))
+                    .await
+                    .map(|()| None)
+                    .map_err(within)?
+            }
+            Action::Fetch(fetch) => match find()?.fetch(fetch).await? {
+                Some(block) => return Ok((DONE, block)),
+                None => return Err(Error::new(ErrorKind::NotFound, "its round was begun anew")),
+            },
+            Action::Put(put) => find()?.put(put, payload).await.map(|()| None).map_err(within)?,
+            Action::Drive(drive) => {
+                let event = find()?.drive(drive, &payload).await.map_err(within)?;
+                return Ok((DONE, copy(&RoundEvent { event }.encode_to_vec())?));
+            }
+            Action::Close(drive) => {
+                let federation = find()?;
+                let closed = federation.wait(drive.wait_millis, |live, now| {
+                    live.machine.handle_close(now).then_some(())
+                });
+                let closed = closed.await;
+                if closed.is_some() {
+                    let register = self.register(&coordinator, &federation.settings());
+                    let name = name.clone();
+                    let remove = move || register.map_or(Ok(()), |it| it.remove(&name));
+                    blocking(remove).await.map_err(within)?;
                 }
-                Action::Fetch(fetch) => {
-                    return Ok((
-                        DONE,
-                        copy(find()?.with(|live, _| live.snapshot.clone()).read(&fetch)?)?,
-                    ));
-                }
-                Action::Drive(drive) => {
-                    let event = self::drive(&*find()?, drive, &payload).await.map_err(within)?;
-                    return Ok((DONE, copy(&RoundEvent { event }.encode_to_vec())?));
-                }
-                Action::Close(drive) => {
-                    let federation = find()?;
-                    let closed = federation.wait(drive.wait_millis, |live, now| {
-                        live.machine.handle_close(now).then_some(())
-                    });
-                    let closed = closed.await;
-                    if closed.is_some() {
-                        let register = self.register(&coordinator, &federation.settings());
-                        let name = name.clone();
-                        let remove = move || register.map_or(Ok(()), |it| it.remove(&name));
-                        blocking(remove).await.map_err(within)?;
-                    }
-                    closed.map(|()| {
-                        let mut closed = lock(&self.closed);
-                        closed.push_front(tag_of(&name));
-                        closed.truncate(16 * MAX_FEDERATIONS);
-                        drop(closed);
-                        lock(&self.open).retain(|_, it| !Arc::ptr_eq(it, &federation));
-                        federation.is_gone.send_replace(true);
-                        Body::Finish(true)
-                    })
-                }
-            };
+                closed.map(|()| {
+                    let mut closed = lock(&self.closed);
+                    closed.push_front(tag_of(&name));
+                    closed.truncate(16 * MAX_FEDERATIONS);
+                    drop(closed);
+                    lock(&self.open).retain(|_, it| !Arc::ptr_eq(it, &federation));
+                    federation.is_gone.send_replace(true);
+                    Body::Finish(true)
+                })
+            }
+        };
         Ok((Answer::Response(Response { body }), Buffer::default()))
     }
-}
-
-async fn drive(
-    federation: &Federation,
-    drive: Drive,
-    plan: &[u8],
-) -> Result<Option<round_event::Event>, Error> {
-    if !plan.is_empty() {
-        let plan = Plan::decode(plan).map_err(|error| Error::invalid(error.to_string()))?;
-        federation.with(|live, now| live.machine.handle_plan(plan, now))?;
-    }
-    Ok(federation.wait(drive.wait_millis, |live, now| live.machine.handle_drive(&drive, now)).await)
 }

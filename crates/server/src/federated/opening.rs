@@ -2,17 +2,19 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use shardwell_federated::{begin_state, check_model};
 use shardwell_memory::{Budget, Buffer, Charge};
-use shardwell_model::limits::{FAILURE_TIMEOUT, HEARTBEAT, MAX_FEDERATIONS, STALL_TIMEOUT};
-use shardwell_model::{Error, ErrorKind};
+use shardwell_model::limits::{FAILURE_TIMEOUT, HEARTBEAT, MAX_FEDERATIONS};
+use shardwell_model::{Error, ErrorKind, random_u64};
 use shardwell_wire::federated::{Ledger, Open, Settings};
+use shardwell_wire::table::settings::check_name_of;
 use shardwell_wire::transport::participant::tag_of;
 
 use super::Federations;
-use super::federation::Federation;
+use super::arrays::{Blob, Staged, charge_for};
+use super::federation::{Contents, Federation};
 use super::register::Register;
 use super::spool::Spools;
 use super::store::FederationStore;
@@ -24,13 +26,6 @@ const RESUME_PAUSE: Duration = Duration::from_secs(2);
 /// After these errors, resuming is tried again.
 const PASSING: [ErrorKind; 3] =
     [ErrorKind::Unavailable, ErrorKind::OutcomeUnknown, ErrorKind::Moved];
-
-pub(super) struct FirstModel {
-    state: Buffer<f32>,
-    received: usize,
-    charge: Charge,
-    touched: Instant,
-}
 
 impl Federations {
     /// Whenever this node begins to coordinate, opens those that its predecessor had open.
@@ -83,7 +78,7 @@ impl Federations {
         loop {
             tokio::time::sleep(HEARTBEAT).await;
             if let Ok(mut first_models) = self.first_models.try_lock() {
-                first_models.retain(|_, model| model.touched.elapsed() < STALL_TIMEOUT);
+                first_models.retain(|_, model| !model.is_abandoned());
             }
         }
     }
@@ -92,12 +87,8 @@ impl Federations {
 /// The most that it will need: two states, the sums or a copy to save, and the buffers of updates.
 fn reserve(budget: &Budget, settings: &Settings) -> Result<Charge, Error> {
     let spools = Spools::new(settings);
-    let mut charge = budget.charge();
-    let bytes =
-        12 * settings.state_words() + 8 * settings.layout().words() + spools.buffers * spools.bytes;
-    let why =
-        format!("it needs {bytes} bytes, which the coordinator's --max-memory has no room for");
-    charge.set(bytes).map(|()| charge).map_err(|_| Error::new(ErrorKind::MemoryFull, why))
+    let state = 12 * settings.state_words() + 8 * settings.layout().words();
+    charge_for(budget, state + settings.fixed_bytes() + spools.buffers * spools.bytes)
 }
 
 impl Federations {
@@ -109,7 +100,7 @@ impl Federations {
         block: &[u8],
     ) -> Result<bool, Error> {
         let settings = open.settings.unwrap_or_default();
-        settings.check().map_err(Error::invalid)?;
+        check_name_of("federation", &settings.name).map_err(Error::invalid)?;
         let mut first_models = lock(&self.first_models);
         let begun = first_models.remove(&open.id);
         let tag = tag_of(&settings.name);
@@ -118,10 +109,10 @@ impl Federations {
         {
             return Ok(true);
         }
-        let register = self.register(coordinator, &settings);
         if let Some(federation) = self.find(&settings.name) {
-            return change(&federation, register, settings).map(|()| true);
+            return self.change(coordinator, &federation, settings, &open.unnamed).map(|()| true);
         }
+        let register = self.register(coordinator, &settings);
         if lock(&self.open).len() >= MAX_FEDERATIONS {
             return Err(Error::invalid(format!("{MAX_FEDERATIONS} are open already; close one")));
         }
@@ -137,32 +128,35 @@ impl Federations {
             (None, Some(register)) => register.store_of(&settings.name).map(Some),
             (None, None) => Ok(None),
         };
-        let (store, ledger, state, charge) = if open.id == 0 {
+        let budget = &self.host.budget;
+        let (store, contents) = if open.id == 0 {
             let Some(store) = store()? else { return Ok(true) };
-            let charge = reserve(&self.host.budget, &settings)?;
-            let Some((ledger, state)) = store.load_round(&settings)? else { return Ok(true) };
-            (Some(store), ledger, state, charge)
+            let Some(contents) = store.load(&settings, &open.unnamed, |it| reserve(budget, it))?
+            else {
+                return Ok(true);
+            };
+            (Some(store), contents)
         } else {
-            let mut new =
-                begun.map_or_else(|| FirstModel::new(&self.host.budget, &settings), Ok)?;
-            if !new.receive(&settings, open.offset as usize, block)? {
+            settings.check().map_err(Error::invalid)?;
+            let total = 4 * settings.layout().words() + settings.fixed_bytes();
+            let begun = begun.filter(|begun| begun.blob.bytes.len() == total);
+            let mut new = begun.map_or_else(|| Staged::new(open.id, total, budget), Ok)?;
+            if !new.receive(open.offset as usize, block)? {
                 first_models.insert(open.id, new);
                 return Ok(false);
             }
-            check_model(&settings, &new.state).map_err(Error::invalid)?;
-            begin_state(&settings, &mut new.state);
+            let contents = first_contents(settings.clone(), new.blob, budget)?;
             let store = store()?;
-            let ledger = Ledger::default();
-            store.iter().try_for_each(|store| store.save_round(&settings, &ledger, &new.state))?;
-            (store, ledger, new.state, new.charge)
+            store.iter().try_for_each(|store| store.save_first(&contents))?;
+            (store, contents)
         };
-        register.iter().try_for_each(|register| register.put(&settings))?;
+        register.iter().try_for_each(|register| register.put(&contents.settings))?;
         tracing::info!(
             "federation {:?} is open, after round {}",
             settings.name,
-            ledger.completed()
+            contents.ledger.completed()
         );
-        let federation = Arc::new(Federation::new(settings, ledger, state, store, charge)?);
+        let federation = Arc::new(Federation::new(contents, store)?);
         lock(&self.open).insert(tag, federation.clone());
         let all = self.clone();
         let cluster = coordinator.cluster.clone();
@@ -178,45 +172,44 @@ impl Federations {
         });
         Ok(true)
     }
-}
 
-fn change(
-    federation: &Federation,
-    register: Option<Register>,
-    settings: Settings,
-) -> Result<(), Error> {
-    let old = federation.settings();
-    settings.check_change(&old).map_err(Error::invalid)?;
-    if (old.upload, &old.checkpoint) != (settings.upload, &settings.checkpoint) {
-        let why = "it is open with another upload or checkpoint; close it first";
-        return Err(Error::invalid(why));
-    }
-    register.iter().try_for_each(|register| register.put(&settings))?;
-    federation.with(|live, now| live.machine.handle_settings(settings.into(), now));
-    Ok(())
-}
-
-impl FirstModel {
-    fn new(budget: &Budget, settings: &Settings) -> Result<Self, Error> {
-        let charge = reserve(budget, settings)?;
-        let state = Buffer::dirty(settings.state_words()).map_err(no_buffer)?;
-        Ok(Self { state, received: 0, charge, touched: Instant::now() })
-    }
-
-    /// Returns whether the model is whole.
-    fn receive(&mut self, settings: &Settings, offset: usize, block: &[u8]) -> Result<bool, Error> {
-        if offset > self.received || self.state.len() != settings.state_words() {
-            return Err(Error::unavailable("the start of its model was lost"));
+    fn change(
+        &self,
+        coordinator: &Coordinator,
+        federation: &Federation,
+        settings: Settings,
+        unnamed: &[String],
+    ) -> Result<(), Error> {
+        let (old, completed) =
+            federation.with(|live, _| (live.machine.settings().clone(), live.machine.completed()));
+        let settings = settings.merged(unnamed, &old, completed).map_err(Error::invalid)?;
+        let form = |it: &Settings| {
+            (it.upload, it.checkpoint.clone(), it.is_secure(), it.privacy.is_some())
+        };
+        if form(&old) != form(&settings) {
+            let why = "it is open with another upload or checkpoint, or with secure or privacy turned the other way; close it first";
+            return Err(Error::invalid(why));
         }
-        let model: &mut [u8] =
-            bytemuck::cast_slice_mut(&mut self.state[..settings.layout().words()]);
-        let total = model.len();
-        let place = model.get_mut(offset..offset + block.len());
-        place
-            .ok_or_else(|| Error::invalid("its model is larger than its tensors"))?
-            .copy_from_slice(block);
-        self.received = self.received.max(offset + block.len());
-        self.touched = Instant::now();
-        Ok(self.received == total)
+        self.register(coordinator, &settings).iter().try_for_each(|it| it.put(&settings))?;
+        federation.with(|live, now| live.machine.handle_settings(settings.into(), now));
+        Ok(())
     }
+}
+
+/// `sent` has the first model, and then its fixed tensors.
+fn first_contents(settings: Settings, sent: Blob, budget: &Budget) -> Result<Contents, Error> {
+    // The reservation takes the place of its own charge.
+    let sent = sent.into_bytes();
+    let charge = reserve(budget, &settings)?;
+    let (model, fixed) = sent.split_at(4 * settings.layout().words());
+    let mut state = Buffer::dirty(settings.state_words()).map_err(no_buffer)?;
+    bytemuck::cast_slice_mut(&mut state)[..model.len()].copy_from_slice(model);
+    check_model(&settings, &state).map_err(Error::invalid)?;
+    begin_state(&settings, &mut state);
+    let ledger = Ledger {
+        fixed: if fixed.is_empty() { 0 } else { random_u64().max(1) },
+        ..Ledger::default()
+    };
+    let fixed = Buffer::concat(&[fixed]).map_err(no_buffer)?;
+    Ok(Contents { settings, ledger, state, strategy_state: Blob::default(), fixed, charge })
 }

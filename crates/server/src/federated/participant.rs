@@ -6,14 +6,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use serde_json::{Map, Value};
-use shardwell_federated::{Admission, Instruction, Rounds};
+use shardwell_federated::{Admission, Format, Instruction, Rounds, Rules};
 use shardwell_model::limits::{MAX_CLIENT_CONNECTIONS, MAX_REPORT_BYTES, UPLOAD_BLOCK_BYTES};
 use shardwell_model::{Error, ErrorKind};
 use shardwell_wire::federated::ask::Aim;
+use shardwell_wire::federated::fetch::Part;
 use shardwell_wire::federated::participant_call::Action;
 use shardwell_wire::federated::response::Body;
 use shardwell_wire::federated::{
-    Ask, Enrolment, ParticipantCall, Response, Settings, Task, Upload,
+    Ask, Enrolment, Exchange, Fetch, ParticipantCall, Response, Settings, Task, Terms, Turn, Upload,
 };
 use shardwell_wire::messages::Request;
 use shardwell_wire::messages::reply::Answer;
@@ -22,15 +23,17 @@ use shardwell_wire::transport::frame::Lengths;
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::federation::{Federation, Snapshot};
+use super::arrays::{Snapshot, block_of, no_such_block};
+use super::federation::Federation;
 use super::spool::{Spool, discard};
 use super::{Federations, Host};
 use crate::sync::{Counted, blocking};
 use crate::transport::framed::Framed;
 use crate::transport::reply::{DONE, Disconnect, send};
 
+/// The longest header has a client's sealed shares.
 const MOST: Lengths =
-    Lengths { header_bytes: 8 * MAX_REPORT_BYTES, payload_bytes: UPLOAD_BLOCK_BYTES };
+    Lengths { header_bytes: 32 * MAX_REPORT_BYTES, payload_bytes: UPLOAD_BLOCK_BYTES };
 
 /// An update that has not all come. It outlives the connection that began it.
 pub(super) struct Partial {
@@ -38,6 +41,7 @@ pub(super) struct Partial {
     ticket: u64,
     received: usize,
     pub(super) spool: Spool,
+    pub(super) rules: Arc<Rules>,
 }
 
 /// One enrolled client.
@@ -159,22 +163,11 @@ impl Participant {
             Some(Call::ParticipantCall(ParticipantCall { action: Some(Action::Fetch(fetch)) }))
                 if bytes == 0 =>
             {
-                let settings = self.federation.settings();
-                let Pin { snapshot, until } = held.unwrap_or_else(|| Pin {
-                    snapshot: self.federation.with(|live, _| live.snapshot.clone()),
-                    until: Instant::now() + settings.round_deadline(),
-                });
-                match snapshot.read(&fetch) {
-                    Ok(block) => {
-                        let is_last =
-                            fetch.offset as usize + block.len() == 4 * settings.layout().words();
-                        *pinned = (!is_last).then(|| Pin { snapshot: snapshot.clone(), until });
-                        let sent = timeout_at(until, send(stream, DONE, block)).await;
-                        return Ok(sent.map_err(std::io::Error::from)??);
-                    }
-                    Err(error) => Err(error),
-                }
+                return self.fetch(stream, fetch, held, pinned).await;
             }
+            Some(Call::ParticipantCall(ParticipantCall {
+                action: Some(Action::Exchange(exchange)),
+            })) if bytes == 0 => self.exchange(exchange).await,
             _ => {
                 let why =
                     "a client's token only fetches its federation's model and submits updates";
@@ -186,6 +179,54 @@ impl Participant {
             |body| Answer::Response(Response { body }),
         );
         Ok(send(stream, answer, &[]).await?)
+    }
+
+    async fn fetch(
+        &self,
+        stream: &mut Framed,
+        fetch: Fetch,
+        held: Option<Pin>,
+        pinned: &mut Option<Pin>,
+    ) -> Result<(), Disconnect> {
+        let (current, extra, fixed) = self.federation.with(|live, _| {
+            let until = Instant::now() + live.machine.settings().round_deadline();
+            (
+                Pin { snapshot: live.snapshot.clone(), until },
+                live.extra.clone(),
+                live.versions().fixed,
+            )
+        });
+        let Pin { snapshot, until } =
+            held.filter(|it| it.snapshot.version == fetch.version).unwrap_or(current);
+        let block = match fetch.part() {
+            Part::Model => block_of(snapshot.model(), snapshot.version, &fetch),
+            Part::Fixed => block_of(&self.federation.fixed, fixed, &fetch),
+            Part::Extra => block_of(&extra.bytes, extra.id, &fetch),
+            Part::State | Part::Update => Err(no_such_block()),
+        };
+        let block = match block {
+            Ok(block) => block,
+            Err(error) => return Ok(send(stream, Answer::Refusal(error.into()), &[]).await?),
+        };
+        if fetch.part() == Part::Model
+            && fetch.offset as usize + block.len() < snapshot.model().len()
+        {
+            *pinned = Some(Pin { snapshot: snapshot.clone(), until });
+        }
+        Ok(timeout_at(until, send(stream, DONE, block)).await.map_err(std::io::Error::from)??)
+    }
+
+    async fn exchange(&self, exchange: Exchange) -> Result<Option<Body>, Error> {
+        let Exchange { ticket, wait_millis, step } = exchange;
+        let (name, step) = (
+            &self.enrolled.name,
+            step.ok_or_else(|| Error::invalid("the step is of no known kind"))?,
+        );
+        self.federation.with(|live, now| live.machine.handle_exchange(name, ticket, &step, now));
+        let turn = self
+            .federation
+            .wait(wait_millis, |live, _| live.machine.poll_turn(name, ticket, &step));
+        Ok(Some(Body::Turn(Turn { step: turn.await })))
     }
 
     async fn ask(&self, ask: Ask, pinned: &mut Option<Pin>) -> Result<Option<Body>, Error> {
@@ -211,17 +252,23 @@ impl Participant {
             return Ok(None);
         }
         let told = self.federation.wait(ask.wait_millis, |live, _| {
-            Some((
-                live.machine.poll_instruction(name)?,
-                live.snapshot.clone(),
-                live.machine.settings().clone(),
-            ))
+            Some((live.machine.poll_instruction(name)?, live.snapshot.clone(), live.versions()))
         });
         Ok(match told.await {
-            Some((Instruction::Join { ticket, round, config }, snapshot, settings)) => {
-                *pinned = Some(Pin { snapshot, until: Instant::now() + settings.round_deadline() });
-                let settings = Some(Settings { checkpoint: None, ..(*settings).clone() });
-                Some(Body::Task(Task { ticket, round, settings, config }))
+            Some((Instruction::Join { ticket, round, rules, configs }, snapshot, versions)) => {
+                let until = Instant::now() + rules.settings.round_deadline();
+                *pinned = Some(Pin { snapshot, until });
+                Some(Body::Task(Task {
+                    ticket,
+                    round,
+                    settings: Some(Settings { checkpoint: None, ..(*rules.settings).clone() }),
+                    round_config: configs.0.as_ref().into(),
+                    config: configs.1,
+                    // These two would tell how many clients there are.
+                    terms: Some(Terms { expected: 0.0, release: None, ..rules.terms.clone() }),
+                    versions: Some(versions),
+                    client: name.clone(),
+                }))
             }
             Some((Instruction::Finish, ..)) => Some(Body::Finish(true)),
             _ => None,
@@ -236,7 +283,6 @@ impl Participant {
         bytes: usize,
     ) -> std::io::Result<Result<Body, Error>> {
         let mut partial = self.enrolled.partial.clone().lock_owned().await;
-        let total = self.federation.spools.bytes;
         let place = upload.offset as usize..(upload.offset as usize).saturating_add(bytes);
         let verdict = match self.prepare(&mut partial, &upload, place.end).await {
             Ok(Admission::Now | Admission::Later) => None,
@@ -244,13 +290,16 @@ impl Participant {
             Err(error) => Some(Err(error)),
         };
         let received = partial.as_ref().filter(|it| it.id == upload.id).map_or(0, |it| it.received);
-        let Some(growing) = partial
-            .as_mut()
-            .filter(|it| verdict.is_none() && it.id == upload.id && received == place.start)
-        else {
+        let Some(growing) = partial.as_mut().filter(|it| {
+            verdict.is_none()
+                && it.id == upload.id
+                && received == place.start
+                && place.end <= it.spool.bytes()
+        }) else {
             discard(stream, bytes).await?;
             return Ok(verdict.unwrap_or(Ok(Body::Received(received as u64))));
         };
+        let total = growing.spool.bytes();
         if let Err(error) = growing.spool.receive(stream, place.clone()).await? {
             return Ok(Err(error));
         }
@@ -293,17 +342,35 @@ impl Participant {
         end: usize,
     ) -> Result<Admission, Error> {
         let name = &self.enrolled.name;
-        let spools = &self.federation.spools;
-        let admission = self.federation.with(|live, _| match end > spools.bytes {
-            true => Err(live.machine.handle_flaw(name, upload, "it is larger than the model")),
-            false => live.machine.admit(name, upload),
+        let size =
+            |rules: &Rules| Format::of(rules).bytes().saturating_add(upload.extra_bytes as usize);
+        let (admission, rules) = self.federation.with(|live, _| {
+            match live.machine.rules_of(name, upload.ticket).cloned() {
+                Some(rules) if end > size(&rules) => {
+                    Err(live.machine.handle_flaw(name, upload, "it is larger than the model"))
+                }
+                rules => Ok((live.machine.admit(name, upload)?, rules)),
+            }
         })?;
         let is_new = upload.offset == 0
             && partial.as_ref().is_none_or(|it| (it.id, it.ticket) != (upload.id, upload.ticket));
-        if is_new && matches!(admission, Admission::Now | Admission::Later) {
-            *partial = None;
-            let spool = spools.take(Duration::from_millis(upload.wait_millis.into())).await?;
-            *partial = Some(Partial { id: upload.id, ticket: upload.ticket, received: 0, spool });
+        if let (Some(rules), Admission::Now | Admission::Later) = (rules, admission) {
+            if is_new {
+                *partial = None;
+                let wait = Duration::from_millis(upload.wait_millis.into());
+                let spool = self.federation.spools.take(size(&rules), wait).await?;
+                *partial = Some(Partial {
+                    id: upload.id,
+                    ticket: upload.ticket,
+                    received: 0,
+                    spool,
+                    rules,
+                });
+            } else if partial.as_ref().is_some_and(|it| {
+                it.id == upload.id && (it.ticket, it.spool.bytes()) != (upload.ticket, size(&rules))
+            }) {
+                return Err(Error::invalid("the blocks of one update must have the same header"));
+            }
         }
         Ok(admission)
     }

@@ -10,11 +10,11 @@ use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use shardwell_federated::{Format, Source};
+use shardwell_federated::{Format, Rules, Source};
 use shardwell_memory::Buffer;
 use shardwell_model::Error;
-use shardwell_model::limits::MAX_CLIENTS;
-use shardwell_wire::federated::Settings;
+use shardwell_model::limits::{MAX_CLIENTS, MAX_PAYLOAD_BYTES};
+use shardwell_wire::federated::{Fetch, Settings, Terms};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout_at};
 
@@ -39,8 +39,8 @@ pub(super) struct Spools {
 }
 
 pub(super) enum Spool {
-    Memory { bytes: Buffer<u8>, _permit: OwnedSemaphorePermit },
-    File(Arc<File>),
+    Memory { bytes: Buffer<u8>, _permit: Option<OwnedSemaphorePermit> },
+    File { file: Arc<File>, bytes: usize },
 }
 
 pub(super) fn no_room(error: io::Error) -> Error {
@@ -50,8 +50,8 @@ pub(super) fn no_room(error: io::Error) -> Error {
 
 impl Spools {
     pub(super) fn new(settings: &Settings) -> Self {
-        let bytes = Format::of(settings).bytes();
-        let is_robust = settings.rule().is_robust();
+        let bytes = Format::of(&Rules::new(settings.clone().into(), Terms::default())).bytes();
+        let is_robust = settings.rule().keeps_updates();
         let buffers = match is_robust {
             true => (ROBUST_BUFFERS_BYTES / bytes).min(settings.clients_per_round as usize),
             false => (BUFFERS_BYTES / bytes).clamp(2, MAX_CLIENTS),
@@ -60,7 +60,18 @@ impl Spools {
         Self { bytes, buffers, free: Semaphore::new(buffers).into(), taken }
     }
 
-    pub(super) async fn take(&self, deadline: Duration) -> Result<Spool, Error> {
+    pub(super) async fn take(&self, bytes: usize, deadline: Duration) -> Result<Spool, Error> {
+        let in_file = || {
+            blocking(move || {
+                Ok(Spool::File { file: tempfile::tempfile().map_err(no_room)?.into(), bytes })
+            })
+        };
+        // Extra arrays make it larger than a buffer, and an evaluation needs none.
+        if bytes > self.bytes {
+            return in_file().await;
+        } else if bytes == 0 {
+            return Ok(Spool::Memory { bytes: Buffer::default(), _permit: None });
+        }
         let mut queueing = std::pin::pin!(self.free.clone().acquire_owned());
         let start = Instant::now();
         let until =
@@ -68,12 +79,11 @@ impl Spools {
         loop {
             if let Ok(Ok(permit)) = timeout_at(until(), &mut queueing).await {
                 self.taken.iter().for_each(|taken| *lock(taken) = Instant::now());
-                let bytes = Buffer::dirty(self.bytes).map_err(no_buffer)?;
-                return Ok(Spool::Memory { bytes, _permit: permit });
+                let bytes = Buffer::dirty(bytes).map_err(no_buffer)?;
+                return Ok(Spool::Memory { bytes, _permit: Some(permit) });
             }
             if until() <= Instant::now() {
-                return blocking(|| Ok(Spool::File(tempfile::tempfile().map_err(no_room)?.into())))
-                    .await;
+                return in_file().await;
             }
         }
     }
@@ -89,6 +99,20 @@ pub(super) async fn discard(stream: &mut Framed, bytes: usize) -> io::Result<()>
 }
 
 impl Spool {
+    pub(super) fn bytes(&self) -> usize {
+        match self {
+            Self::Memory { bytes, .. } => bytes.len(),
+            Self::File { bytes, .. } => *bytes,
+        }
+    }
+
+    /// The bytes that are asked for, if it has them.
+    pub(super) fn place_of(&self, fetch: &Fetch) -> Option<Range<usize>> {
+        let place =
+            fetch.offset as usize..(fetch.offset as usize).checked_add(fetch.bytes as usize)?;
+        (place.end <= self.bytes() && place.len() <= MAX_PAYLOAD_BYTES).then_some(place)
+    }
+
     /// The outer error is the connection's. After the inner one, the payload has still been read.
     pub(super) async fn receive(
         &mut self,
@@ -99,7 +123,7 @@ impl Spool {
             Self::Memory { bytes, .. } => {
                 return stream.read_exact(&mut bytes[place]).await.map(Ok);
             }
-            Self::File(file) => file,
+            Self::File { file, .. } => file,
         };
         let mut written = Ok(());
         for start in place.clone().step_by(PIECE_BYTES) {
@@ -118,7 +142,7 @@ impl Source for Spool {
     fn read<'a>(&'a self, place: Range<usize>, room: &'a mut [u8]) -> io::Result<&'a [u8]> {
         match self {
             Self::Memory { bytes, .. } => Ok(&bytes[place]),
-            Self::File(file) => {
+            Self::File { file, .. } => {
                 let room = &mut room[..place.len()];
                 file.read_exact_at(room, place.start as u64).map(|()| &*room)
             }

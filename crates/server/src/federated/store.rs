@@ -1,5 +1,5 @@
-//! A federation's checkpoints. Rounds and enrolments each have a series, so that a revocation is
-//! saved at once without the model. Every call blocks.
+//! A federation's checkpoints. Rounds, enrolments and fixed tensors each have a series, so that a
+//! revocation is saved without the model, and a round without what never changes. Every call blocks.
 
 use std::fmt::Display;
 use std::path::Path;
@@ -7,20 +7,20 @@ use std::sync::Arc;
 
 use prost::Message;
 use shardwell_checkpoint::{Access, Draft, Storage};
-use shardwell_federated::check_model;
-use shardwell_memory::Buffer;
+use shardwell_federated::{check_model, saved};
+use shardwell_memory::{Buffer, Charge};
 use shardwell_model::{Error, ErrorKind};
-use shardwell_wire::federated::{Enrolments, Ledger, Saved, Settings};
+use shardwell_wire::federated::{Enrolments, Fixed, Ledger, Saved, Settings};
 
+use super::arrays::Blob;
+use super::federation::Contents;
 use crate::coordinator::files::Files;
 use crate::memory::no_buffer;
-
-const MAGIC: &[u8; 8] = b"SHWLFEDS";
-const FORMAT: u32 = 1;
 
 pub(super) struct FederationStore {
     rounds: Series,
     clients: Series,
+    fixed: Series,
     /// It is in a data folder, where nobody could use earlier rounds.
     is_own: bool,
 }
@@ -43,7 +43,12 @@ impl Series {
 impl FederationStore {
     pub(super) fn replicated(files: &Arc<Files>, prefix: &str) -> Self {
         let series = |part| Series::Replicated(files.clone(), format!("{prefix}{part}"));
-        Self { rounds: series("round"), clients: series("clients"), is_own: true }
+        Self {
+            rounds: series("round"),
+            clients: series("clients"),
+            fixed: series("fixed"),
+            is_own: true,
+        }
     }
 
     pub(super) fn open(url: &str, access: &Access) -> Result<Self, Error> {
@@ -51,7 +56,12 @@ impl FederationStore {
             Storage::open(&format!("{}/{part}", url.trim_end_matches('/')), access, Arc::default())
                 .map(Series::Checkpoints)
         };
-        Ok(Self { rounds: open("rounds")?, clients: open("clients")?, is_own: false })
+        Ok(Self {
+            rounds: open("rounds")?,
+            clients: open("clients")?,
+            fixed: open("fixed")?,
+            is_own: false,
+        })
     }
 
     pub(super) fn in_data_folder(folder: &Path) -> Result<Self, Error> {
@@ -60,20 +70,23 @@ impl FederationStore {
         Ok(Self { is_own: true, ..store })
     }
 
+    pub(super) fn save_first(&self, contents: &Contents) -> Result<(), Error> {
+        let Contents { settings, ledger, state, fixed, .. } = contents;
+        if !fixed.is_empty() {
+            save(&self.fixed, &Fixed { id: ledger.fixed }, &[fixed], Some(1))?;
+        }
+        self.save_round(settings, ledger, &[bytemuck::cast_slice(state)])
+    }
+
     pub(super) fn save_round(
         &self,
         settings: &Settings,
         ledger: &Ledger,
-        state: &[f32],
+        arrays: &[&[u8]],
     ) -> Result<(), Error> {
         let stored = Settings { checkpoint: None, ..settings.clone() };
         let saved = Saved { settings: Some(stored), ledger: Some(ledger.clone()) };
-        save(
-            &self.rounds,
-            &saved,
-            bytemuck::cast_slice(state),
-            if self.is_own { Some(1) } else { settings.keep },
-        )
+        save(&self.rounds, &saved, arrays, if self.is_own { Some(1) } else { settings.keep })
     }
 
     pub(super) fn save_clients(&self, enrolments: &Enrolments) -> Result<(), Error> {
@@ -84,33 +97,69 @@ impl FederationStore {
         Ok(load(&self.clients, |enrolments, _| Ok(enrolments))?.unwrap_or_default())
     }
 
-    pub(super) fn load_round(
+    /// The latest round, under `settings` and the saved ones that those leave `unnamed`.
+    pub(super) fn load(
         &self,
         settings: &Settings,
-    ) -> Result<Option<(Ledger, Buffer<f32>)>, Error> {
+        unnamed: &[String],
+        reserve: impl FnOnce(&Settings) -> Result<Charge, Error>,
+    ) -> Result<Option<Contents>, Error> {
         load(&self.rounds, |saved: Saved, bytes| {
             let corrupt = |why: String| self.rounds.corrupt(why);
-            settings.check_change(&saved.settings.unwrap_or_default()).map_err(Error::invalid)?;
-            if bytes.len() != 4 * settings.state_words() {
-                return Err(corrupt("its model is of the wrong size".into()));
-            }
+            let ledger = saved.ledger.unwrap_or_default();
+            let old = without_proximal_mu(saved.settings.unwrap_or_default());
+            let settings = settings
+                .clone()
+                .merged(unnamed, &old, ledger.completed())
+                .map_err(Error::invalid)?;
+            let charge = reserve(&settings)?;
+            let parts = bytes.split_at_checked(4 * settings.state_words());
+            let parts = parts.filter(|(_, rest)| rest.is_empty() || settings.is_custom());
+            let (words, rest) =
+                parts.ok_or_else(|| corrupt("its model is of the wrong size".into()))?;
             let mut state = Buffer::dirty(settings.state_words()).map_err(no_buffer)?;
-            bytemuck::cast_slice_mut(&mut state).copy_from_slice(bytes);
-            check_model(settings, &state).map_err(corrupt)?;
-            Ok((saved.ledger.unwrap_or_default(), state))
+            bytemuck::cast_slice_mut(&mut state).copy_from_slice(words);
+            check_model(&settings, &state).map_err(corrupt)?;
+            let strategy_state = Blob::copy_of(rest, charge.budget())?;
+            let fixed = self.load_fixed(ledger.fixed, settings.fixed_bytes())?;
+            Ok(Contents { settings, ledger, state, strategy_state, fixed, charge })
         })
     }
+
+    fn load_fixed(&self, id: u64, size: usize) -> Result<Buffer<u8>, Error> {
+        if size == 0 {
+            return Ok(Buffer::default());
+        }
+        let found = load(&self.fixed, |header: Fixed, bytes| {
+            ((header.id, bytes.len()) == (id, size))
+                .then(|| Buffer::concat(&[bytes]).map_err(no_buffer))
+                .transpose()
+        });
+        found?
+            .flatten()
+            .ok_or_else(|| self.fixed.corrupt("the frozen tensors are missing, or another model's"))
+    }
+}
+
+/// Format 1 has FedProx's `mu` in the config too, where it would overrule a new one.
+fn without_proximal_mu(mut settings: Settings) -> Settings {
+    if let Ok(mut config) = serde_json::from_str::<serde_json::Map<_, _>>(&settings.config)
+        && settings.rule().kind() == shardwell_wire::federated::strategy::Kind::FedProx
+        && config.remove("proximal_mu").is_some_and(|mu| mu == settings.rule().mu)
+    {
+        settings.config = serde_json::Value::from(config).to_string();
+    }
+    settings
 }
 
 fn save(
     series: &Series,
     header: &impl Message,
-    arrays: &[u8],
+    arrays: &[&[u8]],
     keep: Option<u64>,
 ) -> Result<(), Error> {
-    let head =
-        [&MAGIC[..], &FORMAT.to_le_bytes(), &header.encode_length_delimited_to_vec()].concat();
-    let extra = Buffer::concat(&[&head, arrays]).map_err(no_buffer)?;
+    let head = saved::head(header);
+    let extra = Buffer::concat(&[&[&head[..]], arrays].concat()).map_err(no_buffer)?;
     let storage = match series {
         Series::Checkpoints(storage) => storage,
         Series::Replicated(files, name) => return files.write(name, &extra),
@@ -154,13 +203,6 @@ fn decode<M: Message + Default, T>(
     corrupt: impl Fn(&str) -> Error,
     take: impl FnOnce(M, &[u8]) -> Result<T, Error>,
 ) -> Result<T, Error> {
-    let (format, mut rest) = extra
-        .strip_prefix(MAGIC)
-        .and_then(<[u8]>::split_first_chunk)
-        .ok_or_else(|| corrupt("is not a federation's"))?;
-    if u32::from_le_bytes(*format) != FORMAT {
-        return Err(corrupt("is of a newer format; upgrade Shardwell"));
-    }
-    let header = M::decode_length_delimited(&mut rest).map_err(|_| corrupt("is damaged"))?;
-    take(header, rest)
+    let (header, arrays) = saved::decode(extra).map_err(corrupt)?;
+    take(header, arrays)
 }

@@ -256,6 +256,14 @@ impl Families {
                 ),
             ],
         );
+        if let Some(spending) = &usage.spending {
+            self.add(
+                "federation_epsilon",
+                "The privacy that has been spent.",
+                &labels,
+                spending.epsilon,
+            );
+        }
         if let Some(loss) = last.loss {
             self.add("federation_loss", "The last round's mean of the metric loss.", &labels, loss);
         }

@@ -112,16 +112,29 @@ function workersOf(job) {
   });
 }
 
-function showFederation({ name, state, rounds, completed, enrolled, training, history }) {
-  const figures = ["Loss", "Clients in each round"].map((it) => element("figure", element("figcaption", it), element("canvas")));
+function privacyOf({ threshold, epsilon, delta, max_epsilon }) {
+  const spent = `epsilon ${epsilon > 1e308 ? "∞" : epsilon?.toFixed(3)}${max_epsilon ? ` of ${max_epsilon}` : ""} at delta ${delta}`;
+  return [threshold && `secure aggregation of at least ${threshold}`, epsilon != null && spent].filter(Boolean);
+}
+
+function showFederation(federation) {
+  const { name, state, rounds, completed, enrolled, training, history, evaluations } = federation;
+  const metrics = Object.keys(evaluations.at(-1)?.metrics ?? {});
+  const titles = ["Loss", "Clients in each round", ...metrics.map((it) => `Evaluation: ${it}`)];
+  const figures = titles.map((it) => element("figure", element("figcaption", it), element("canvas")));
+  const facts = [state, `${completed} of ${rounds} rounds`, `${training} of ${enrolled} clients train`, ...privacyOf(federation)];
   byId("federations").append(
     element("h2", `Federation ${name}`),
-    element("p", `${state} · ${completed} of ${rounds} rounds · ${training} of ${enrolled} clients train`),
+    element("p", facts.join(" · ")),
     Object.assign(element("section", ...figures), { className: "plots" }),
   );
   const span = history.length ? `rounds ${history[0].number} to ${completed}` : "no round yet";
   plot(figures[0], ["loss"], compact, history, span);
   plot(figures[1], ["counted", "dropped"], compact, history, span);
+  metrics.forEach((metric, at) => {
+    const points = evaluations.map((it) => ({ mean: Object.hasOwn(it.metrics, metric) ? it.metrics[metric] : null }));
+    plot(figures[2 + at], ["mean"], compact, points, `after rounds ${evaluations[0].round} to ${evaluations.at(-1).round}`);
+  });
 }
 
 function showState(text, isGood) {

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use shardwell_memory::Buffer;
 use shardwell_model::limits::FEDERATION_POLL;
 use shardwell_wire::federated::response::Body;
+use shardwell_wire::federated::{ParticipantCall, participant_call};
 use shardwell_wire::messages::reply::Answer;
+use shardwell_wire::messages::request;
 
 use crate::per_process::PerProcess;
 use crate::routing::Client;
@@ -21,6 +23,10 @@ pub(super) struct Channel {
     pub(super) cluster: Cluster,
     /// The node that last answered.
     reached: Arc<PerProcess<Mutex<Option<Endpoint>>>>,
+}
+
+pub(super) fn participant_call(action: participant_call::Action) -> request::Call {
+    request::Call::ParticipantCall(ParticipantCall { action: Some(action) })
 }
 
 /// One try at one node.

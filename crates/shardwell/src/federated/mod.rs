@@ -17,18 +17,26 @@
 
 mod channel;
 mod client;
+mod custom;
+mod download;
 mod driver;
+mod masking;
 mod model;
 mod oort;
 mod options;
+mod rounds;
 mod selector;
+mod task;
 
-pub use self::client::{Client, Task};
-pub use self::driver::{Federation, Round};
-pub use self::model::{Model, Numbers, Tensor};
+pub use self::client::Client;
+pub use self::custom::{Update, Updates};
+pub use self::driver::{Federation, Release, Spending};
+pub use self::model::{Model, Numbers, SavedModel, Tensor};
 pub use self::oort::Oort;
-pub use self::options::{FederationOptions, Strategy, Upload};
+pub use self::options::{BuiltIn, FederationOptions, Privacy, Strategy, Upload};
+pub use self::rounds::{Briefing, EvaluationOptions, Round, Score, Step};
 pub use self::selector::{Instruction, Offer, Random, Selector};
+pub use self::task::Task;
 
 /// A report or a config.
 pub type Values = serde_json::Map<String, serde_json::Value>;
@@ -38,5 +46,6 @@ fn to_text(values: &Values) -> String {
 }
 
 fn from_text(text: &str) -> crate::Result<Values> {
-    serde_json::from_str(text).map_err(|_| crate::Error::invalid("a config is not a JSON object"))
+    serde_json::from_str(if text.is_empty() { "{}" } else { text })
+        .map_err(|_| crate::Error::invalid("a config is not a JSON object"))
 }

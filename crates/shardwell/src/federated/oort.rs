@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::selector::joining;
-use super::{Instruction, Offer, Selector, Values};
+use super::Values;
+use super::selector::{Instruction, Offer, Selector, joining};
 
 /// Clients are drawn from those within this share of the utility that would just make the round.
 const CUTOFF: f64 = 0.95;
@@ -17,7 +17,7 @@ const PACER_STEP: f64 = 0.05;
 
 /// Chooses by `examples` times the metric `loss`, with a bonus for having waited and a penalty for
 /// being slow. Clients that have never trained are tried in proportion to their `compute_capacity`.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Oort {
     /// Any number.

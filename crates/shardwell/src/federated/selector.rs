@@ -44,7 +44,7 @@ pub trait Selector {
 }
 
 /// Chooses uniformly. The same seed, round and clients give the same choice.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Random {
     /// Any number.
     pub seed: u64,
@@ -90,7 +90,8 @@ pub(super) fn plan(offer: messages::Offer, selector: &mut dyn Selector) -> Resul
     for candidate in offer.candidates {
         let mut report = from_text(&candidate.report)?;
         if let Some(last) = candidate.last {
-            report.extend(last.metrics.into_iter().map(|(name, value)| (name, value.into())));
+            let finite = last.metrics.into_iter().filter(|(_, value)| value.is_finite());
+            report.extend(finite.map(|(name, value)| (name, value.into())));
             report.extend((last.examples > 0).then(|| ("examples".into(), last.examples.into())));
             report.extend([
                 ("seconds".into(), last.seconds.into()),

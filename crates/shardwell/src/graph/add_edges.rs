@@ -139,6 +139,7 @@ impl Graph {
             has_ids: edges.ids.is_some(),
             has_times: times.is_some(),
             weighted: weights.is_some(),
+            dated: times.is_some_and(EdgeSet::are_dates),
             blank: count == 0 && edges.ids.is_none() && times.is_none() && features.is_empty(),
         };
         let added = self.write(|txn| {

@@ -129,6 +129,7 @@ impl Graph {
                         }
                         Prepared::Edges(edges) => edges,
                     };
+                    given.dated |= EdgeSet::are_dates(&edges.times);
                     if given.has_ids {
                         memory::append(&mut given_ids, &edges.ids)?;
                         txn.take_ids(self, edge_type, &edges.ids)?;

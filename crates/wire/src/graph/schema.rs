@@ -51,6 +51,12 @@ impl EdgeSet {
         Self { edge_type: Some(edge_type.clone()), undirected, blank: true, ..Self::default() }
     }
 
+    /// Whether some times are dates. As nanoseconds, only a few months around 1970 are smaller.
+    #[doc(hidden)]
+    pub fn are_dates(times: &[i64]) -> bool {
+        times.iter().any(|time| time.unsigned_abs() >= 10u64.pow(16))
+    }
+
     /// Takes in edges of the same type.
     fn join(&mut self, new: &Self, edge_type: &EdgeType) -> Result<(), String> {
         if self.blank {
@@ -62,6 +68,7 @@ impl EdgeSet {
         }
         self.undirected &= new.undirected;
         self.weighted |= new.weighted;
+        self.dated |= new.dated;
         let again = "clear that type, and add them again with";
         match (self.has_ids, self.has_times) {
             _ if new.blank => Ok(()),
@@ -218,7 +225,7 @@ impl Schema {
                 return match found {
                     Some(EdgeSet { undirected: true, .. }) => Ok(ListKey::edges(wanted, false)),
                     _ => Err(Error::invalid(format!(
-                        "graph {graph:?} cannot find incoming edges of {wanted}; make it with in_edges=True, or add them with undirected=True"
+                        "graph {graph:?} cannot find incoming edges of {wanted}; make it with in_edges=True, or add and remove all of them with undirected=True"
                     ))),
                 };
             }

@@ -43,7 +43,7 @@ pub struct Status {
 pub struct FederationStatus {
     /// Its name.
     pub name: String,
-    /// `idle`, `gathering`, `training`, `aggregating`, `failed` or `finished`.
+    /// `idle`, `gathering`, `training`, `evaluating`, `aggregating`, `failed` or `finished`.
     pub state: String,
     /// The rounds that it is to have.
     pub rounds: u64,
@@ -55,6 +55,28 @@ pub struct FederationStatus {
     pub training: u32,
     /// Its latest rounds, oldest first.
     pub history: Vec<RoundStatus>,
+    /// Its latest evaluations, oldest first.
+    pub evaluations: Vec<EvaluationStatus>,
+    /// That of secure aggregation, if it is on.
+    pub threshold: Option<u32>,
+    /// With privacy, what has been spent. Without noise, it is the greatest finite number.
+    pub epsilon: Option<f64>,
+    /// The delta that goes with it.
+    pub delta: Option<f64>,
+    /// Where the run ends.
+    pub max_epsilon: Option<f64>,
+}
+
+/// One evaluation.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct EvaluationStatus {
+    /// The rounds that had ended.
+    pub round: u64,
+    /// The clients that gave a score.
+    pub counted: u32,
+    /// The means of its first metrics by name.
+    pub metrics: std::collections::BTreeMap<String, f64>,
 }
 
 /// One round that has ended.
@@ -73,8 +95,23 @@ pub struct RoundStatus {
 
 impl FederationStatus {
     fn new(usage: federated::Usage) -> Self {
-        let federated::Usage { name, state, rounds, completed, enrolled, training, history } =
-            usage;
+        let federated::Usage {
+            name,
+            state,
+            rounds,
+            completed,
+            enrolled,
+            training,
+            history,
+            evaluations,
+            spending,
+            threshold,
+        } = usage;
+        let evaluation = |federated::EvaluationMark { round, counted, metrics }| EvaluationStatus {
+            round,
+            counted,
+            metrics,
+        };
         let round = |federated::Mark { round, counted, dropped, loss }| RoundStatus {
             number: round,
             counted,
@@ -82,7 +119,20 @@ impl FederationStatus {
             loss,
         };
         let history = history.into_iter().map(round).collect();
-        Self { name, state, rounds, completed, enrolled, training, history }
+        Self {
+            name,
+            state,
+            rounds,
+            completed,
+            enrolled,
+            training,
+            history,
+            evaluations: evaluations.into_iter().map(evaluation).collect(),
+            threshold: (threshold > 0).then_some(threshold),
+            epsilon: spending.as_ref().map(|it| it.epsilon.min(f64::MAX)),
+            delta: spending.as_ref().map(|it| it.delta),
+            max_epsilon: spending.and_then(|it| it.max_epsilon),
+        }
     }
 }
 
