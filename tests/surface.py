@@ -24,6 +24,7 @@ GIVEN = {
     "Graph",
     "Job",
     "LocalCluster",
+    "Model",
     "Neighbors",
     "Round",
     "SparseTable",

@@ -2,9 +2,8 @@
 //! answers the last `GraphRead` before it.
 #![no_main]
 
-use std::ops::Range;
-
 use bytemuck::Pod;
+use prost::Message;
 use shardwell_fuzz::Aligned;
 use shardwell_model::{SLOTS, SlotSet};
 use shardwell_store::Table;

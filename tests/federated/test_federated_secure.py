@@ -1,4 +1,4 @@
-"""Secure aggregation among real clients. The simulation in `crates/control` has every fault in every phase."""
+"""Secure aggregation among real clients. The simulation in `crates/control` has more faults."""
 
 import struct
 import threading

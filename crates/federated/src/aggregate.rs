@@ -8,6 +8,7 @@ use multiversion::multiversion;
 use shardwell_wire::federated::strategy::Kind;
 use shardwell_wire::federated::{Section, Strategy};
 
+use crate::metrics::Totals;
 use crate::optimizer::{Weight, step};
 use crate::privacy::Noise;
 use crate::update::{CHUNK, Decoder, Format, Piece, Source};
@@ -23,15 +24,6 @@ pub struct Worth {
     /// The rounds that have ended since its client took the model.
     pub staleness: u64,
     pub norm: f64,
-}
-
-/// What an attempt's updates add up to, beside their changes.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Totals {
-    /// What the buffers' sums and the weights' are to be divided by.
-    pub(crate) weights: [f64; 2],
-    /// The updates that were within the norm, less those that were not.
-    pub(crate) unclipped: f64,
 }
 
 pub struct Aggregator<S> {
@@ -115,8 +107,8 @@ impl<S: Source> Aggregator<S> {
     ) -> io::Result<Result<Closed, String>> {
         let rules = closing.rules.clone();
         if let Some(secrets) = closing.secrets.take() {
-            match secrets.unmask(&rules, &mut self.sums, &mut closing) {
-                Ok(totals) => self.totals = totals,
+            match secrets.unmask(&rules, &mut self.sums, &closing.metric_names) {
+                Ok(tail) => (self.totals, closing.sums, closing.examples) = tail,
                 Err(why) => return Ok(Err(why)),
             }
         }

@@ -6,6 +6,7 @@
 //! every weight.
 
 mod aggregate;
+mod encode;
 mod metrics;
 mod optimizer;
 mod privacy;
@@ -16,8 +17,9 @@ mod secure;
 mod update;
 
 pub use aggregate::{Aggregator, Worth};
+pub use encode::Encoded;
 pub use optimizer::begin_state;
 pub use rounds::{Admission, Closed, Closing, Instruction, Rounds};
 pub use rules::Rules;
 pub use secure::Member;
-pub use update::{Encoded, Format, Parts, Source, check_model};
+pub use update::{Format, Parts, Source, check_model};

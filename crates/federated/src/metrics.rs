@@ -1,4 +1,4 @@
-//! The means of the clients' metrics.
+//! What is added up beside the changes: the clients' weights, and their metrics.
 
 use std::collections::BTreeMap;
 
@@ -16,6 +16,15 @@ pub(crate) struct Sum {
 }
 
 pub(crate) type Sums = BTreeMap<String, Sum>;
+
+/// What an attempt's updates add up to, beside their changes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Totals {
+    /// What the buffers' sums and the weights' are to be divided by.
+    pub(crate) weights: [f64; 2],
+    /// The updates that were within the norm, less those that were not.
+    pub(crate) unclipped: f64,
+}
 
 pub(crate) fn add(sums: &mut Sums, metrics: &Metrics, weight: u64) {
     for (name, value) in metrics.iter().filter(|(_, value)| value.is_finite()) {

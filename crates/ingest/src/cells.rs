@@ -5,7 +5,7 @@ use std::ops::Range;
 use chrono::{DateTime, NaiveDate, NaiveDateTime, NaiveTime};
 
 use crate::Parsed;
-use crate::frame::Array;
+use crate::array::{Array, Items};
 
 /// From these on, a float32 and a float64 no longer hold every whole number.
 const SINGLE_LIMIT: f64 = (1u64 << f32::MANTISSA_DIGITS) as f64;
@@ -24,6 +24,21 @@ pub enum Cell<'a> {
     Time(i64),
     Text(&'a [u8]),
     List(&'a Array, Range<usize>),
+}
+
+impl Array {
+    #[inline]
+    pub(crate) fn item(&self, at: usize) -> Cell<'_> {
+        match &self.items {
+            _ if self.nulls.get(at) == Some(&true) => Cell::Empty,
+            Items::Signed(items) => Cell::Integer(items[at].into()),
+            Items::Unsigned(items) => Cell::Integer(items[at].into()),
+            Items::Single(items) => Cell::Single(items[at]),
+            Items::Double(items) => Cell::Double(items[at]),
+            Items::Times(items) => Cell::Time(items[at]),
+            Items::Texts(starts, bytes) => Cell::Text(&bytes[starts[at]..starts[at + 1]]),
+        }
+    }
 }
 
 /// One row of a file or a frame.

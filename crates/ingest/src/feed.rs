@@ -12,11 +12,11 @@ use shardwell_model::Error;
 
 use crate::columns::Header;
 use crate::files::{partitions, unreadable};
+use crate::format::Start;
 use crate::frame::Rows;
 use crate::head::{AMBIGUOUS, Head, Preamble};
 use crate::lines::Lines;
 use crate::parquet::Parquet;
-use crate::pipeline::Start;
 use crate::records::{Splitter, UNCLOSED};
 use crate::text::{MOST_LINE_BYTES, Text};
 use crate::{Format, Frame, Parsed, Result};

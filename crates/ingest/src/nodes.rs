@@ -5,9 +5,9 @@ use shardwell_wire::messages::Feature;
 
 use crate::cells::{Cell, Row, is_number, shown};
 use crate::columns::Header;
+use crate::format::Start;
 use crate::head::{Head, InLine, Reading};
 use crate::lines::Lines;
-use crate::pipeline::Start;
 use crate::records::Dialect;
 use crate::{Column, Format, Parsed, Values};
 

@@ -1,6 +1,5 @@
 //! Saves, restores, and looks at checkpoints without a cluster.
 
-use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,12 +7,13 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use shardwell::internal::Target;
 use shardwell::{Checkpoint, RestoreOptions, SaveOptions};
-use shardwell_checkpoint::{Access, Bar, Manifest, Meter, Storage};
+use shardwell_checkpoint::{Access, Manifest, Meter, Storage};
 
 use crate::arrays::to_bytes;
 use crate::cluster::Cluster;
 use crate::errors::{detached, exception, interrupted, interruption};
 use crate::job::Job;
+use crate::progress::bar;
 
 /// The arguments of Python's `Checkpoint`, less its extra.
 type Fields = (u64, bool, u64, u64, Vec<String>, Option<u64>);
@@ -27,11 +27,6 @@ fn fields(it: Checkpoint) -> Fields {
 
 fn borrowed(tables: &Option<Vec<String>>) -> Option<Vec<&str>> {
     tables.as_ref().map(|names| names.iter().map(String::as_str).collect())
-}
-
-pub(crate) fn bar(what: &'static str) -> impl Fn(u64, u64) {
-    let bar = RefCell::new(Bar::new(what));
-    move |done, total| bar.borrow_mut().show(done, total)
 }
 
 #[pyfunction]

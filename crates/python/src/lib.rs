@@ -12,8 +12,10 @@ mod graph;
 mod job;
 mod lookup;
 mod processes;
+mod progress;
 mod pushes;
 mod serving;
+mod sources;
 mod table;
 
 use pyo3::prelude::*;

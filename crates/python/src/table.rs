@@ -11,7 +11,7 @@ use shardwell_wire::table::settings;
 
 use crate::arrays::{Ids, Rows, Values};
 use crate::errors::{detached, exception, invalid};
-use crate::graph::load::{PyColumn, PySource};
+use crate::sources::{PyColumn, PySource};
 
 #[pyclass(frozen, module = "shardwell._native")]
 pub(crate) struct Table(pub(crate) SparseTable);

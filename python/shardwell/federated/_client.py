@@ -121,7 +121,7 @@ class Client:
     `info` is its first `report`. The TLS options are those of `connect`. It is a context manager.
 
     With `secure`, it raises at a task without secure aggregation, or with a lower threshold.
-    `personal` has its personal tensors as last submitted, and `state` whatever its tasks keep there.
+    `personal` has its personal tensors as last submitted, and `state` what its tasks keep there.
     """
 
     def __init__(

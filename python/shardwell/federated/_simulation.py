@@ -73,10 +73,20 @@ def simulate(
             for round in federation.rounds(config=config, finish=False):
                 rounds.append(round)
                 if every and (round.number % every == 0 or federation._native.is_complete()):
-                    evaluations.append(federation.evaluate(bounds=bounds))
+                    evaluations += _if_affordable(federation, bounds)
                 if on_round is not None:
                     on_round(round, federation)
             return Simulation(federation.model(), rounds, evaluations, federation.epsilon)
+
+
+def _if_affordable(federation: Federation, bounds: Any) -> list[Round]:
+    """The end of the privacy budget must not cost the run its result."""
+    try:
+        return [federation.evaluate(bounds=bounds)]
+    except InvalidInputError as error:
+        if "over max_epsilon" not in str(error):
+            raise
+        return []
 
 
 def _allow_files(clients: int) -> None:
@@ -102,7 +112,7 @@ class _Crowd:
 
     @contextlib.contextmanager
     def attending(self, address: str, federation: Federation, names: list[str]) -> Iterator[None]:
-        """An error of the function's ends the federation, and is raised in place of what follows."""
+        """An error of the function's ends the federation, and is the one that is raised."""
         clients: list[Client] = []
         threads = []
         try:

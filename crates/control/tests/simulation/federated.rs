@@ -177,7 +177,8 @@ impl World {
                 .machine
                 .handle_closed(Err(Error::unavailable("the disk is full")), self.now());
         }
-        let closed = Aggregator::<&[u8]>::default().conclude(closing, &[], &mut []).unwrap().unwrap();
+        let closed =
+            Aggregator::<&[u8]>::default().conclude(closing, &[], &mut []).unwrap().unwrap();
         let (serial, mut updates) = std::mem::take(&mut self.pot);
         updates.sort();
         assert!(
@@ -189,7 +190,10 @@ impl World {
             self.note("evaluated");
         } else {
             let sizes = self.settings.min_clients as usize..=self.settings.enough();
-            assert!(sizes.contains(&updates.len()) && !updates.iter().any(|it| self.scores.contains(it)));
+            assert!(
+                sizes.contains(&updates.len())
+                    && !updates.iter().any(|it| self.scores.contains(it))
+            );
             self.saved.1.extend(updates);
             self.saved.0 = closed.ledger.clone();
         }
@@ -257,7 +261,9 @@ impl World {
                     is_finished: false,
                 };
             }
-            Message::Told(at, told) => self.clients[at].is_finished |= matches!(told, Instruction::Finish),
+            Message::Told(at, told) => {
+                self.clients[at].is_finished |= matches!(told, Instruction::Finish)
+            }
             Message::Receipt(_, _, Ok(Admission::Later)) => {}
             Message::Receipt(at, id, _) => _ = self.clients[at].update.take_if(|it| it.0.id == id),
             Message::RoundEvent(id, event)
@@ -281,7 +287,11 @@ impl World {
         match admission {
             Ok(Admission::Now) => {
                 assert!(is_sound && self.folded.insert(update.clone()), "{update:?} counted twice");
-                assert!(upload.round == round || self.settings.is_async() || self.scores.contains(&update));
+                assert!(
+                    upload.round == round
+                        || self.settings.is_async()
+                        || self.scores.contains(&update)
+                );
                 if std::mem::replace(&mut self.pot.0, serial) != serial {
                     self.pot.1.clear();
                 }
@@ -289,7 +299,11 @@ impl World {
                 self.note(if upload.round == round { "counted" } else { "counted late" });
             }
             Ok(Admission::Counted) => {
-                assert!(self.pot.1.contains(&update) || self.saved.1.contains(&update) || self.scores.contains(&update))
+                assert!(
+                    self.pot.1.contains(&update)
+                        || self.saved.1.contains(&update)
+                        || self.scores.contains(&update)
+                )
             }
             Ok(Admission::Superseded) => self.note("was spared"),
             Ok(Admission::Later) => assert!(self.settings.is_async()),

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::{cast_slice, pod_collect_to_vec};
-use shardwell_federated::{Admission, Aggregator, Instruction, Member, Parts, Rounds, Rules, Source, Worth};
+use shardwell_federated::{
+    Admission, Aggregator, Instruction, Member, Parts, Rounds, Rules, Source, Worth,
+};
 use shardwell_wire::federated::exchange::Step;
 use shardwell_wire::federated::round_event::Event;
 use shardwell_wire::federated::{Ask, Drive, Ledger, Plan, Settings, Tensor, Upload, turn};
@@ -20,15 +22,22 @@ const RESEND: u64 = 100;
 const FAULTS_END: u64 = 8_000;
 const ROUNDS: u64 = 2;
 
-const DEATHS: [&str; 4] = ["died with its keys", "died with its shares", "died with its update", "died while unmasking"];
-const CRASHES: [&str; 4] = ["crashed amid keys", "crashed amid shares", "crashed amid updates", "crashed while unmasking"];
-pub(crate) const EXPECTED: [[&str; 4]; 3] = [DEATHS, CRASHES, ["summed all", "summed some", "fell short", "finished"]];
+const DEATHS: [&str; 4] =
+    ["died with its keys", "died with its shares", "died with its update", "died while unmasking"];
+const CRASHES: [&str; 4] =
+    ["crashed amid keys", "crashed amid shares", "crashed amid updates", "crashed while unmasking"];
+pub(crate) const EXPECTED: [[&str; 4]; 3] =
+    [DEATHS, CRASHES, ["summed all", "summed some", "fell short", "finished"]];
 
 #[derive(Clone)]
 struct Masked(Arc<[u64]>);
 
 impl Source for Masked {
-    fn read<'a>(&'a self, bytes: std::ops::Range<usize>, _: &'a mut [u8]) -> std::io::Result<&'a [u8]> {
+    fn read<'a>(
+        &'a self,
+        bytes: std::ops::Range<usize>,
+        _: &'a mut [u8],
+    ) -> std::io::Result<&'a [u8]> {
         Ok(&cast_slice(&self.0)[bytes])
     }
 }
@@ -113,7 +122,13 @@ impl World {
             ..Settings::default()
         });
         Self {
-            machine: Rounds::new(settings.clone(), Ledger::default(), names(size), [0; 32], Duration::ZERO),
+            machine: Rounds::new(
+                settings.clone(),
+                Ledger::default(),
+                names(size),
+                [0; 32],
+                Duration::ZERO,
+            ),
             aggregator: Default::default(),
             saved: Ledger::default(),
             model: vec![0.0],
@@ -134,9 +149,20 @@ impl World {
                 self.deliver(message);
             }
             self.coordinate();
-            for (at, client) in self.clients.iter_mut().enumerate().filter(|it| it.1.due <= self.network.millis).collect::<Vec<_>>() {
+            for (at, client) in self
+                .clients
+                .iter_mut()
+                .enumerate()
+                .filter(|it| it.1.due <= self.network.millis)
+                .collect::<Vec<_>>()
+            {
                 client.due = self.network.millis + RESEND;
-                self.network.send(client.task.as_ref().map_or(Message::Ask(at, client.done), |it| it.says.clone()));
+                self.network.send(
+                    client
+                        .task
+                        .as_ref()
+                        .map_or(Message::Ask(at, client.done), |it| it.says.clone()),
+                );
             }
             if self.network.millis < FAULTS_END {
                 self.disturb();
@@ -168,7 +194,13 @@ impl World {
             self.note(DEATHS[phase]);
         } else if self.network.one_in(100) {
             let (clients, entropy) = (names(self.clients.len()), self.entropy());
-            self.machine = Rounds::new(self.settings.clone(), self.saved.clone(), clients, entropy, self.now());
+            self.machine = Rounds::new(
+                self.settings.clone(),
+                self.saved.clone(),
+                clients,
+                entropy,
+                self.now(),
+            );
             self.note(CRASHES[phase]);
         }
     }
@@ -179,8 +211,11 @@ impl World {
         self.drive.round = self.saved.completed() + 1;
         match self.machine.handle_drive(&self.drive, now) {
             Some(Event::Offer(offer)) => {
-                let join = offer.candidates.into_iter().map(|it| (it.name, String::new())).collect();
-                self.machine.handle_plan(Plan { serial: offer.serial, join, ..Plan::default() }, now).unwrap();
+                let join =
+                    offer.candidates.into_iter().map(|it| (it.name, String::new())).collect();
+                self.machine
+                    .handle_plan(Plan { serial: offer.serial, join, ..Plan::default() }, now)
+                    .unwrap();
             }
             Some(Event::Failure(_)) => {
                 self.drive.id += 1;
@@ -190,13 +225,25 @@ impl World {
         }
         let Some(closing) = self.machine.poll_closing() else { return };
         let old = self.model.clone();
-        let closed = self.aggregator.1.conclude(closing, cast_slice(&old), bytemuck::cast_slice_mut(&mut self.model));
+        let closed = self.aggregator.1.conclude(
+            closing,
+            cast_slice(&old),
+            bytemuck::cast_slice_mut(&mut self.model),
+        );
         let closed = closed.unwrap().expect("the masks cancel");
-        let counted = Vec::from_iter(closed.outcome.counted.iter().map(|name| name.parse::<usize>().unwrap()));
+        let counted = Vec::from_iter(
+            closed.outcome.counted.iter().map(|name| name.parse::<usize>().unwrap()),
+        );
         let examples: u64 = counted.iter().map(|&at| examples_of(at)).sum();
-        let mean = counted.iter().map(|&at| change_of(at) * examples_of(at) as f64).sum::<f64>() / examples as f64;
-        assert!(counted.len() >= self.settings.threshold as usize && closed.outcome.results.is_empty());
-        assert!((self.model[0] - old[0] - mean).abs() < 1e-6 && (closed.outcome.metrics["change"] - mean).abs() < 1e-6);
+        let mean = counted.iter().map(|&at| change_of(at) * examples_of(at) as f64).sum::<f64>()
+            / examples as f64;
+        assert!(
+            counted.len() >= self.settings.threshold as usize && closed.outcome.results.is_empty()
+        );
+        assert!(
+            (self.model[0] - old[0] - mean).abs() < 1e-6
+                && (closed.outcome.metrics["change"] - mean).abs() < 1e-6
+        );
         assert_eq!(closed.outcome.examples, Some(examples));
         self.note(if counted.len() == self.clients.len() { "summed all" } else { "summed some" });
         self.saved = closed.ledger.clone();
@@ -212,9 +259,13 @@ impl World {
             }
             Message::Step(at, ticket, step) => {
                 self.machine.handle_exchange(&at.to_string(), ticket, &step, now);
-                self.machine.poll_turn(&at.to_string(), ticket, &step).map(|it| Message::Turn(at, ticket, it))
+                self.machine
+                    .poll_turn(&at.to_string(), ticket, &step)
+                    .map(|it| Message::Turn(at, ticket, it))
             }
-            Message::Upload(at, upload, masked) => Some(Message::Receipt(at, upload.ticket, self.take(at, &upload, masked))),
+            Message::Upload(at, upload, masked) => {
+                Some(Message::Receipt(at, upload.ticket, self.take(at, &upload, masked)))
+            }
             answer => return self.hear(answer),
         };
         answer.into_iter().for_each(|answer| self.network.send(answer));
@@ -237,16 +288,26 @@ impl World {
 
     fn hear(&mut self, answer: Message) {
         let (at, ticket) = match &answer {
-            Message::Told(at, Instruction::Join { ticket, round, rules, .. }) if self.clients[*at].task.is_none() && self.clients[*at].done != *ticket => {
+            Message::Told(at, Instruction::Join { ticket, round, rules, .. })
+                if self.clients[*at].task.is_none() && self.clients[*at].done != *ticket =>
+            {
                 let member = Member::new(*ticket, self.settings.threshold, self.entropy());
                 let says = Message::Step(*at, *ticket, Step::Keys(member.keys()));
-                self.clients[*at].task = Some(Task { ticket: *ticket, round: *round, rules: rules.clone(), member: Some(member), says });
+                self.clients[*at].task = Some(Task {
+                    ticket: *ticket,
+                    round: *round,
+                    rules: rules.clone(),
+                    member: Some(member),
+                    says,
+                });
                 return;
             }
             Message::Turn(at, ticket, _) | Message::Receipt(at, ticket, _) => (*at, *ticket),
             _ => return,
         };
-        let Some(mut task) = self.clients[at].task.take_if(|task| task.ticket == ticket) else { return };
+        let Some(mut task) = self.clients[at].task.take_if(|task| task.ticket == ticket) else {
+            return;
+        };
         match self.go_on(at, &mut task, answer) {
             Some(()) => self.clients[at].task = Some(task),
             None => self.clients[at].done = ticket,
@@ -258,23 +319,41 @@ impl World {
         let ticket = task.ticket;
         let says = |step| Message::Step(at, ticket, step);
         task.says = match (task.phase(), answer, &mut task.member) {
-            (0, Message::Turn(_, _, turn::Step::Roster(roster)), Some(member)) => says(Step::Sealed(member.deal(&roster).ok()?)),
+            (0, Message::Turn(_, _, turn::Step::Roster(roster)), Some(member)) => {
+                says(Step::Sealed(member.deal(&roster).ok()?))
+            }
             (1, Message::Turn(_, _, turn::Step::Sealed(sealed)), Some(member)) => {
                 member.receive(sealed).ok()?;
                 let metrics = [("change".into(), change_of(at))].into();
-                let mut upload = Upload { ticket, round: task.round, examples: examples_of(at), metrics, ..Upload::default() };
+                let mut upload = Upload {
+                    ticket,
+                    round: task.round,
+                    examples: examples_of(at),
+                    metrics,
+                    ..Upload::default()
+                };
                 let trained = [self.model[0] + change_of(at)];
                 let parts = Parts::new(vec![cast_slice(&trained)]);
-                let bytes = task.rules.encode(cast_slice(&self.model), &parts, &mut upload, Some(member));
+                let bytes =
+                    task.rules.encode(cast_slice(&self.model), &parts, &mut upload, Some(member));
                 assert_eq!((upload.examples, upload.metrics["change"]), (1, 0.0));
-                Message::Upload(at, upload, Masked(pod_collect_to_vec(&bytes.unwrap().unwrap().unwrap()).into()))
+                Message::Upload(
+                    at,
+                    upload,
+                    Masked(pod_collect_to_vec(&bytes.unwrap().unwrap().unwrap()).into()),
+                )
             }
-            (2, Message::Receipt(_, _, is_counted), _) => is_counted.then(|| says(Step::IsReady(true)))?,
+            (2, Message::Receipt(_, _, is_counted), _) => {
+                is_counted.then(|| says(Step::IsReady(true)))?
+            }
             (3, Message::Turn(_, _, turn::Step::Survivors(survivors)), member @ Some(_)) => {
                 let shares = member.take()?.reveal(&survivors).expect("the sum has enough updates");
                 assert_eq!(survivors.neighbours.len() + 1, survivors.count as usize);
                 let earlier = self.unmasked.insert(ticket, survivors.count);
-                assert!(earlier.is_none_or(|count| count == survivors.count), "two sums were unmasked");
+                assert!(
+                    earlier.is_none_or(|count| count == survivors.count),
+                    "two sums were unmasked"
+                );
                 says(Step::Revealed(shares))
             }
             (_, Message::Turn(_, _, turn::Step::Over(_)), _) => return None,

@@ -17,7 +17,6 @@ pub(crate) use self::exchange::{Exchange, Stage};
 pub(crate) use self::masks::add;
 pub use self::member::Member;
 pub(crate) use self::unmask::Secrets;
-pub(crate) use self::words::TAIL_WORDS;
 
 type Secret = [u8; 32];
 /// A share of a secret, after the number of its holder.

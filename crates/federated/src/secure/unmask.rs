@@ -1,5 +1,7 @@
 //! From the sum of the masked updates to that of the updates.
 
+use std::collections::BTreeSet;
+
 use bytemuck::cast_slice_mut;
 use multiversion::multiversion;
 use vsss_rs::Gf256;
@@ -10,9 +12,9 @@ use super::graph::Graph;
 use super::masks::{Mask, Streams, agree};
 use super::words::{self, COUNT, EXAMPLES, TABLE, UNCLIPPED, WEIGHT};
 use super::{Secret, metric_table};
-use crate::aggregate::Totals;
+use crate::Rules;
+use crate::metrics::{Sums, Totals};
 use crate::update::{CHUNK, Piece};
-use crate::{Closing, Rules};
 
 const UNSOUND: &str = "the masks did not cancel, so some client has not followed the protocol";
 
@@ -49,13 +51,14 @@ impl Secrets {
         Some(masks)
     }
 
-    /// Leaves the weighted sums of the changes in `sums`, and those of the metrics in `closing`.
+    /// Leaves the weighted sums of the changes in `sums`, and gives the totals, the sums of the
+    /// metrics with these names, and the examples.
     pub(crate) fn unmask(
         &self,
         rules: &Rules,
         sums: &mut Vec<f64>,
-        closing: &mut Closing,
-    ) -> Result<Totals, String> {
+        names: &BTreeSet<String>,
+    ) -> Result<(Totals, Sums, u64), String> {
         let mut streams = Streams::new(&self.masks().ok_or(UNSOUND)?);
         let units = words::units(rules);
         for piece in Piece::all(rules.layout, CHUNK) {
@@ -69,13 +72,12 @@ impl Secrets {
         if tail[COUNT] != survivors || tail[WEIGHT] < survivors {
             return Err(UNSOUND.into());
         }
-        let names = std::mem::take(&mut closing.metric_names);
-        closing.sums = metric_table::read(names, self.ticket, &mut tail[TABLE..]);
-        closing.examples = tail[EXAMPLES];
+        let metrics = metric_table::read(names.clone(), self.ticket, &mut tail[TABLE..]);
+        let examples = tail[EXAMPLES];
         let totals =
             Totals { weights: [tail[WEIGHT] as f64; 2], unclipped: tail[UNCLIPPED] as i64 as f64 };
         sums.truncate(rules.layout.numbers());
-        Ok(totals)
+        Ok((totals, metrics, examples))
     }
 }
 

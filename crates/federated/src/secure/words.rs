@@ -5,6 +5,7 @@ use multiversion::multiversion;
 
 use super::metric_table::TABLE_WORDS;
 use crate::Rules;
+use crate::update::TAIL_WORDS;
 
 /// The tail's words. The first is 1, so that its sum shows whether the masks have cancelled.
 pub(super) const COUNT: usize = 0;
@@ -12,7 +13,7 @@ pub(super) const WEIGHT: usize = 1;
 pub(super) const EXAMPLES: usize = 2;
 pub(super) const UNCLIPPED: usize = 3;
 pub(super) const TABLE: usize = 4;
-pub(crate) const TAIL_WORDS: usize = TABLE + TABLE_WORDS;
+const _: () = assert!(TABLE + TABLE_WORDS == TAIL_WORDS);
 
 /// The integer that stands for 1, in buffers and in weights. Buffers, such as counts, change by more.
 pub(super) fn units(rules: &Rules) -> [f64; 2] {

@@ -73,7 +73,7 @@ impl<'a> Decoder<'a> {
     }
 
     /// The norm that caps an update, or else what is wrong with it.
-    pub(super) fn inspect(&mut self, update: &impl Source) -> io::Result<Result<f64, String>> {
+    pub(crate) fn inspect(&mut self, update: &impl Source) -> io::Result<Result<f64, String>> {
         let mut squares = 0.0;
         for piece in Piece::all(self.format.layout, CHUNK) {
             if piece.pick([self.rules.is_private(), true]) {

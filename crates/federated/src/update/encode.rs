@@ -1,4 +1,4 @@
-//! From a client's model, examples and metrics to what it sends.
+//! From a client's model to the changes that it sends.
 
 use std::io;
 use std::ops::Range;
@@ -7,11 +7,10 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use multiversion::multiversion;
-use shardwell_memory::{Buffer, OutOfMemory, first_beyond};
-use shardwell_wire::federated::{Encoding, Section, Upload};
+use shardwell_memory::first_beyond;
+use shardwell_wire::federated::{Encoding, Section};
 
 use super::{BLOCK, CHUNK, Decoder, Format, Piece, Source};
-use crate::{Member, Rules};
 
 /// Bytes that lie in several places, such as a model's tensors.
 pub struct Parts<'a> {
@@ -69,41 +68,7 @@ impl Source for Parts<'_> {
     }
 }
 
-/// An update's bytes, unless they are the model's own, or else what is wrong with it.
-pub type Encoded = Result<Option<Buffer<u8>>, String>;
-
-impl Rules {
-    /// Encodes the change from `base` to `model`, and takes out of `upload` what must not be seen.
-    /// The checks run here too, since rounding or masks would hide a flaw from the coordinator.
-    pub fn encode(
-        &self,
-        base: &[f32],
-        model: &Parts<'_>,
-        upload: &mut Upload,
-        member: Option<&Member>,
-    ) -> Result<Encoded, OutOfMemory> {
-        upload.metrics = self.disclosed(&upload.metrics);
-        if self.is_private() {
-            upload.examples = 1;
-        }
-        let format = Format::of(self);
-        if !format.needs_base() {
-            return Ok(Ok(None));
-        }
-        let mut decoder = Decoder::new(self, Format::plain(self.layout), base);
-        let mut bytes = Buffer::<u8>::dirty(format.bytes())?;
-        let written = decoder.inspect(model).expect("it is in memory").and_then(|norm| {
-            if !format.is_masked {
-                return write_changes(format, &mut decoder, model, &mut bytes);
-            }
-            let member = member.expect("a secure task has keys");
-            member.mask(self, &mut decoder, model, norm, upload, cast_slice_mut(&mut bytes))
-        });
-        Ok(written.map(|()| Some(bytes)))
-    }
-}
-
-fn write_changes(
+pub(crate) fn write_changes(
     format: Format,
     decoder: &mut Decoder<'_>,
     model: &Parts<'_>,

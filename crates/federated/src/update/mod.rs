@@ -13,12 +13,15 @@ use shardwell_memory::first_beyond;
 use shardwell_wire::federated::{Encoding, Layout, Section, Settings};
 
 pub(crate) use self::decode::Decoder;
-pub use self::encode::{Encoded, Parts};
-use crate::{Rules, secure};
+pub use self::encode::Parts;
+pub(crate) use self::encode::write_changes;
+use crate::Rules;
 
 const BLOCK: usize = 256;
 /// The numbers that are worked on at once, so that they stay in the cache.
 pub(crate) const CHUNK: usize = 16 * BLOCK;
+/// What follows a masked update's numbers: its weight, its examples and its metrics.
+pub(crate) const TAIL_WORDS: usize = 2052;
 
 /// Where an update's bytes are.
 pub trait Source {
@@ -79,7 +82,7 @@ pub struct Format {
     encoding: Encoding,
     /// A late update must be a change, since the model that it began from is gone.
     is_change: bool,
-    is_masked: bool,
+    pub(crate) is_masked: bool,
 }
 
 impl Format {
@@ -90,7 +93,7 @@ impl Format {
     }
 
     /// That of a model's own bytes.
-    fn plain(layout: Layout) -> Self {
+    pub(crate) fn plain(layout: Layout) -> Self {
         Self { layout, encoding: Encoding::Float32, is_change: false, is_masked: false }
     }
 
@@ -101,7 +104,7 @@ impl Format {
 
     pub fn bytes(self) -> usize {
         if self.is_masked {
-            return size_of::<u64>() * (self.layout.numbers() + secure::TAIL_WORDS);
+            return size_of::<u64>() * (self.layout.numbers() + TAIL_WORDS);
         }
         self.start_of(Section::Singles) + self.bytes_of(Section::Singles, self.layout.singles)
     }

@@ -9,9 +9,9 @@ use shardwell_wire::messages::Feature;
 use self::layout::Layout;
 use crate::cells::{Cell, Row, checked_weight};
 use crate::columns::Header;
+use crate::format::Start;
 use crate::head::{Head, InLine};
 use crate::lines::Lines;
-use crate::pipeline::Start;
 use crate::records::Dialect;
 use crate::{Column, Format, Parsed, Values};
 

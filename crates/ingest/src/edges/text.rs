@@ -5,9 +5,9 @@ use std::collections::HashSet;
 use super::EdgeFormat;
 use super::layout::Layout;
 use crate::cells::{Cell, is_number, shown, utf8};
+use crate::format::Start;
 use crate::head::{Head, InLine, Reading};
 use crate::lines::{Lines, first_line};
-use crate::pipeline::Start;
 use crate::records::Dialect;
 use crate::{Column, Parsed};
 

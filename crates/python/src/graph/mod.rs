@@ -1,6 +1,5 @@
 //! The calls that concern one graph. Features' types cross as JSON.
 
-pub(crate) mod load;
 mod sample;
 
 use numpy::{PyArray1, PyReadonlyArray1};
@@ -11,11 +10,11 @@ use shardwell::{
     EdgeFiles, EdgeType, FeatureValues, NewEdges, NodeFiles, Seeds, SubgraphKind, Walking,
 };
 
-use self::load::{PyColumn, PySource, features_of};
 use self::sample::{PyNeighbors, PyRelation, PySampling, PySubgraph, neighbors, subgraph};
 use crate::arrays::{Ids, Rows, Values, collect_array, into_array, to_bytes};
 use crate::cluster::Cluster;
 use crate::errors::{detached, exception, invalid};
+use crate::sources::{PyColumn, PySource, features_of};
 
 type Array<'py, T = i64> = Bound<'py, PyArray1<T>>;
 type Triple = (String, String, String);

@@ -181,6 +181,8 @@ impl Federation {
             let mut accumulator = self.accumulator.clone().lock_owned().await;
             let federation = self.clone();
             let closed = blocking(move || {
+                // A round for which nobody was drawn must not take an earlier attempt's sums.
+                accumulator.turn_to(serial);
                 let concluded = federation.conclude(&mut accumulator, closing);
                 accumulator.turn_to(serial.wrapping_sub(1));
                 concluded

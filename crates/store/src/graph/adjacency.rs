@@ -133,6 +133,9 @@ impl Adjacency {
                 self.sum(arena, id, list, unchanged);
             }
         }
+        if self.slab.is_bulk(arena, edges.len()) {
+            self.slab.shrink_to_fit(arena);
+        }
         self.slab.tidy(arena);
     }
 

@@ -148,9 +148,18 @@ impl<T: Pod, const N: usize> Slab<T, N> {
             if self.end + items > self.capacity(arena) {
                 self.set_capacity(arena, self.end + items);
             }
-        } else if self.end == self.count && self.has_column(arena, IDS) {
+        } else if self.end == self.count
+            && self.has_column(arena, IDS)
+            && !self.is_bulk(arena, items)
+        {
             self.space_out(arena);
         }
+    }
+
+    /// Whether so many new edges with ids pay for packing all, which spares a load in parts the
+    /// room that a stream needs.
+    pub(super) fn is_bulk(&self, arena: &Arena, items: usize) -> bool {
+        self.has_column(arena, IDS) && items * 2 * ITEMS_PER_SPARE >= self.count
     }
 
     /// Gives every item an entry in a new column. There must be room for some item.

@@ -7,8 +7,8 @@ use pyo3::prelude::*;
 use shardwell::{Column, Feature, Loaded, Source};
 use shardwell_ingest::{Array, Frame, Items};
 
-use crate::checkpoints::bar;
 use crate::errors::{exception, invalid};
+use crate::progress::bar;
 
 #[derive(FromPyObject)]
 pub(crate) enum PyColumn {
@@ -25,7 +25,7 @@ impl From<PyColumn> for Column {
     }
 }
 
-pub(super) fn features_of(given: Vec<(String, PyColumn)>) -> PyResult<Vec<(Feature, Column)>> {
+pub(crate) fn features_of(given: Vec<(String, PyColumn)>) -> PyResult<Vec<(Feature, Column)>> {
     let parse = |(feature, column): (String, PyColumn)| {
         Ok((serde_json::from_str(&feature).map_err(invalid)?, column.into()))
     };
