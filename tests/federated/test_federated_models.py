@@ -187,3 +187,15 @@ def test_the_driver_replaces_the_model(hub, tmp_path):
                 with pytest.raises(sw.InvalidInputError, match=why):
                     federation.set_model(bad)
             assert federation.model() == {"w": 110, "f": 1}
+
+
+def test_a_personal_tensor_does_not_leave_under_another_name():
+    tied = dict.fromkeys(["emb", "head"], torch.zeros(2))
+    options = {"clients": 1, "rounds": 1, "retries": 0}
+    with pytest.raises(sw.InvalidInputError, match="'head' is personal, and is tied to 'emb'"):
+        fl.simulate(print, tied, personal=["head"], **options)
+    untied = {name: it.clone() for name, it in tied.items()}
+    with pytest.raises(sw.UnavailableError, match="is tied to"):
+        fl.simulate(lambda task: task.submit(tied, 1), untied, personal=["head"], **options)
+    with pytest.raises(sw.InvalidInputError, match="personal chooses none"):
+        fl.simulate(print, untied, personal=lambda name: "typo" in name, **options)

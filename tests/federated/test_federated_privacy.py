@@ -218,3 +218,70 @@ def test_epsilon_survives_restarts_and_ends_the_run(serve, tmp_path):
     again.close()
     with pytest.raises(sw.InvalidInputError, match="cannot be turned on or off"):
         cluster.federation("f", W, checkpoint=tmp_path / "run", privacy=None)
+
+
+@BOTH
+def test_unsound_numbers_do_not_decide_whether_a_round_is_released(options, caplog):
+    def client(task):
+        is_sound = task.client == "0"
+        task.submit({"w": [4 if is_sound else np.nan]}, int(is_sound), {"m": 1e300})
+
+    privacy = fl.Privacy(0, 10, 1e-5)
+    done = fl.simulate(client, W, clients=2, min_clients=2, rounds=1, privacy=privacy, **options)
+    assert (done.model["w"], len(done.rounds[0].counted)) == (pytest.approx(2), 2)
+    assert "was sent as no change" in caplog.text
+
+
+@BOTH
+def test_an_update_of_no_change_has_no_say_in_the_norm(options):
+    norms, privacy = [], fl.Privacy(0, 1, 1e-5, clip_quantile=0.5, clip_lr=1)
+    fl.simulate(
+        adding(0),
+        W,
+        clients=40,
+        rounds=1,
+        privacy=privacy,
+        on_round=lambda _, it: norms.append(it.clip_norm),
+        **options,
+    )
+    assert norms[0] > 0.74  # With 40 votes for a lower one, it would be 0.61.
+
+
+def test_the_scale_of_a_drawn_round_does_not_tell_who_was_there(hub):
+    with hub.connect() as cluster:
+        privacy = fl.Privacy(0, 1, 1e-5)
+        federation = cluster.federation(
+            "f", W, rounds=1, clients_per_round=9, deadline=1, privacy=privacy
+        )
+        for absent in "fghij":
+            federation.enroll(absent)
+        with clients(hub.address, federation, dict.fromkeys("abcde", adding(1))):
+            [round] = federation.rounds()
+            assert federation.model()["w"] == pytest.approx(len(round.counted) / 9)
+            with pytest.raises(sw.InvalidInputError, match="Oort needs"):
+                cluster.federation("f", selector=fl.Oort())
+
+
+def test_an_old_handle_resumes_with_the_latest_settings(serve, tmp_path):
+    address, flags = free_address(), ("--in-memory", "--storage", tmp_path)
+    server, cluster = serve(*flags, listen=address), sw.connect(address)
+    options = {"rounds": 1, "clients_per_round": 1, "checkpoint": tmp_path / "run"}
+    old = cluster.federation("f", W, privacy=fl.Privacy(1, 1, 1e-5), **options)
+    cluster.federation("f", W, privacy=fl.Privacy(7, 1, 1e-5))
+    server.kill()
+    serve(*flags, listen=address)
+    with clients(address, old, {"a": adding(1)}):
+        assert (len(list(old.rounds())), old.releases) == (1, [(1, 7, 1)])
+
+
+def test_new_numbers_keep_the_cap(single):
+    privacy = fl.Privacy(1, 1, 1e-5, max_epsilon=0.1)
+    single.federation("f", W, rounds=1, clients_per_round=1, privacy=privacy).enroll("a")
+    with pytest.raises(sw.InvalidInputError, match=r"over max_epsilon=0\.1"):
+        next(single.federation("f", W, privacy=fl.Privacy(2, 1, 1e-5)).rounds())
+
+
+def test_a_bug_of_the_clients_does_not_spend_the_budget():
+    options = {"clients": 8, "clients_per_round": 4, "privacy": fl.Privacy(1, 1, 1e-5)}
+    with pytest.raises(sw.UnavailableError, match="every update of 3 rounds was refused"):
+        fl.simulate(lambda task: task.submit({"typo": [1.0]}, 1), W, rounds=99, **options)

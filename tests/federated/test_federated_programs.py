@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 import pytest
-from federating import clients
+from federating import adding, clients
 from support import ROOT, free_address, shardwell
 
 import shardwell as sw
@@ -221,7 +221,7 @@ def test_a_simulation_raises_what_a_client_does(options):
         fl.simulate(client, W, clients=5, rounds=3, **options)
 
 
-def golden(cluster, folder):
+def golden(cluster, folder, **more):
     initial = {"w": np.zeros(1), "f": np.int64([2**62 + 1]), "p": np.ones(1, "f4")}
     custom = {"strategy": Scaffold(), "personal": ["p"], "checkpoint": folder / "custom"}
     privacy = fl.Privacy(2, 1, 1e-5, clip_quantile=0.5)
@@ -231,20 +231,22 @@ def golden(cluster, folder):
         "checkpoint": folder / "secret",
     }
     return [
-        cluster.federation(name, initial, rounds=2, clients_per_round=2, keep=1, **options)
+        cluster.federation(name, initial, rounds=2, clients_per_round=2, keep=1, **options, **more)
         for name, options in [("custom", custom), ("secret", secret)]
     ]
 
 
 def golden_client(task):
+    assert task.config.get("late", False) == (task.round == 2)
     extra = {"extra": {"c": [3.0]}} if task.extra else {}
     task.submit({"p": [1], "w": task.model["w"] + 2 + task.extra.get("c", 0)}, 1, **extra)
 
 
 def make_golden(local, folder):
-    for federation in golden(local.connect(), folder):
+    for federation in golden(cluster := local.connect(), folder):
         with clients(local.address, federation, dict.fromkeys("ab", golden_client)):
             next(federation.rounds())
+    golden(cluster, folder, config={"late": True})
 
 
 def test_the_golden_federations_go_on(hub, tmp_path):
@@ -258,3 +260,26 @@ def test_the_golden_federations_go_on(hub, tmp_path):
         with clients(hub.address, custom, dict.fromkeys("ab", golden_client)):
             assert [it.number for it in custom.rounds()] == [2]
             assert custom.model() == {"w": 6, "f": 2**62 + 1, "p": 1}
+
+
+def test_a_second_loop_over_the_updates_is_refused():
+    def twice(round, model, updates):
+        total = sum(it.examples for it in updates)
+        return {"w": sum(it.model["w"] * it.examples / total for it in updates)}
+
+    with pytest.raises(sw.InvalidInputError, match="updates once"):
+        fl.simulate(adding(1), {"w": [0.0]}, clients=2, rounds=1, strategy=twice)
+
+
+def test_an_evaluation_below_the_threshold_is_refused_at_once(single):
+    options = {"rounds": 1, "clients_per_round": 2, "secure": fl.SecureAggregation(2)}
+    with pytest.raises(sw.InvalidInputError, match="at least 2 clients, not 1"):
+        single.federation("f", {"w": [0.0]}, **options).evaluate(clients=["a"])
+
+
+@pytest.mark.parametrize(
+    "options", [{"selector": lambda *_: {}}, {"clients_per_round": 3, "min_clients": 3}]
+)
+def test_a_simulation_does_not_wait_for_clients_that_cannot_come(options):
+    with pytest.raises(sw.InvalidInputError, match="a round needs"):
+        fl.simulate(adding(1), W, clients=2, rounds=1, **options)

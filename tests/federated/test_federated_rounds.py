@@ -112,7 +112,8 @@ def test_another_selector_can_go_on_after_a_bad_one(hub, selector, error, named)
         with clients(hub.address, federation, {"a": adding(1)}):
             with pytest.raises(error, match=named):
                 next(federation.rounds())
-            assert [it.counted for it in cluster.federation("f").rounds()] == [["a"]]
+            again = cluster.federation("f", selector=fl.Random())
+            assert [it.counted for it in again.rounds()] == [["a"]]
 
 
 @pytest.mark.parametrize(

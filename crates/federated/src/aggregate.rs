@@ -75,7 +75,7 @@ impl<S: Source> Aggregator<S> {
         };
         self.totals.weights[0] += weight;
         self.totals.weights[1] += share;
-        self.totals.unclipped += if caps[1] < 1.0 { -1.0 } else { 1.0 };
+        self.totals.unclipped += rules.vote(worth.norm) as f64;
         self.sums.resize(rules.layout.numbers(), 0.0);
         let factors = [weight * caps[0], share * discount * caps[1]];
         let mut decoder = Decoder::new(rules, Format::of(rules), state);

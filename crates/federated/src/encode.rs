@@ -11,7 +11,15 @@ use crate::{Member, Rules};
 pub type Encoded = Result<Option<Buffer<u8>>, String>;
 
 impl Rules {
-    /// Encodes the change from `base` to `model`, and takes out of `upload` what must not be seen.
+    /// Takes out of `upload` what privacy keeps on the client.
+    pub fn withhold(&self, upload: &mut Upload) {
+        if self.is_private() {
+            upload.metrics = self.disclosed(&upload.metrics);
+            upload.examples = 1;
+        }
+    }
+
+    /// Encodes the change from `base` to `model`, and takes out of `upload` what masks hide.
     /// The checks run here too, since rounding or masks would hide a flaw from the coordinator.
     pub fn encode(
         &self,
@@ -20,10 +28,6 @@ impl Rules {
         upload: &mut Upload,
         member: Option<&Member>,
     ) -> Result<Encoded, OutOfMemory> {
-        upload.metrics = self.disclosed(&upload.metrics);
-        if self.is_private() {
-            upload.examples = 1;
-        }
         let format = Format::of(self);
         if !format.needs_base() {
             return Ok(Ok(None));

@@ -59,6 +59,12 @@ impl Rules {
         examples.min(most.unwrap_or(u64::MAX))
     }
 
+    /// What an update adds to the count of the unclipped. One of no change adds nothing, so that
+    /// a client moves the count by at most 1.
+    pub(crate) fn vote(&self, norm: f64) -> i64 {
+        if self.caps(norm)[1] < 1.0 { -1 } else { (norm > 0.0).into() }
+    }
+
     /// What the changes to the buffers and to the weights are multiplied by, for an update of this
     /// norm. Under privacy the norm is that of both, and otherwise that of the weights.
     pub fn caps(&self, norm: f64) -> [f64; 2] {

@@ -15,6 +15,7 @@ from . import _values
 from ._model import Form, Model
 from ._options import threshold_of
 from ._privacy import SecureAggregation
+from ._undo import Undo
 
 
 class Task:
@@ -28,7 +29,12 @@ class Task:
         self.round, self.client, self.is_evaluation, config, extra = native.describe()
         self.config: dict[str, Any] = json.loads(config)
         self.extra = _values.unpack("the driver's extra arrays", extra)
-        self.state = client.state
+        ticket, last_counted = native.tickets()
+        if client._undo and client._undo.ticket != last_counted:
+            client._undo.apply()
+        client._undo = None
+        self._undo = None if self.is_evaluation else Undo(ticket, client.state, client.personal)
+        self._owner, self.state = client, client.state
         self._native, self._personal = native, client.personal
         self._form, self.model = Form.unwrap(model)
         self.model.update(self._own(client.personal))
@@ -46,11 +52,14 @@ class Task:
         """Sends the trained model, as arrays or a `state_dict()`. Says whether it counted.
 
         It does not if the round was begun anew. An update that is unsound or late raises
-        `InvalidInputError`; after an unsound one, another may be sent. Frozen and personal tensors
-        are not sent, and may be left out. `extra` is arrays for a strategy of your own.
+        `InvalidInputError`; after an unsound one, another may be sent. Under privacy, no change
+        has been sent in place of unsound numbers. Frozen and personal tensors are not sent, and may
+        be left out. `extra` is arrays for a strategy of your own.
         """
         scored, tensors = _scored(examples, metrics), self._form.shared(model)
         packed = _values.pack("extra", {} if extra is None else extra)
+        if why := self._form.tie(model):
+            self._send(self._native.refuse, why)
         if name := self._form.changed("frozen", model):
             why = f"{name!r} has changed, and is frozen; a client may change only personal tensors"
             self._send(self._native.refuse, why)
@@ -58,7 +67,9 @@ class Task:
             self._personal.update(self._own(model))
         if self._while_sending:
             tensors = [(*it[:4], it[4].copy()) for it in tensors]
-        return self._send(self._native.submit, tensors, *scored, packed)
+        if is_counted := self._send(self._native.submit, tensors, *scored, packed):
+            self._owner._undo = self._undo
+        return is_counted
 
     def score(self, examples: int, metrics: Mapping[str, Any]) -> bool:
         """Answers an evaluation. Says whether the answer counted."""
@@ -141,6 +152,7 @@ class Client:
             raise InvalidInputError(f"token must be text, not {type(token).__name__}")
         self._address, self._name = _checks.text("address", address), _checks.text("name", name)
         self.personal, self.state = Model(), dict[str, Any]()
+        self._undo: Undo | None = None
         self._native = _native.FederatedClient(
             address,
             name,

@@ -75,6 +75,24 @@ class _BegunAnew(BaseException):
     """It passes through a strategy's own `except Exception`."""
 
 
+class _Once(Iterator[Update]):
+    """A second loop would find no updates, and so leave the model as it was."""
+
+    def __init__(self, updates: Iterator[Update]) -> None:
+        self._updates, self._is_spent = updates, False
+
+    def __iter__(self) -> _Once:
+        if self._is_spent:
+            raise InvalidInputError("a strategy can loop over its updates once; use list(updates)")
+        return self
+
+    def __next__(self) -> Update:
+        if (update := next(self._updates, None)) is None:
+            self._is_spent = True
+            raise StopIteration
+        return update
+
+
 class Runner:
     """Keeps a strategy's state in step with the federation's rounds."""
 
@@ -102,7 +120,7 @@ class Runner:
         self._turn_to(federation, round)
         self._round = None
         try:
-            new = self._strategy.aggregate(round, model, map(fetch, range(count)))
+            new = self._strategy.aggregate(round, model, _Once(map(fetch, range(count))))
         except _BegunAnew:
             return
         if not isinstance(new, Mapping):

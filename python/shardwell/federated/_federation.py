@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import _checks, _native
-from .._errors import InvalidInputError, ShardwellError
+from .._errors import InvalidInputError, ShardwellError, UnavailableError
 from . import _options, _selectors
 from ._custom import Runner
 from ._model import Form, Model
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .._cluster import Cluster
 
 # The same for each round, or a function of its number.
+_MOST_BARREN = 3
 PerRound = Mapping[str, Any] | Callable[[int], Mapping[str, Any]] | None
 
 
@@ -130,19 +131,27 @@ class Federation:
                 arrays = {**self._runner.extra(self._native, round), **arrays}
             return _briefing(_at(config, round), arrays)
 
+        barren = 0
         while (step := self._native.step(self._selector, brief, not finish)) is not None:
             if isinstance(step, _native.Updates):
                 assert self._runner is not None
                 self._runner.aggregate(self._native, step)
                 continue
             try:
-                yield _round(step)
+                yield (round := _round(step))
             except GeneratorExit:
                 # A loop that breaks off at the last round has still ended the run.
                 if finish and self._native.is_complete():
                     with contextlib.suppress(ShardwellError):
                         self._native.finish()
                 raise
+            # A drawn round is released whatever came, so a bug could spend all epsilon on noise.
+            is_refused = any("refused" in it for it in round.reasons.values())
+            barren = 0 if round.counted else barren + is_refused
+            if barren == _MOST_BARREN:
+                raise UnavailableError(
+                    f"every update of {barren} rounds was refused; the clients have been told why"
+                )
 
     def evaluate(
         self,
@@ -187,7 +196,7 @@ class Federation:
         self._native.set_model(tensors)
 
     def close(self) -> None:
-        """Tells the clients to finish, and frees the coordinator's memory. A checkpoint stays."""
+        """Tells the clients to finish, and discards the federation. Only a `checkpoint` stays."""
         self._native.close()
 
     def __repr__(self) -> str:
@@ -218,4 +227,6 @@ def open_federation(cluster: Cluster, name: str, initial: Any, named: dict[str, 
     federation._native = _native.Federation(cluster._native, name, wire)
     if federation._runner and not federation._native.is_custom():
         raise InvalidInputError(f"federation {name!r} has a built-in strategy")
+    if isinstance(named.get("selector"), _selectors.Oort) and federation._native.is_secret():
+        raise InvalidInputError(f"Oort needs each client's loss, which federation {name!r} hides")
     return federation

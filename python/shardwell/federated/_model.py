@@ -81,6 +81,8 @@ class Form:
         usual = {it for it in model if it.rpartition(".")[2] in ("running_mean", "running_var")}
         averaged = usual if buffers is None else _chosen("buffers", buffers, model)
         still, own = _chosen("frozen", frozen, model), _chosen("personal", personal, model)
+        if callable(personal) and not own:
+            raise InvalidInputError("personal chooses none of the model's tensors")
         roles = {}
         for name, array in model.items():
             is_float = array.dtype.kind == "f"
@@ -94,7 +96,9 @@ class Form:
                 roles[name] = Role(
                     "weights" if is_float and name not in averaged else "buffer", dtype
                 )
-        return cls(roles, {})._tensors(model)
+        if why := (form := cls(roles, {})).tie(initial):
+            raise InvalidInputError(why)
+        return form._tensors(model)
 
     @classmethod
     def unwrap(cls, wire: _native.Model) -> tuple[Form, Model]:
@@ -124,6 +128,20 @@ class Form:
 
     def named(self, kind: str) -> list[str]:
         return [name for name, role in self.roles.items() if role.kind == kind]
+
+    def tie(self, given: Mapping[str, Any]) -> str | None:
+        """Says so if a personal tensor is also there under a name that is not personal."""
+        if not (own := self.named("personal")):
+            return None
+        places = {
+            name: it.data_ptr()
+            for name, it in given.items()
+            if hasattr(it, "data_ptr") and it.numel()
+        }
+        others = {place: name for name, place in places.items() if name not in own}
+        for name in (it for it in own if places.get(it) in others):
+            return f"{name!r} is personal, and is tied to {others[places[name]]!r}, which is not"
+        return None
 
     def changed(self, kind: str, given: Mapping[str, Any]) -> str | None:
         """A fixed tensor that `given` has with other values than the first model."""

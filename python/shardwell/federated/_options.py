@@ -77,4 +77,5 @@ def to_wire(named: dict[str, Any]) -> str:
     fields = {"threshold" if name == "secure" else name: it for name, it in named.items()}
     roles = ("buffers", "frozen", "personal")
     options = {name: _value(name, it) for name, it in fields.items() if name not in roles}
-    return json.dumps(options | {"named": list(fields)})
+    is_own = callable(_selectors.to_wire(named.get("selector")))
+    return json.dumps(options | {"needs_selector": is_own, "named": list(fields)})

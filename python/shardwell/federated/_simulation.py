@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import resource
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -61,6 +62,7 @@ def simulate(
     every = None if evaluate_every is None else _checks.integer("evaluate_every", evaluate_every, 1)
     if bounds is not None and every is None:
         raise InvalidInputError("bounds are for evaluations, and so need evaluate_every")
+    is_endless = "deadline" not in settings
     settings = {"clients_per_round": len(names), "deadline": _DEADLINE} | settings
     is_async = isinstance(settings.get("strategy"), FedBuff)
     crowd = _Crowd(client_function, _checks.integer("workers", workers, 1), len(names), is_async)
@@ -69,6 +71,8 @@ def simulate(
     evaluations: list[Round] = []
     with local_cluster() as local, local.connect() as cluster:
         federation = cluster.federation("simulation", initial, **settings)
+        if is_endless:
+            _never_wait(federation, len(names), settings)
         with crowd.attending(local.address, federation, names):
             for round in federation.rounds(config=config, finish=False):
                 rounds.append(round)
@@ -77,6 +81,27 @@ def simulate(
                 if on_round is not None:
                     on_round(round, federation)
             return Simulation(federation.model(), rounds, evaluations, federation.epsilon)
+
+
+def _never_wait(federation: Federation, clients: int, settings: dict[str, Any]) -> None:
+    """A round with too few would wait for more clients, or other reports, and none can come."""
+    secure, choose = settings.get("secure"), federation._selector
+    least = max(settings.get("min_clients", 1), secure.threshold if secure else 1)
+    if clients < least:
+        raise InvalidInputError(f"a round needs {least} clients, and there are {clients}")
+    if not callable(choose) or isinstance(settings.get("strategy"), FedBuff):
+        return
+
+    def checked(offer: str) -> tuple[str, str]:
+        told = list(json.loads((choice := choose(offer))[0]).values())
+        joined = sum(isinstance(it, dict) for it in told)
+        if joined < least and told.count("Finish") < len(json.loads(offer)["reports"]):
+            raise InvalidInputError(
+                f"a round needs {least} clients, and the selector chose {joined}"
+            )
+        return choice
+
+    federation._selector = checked
 
 
 def _if_affordable(federation: Federation, bounds: Any) -> list[Round]:

@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytemuck::{cast_slice, cast_slice_mut};
 use shardwell_federated::{Admission, Aggregator, Instruction, Rounds};
 use shardwell_model::Error;
 use shardwell_wire::federated::round_event::Event;
@@ -177,8 +178,9 @@ impl World {
                 .machine
                 .handle_closed(Err(Error::unavailable("the disk is full")), self.now());
         }
-        let closed =
-            Aggregator::<&[u8]>::default().conclude(closing, &[], &mut []).unwrap().unwrap();
+        // A state is aligned for float64, even an empty one.
+        let (old, new) = (cast_slice::<f64, _>(&[]), cast_slice_mut::<f64, _>(&mut []));
+        let closed = Aggregator::<&[u8]>::default().conclude(closing, old, new).unwrap().unwrap();
         let (serial, mut updates) = std::mem::take(&mut self.pot);
         updates.sort();
         assert!(

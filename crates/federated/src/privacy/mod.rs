@@ -1,5 +1,6 @@
 //! Differential privacy for each client's whole data (McMahan et al., 2018), with adaptive clipping
-//! (Andrew et al., 2021). Two federations are neighbours if one client's updates are zero in one.
+//! (Andrew et al., 2021). Two federations are neighbours if, in one of them, one client's updates
+//! are zero and its scores are the middle of their bounds.
 
 mod accountant;
 

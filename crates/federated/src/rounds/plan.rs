@@ -119,7 +119,8 @@ impl Rounds {
         if let Some(rate) = self.sampling_rate() {
             let drawn = self.reported.iter().filter(|_| self.random.random_bool(rate));
             join = drawn.map(|name| (name.clone(), "{}".into())).collect();
-            expected = (rate * self.reported.len() as f64).max(1.0);
+            // The noise's scale shows it, so it must not tell who is still there.
+            expected = self.settings.clients_per_round.into();
         } else if let chosen = join.len() + self.assignments.len()
             && chosen < self.least()
         {

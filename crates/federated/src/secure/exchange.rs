@@ -191,7 +191,7 @@ impl Exchange {
         }
         self.survivors = survivors.len() as u32;
         self.stage = Stage::Unmasking;
-        self.graph.connects(&survivors)
+        self.graph.hides(survivors.len(), self.threshold) && self.graph.connects(&survivors)
     }
 
     pub(crate) fn has_enough(&self) -> bool {

@@ -45,10 +45,7 @@ impl Graph {
         let will_do = |&degree: &usize| {
             let alive = hypergeometric(others, threshold - 1, degree);
             let failure = alive[..safe_shares(degree)].iter().sum::<f64>() * members as f64;
-            // The graph falls apart only at two stretches of `degree / 2` that are gone or collude.
-            let lost = members - threshold + colluding;
-            let split = hypergeometric(members, lost, degree)[degree] * (members * members) as f64;
-            failure < FAILURE && split < LEAK
+            failure < FAILURE && Self { members, degree, shares: 0 }.hides(threshold, threshold)
         };
         let degrees = Vec::from_iter((MOST_COMPLETE..others.min(MOST_DEGREE + 1)).step_by(2));
         match degrees.get(degrees.partition_point(|degree| !will_do(degree))) {
@@ -56,6 +53,16 @@ impl Graph {
             None if others <= MOST_DEGREE => Self { members, degree: others, shares: threshold },
             None => Self { members, degree: MOST_DEGREE, shares: safe_shares(MOST_DEGREE) },
         }
+    }
+
+    /// Whether so many survivors hang together without those who collude. The densest graph may
+    /// need more than the threshold for that.
+    pub(super) fn hides(self, survivors: usize, threshold: usize) -> bool {
+        let Self { members, degree, .. } = self;
+        // It falls apart only at two stretches of `degree / 2` that are gone or collude.
+        let lost = members - survivors + threshold / COLLUDING;
+        degree + 1 == members
+            || hypergeometric(members, lost, degree)[degree] * ((members * members) as f64) < LEAK
     }
 
     pub(super) fn neighbours(self, position: u32) -> impl Iterator<Item = u32> {
@@ -91,6 +98,13 @@ mod tests {
             own.dedup();
             assert_eq!(own.len(), graph.degree);
         }
+    }
+
+    #[test]
+    fn the_densest_needs_more_survivors_than_a_low_threshold() {
+        let graph = Graph::new(400, 10);
+        assert!(!graph.hides(10, 10) && graph.hides(80, 10));
+        assert!(Graph::new(255, 10).hides(10, 10) && Graph::new(400, 200).hides(200, 200));
     }
 
     #[test]

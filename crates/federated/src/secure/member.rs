@@ -159,7 +159,7 @@ impl Member {
         tail[WEIGHT] = weight;
         tail[EXAMPLES] = std::mem::replace(&mut upload.examples, 1);
         if rules.settings.privacy.is_some_and(|privacy| privacy.clip_quantile.is_some()) {
-            tail[UNCLIPPED] = if caps[1] < 1.0 { u64::MAX } else { 1 };
+            tail[UNCLIPPED] = rules.vote(norm) as u64;
         }
         metric_table::write(&upload.metrics, weight, self.ticket, limit, &mut tail[TABLE..])?;
         upload.metrics.values_mut().for_each(|value| *value = 0.0);

@@ -52,9 +52,7 @@ pub(super) fn write(
 
 /// Metrics that share all their cells are left out. That is rare below some hundred names.
 pub(super) fn read(names: BTreeSet<String>, ticket: u64, table: &mut [u64]) -> Sums {
-    let mut left = Vec::from_iter(
-        names.into_iter().take(ROWS * COLUMNS).map(|name| (cells(&name, ticket), name)),
-    );
+    let mut left = Vec::from_iter(names.into_iter().map(|name| (cells(&name, ticket), name)));
     let mut sharing = [0; ROWS * COLUMNS];
     left.iter().flat_map(|(cells, _)| cells).for_each(|&cell| sharing[cell] += 1);
     let table = table.as_chunks_mut::<CELL_WORDS>().0;
@@ -79,6 +77,17 @@ pub(super) fn read(names: BTreeSet<String>, ticket: u64, table: &mut [u64]) -> S
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn too_many_names_give_no_wrong_sum() {
+        for ticket in 0..20 {
+            let mut table = vec![0; TABLE_WORDS];
+            let metrics = Metrics::from_iter((0..600).map(|at| (at.to_string(), at.into())));
+            write(&metrics, 1, ticket, 1e15, &mut table).unwrap();
+            let sums = read(metrics.keys().cloned().collect(), ticket, &mut table);
+            assert!(sums.iter().all(|(name, sum)| sum.values == metrics[name]));
+        }
+    }
 
     #[test]
     fn it_sums_metrics_that_differ_from_client_to_client() {

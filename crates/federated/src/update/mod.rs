@@ -80,7 +80,8 @@ pub fn check_model(settings: &Settings, words: &[f32]) -> Result<(), String> {
 pub struct Format {
     layout: Layout,
     encoding: Encoding,
-    /// A late update must be a change, since the model that it began from is gone.
+    /// A late update must be a change, since the model that it began from is gone. So is a private
+    /// one, which its client must check itself.
     is_change: bool,
     pub(crate) is_masked: bool,
 }
@@ -88,7 +89,7 @@ pub struct Format {
 impl Format {
     pub fn of(rules: &Rules) -> Self {
         let encoding = rules.settings.upload();
-        let is_change = rules.is_async() || encoding != Encoding::Float32;
+        let is_change = rules.is_async() || rules.is_private() || encoding != Encoding::Float32;
         Self { layout: rules.layout, encoding, is_change, is_masked: rules.settings.is_secure() }
     }
 

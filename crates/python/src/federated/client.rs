@@ -74,6 +74,11 @@ impl Task {
         Ok((task.round, &task.client, task.is_evaluation(), config, to_bytes(py, task.extra())?))
     }
 
+    /// Its own, and that of the client's last update that is part of the model.
+    fn tickets(&self) -> (u64, u64) {
+        (self.0.ticket, self.0.last_counted)
+    }
+
     fn submit(
         &self,
         py: Python<'_>,

@@ -133,6 +133,10 @@ impl Federation {
         detached(py, || self.0.finish())
     }
 
+    fn is_secret(&self) -> bool {
+        self.0.is_secret()
+    }
+
     fn is_custom(&self) -> bool {
         self.0.is_custom()
     }

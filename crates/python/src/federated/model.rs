@@ -66,16 +66,26 @@ pub(crate) fn load_federated_model(
     };
     let numbers =
         with_storage(py, series("rounds"), |it: &Storage| shardwell_checkpoint::numbers(it))?;
-    let mut kept = Vec::new();
+    let (mut kept, mut failure) = (Vec::new(), None);
     for number in numbers.into_iter().rev() {
+        let saved = read("rounds", Some(number));
         let (model, completed) =
-            Model::from_saved(&read("rounds", Some(number))?).map_err(exception)?;
+            match saved.and_then(|it| Model::from_saved(&it).map_err(exception)) {
+                Ok(found) => found,
+                // It may be of another round than the one that is asked for.
+                Err(error) if round.is_some() => {
+                    failure.get_or_insert(error);
+                    continue;
+                }
+                Err(error) => return Err(error),
+            };
         if round.is_none_or(|round| round == completed) {
             let fixed = model.lacks_fixed().then(|| read("fixed", None)).transpose()?;
             return hand_over(py, model.with_saved_fixed(fixed.as_deref()).map_err(exception)?);
         }
         kept.push(completed);
     }
+    failure.map_or(Ok(()), Err)?;
     Err(NotFoundError::new_err(match (round, &kept[..]) {
         (Some(round), [.., earliest]) => {
             format!("{url:?} has the rounds from {earliest} to {}, and not {round}", kept[0])

@@ -60,6 +60,8 @@ pub(crate) struct Federations {
     open: Mutex<HashMap<u64, Arc<Federation>>>,
     /// The latest that were closed, which no handle may resume by itself.
     closed: Mutex<VecDeque<u64>>,
+    /// Those that were open before this term, and are not yet again.
+    stalled: Mutex<HashMap<u64, Settings>>,
     /// First models that are on their way, by their ids. It is held while a federation opens.
     first_models: Mutex<HashMap<u64, Staged>>,
     /// The last term in which those that were open have been opened again.
@@ -72,17 +74,18 @@ impl Federations {
             host,
             open: Mutex::default(),
             closed: Mutex::default(),
+            stalled: Mutex::default(),
             first_models: Mutex::default(),
             resumed_term: AtomicU64::default(),
         }
     }
 
-    /// One with a checkpoint must not depend on slot 0, since a driver can resume it without that.
+    /// One with a checkpoint must not depend on a lone copy of slot 0: a driver can resume it without.
     fn register(&self, coordinator: &Coordinator, settings: &Settings) -> Option<Register> {
         let has_replicas = coordinator.cluster.published().state.replicas > 1;
         let may_move =
             self.host.leadership.store.is_shared() || self.host.folder.is_some() && has_replicas;
-        if may_move && settings.checkpoint.is_none() {
+        if may_move && (has_replicas || settings.checkpoint.is_none()) {
             return Some(Register::Replicated(coordinator.files.clone()));
         }
         self.host.folder.clone().map(Register::Folder)
@@ -142,10 +145,13 @@ impl Federations {
             .ok_or_else(|| Error::invalid("the action is of no known kind"))?
         {
             Action::Open(open) => {
-                if open.settings.is_some() {
-                    let all = self.clone();
-                    let is_whole = blocking(move || all.open(&coordinator, open, &payload)).await;
-                    if !is_whole.map_err(within)? {
+                if open.settings.is_some() || self.find(&name).is_none() {
+                    let (all, name) = (self.clone(), name.clone());
+                    let is_whole = blocking(move || {
+                        all.resume_stalled(&coordinator, &name, open.settings.as_ref())?;
+                        Ok(open.settings.is_none() || all.open(&coordinator, open, &payload)?)
+                    });
+                    if !is_whole.await.map_err(within)? {
                         return Ok((DONE, Buffer::default()));
                     }
                 }

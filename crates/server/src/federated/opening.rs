@@ -53,6 +53,8 @@ impl Federations {
         let listed = blocking(list).await?.into_iter().flatten();
         let mut all = Vec::from_iter(listed.filter_map(|it| it.map_err(given_up).ok()));
         all.sort_by_key(|settings| settings.checkpoint.is_some());
+        let unopened = all.iter().filter(|it| self.find(&it.name).is_none());
+        *lock(&self.stalled) = unopened.map(|it| (tag_of(&it.name), it.clone())).collect();
         for settings in all {
             let name = format!("federation {:?}", settings.name);
             lock(&self.closed).retain(|&tag| tag != tag_of(&settings.name));
@@ -71,6 +73,29 @@ impl Federations {
             }
         }
         Ok(())
+    }
+
+    /// Tries again, so that a federation which could not be resumed is neither reported as absent
+    /// nor begun anew. One who `asks` for another checkpoint means another federation. It blocks.
+    pub(super) fn resume_stalled(
+        self: &Arc<Self>,
+        coordinator: &Coordinator,
+        name: &str,
+        asks: Option<&Settings>,
+    ) -> Result<(), Error> {
+        let asked = asks.and_then(|it| it.checkpoint.as_ref());
+        let stalled = lock(&self.stalled).get(&tag_of(name)).cloned();
+        let is_meant = |it: &Settings| asked.is_none() || asked == it.checkpoint.as_ref();
+        let Some(settings) = stalled.filter(is_meant) else { return Ok(()) };
+        let checkpoint = settings.checkpoint.clone();
+        let open = Open { settings: Some(settings), only_resumes: true, ..Open::default() };
+        self.open(coordinator, open, &[])?;
+        match checkpoint.filter(|_| lock(&self.stalled).contains_key(&tag_of(name))) {
+            Some(url) => Err(Error::invalid(format!(
+                "it was open, and its checkpoint {url:?} is missing; put that back, or give another checkpoint to begin anew"
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// Frees the first models whose drivers have stopped sending them.
@@ -96,10 +121,10 @@ impl Federations {
     pub(super) fn open(
         self: &Arc<Self>,
         coordinator: &Coordinator,
-        open: Open,
+        mut open: Open,
         block: &[u8],
     ) -> Result<bool, Error> {
-        let settings = open.settings.unwrap_or_default();
+        let settings = open.settings.take().unwrap_or_default();
         check_name_of("federation", &settings.name).map_err(Error::invalid)?;
         let mut first_models = lock(&self.first_models);
         let begun = first_models.remove(&open.id);
@@ -131,8 +156,7 @@ impl Federations {
         let budget = &self.host.budget;
         let (store, contents) = if open.id == 0 {
             let Some(store) = store()? else { return Ok(true) };
-            let Some(contents) = store.load(&settings, &open.unnamed, |it| reserve(budget, it))?
-            else {
+            let Some(contents) = store.load(&settings, &open, |it| reserve(budget, it))? else {
                 return Ok(true);
             };
             (Some(store), contents)
@@ -158,6 +182,7 @@ impl Federations {
         );
         let federation = Arc::new(Federation::new(contents, store)?);
         lock(&self.open).insert(tag, federation.clone());
+        lock(&self.stalled).remove(&tag);
         let all = self.clone();
         let cluster = coordinator.cluster.clone();
         self.host.lifecycle.supervise(async move {
@@ -183,12 +208,21 @@ impl Federations {
         let (old, completed) =
             federation.with(|live, _| (live.machine.settings().clone(), live.machine.completed()));
         let settings = settings.merged(unnamed, &old, completed).map_err(Error::invalid)?;
-        let form = |it: &Settings| {
-            (it.upload, it.checkpoint.clone(), it.is_secure(), it.privacy.is_some())
-        };
-        if form(&old) != form(&settings) {
-            let why = "it is open with another upload or checkpoint, or with secure or privacy turned the other way; close it first";
-            return Err(Error::invalid(why));
+        let fixed = [
+            ("upload", old.upload != settings.upload),
+            ("checkpoint", old.checkpoint != settings.checkpoint),
+            ("whether it is secure", old.is_secure() != settings.is_secure()),
+            ("whether it has privacy", old.privacy.is_some() != settings.privacy.is_some()),
+        ];
+        if let Some((what, _)) = fixed.into_iter().find(|it| it.1) {
+            let lost = ", which discards its model and its epsilon, since it has no checkpoint";
+            let lost = if old.checkpoint.is_none() { lost } else { "" };
+            return Err(Error::invalid(format!(
+                "{what} cannot change while it is open; close it first{lost}"
+            )));
+        }
+        if settings != *old {
+            federation.store.iter().try_for_each(|store| store.save_settings(&settings))?;
         }
         self.register(coordinator, &settings).iter().try_for_each(|it| it.put(&settings))?;
         federation.with(|live, now| live.machine.handle_settings(settings.into(), now));

@@ -252,10 +252,21 @@ impl Participant {
             return Ok(None);
         }
         let told = self.federation.wait(ask.wait_millis, |live, _| {
-            Some((live.machine.poll_instruction(name)?, live.snapshot.clone(), live.versions()))
+            let last = live.machine.ledger().contributions.get(name).map_or(0, |it| it.ticket);
+            Some((
+                live.machine.poll_instruction(name)?,
+                live.snapshot.clone(),
+                live.versions(),
+                last,
+            ))
         });
         Ok(match told.await {
-            Some((Instruction::Join { ticket, round, rules, configs }, snapshot, versions)) => {
+            Some((
+                Instruction::Join { ticket, round, rules, configs },
+                snapshot,
+                versions,
+                last_counted,
+            )) => {
                 let until = Instant::now() + rules.settings.round_deadline();
                 *pinned = Some(Pin { snapshot, until });
                 Some(Body::Task(Task {
@@ -268,6 +279,7 @@ impl Participant {
                     terms: Some(Terms { expected: 0.0, release: None, ..rules.terms.clone() }),
                     versions: Some(versions),
                     client: name.clone(),
+                    last_counted,
                 }))
             }
             Some((Instruction::Finish, ..)) => Some(Body::Finish(true)),

@@ -1,5 +1,6 @@
-//! A federation's checkpoints. Rounds, enrolments and fixed tensors each have a series, so that a
-//! revocation is saved without the model, and a round without what never changes. Every call blocks.
+//! A federation's checkpoints. Rounds, enrolments, settings and fixed tensors each have a series, so
+//! that a revocation is saved without the model, and a round without what never changes. Every
+//! call blocks.
 
 use std::fmt::Display;
 use std::path::Path;
@@ -10,7 +11,7 @@ use shardwell_checkpoint::{Access, Draft, Storage};
 use shardwell_federated::{check_model, saved};
 use shardwell_memory::{Buffer, Charge};
 use shardwell_model::{Error, ErrorKind};
-use shardwell_wire::federated::{Enrolments, Fixed, Ledger, Saved, Settings};
+use shardwell_wire::federated::{Enrolments, Fixed, Ledger, Open, Saved, Settings};
 
 use super::arrays::Blob;
 use super::federation::Contents;
@@ -21,8 +22,9 @@ pub(super) struct FederationStore {
     rounds: Series,
     clients: Series,
     fixed: Series,
-    /// It is in a data folder, where nobody could use earlier rounds.
-    is_own: bool,
+    /// Only a checkpoint that the user has named has these. Otherwise the register keeps them, and
+    /// nobody could use earlier rounds.
+    settings: Option<Series>,
 }
 
 enum Series {
@@ -47,7 +49,7 @@ impl FederationStore {
             rounds: series("round"),
             clients: series("clients"),
             fixed: series("fixed"),
-            is_own: true,
+            settings: None,
         }
     }
 
@@ -60,14 +62,14 @@ impl FederationStore {
             rounds: open("rounds")?,
             clients: open("clients")?,
             fixed: open("fixed")?,
-            is_own: false,
+            settings: Some(open("settings")?),
         })
     }
 
     pub(super) fn in_data_folder(folder: &Path) -> Result<Self, Error> {
         let not_text = || Error::invalid(format!("{folder:?} is not a name in UTF-8"));
         let store = Self::open(folder.to_str().ok_or_else(not_text)?, &Access::Anywhere)?;
-        Ok(Self { is_own: true, ..store })
+        Ok(Self { settings: None, ..store })
     }
 
     pub(super) fn save_first(&self, contents: &Contents) -> Result<(), Error> {
@@ -75,6 +77,7 @@ impl FederationStore {
         if !fixed.is_empty() {
             save(&self.fixed, &Fixed { id: ledger.fixed }, &[fixed], Some(1))?;
         }
+        self.save_settings(settings)?;
         self.save_round(settings, ledger, &[bytemuck::cast_slice(state)])
     }
 
@@ -86,7 +89,17 @@ impl FederationStore {
     ) -> Result<(), Error> {
         let stored = Settings { checkpoint: None, ..settings.clone() };
         let saved = Saved { settings: Some(stored), ledger: Some(ledger.clone()) };
-        save(&self.rounds, &saved, arrays, if self.is_own { Some(1) } else { settings.keep })
+        save(
+            &self.rounds,
+            &saved,
+            arrays,
+            self.settings.as_ref().map_or(Some(1), |_| settings.keep),
+        )
+    }
+
+    pub(super) fn save_settings(&self, settings: &Settings) -> Result<(), Error> {
+        let stored = Settings { checkpoint: None, ..settings.clone() };
+        self.settings.iter().try_for_each(|series| save(series, &stored, &[], Some(1)))
     }
 
     pub(super) fn save_clients(&self, enrolments: &Enrolments) -> Result<(), Error> {
@@ -97,21 +110,27 @@ impl FederationStore {
         Ok(load(&self.clients, |enrolments, _| Ok(enrolments))?.unwrap_or_default())
     }
 
-    /// The latest round, under `settings` and the saved ones that those leave `unnamed`.
+    /// The latest round, under the settings that are asked for and the saved ones that those leave
+    /// unnamed. One who only resumes may know older settings than a checkpoint does.
     pub(super) fn load(
         &self,
-        settings: &Settings,
-        unnamed: &[String],
+        asked: &Settings,
+        open: &Open,
         reserve: impl FnOnce(&Settings) -> Result<Charge, Error>,
     ) -> Result<Option<Contents>, Error> {
         load(&self.rounds, |saved: Saved, bytes| {
             let corrupt = |why: String| self.rounds.corrupt(why);
             let ledger = saved.ledger.unwrap_or_default();
-            let old = without_proximal_mu(saved.settings.unwrap_or_default());
-            let settings = settings
-                .clone()
-                .merged(unnamed, &old, ledger.completed())
-                .map_err(Error::invalid)?;
+            let latest = self.settings.as_ref().map(|it| load(it, |it, _| Ok(it))).transpose()?;
+            let old = (latest.flatten())
+                .unwrap_or_else(|| without_proximal_mu(saved.settings.unwrap_or_default()));
+            let old = Settings { checkpoint: asked.checkpoint.clone(), ..old };
+            let mut asked = asked.clone();
+            if open.only_resumes && self.settings.is_some() {
+                asked = Settings { name: asked.name, tensors: asked.tensors, ..old.clone() };
+            }
+            let settings =
+                asked.merged(&open.unnamed, &old, ledger.completed()).map_err(Error::invalid)?;
             let charge = reserve(&settings)?;
             let parts = bytes.split_at_checked(4 * settings.state_words());
             let parts = parts.filter(|(_, rest)| rest.is_empty() || settings.is_custom());
@@ -122,6 +141,9 @@ impl FederationStore {
             check_model(&settings, &state).map_err(corrupt)?;
             let strategy_state = Blob::copy_of(rest, charge.budget())?;
             let fixed = self.load_fixed(ledger.fixed, settings.fixed_bytes())?;
+            if settings != old {
+                self.save_settings(&settings)?;
+            }
             Ok(Contents { settings, ledger, state, strategy_state, fixed, charge })
         })
     }

@@ -122,6 +122,9 @@ impl Privacy {
     }
 }
 
+/// What the settings have for a selector that only its driver knows.
+pub(super) const OWN_SELECTOR: &str = "own";
+
 /// A selector that a federation can keep among its settings.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -175,6 +178,8 @@ pub struct FederationOptions {
     pub privacy: Option<Privacy>,
     /// For a [`step`](super::Federation::step) that is given none.
     pub selector: Option<BuiltIn>,
+    /// In place of that, a step that is given no selector is refused.
+    pub needs_selector: bool,
     /// The fields that change a federation which exists, even where they have their defaults. It
     /// keeps its own for the other fields that have. `buffers`, `frozen` and `personal` stand for
     /// those kinds of tensors.
@@ -200,6 +205,7 @@ impl FederationOptions {
             threshold: None,
             privacy: None,
             selector: None,
+            needs_selector: false,
             named: Vec::new(),
         }
     }
@@ -268,7 +274,11 @@ impl FederationOptions {
             max_examples,
             threshold: self.threshold.unwrap_or(0),
             privacy: self.privacy.map(Privacy::to_wire),
-            selector: selector.unwrap_or_default(),
+            selector: self
+                .needs_selector
+                .then(|| OWN_SELECTOR.into())
+                .or(selector)
+                .unwrap_or_default(),
         })
     }
 }

@@ -15,6 +15,7 @@ use shardwell_wire::federated::{Drive, Offer, Outcome, Plan, Release, RoundEvent
 
 use super::channel::Attempt;
 use super::driver::call;
+use super::options::OWN_SELECTOR;
 use super::{BuiltIn, Federation, Random, Selector, Updates, Values, selector, to_text};
 use crate::{Error, ErrorKind, Result};
 
@@ -137,6 +138,12 @@ impl Federation {
         brief: &mut dyn FnMut(u64) -> Option<Briefing>,
         lingers: bool,
     ) -> Result<Step> {
+        if selector.is_none() && self.settings.selector == OWN_SELECTOR {
+            let name = self.name();
+            return Err(Error::invalid(format!(
+                "federation {name:?} has a selector of your own; give it again, or another"
+            )));
+        }
         let named = serde_json::from_str::<BuiltIn>(&self.settings.selector).ok();
         let lets_draw = selector.is_none() && named.is_none();
         let mut built_in = named.unwrap_or(BuiltIn::Random(Random { seed: 0 }));
@@ -163,6 +170,11 @@ impl Federation {
         self.seen.load(Relaxed) >= self.settings.rounds
     }
 
+    /// Whether secure aggregation or privacy hides each client's results.
+    pub fn is_secret(&self) -> bool {
+        self.settings.is_secret()
+    }
+
     /// Whether its strategy runs on the driver.
     pub fn is_custom(&self) -> bool {
         self.settings.is_custom()
@@ -180,6 +192,11 @@ impl Federation {
 
     /// Has clients score the model, which stays as it is.
     pub fn evaluate(&self, options: &EvaluationOptions, briefing: &Briefing) -> Result<Round> {
+        let least = self.settings.threshold.max(1) as usize;
+        if let Some(count) = options.clients.as_ref().map(Vec::len).filter(|&it| it < least) {
+            let why = format!("an evaluation needs at least {least} clients, not {count}");
+            return Err(Error::invalid(why));
+        }
         let bounds =
             options.bounds.iter().map(|(name, &[low, high])| (name.clone(), Bounds { low, high }));
         let release = options

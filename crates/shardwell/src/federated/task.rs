@@ -48,9 +48,13 @@ pub struct Task {
     pub config: Values,
     /// The name that this client is enrolled under.
     pub client: String,
+    /// Tells it from the tasks of other rounds, and of other attempts at this one.
+    pub ticket: u64,
+    /// That of this client's last update that is part of the model. An update that has counted is
+    /// still discarded if its round is made again.
+    pub last_counted: u64,
     extra: Buffer<u8>,
     link: Link,
-    ticket: u64,
     rules: Rules,
     /// The model as it came, if the update is to be a change to it.
     base: Buffer<f32>,
@@ -80,6 +84,7 @@ impl Task {
             round: task.round,
             config,
             client: task.client,
+            last_counted: task.last_counted,
             extra,
             link,
             ticket: task.ticket,
@@ -160,21 +165,33 @@ impl Task {
             extra_bytes,
             ..Upload::default()
         };
+        self.rules.withhold(&mut upload);
         upload.check().and(self.rules.check_extra(extra_bytes)).map_err(|why| self.refuse(&why))?;
-        let encoded = match self.rules.settings.is_secure() {
+        let mut encode = |model| match self.rules.settings.is_secure() {
             true => self.link.masking.once(ticket, |member| {
-                self.rules.encode(&self.base, &model, &mut upload, Some(member))
-            })?,
-            false => self.rules.encode(&self.base, &model, &mut upload, None)?,
+                self.rules.encode(&self.base, model, &mut upload, Some(member))
+            }),
+            false => Ok(self.rules.encode(&self.base, model, &mut upload, None)?),
         };
+        let unchanged = Parts::new(vec![bytemuck::cast_slice(&self.base)]);
+        let mut encoded = encode(&model)?;
+        // Whether a round has enough updates must not depend on a client's data.
+        let flaw = encoded.as_ref().err().filter(|_| self.rules.is_private()).cloned();
+        if flaw.is_some() {
+            encoded = encode(&unchanged)?;
+        }
         let encoded = encoded.map_err(|why| self.refuse(&why))?;
         let parts = encoded.as_ref().map_or(model, |bytes| Parts::new(vec![bytes]));
-        let is_counted = self.send(upload, &parts.and(extra))?;
+        let mut is_counted = self.send(upload, &parts.and(extra))?;
         drop(encoded);
         if is_counted && self.link.masking.note_counted(ticket) && self.waits {
-            return self.link.masking.reveal(&self.link.channel);
+            is_counted = self.link.masking.reveal(&self.link.channel)?;
         }
-        Ok(is_counted)
+        flaw.map_or(Ok(is_counted), |why| {
+            Err(Error::invalid(format!(
+                "the update for round {round} was sent as no change: {why}"
+            )))
+        })
     }
 
     /// Goes on from where the coordinator has got to, on whatever connection.

@@ -204,6 +204,9 @@ impl Settings {
         }
         keep!(rounds clients_per_round min_clients retries deadline strategy upload max_norm);
         keep!(config keep max_examples threshold privacy selector checkpoint);
+        if let Some((new, old)) = self.privacy.as_mut().zip(old.privacy) {
+            new.max_epsilon = new.max_epsilon.or(old.max_epsilon);
+        }
         for (new, old) in self.tensors.iter_mut().zip(&old.tensors) {
             let is_kept = |name, was: bool, is: bool| was == is || is_unnamed(name);
             let keeps_role = |name, role| is_kept(name, old.role() == role, new.role() == role);
