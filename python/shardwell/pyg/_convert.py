@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -201,13 +202,18 @@ def _fill(graph: Graph, parts: list[_Part], note: Note, digest: str) -> None:
 def _fill_part(graph: Graph, part: _Part, note: Note) -> None:
     size = sum(getattr(it, "nbytes", 64 * len(it)) for it in part.features.values())
     row_bytes, most, start = 64 + size // max(1, part.count), _WRITE_BYTES, 0
-    while start < max(1, part.count):
+    while True:
         Note(progress=note.progress).write(graph)
         note.progress += 1
-        end = start + max(1, most // row_bytes)
+        rows, left = max(1, most // row_bytes), part.count - start
+        # Servers take a small write of edges for the start of a stream, and keep room for more.
+        if most == _WRITE_BYTES and not isinstance(part.owner, str):
+            rows = max(rows, start // 8)
+        end = start + math.ceil(left / max(1, math.ceil(left / rows)))
         try:
-            _write(graph, part, slice(start, min(part.count, end)))
-            start = end
+            _write(graph, part, slice(start, end))
+            if (start := end) == part.count:
+                return
         except MemoryFullError:
             if (most := most // 4) < _LEAST_WRITE_BYTES:
                 raise
