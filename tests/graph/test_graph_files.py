@@ -176,6 +176,12 @@ def test_a_parquet_node_file_with_binary_or_float_ids(graph, tmp_path):
             graph.load_nodes(path, ids="hash")
 
 
+def test_a_node_file_whose_first_row_has_no_field(graph, tmp_path):
+    (tmp_path / "nodes").write_text("\f\n")
+    with pytest.raises(sw.InvalidInputError, match="a node file is"):
+        graph.load_nodes(tmp_path / "nodes")
+
+
 @pytest.mark.parametrize("form", ["paddle", "csv", "parquet"])
 def test_node_files(graph, tmp_path, form):
     path = tmp_path / "nodes"

@@ -214,12 +214,15 @@ def test_a_table_loads_vectors(cluster, tmp_path):
         (write(tmp_path / "a", "0.5 1 1\n2 3 2\n"), {"columns": {"id": 2}}),
         (write(tmp_path / "b", ",id,x,y\n0,1,0.5,1\n1,2,2,3\n"), {}),
         (write(tmp_path / "c", "1,0.5,1\n2,2,3\n"), {}),
+        (write(tmp_path / "d", 'id,v\n1,"(0.5, 1)"\n2,"(2, 3)"\n'), {}),
     ]:
         table.clear()
         assert (table.load(source, **options), table.pull([1, 2]).tolist()) == (2, vectors)
     for bad, why in [([7.0], "1 numbers"), ([np.nan, 1], "id 4 is missing, or not finite")]:
         with pytest.raises(sw.InvalidInputError, match=why):
             table.load({"id": [3, 4], "v": [[1.0, 1], bad]})
+    with pytest.raises(sw.InvalidInputError, match=r'"\(1.25\)", which is no float32'):
+        table.load(write(tmp_path / "negative", "id,x,y\n3,(1.25),1\n"))
     assert len(table) == 2
 
 

@@ -127,7 +127,7 @@ impl NodeFormat {
         let id = match &self.id {
             Some(column) => header.get(column)?,
             None if reading.lines.width == 1 && self.features.is_empty() => 0,
-            None if self.dim() == Some(reading.lines.width - 1) => 0,
+            None if self.dim().is_some_and(|dim| dim + 1 == reading.lines.width) => 0,
             None if self.dim().is_some() => {
                 return Err(format!("it has {} fields and no column called id, where an id and its vector are needed; for vectors without ids, call assign", reading.lines.width));
             }

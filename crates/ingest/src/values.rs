@@ -55,7 +55,9 @@ fn append(feature: &Feature, cell: Cell<'_>, bytes: &mut Vec<u8>) -> Parsed<usiz
         }
         Cell::Text(text) => {
             let (text, is_bracketed) = match text {
-                [b'[', inner @ .., b']'] | [b'(', inner @ .., b')'] | [b'{', inner @ .., b'}'] => {
+                [b'[', inner @ .., b']'] | [b'{', inner @ .., b'}'] => (inner, true),
+                // Without a comma it is no tuple, and a spreadsheet writes a negative number so.
+                [b'(', inner @ .., b')'] if inner.is_empty() || inner.contains(&b',') => {
                     (inner, true)
                 }
                 _ => (text, false),

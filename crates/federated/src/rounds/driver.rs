@@ -75,8 +75,13 @@ impl Rounds {
                 *told = Some(drive.id);
                 return Some(Event::Failure(failure.clone()));
             }
-            Phase::Choosing { since } if now < *since + patience && !is_same => return None,
-            Phase::Choosing { since } if now < *since + patience => self.drive = drive.clone(),
+            Phase::Choosing { since } if now < *since + patience => {
+                // Terms are checked when an attempt begins, so they cannot change within it.
+                if !is_same || drive.terms != self.drive.terms {
+                    return None;
+                }
+                self.drive = drive.clone();
+            }
             Phase::Collecting if is_same => return Some(Event::Updates(self.updates())),
             Phase::Idle | Phase::Failed(..) | Phase::Choosing { .. } | Phase::Collecting => {
                 self.idle_until = None;
@@ -140,5 +145,37 @@ impl Rounds {
         self.ledger.replacements += u64::from(is_saved);
         self.is_replacing = false;
         self.epoch += 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use shardwell_wire::federated::terms::Bounds;
+    use shardwell_wire::federated::{Ask, Ledger, Privacy, Settings, Terms};
+
+    use super::*;
+
+    #[test]
+    fn an_attempt_keeps_the_terms_that_it_began_with() {
+        let privacy = Privacy { noise_multiplier: 1.0, max_norm: 1.0, ..Privacy::default() };
+        let settings = Settings {
+            rounds: 1,
+            clients_per_round: 1,
+            min_clients: 1,
+            deadline: 60.0,
+            privacy: Some(Privacy { delta: 1e-5, ..privacy }),
+            ..Settings::default()
+        };
+        let now = Duration::ZERO;
+        let mut rounds =
+            Rounds::new(settings.into(), Ledger::default(), ["a".into()], [0; 32], now);
+        let mut offers = |high| {
+            rounds.handle_ask("a", &Ask::default(), now);
+            let bounds = [("m".into(), Bounds { low: 0.0, high })].into();
+            let terms = Some(Terms { evaluates: true, bounds, ..Terms::default() });
+            let event = rounds.handle_drive(&Drive { terms, ..Drive::default() }, now);
+            matches!(event, Some(Event::Offer(_)))
+        };
+        assert_eq!([1.0, 1.0, -4.0, 1.0].map(&mut offers), [false, true, false, true]);
     }
 }
