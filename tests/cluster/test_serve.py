@@ -23,7 +23,11 @@ def test_a_cluster_forms_reports_and_stops(serve):
         cluster = waiting.result()
     counter(cluster, "clicks", dim=4).push(range(10), [[1] * 4] * 10)
     env = {"SHARDWELL_ADDRESS": second.address}
-    assert json.loads(shardwell("status", "--json", env=env).stdout) == cluster.status()
+    printed, fetched = json.loads(shardwell("status", "--json", env=env).stdout), cluster.status()
+    for server in printed["servers"] + fetched["servers"]:
+        # The log and the disk's free room change between any two looks.
+        assert 0 < server["disk"].pop("bytes") <= server["disk"].pop("max_bytes")
+    assert printed == fetched
     lines = [line.split() for line in shardwell("status", env=env).stdout.splitlines()]
     assert ["1", second.address, str(second.pid), "up", "server", "512"] in [
         line[:6] for line in lines
