@@ -170,11 +170,14 @@ def test_a_used_up_disk_refuses_only_new_rows(tmp_path):
             for start in range(0, 200_000, 2000):
                 table.push(np.arange(start, start + 2000), ones)
         assert len(table) == start + 2000 - len(raised.value.ids) > 40_000
-        for ids in (
-            np.random.default_rng(0).permutation(np.arange(start).repeat(2)).reshape(-1, 2000)
-        ):
+
+        def update(ids):
             table.push(ids, ones)
-            assert disks(cluster)[0]["bytes"] <= 80 << 20
+            return disks(cluster)[0]["bytes"]
+
+        twice = np.random.default_rng(0).permutation(np.arange(start).repeat(2))
+        with ThreadPoolExecutor(3) as pool:
+            assert max(pool.map(update, twice.reshape(-1, 2000))) <= 80 << 20
         assert (table.pull(np.arange(start)) == -3).all()
         table.remove(np.arange(start // 2))
         table.push(-np.arange(2000), ones)

@@ -21,3 +21,4 @@ pub use frame::{Cursor, Entry};
 pub use log::{Log, OpenRequest, Size, Ticket};
 pub use recovery::{Recovered, recover};
 pub use segment::Place;
+pub use state::MOST_LAG_BYTES;

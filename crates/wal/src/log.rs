@@ -17,10 +17,6 @@ use crate::writer::Writer;
 
 /// Replies are held while the disk is this far behind, so a power cut loses under a second.
 const MOST_UNSYNCED: Duration = Duration::from_millis(500);
-/// Or this far, so that a slow disk makes many short waits and not a few long ones.
-const MOST_UNSYNCED_BYTES: u64 = 64 << 20;
-/// Or while the copying is this far behind the changes, so that the log stays short.
-const MOST_OWED_BYTES: u64 = 32 << 20;
 const MOST_SEGMENT_BYTES: u64 = 256 << 20;
 /// While the disk has this much room, it is asked only now and then, which over NFS is a call.
 const AMPLE_BYTES: u64 = 4 << 30;
@@ -142,10 +138,10 @@ impl Log {
         if state.written.ticket < ticket.number {
             return state.full.as_ref().map(|why| Err(self.unwritten(&format!("is full ({why})"))));
         }
-        let is_close = state.written.position - state.synced.position <= MOST_UNSYNCED_BYTES
+        let is_close = state.written.position - state.synced.position <= 2 * state.lag_bytes
             && state.unsynced_since.is_none_or(|since| since.elapsed() < MOST_UNSYNCED);
         let is_safe = state.synced.ticket >= ticket.number || is_close && !ticket.must_sync;
-        (is_safe && ticket.changed_bytes <= state.paid_bytes + MOST_OWED_BYTES).then_some(Ok(()))
+        (is_safe && ticket.changed_bytes <= state.paid_bytes + state.lag_bytes).then_some(Ok(()))
     }
 
     fn unwritten(&self, why: &str) -> Error {
@@ -257,6 +253,17 @@ impl Log {
             self.shared.wake_writer.notify_one();
         }
         Ticket { number: state.last_ticket, must_sync: false, changed_bytes: 0 }
+    }
+
+    /// Has the copies synced. Unlike `flush`, it does not wait for the copying to catch up.
+    pub fn sync_copies(&self) -> Ticket {
+        self.flush_copies();
+        Ticket { changed_bytes: 0, ..self.flush(true) }
+    }
+
+    /// Holds replies sooner than [`MOST_LAG_BYTES`](crate::MOST_LAG_BYTES) would, for a shorter log.
+    pub fn limit_lag(&self, bytes: u64) {
+        self.shared.lock().lag_bytes = bytes;
     }
 
     /// Begins a segment with the next frame, so that a round from now frees all before it.

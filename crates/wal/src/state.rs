@@ -13,6 +13,9 @@ use crate::recovery::Recovered;
 use crate::segment::{Place, Point, Segment};
 
 pub(crate) const LEAST_SEGMENT_BYTES: u64 = 2 << 20;
+/// Replies are held while the copying is this far behind the changes, so that the log stays short,
+/// or while the disk is twice as far behind, so that a slow one makes short waits and no long ones.
+pub const MOST_LAG_BYTES: u64 = 32 << 20;
 /// How long what nobody waits for may stay unwritten, and what is written unsynced.
 pub(crate) const INTERVAL: Duration = Duration::from_millis(100);
 
@@ -50,6 +53,7 @@ pub(crate) struct State {
     /// The bytes of all changes, and those of them that the copying has made up for.
     pub(crate) changed_bytes: u64,
     pub(crate) paid_bytes: u64,
+    pub(crate) lag_bytes: u64,
 
     /// Why the last frame found no room. It is tried again.
     pub(crate) full: Option<String>,
@@ -67,6 +71,11 @@ impl State {
         self.last_ticket += 1;
         self.queue.push_back(Queued { entry, copied: self.copied });
         bytes
+    }
+
+    /// Whether so much is unsynced that a sync should not wait for the interval.
+    pub(crate) fn has_much_unsynced(&self) -> bool {
+        self.written.position - self.synced.position >= self.lag_bytes / 2
     }
 
     /// The last position from which a replay has everything, once the copying has `done` so much.
@@ -94,6 +103,7 @@ impl Shared {
             synced: end,
             segments: segments.into(),
             segment_bytes: LEAST_SEGMENT_BYTES,
+            lag_bytes: MOST_LAG_BYTES,
             ..State::default()
         };
         Self {

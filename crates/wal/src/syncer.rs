@@ -7,14 +7,10 @@ use crate::horizon;
 use crate::segment::shed_pages;
 use crate::state::{INTERVAL, Shared, State};
 
-/// This much is synced without waiting for the interval.
-pub(crate) const SYNC_BYTES: u64 = 16 << 20;
-
 pub(crate) fn run(shared: &Shared) {
     loop {
         let is_idle = |state: &mut State| {
-            let is_wanted = state.sync_due > state.synced.ticket
-                || state.written.position - state.synced.position >= SYNC_BYTES;
+            let is_wanted = state.sync_due > state.synced.ticket || state.has_much_unsynced();
             !state.is_closing && (state.dirty.is_empty() || !is_wanted)
         };
         let (state, _) = shared

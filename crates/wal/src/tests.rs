@@ -5,6 +5,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use shardwell_memory::Buffer;
 use shardwell_model::{Error, ErrorKind, mix};
@@ -269,6 +270,20 @@ async fn the_threads_write_what_is_flushed_and_closing_writes_the_rest() {
     assert_eq!(log.wait(log.flush(false)).await.unwrap_err().kind, ErrorKind::Moved);
     let (counters, recovered) = replay(place(live.path(), 0)).unwrap();
     assert_eq!((counters, recovered.may_be_behind), ([5, 5, 5, 0], false));
+}
+
+#[tokio::test]
+async fn lagging_copies_hold_replies_but_not_the_copying() {
+    let live = scratch();
+    let log = Log::start(replay(place(live.path(), 0)).unwrap().1).unwrap();
+    log.limit_lag(4);
+    log.append([entry(ADD, 0, 5)]);
+    let reply = log.flush(true);
+    log.wait(log.sync_copies()).await.unwrap();
+    assert_eq!(log.shared.lock().synced.ticket, 2);
+    assert!(tokio::time::timeout(Duration::ZERO, log.wait(reply)).await.is_err());
+    log.pay(log.owed_bytes());
+    log.wait(reply).await.unwrap();
 }
 
 #[test]

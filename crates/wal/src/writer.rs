@@ -8,7 +8,6 @@ use std::time::Instant;
 use crate::frame::{Entry, Header};
 use crate::segment::{Point, Segment, shed_pages};
 use crate::state::{INTERVAL, LEAST_SEGMENT_BYTES, Queued, Shared, State};
-use crate::syncer::SYNC_BYTES;
 
 /// The disk is set to work after this much, so that a sync finds little left to do.
 const WRITEBACK_BYTES: u64 = 2 << 20;
@@ -153,9 +152,7 @@ impl Writer {
         let now = Instant::now();
         state.dirty_since.get_or_insert(now);
         state.unsynced_since.get_or_insert(now);
-        if state.sync_due > state.synced.ticket
-            || header.end() - state.synced.position >= SYNC_BYTES
-        {
+        if state.sync_due > state.synced.ticket || state.has_much_unsynced() {
             self.shared.wake_syncer.notify_one();
         }
     }

@@ -44,6 +44,9 @@ impl Shard {
     pub(crate) fn start_compacting(self: &Arc<Self>) {
         if let (Some(cold), Some(log)) = (&self.stripes.cold, self.wal().log()) {
             cold.log_size.get_or_init(|| log.size());
+            if let Some(bytes) = cold.log_lag() {
+                log.limit_lag(bytes);
+            }
         }
         self.lifecycle.supervise(self.clone().compact());
     }
@@ -97,8 +100,7 @@ impl Shard {
             // Only a new segment puts on record where the log begins.
             for must_roll in [false, true] {
                 must_roll.then(|| log.roll());
-                log.flush_copies();
-                let _ = log.wait(log.flush(true)).await;
+                let _ = log.wait(log.sync_copies()).await;
             }
         }
         let count = cold.file.retired_count();

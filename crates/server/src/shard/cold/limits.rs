@@ -2,11 +2,14 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use shardwell_wal::MOST_LAG_BYTES;
+
 use super::Cold;
 use crate::shard::stripes::Stripes;
 
-/// The log takes this much however little data there is.
-const LEAST_LOG_BYTES: u64 = 24 << 20;
+/// The log takes this much however little data there is, and more for its lag.
+const LEAST_LOG_BYTES: u64 = 18 << 20;
+const LEAST_LAG_BYTES: u64 = 2 << 20;
 /// For the runs that are being written, and for extents that are not yet full.
 const SLACK_BYTES: u64 = 8 << 20;
 const MOST_BUFFER_BYTES: usize = 64 << 20;
@@ -53,9 +56,19 @@ impl Cold {
         if self.spills_all {
             return 0;
         }
-        let for_log = |disk: u64| disk.saturating_sub(LEAST_LOG_BYTES + SLACK_BYTES) / 9 * 4;
+        let for_log = |disk: u64| disk.saturating_sub(self.log_floor() + SLACK_BYTES) / 9 * 4;
         let loggable = self.max_disk.map_or(usize::MAX, |disk| for_log(disk) as usize);
         (self.limit() - self.margin()).min(loggable).saturating_sub(self.budgets.tables.used())
+    }
+
+    /// How far the log's copying may fall behind, where the folder has a limit to keep.
+    pub(crate) fn log_lag(&self) -> Option<u64> {
+        self.max_disk.map(|disk| (disk / 64).clamp(LEAST_LAG_BYTES, MOST_LAG_BYTES))
+    }
+
+    /// The log's room beside its share for the data: one lag of copying, and two of syncing.
+    fn log_floor(&self) -> u64 {
+        LEAST_LOG_BYTES + 3 * self.log_lag().unwrap_or(LEAST_LAG_BYTES)
     }
 
     pub(super) fn folder_bytes(&self) -> u64 {
@@ -76,7 +89,7 @@ impl Cold {
 
     /// What that leaves for the file, beside a log of all that is in memory.
     pub(super) fn file_allowance(&self) -> u64 {
-        let log = self.budgets.tables.used() as u64 / 4 * 9 + LEAST_LOG_BYTES;
+        let log = self.budgets.tables.used() as u64 / 4 * 9 + self.log_floor();
         self.allowance().saturating_sub(log)
     }
 

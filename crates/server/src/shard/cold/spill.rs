@@ -33,6 +33,8 @@ pub(super) struct Hand {
 pub(super) enum Stuck {
     /// The hot rows that are left are in use.
     Pinned,
+    /// The disk has no room now, but extents are on their way to being free.
+    Freeing,
     NoDisk,
     Failed(String),
 }
@@ -87,14 +89,19 @@ impl Cold {
             return Ok(bytes);
         }
         let space = self.file.space();
-        let room = self.file_allowance().saturating_sub(space.held + space.retired);
+        let taken = space.held + space.retired;
+        let room = self.file_allowance().saturating_sub(taken);
         if room < 4 * bytes as u64 + space.idle {
             self.file.trim(0);
             self.wants_round.store(true, Relaxed);
         }
         if room < LEAST_BATCH_BYTES as u64 {
             self.collect(stripes, 1.0, || false)?;
-            return Err(Stuck::NoDisk);
+            // Readers and the log let go of emptied extents at any moment, so only what the rows
+            // keep can tell whether room is coming.
+            let mut kept = 0;
+            self.for_each_rows(stripes, |_, rows| kept += rows.extent_bytes());
+            return Err(if kept < taken { Stuck::Freeing } else { Stuck::NoDisk });
         }
         Ok(room.min(bytes as u64) as usize)
     }

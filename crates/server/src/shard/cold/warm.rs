@@ -205,9 +205,11 @@ impl Cold {
             }
             // A request that is larger than the budget has to run at some time, so it runs alone.
             Stuck::Pinned => Ok(is_late || self.pins.is_empty()),
+            Stuck::Freeing if !is_late => Ok(false),
+            // The file system itself may have refused, and freed extents can be written over.
             Stuck::NoDisk if !is_late && self.file.space().retired > 0 => Ok(false),
             _ if is_promised => Ok(true),
-            Stuck::NoDisk => full(&self.why_full(stripes)),
+            Stuck::Freeing | Stuck::NoDisk => full(&self.why_full(stripes)),
             Stuck::Failed(why) => full(&format!("cannot write {:?}: {why}", self.file.path())),
         }
     }

@@ -73,6 +73,11 @@ impl Rows {
         Ok(count)
     }
 
+    /// What the extents that have current rows take.
+    pub fn extent_bytes(&self) -> u64 {
+        self.cold.extents().map(|(extent, _)| extent.bytes() as u64).sum()
+    }
+
     /// The extents in which current rows take less than `share` of the bytes, each with its own share.
     pub fn sparse_extents(&self, share: f32) -> impl Iterator<Item = (f32, Arc<Extent>)> {
         let record_bytes = self.cold.layout.record_bytes();
