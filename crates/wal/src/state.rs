@@ -73,9 +73,10 @@ impl State {
         bytes
     }
 
-    /// Whether so much is unsynced that a sync should not wait for the interval.
-    pub(crate) fn has_much_unsynced(&self) -> bool {
-        self.written.position - self.synced.position >= self.lag_bytes / 2
+    /// Whether a sync should not wait for the interval: it was asked for, or much is unsynced.
+    pub(crate) fn wants_sync(&self) -> bool {
+        self.sync_due > self.synced.ticket
+            || self.written.position - self.synced.position >= self.lag_bytes / 2
     }
 
     /// The last position from which a replay has everything, once the copying has `done` so much.

@@ -10,8 +10,7 @@ use crate::state::{INTERVAL, Shared, State};
 pub(crate) fn run(shared: &Shared) {
     loop {
         let is_idle = |state: &mut State| {
-            let is_wanted = state.sync_due > state.synced.ticket || state.has_much_unsynced();
-            !state.is_closing && (state.dirty.is_empty() || !is_wanted)
+            !state.is_closing && (state.dirty.is_empty() || !state.wants_sync())
         };
         let (state, _) = shared
             .wake_syncer

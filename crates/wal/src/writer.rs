@@ -152,7 +152,7 @@ impl Writer {
         let now = Instant::now();
         state.dirty_since.get_or_insert(now);
         state.unsynced_since.get_or_insert(now);
-        if state.sync_due > state.synced.ticket || state.has_much_unsynced() {
+        if state.wants_sync() {
             self.shared.wake_syncer.notify_one();
         }
     }
