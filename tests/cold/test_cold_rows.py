@@ -159,7 +159,8 @@ def test_removed_cold_rows_give_back_the_memory_of_their_times_and_scores(tight)
     assert table.contains(np.arange(48_001, 60_000, 2)).all()
 
 
-def test_a_used_up_disk_refuses_only_new_rows(tmp_path):
+@pytest.mark.parametrize("writers", [1, 3])
+def test_a_used_up_disk_refuses_only_new_rows(tmp_path, writers):
     with (
         sw.local_cluster(max_memory=BUDGET, data=tmp_path, max_disk="80MiB") as local,
         local.connect() as cluster,
@@ -176,7 +177,7 @@ def test_a_used_up_disk_refuses_only_new_rows(tmp_path):
             return disks(cluster)[0]["bytes"]
 
         twice = np.random.default_rng(0).permutation(np.arange(start).repeat(2))
-        with ThreadPoolExecutor(3) as pool:
+        with ThreadPoolExecutor(writers) as pool:
             assert max(pool.map(update, twice.reshape(-1, 2000))) <= 80 << 20
         assert (table.pull(np.arange(start)) == -3).all()
         table.remove(np.arange(start // 2))
